@@ -1,0 +1,6 @@
+"""Keras callbacks for stochastic models. They install as `keras_pacbayes.callbacks`."""
+
+from .bound_monitor import BoundMonitor
+from .certify_on_end import CertifyOnEnd
+
+__all__ = ["BoundMonitor", "CertifyOnEnd"]

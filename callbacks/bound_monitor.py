@@ -1,0 +1,140 @@
+"""`BoundMonitor`."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_pacbayes import _arguments, _files
+from keras_pacbayes._text import printable
+from keras_pacbayes.bounds import classical, methods, paper
+from keras_pacbayes.models.bound_state import TOTALS
+from keras_pacbayes.models.stochastic_model import require_stochastic
+from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
+
+_HEADLINES = {
+    "certificate_estimate": "estimate/certificate",
+    "equation3_estimate": "estimate/equation3",
+    "algorithm1_estimate": "estimate/algorithm1",
+    "error": "risk/error",
+    "kl": "kl/total",
+    "lambda": "parameters/lambda",
+    "xi": "parameters/xi",
+}
+
+
+class BoundMonitor(keras.callbacks.Callback):
+    """Writes the running bound and its parts to TensorBoard. All are estimates.
+
+    At the end of each epoch, `certificate_estimate`, `equation3_estimate`, `algorithm1_estimate`,
+    `error`, `kl`, `lambda` and `xi` also reach the progress bar, `History` and other callbacks.
+
+    Args:
+        log_dir: where TensorBoard's files go. With None, only the logs are filled.
+        update_freq: "epoch", or a number of batches after which to write as well.
+
+    Example:
+
+    >>> stop = keras.callbacks.EarlyStopping("certificate_estimate", mode="min", patience=3)
+    >>> callbacks = [BoundMonitor("logs"), stop]
+    """
+
+    adds_logs = True
+
+    def __init__(
+        self, log_dir: _files.FilePath | None = "logs", update_freq: str | int = "epoch"
+    ) -> None:
+        super().__init__()
+        self.log_dir = None if log_dir is None else os.fspath(log_dir)
+        self._every = (
+            None if update_freq == "epoch" else _arguments.integer("update_freq", update_freq)
+        )
+        self._writer: Any = None
+        self._written_totals = np.zeros(len(TOTALS))
+        self._batches_written = 0
+
+    def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
+        model = require_stochastic(self.model, "BoundMonitor")
+        if not isinstance(model.loss, PacBayesLoss):
+            raise ValueError(
+                "`BoundMonitor` needs a model compiled with `loss=kpb.PacBayesLoss(model, n=...)`."
+            )
+        if self.log_dir is not None:
+            folder = self.log_dir if "://" in self.log_dir else Path(self.log_dir)
+            if isinstance(folder, Path):
+                _files.check_writable(folder / "bound" / "events", "log_dir")
+            self._writer = tf.summary.create_file_writer(os.path.join(folder, "bound"))
+
+    def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        self.model.bound_state.reset_totals()
+        self._written_totals, self._batches_written = np.zeros(len(TOTALS)), 0
+
+    def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
+        if self._every and batch + 1 >= self._batches_written + self._every:
+            totals = self.model.bound_state.totals()
+            self._write(self._scalars(totals - self._written_totals), "by_batch_")
+            self._written_totals, self._batches_written = totals, batch + 1
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        scalars = self._scalars(self.model.bound_state.totals())
+        self._write(scalars, step=epoch + 1)
+        if logs is not None and scalars:
+            logs.update({name: scalars[tag] for name, tag in _HEADLINES.items()})
+
+    def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None
+
+    def _scalars(self, totals: np.ndarray) -> dict[str, float]:
+        """By TensorBoard tag. Risks are means over recent batches; the KL is the current one."""
+        if not totals[0] > 0:
+            return {}
+        model, loss = self.model, self.model.loss
+        mean = dict(zip(TOTALS, totals / totals[0], strict=True))
+        per_layer = [(each.layer_path, each.exact_kl()) for each in model.distributions]
+        kl = math.fsum(value for _, value in per_layer)
+        lam, xi = model.bound_state.exact_lambda_and_xi(loss.grid)
+        equation3 = paper.equation3(
+            loss.terms(mean["risk"], kl), mean["log_partition"], lam, xi, loss.grid
+        )
+        scalars = {
+            "estimate/certificate": self._certificate_estimate(mean["error"], kl),
+            "estimate/equation3": equation3.value,
+            "estimate/algorithm1": mean["algorithm1"],
+            "equation3_estimate_terms/fit": equation3.fit,
+            "equation3_estimate_terms/confidence": equation3.confidence,
+            "equation3_estimate_terms/denominator": equation3.denominator,
+            "equation3_estimate_terms/log_partition": mean["log_partition"],
+            "parameters/lambda": lam,
+            "parameters/xi": xi,
+            "risk/error": mean["error"],
+            "risk/surrogate": mean["risk"],
+            "importance_weights/effective_sample_size": mean["effective_sample_size"],
+            "kl/total": kl,
+            **{f"kl_by_layer/{printable(path)}": value for path, value in per_layer},
+        }
+        return {tag: float(value) for tag, value in scalars.items()}
+
+    def _certificate_estimate(self, error: float, kl: float) -> float:
+        if not math.isfinite(error + kl):
+            return math.nan
+        loss = self.model.loss
+        delta = methods.split_delta("kl", loss.delta)["pac_bayes"]
+        risk = float(np.clip(error, 0, 1))
+        return classical.pac_bayes_kl(
+            classical.Terms(risk, kl, loss.n, delta, self.model.log_priors())
+        )
+
+    def _write(self, scalars: dict[str, float], prefix: str = "", step: int | None = None) -> None:
+        if self._writer is None:
+            return
+        step = int(self.model.optimizer.iterations.numpy()) if step is None else step
+        with self._writer.as_default(step):
+            for tag, value in scalars.items():
+                tf.summary.scalar(prefix + tag, value)
+        self._writer.flush()

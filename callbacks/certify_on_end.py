@@ -1,0 +1,62 @@
+"""`CertifyOnEnd`."""
+
+import inspect
+from typing import Any
+
+import keras
+
+from keras_pacbayes import _files
+from keras_pacbayes.certification.auditing import audit
+from keras_pacbayes.certification.certificate import Certificate
+from keras_pacbayes.certification.certifying import certify, check_options
+
+
+class CertifyOnEnd(keras.callbacks.Callback):
+    """Audits the model when training begins, and certifies it when training ends.
+
+    It runs after all other callbacks, so it certifies the weights that `EarlyStopping` restores.
+
+    Args:
+        x: as for `certify`.
+        y: as for `certify`.
+        path: where to save the certificate. With None it is only kept in `certificate`.
+        **options: passed to `certify`.
+
+    Attributes:
+        certificate: the result, once training has ended.
+
+    Example:
+
+    >>> x, y = np.ones((100, 4)), np.zeros(100)
+    >>> callback = CertifyOnEnd(x, y, path="certificate.json", delta=0.01)
+    """
+
+    runs_last = True
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any = None,
+        path: _files.FilePath | None = "certificate.json",
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        call = inspect.signature(certify).bind(None, x, y, **options)
+        call.apply_defaults()
+        check_options(call.arguments)
+        if path is not None:
+            _files.check_writable(path, "path")
+        self.certificate: Certificate | None = None
+        self._x, self._y, self._path, self._options = x, y, path, options
+
+    def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
+        self.certificate = None
+        shared = inspect.signature(audit).parameters.keys() & self._options.keys()
+        audit(self.model, self._x, self._y, **{name: self._options[name] for name in shared})
+
+    def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
+        self.certificate = certify(self.model, self._x, self._y, **self._options)
+        if self._path is not None:
+            self.certificate.save(self._path)
+        if self.params.get("verbose"):
+            print(self.certificate)

@@ -1,0 +1,36 @@
+"""Train a Keras model on a PAC-Bayes bound, and certify its error on new data."""
+
+import pkgutil
+
+# In a checkout, `callbacks` is mapped into this package from a folder beside it.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from keras_pacbayes import layers, losses
+from keras_pacbayes._version import __version__
+from keras_pacbayes.certification.auditing import audit
+from keras_pacbayes.certification.certificate import Certificate
+from keras_pacbayes.certification.certifying import certify
+from keras_pacbayes.certification.estimates import Estimate, estimate
+from keras_pacbayes.certification.holdout import holdout_bound
+from keras_pacbayes.data.splitting import split
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.models.conversion import make_stochastic
+from keras_pacbayes.prediction.sampling import sample_predictions
+from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
+
+__all__ = [
+    "Certificate",
+    "CertificationError",
+    "Estimate",
+    "PacBayesLoss",
+    "__version__",
+    "audit",
+    "certify",
+    "estimate",
+    "holdout_bound",
+    "layers",
+    "losses",
+    "make_stochastic",
+    "sample_predictions",
+    "split",
+]

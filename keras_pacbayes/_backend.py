@@ -1,0 +1,130 @@
+"""What differs between Keras's TensorFlow and JAX back ends."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import ops
+
+from keras_pacbayes._typing import Nest, Tensor
+
+if keras.backend.backend() not in ("tensorflow", "jax"):
+    raise ImportError(
+        "keras-pacbayes runs on Keras's TensorFlow and JAX back ends, and this process uses "
+        f"{keras.backend.backend()!r}. Set KERAS_BACKEND=tensorflow or KERAS_BACKEND=jax before "
+        "importing Keras."
+    )
+
+ON_JAX = keras.backend.backend() == "jax"
+if ON_JAX:
+    import jax
+
+KEY_DTYPE = "uint32" if ON_JAX else "int32"
+
+# TensorFlow cannot place an int32 variable on a GPU.
+STORED_KEY_DTYPE = "uint32" if ON_JAX else "int64"
+
+
+def new_key(generator: np.random.Generator) -> np.ndarray:
+    return generator.integers(2**31, size=2).astype(KEY_DTYPE)
+
+
+def split_key(key: Tensor, count: int) -> Tensor:
+    """`count` independent keys, shaped (count, 2)."""
+    if ON_JAX:
+        return jax.random.split(key, count)
+    return tf.random.experimental.stateless_split(key, count)
+
+
+# `keras.random` takes no tensor as a seed on TensorFlow.
+def normal(key: Tensor, shape: Sequence[Any]) -> Tensor:
+    if ON_JAX:
+        return jax.random.normal(key, shape, "float32")
+    return tf.random.stateless_normal(shape, key)
+
+
+def uniform(key: Tensor, shape: Sequence[Any]) -> Tensor:
+    if ON_JAX:
+        return jax.random.uniform(key, shape, "float32")
+    return tf.random.stateless_uniform(shape, key)
+
+
+def replica_key(key: Tensor) -> Tensor:
+    """Makes a key differ between replicas, which all hold the same variables."""
+    if replica_count() == 1:
+        return key
+    replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+    return split_key(key, replica_count())[replica]
+
+
+def replica_count() -> int:
+    """The number of TensorFlow replicas whose gradients are summed. JAX sees one whole batch."""
+    if ON_JAX or tf.distribute.get_replica_context() is None:
+        return 1
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def map_draws(function: Callable[[Nest], Nest], stacked: Nest, vectorize: bool) -> Nest:
+    """Applies `function` along the first axis: as batched operations, or as a loop in the graph."""
+    if keras.tree.flatten(stacked)[0].shape[0] == 1:
+        single = function(keras.tree.map_structure(lambda leaf: leaf[0], stacked))
+        return keras.tree.map_structure(lambda leaf: leaf[None], single)
+    if not vectorize:
+        return ops.map(function, stacked)
+    if ON_JAX:
+        return jax.vmap(function)(stacked)
+    return tf.vectorized_map(function, stacked, warn=False)
+
+
+def to_tensors(arrays: Nest) -> Nest:
+    """Converts a batch of inputs the way `fit` and `predict` do."""
+
+    def convert(array: np.ndarray) -> Tensor:
+        if array.dtype.kind in "OSU":
+            return tf.constant(array.astype(object), tf.string)
+        is_float = array.dtype.kind == "f"
+        return ops.convert_to_tensor(array.astype(keras.config.floatx()) if is_float else array)
+
+    return keras.tree.map_structure(convert, arrays)
+
+
+def to_numpy(tensors: Nest) -> Nest:
+    return keras.tree.map_structure(lambda t: None if t is None else np.asarray(t), tensors)
+
+
+def compiled(
+    function: Callable[..., Nest], variables: Sequence[keras.Variable]
+) -> Callable[..., Nest]:
+    """Compiles a function of tensors that reads `variables` and assigns to none."""
+    if not ON_JAX:
+        return tf.function(function, autograph=False, reduce_retracing=True)
+
+    # As arguments, the weights are not baked into the program as constants.
+    @jax.jit
+    def stateless(values: list[Tensor], *args: Any) -> Nest:
+        with keras.StatelessScope(list(zip(variables, values, strict=True))):
+            return function(*args)
+
+    return lambda *args: stateless([variable.value for variable in variables], *args)
+
+
+def trace(function: Callable[[Nest], None], argument: Nest) -> None:
+    """Runs `function` on symbolic tensors, which takes it through every branch."""
+    if ON_JAX:
+        jax.eval_shape(lambda value: function(value), argument)
+    else:
+        tf.function(function, autograph=False).get_concrete_function(argument)
+
+
+def static_shape(tensor: Tensor) -> tuple[int | None, ...]:
+    """The shape known while tracing, and () where not even the rank is."""
+    return () if getattr(tensor.shape, "rank", 0) is None else tuple(tensor.shape)
+
+
+def is_concrete(value: Any) -> bool:
+    """Whether `value` is a dense tensor whose numbers can be read now."""
+    if ON_JAX:
+        return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value)

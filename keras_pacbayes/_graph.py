@@ -1,0 +1,64 @@
+"""Finding the layers and weights of a network, and naming them by path."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import keras
+
+from keras_pacbayes import _internals
+
+
+class Located(NamedTuple):
+    """A layer, its path from the root, and whether only plain graphs lie above it."""
+
+    layer: keras.Layer
+    path: str
+    in_graph: bool
+
+
+def layers_of(network: keras.Layer) -> list[Located]:
+    """Every layer once, the root first, in an order that survives saving and loading."""
+    seen: set[int] = set()
+
+    def visit(layer: keras.Layer, path: str, in_graph: bool) -> Iterator[Located]:
+        if id(layer) in seen:
+            return
+        seen.add(id(layer))
+        yield Located(layer, path or layer.name, in_graph)
+        transparent = _internals.is_plain_graph(layer) or getattr(layer, "only_wraps", False)
+        for child in _internals.sublayers(layer):
+            child_path = f"{path}/{child.name}" if path else child.name
+            yield from visit(child, child_path, in_graph and transparent)
+
+    return list(visit(network, "", True))
+
+
+def weights_of(network: keras.Layer) -> list[tuple[Located, list[keras.Variable]]]:
+    """Every layer with its own weights. A tied weight goes to the first layer that holds it."""
+    seen: set[int] = set()
+    found = []
+    for located in layers_of(network):
+        weights = [w for w in _internals.own_weights(located.layer) if id(w) not in seen]
+        seen.update(map(id, weights))
+        found.append((located, weights))
+    return found
+
+
+def parameters_among(layer: keras.Layer, weights: list[keras.Variable]) -> list[keras.Variable]:
+    """Those of a layer's weights that gradient descent can train, even if they are frozen now."""
+    parameters = set(map(id, _internals.own_parameters(layer)))
+    return [w for w in weights if id(w) in parameters and keras.backend.is_float_dtype(w.dtype)]
+
+
+def seed_states(network: keras.Layer) -> list[keras.Variable]:
+    """The states of the network's own random generators, such as those of dropout."""
+    weights = set(map(id, network.weights))
+    return list({id(v): v for v in network.variables if id(v) not in weights}.values())
+
+
+def runs_in_float32(network: keras.Layer) -> bool:
+    precise = ("float32", "float64")
+    return all(
+        not keras.backend.is_float_dtype(layer.compute_dtype) or layer.compute_dtype in precise
+        for layer, _, _ in layers_of(network)
+    )

@@ -1,0 +1,27 @@
+"""Formatting shared by messages and statements."""
+
+from collections.abc import Sequence
+from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that a user's text cannot forge a line of ours."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def some(names: Sequence[str], most: int = 8) -> str:
+    """Lists the first few names and counts the rest."""
+    listed = ", ".join(repr(name) for name in names[:most])
+    return listed if len(names) <= most else f"{listed} and {len(names) - most} more"
+
+
+def rounded_up(value: float, scale: int = 1) -> str:
+    """`value * scale` to three significant digits, never below the true value."""
+    exact = Decimal(repr(value)) * scale
+    return f"{exact.quantize(Decimal(1).scaleb(exact.adjusted() - 2), ROUND_CEILING):f}"
+
+
+def confidence(delta: float) -> str:
+    """`1 - delta` as a percentage, never above the true value."""
+    exact = (1 - Decimal(repr(delta))) * 100
+    return f"{exact.quantize(Decimal('1e-10'), ROUND_FLOOR).normalize():f}%"

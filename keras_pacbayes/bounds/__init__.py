@@ -1,0 +1,1 @@
+"""The mathematics: pure functions that import neither Keras nor TensorFlow."""

@@ -1,0 +1,67 @@
+"""What a certificate rests on and software cannot check, in words for the reader."""
+
+from keras_pacbayes.certification.sample import Sample
+from keras_pacbayes.models.stochastic_model import StochasticModel
+
+
+def about_rows(sample: Sample) -> list[str]:
+    units = "groups" if sample.unit == "group" else "examples"
+    found = [
+        f"The {units} were drawn independently from one distribution, and new data come from the "
+        "same one. None were kept or dropped because of the model's errors."
+    ]
+    if sample.duplicates == "natural":
+        found.append("Identical inputs are independent examples, not copies, as the user attests.")
+    else:
+        found.append(
+            "Identical inputs count once in n. No other rows are altered copies of each other or "
+            f"of the prior's rows, or share a source{' across groups' * (units == 'groups')}."
+        )
+    if sample.merges_copies:
+        found.append(
+            f"The {sample.census.rows:,} rows count as {sample.n:,} because of identical inputs. "
+            "How often a row was copied has nothing to do with its loss. If `split` kept "
+            "identical inputs together, the bound covers only inputs that the prior did not see."
+        )
+    return found
+
+
+def about_prior_training(model: StochasticModel) -> list[str]:
+    facts, seen = model.record.facts, model.record.prior_rows
+    found = []
+    if facts.source == "untrained":
+        found.append("The prior network was untrained, as the user declares.")
+    if facts.source == "pretrained":
+        found.append(
+            "The prior network was pretrained on data independent of these rows, as the user "
+            "declares."
+        )
+    if seen.rows:
+        found.append(
+            f"The prior network was trained on no {'further ' * bool(facts.source)}rows but the "
+            f"{seen.rows:,} declared as `prior_data`."
+        )
+    if seen.rows and not len(seen.groups):
+        found.append("No source, such as a patient or a document, is on both sides of the split.")
+    return found
+
+
+def about_prior(model: StochasticModel) -> list[str]:
+    facts, found = model.record.facts, about_prior_training(model)
+    tried = f"At most {facts.candidates:,} priors were" if facts.candidates > 1 else "One prior was"
+    found.append(
+        "These rows had no part in choosing the architecture, the prior's scale, the split, the "
+        f"loss, any scaler or vocabulary, or when the prior's training stopped. {tried} tried."
+    )
+    return found
+
+
+def about_attempts(attempts: int) -> list[str]:
+    if attempts == 1:
+        return ["This result was not picked as the best of several seeds, methods or checkpoints."]
+    return [f"This result was picked from at most {attempts:,} seeds, methods or checkpoints."]
+
+
+def declared_prior(model: StochasticModel) -> str:
+    facts, rows = model.record.facts, model.record.prior_rows.rows
+    return ", then ".join(filter(None, [facts.source, rows and f"learnt on {rows:,} rows"]))

@@ -1,0 +1,132 @@
+"""The localized-priors paper's own figures, which are estimates and not bounds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_pacbayes import _arguments, _backend
+from keras_pacbayes._typing import Nest, Tensor
+from keras_pacbayes.bounds import paper
+from keras_pacbayes.bounds.classical import MINIMUM_ROWS, Terms
+from keras_pacbayes.certification.sample import Sample, read_sample
+from keras_pacbayes.data.arrays import Batch
+from keras_pacbayes.layers.sharding import run_sharded
+from keras_pacbayes.models.inference import Outputs, slices
+from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
+from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
+
+_FORMULAS: dict[str, Callable[[Terms, paper.Shards, float, float, paper.Grid], paper.Breakdown]] = {
+    "equation3": paper.equation3_by_sampling,
+    "algorithm1": paper.algorithm1,
+}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A number with no guarantee. The true risk may be higher.
+
+    Attributes:
+        value: the estimate.
+        method: the formula.
+        terms: the numbers behind it.
+    """
+
+    value: float
+    method: str
+    terms: dict[str, float]
+
+    def __str__(self) -> str:
+        terms = "".join(f"\n  {name:24}{value:,.6g}" for name, value in self.terms.items())
+        return (
+            f"{self.method} estimate: {self.value:.4g}. This is not a certificate: the true risk "
+            f"may be higher.{terms}"
+        )
+
+
+def estimate(
+    model: StochasticModel,
+    x: Any,
+    y: Any = None,
+    *,
+    method: str = "equation3",
+    delta: float = 0.05,
+    loss: Any = "zero_one",
+    shards: int | None = None,
+    batch_size: int = 128,
+    from_logits: bool | None = None,
+    seed: int = 0,
+) -> Estimate:
+    """The paper's Eq. 3 or Algorithm 1 at the model's lambda and xi, averaged over batches.
+
+    Both rest on importance sampling that is biased to the unsafe side, so neither is a bound.
+    `terms["effective_sample_size"]` is near 1 where a single draw carries all the weight.
+
+    Args:
+        method: "equation3" or "algorithm1".
+        shards: draws per batch. The default is that of the model's `PacBayesLoss`.
+        batch_size: rows per batch.
+        seed: seeds the draws.
+
+    The other arguments are those of `certify`.
+
+    Example:
+
+    >>> x = np.random.default_rng(0).normal(size=(500, 4))
+    >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    >>> model = kpb.make_stochastic(net, prior_source="untrained")
+    >>> estimate(model, x, x[:, 0] > 0, method="algorithm1").terms["kl"]
+    0.0
+    """
+    model = require_stochastic(model, "estimate")
+    formula = _FORMULAS[_arguments.choice("method", method, _FORMULAS)]
+    delta = _arguments.fraction("delta", delta, 0.05)
+    count = _arguments.optional_integer("shards", shards) or model.shards
+    batch_size = _arguments.integer("batch_size", batch_size)
+    noise = np.random.default_rng(_arguments.integer("seed", seed, minimum=0))
+    sample = read_sample(model, x, y, None, "natural", loss, from_logits)
+    if sample.n < MINIMUM_ROWS:
+        raise ValueError(f"`x` must have at least {MINIMUM_ROWS} rows. It has {sample.n}.")
+    grid = paper.Grid(sample.n)
+    if isinstance(compiled := getattr(model, "loss", None), PacBayesLoss):
+        grid = paper.Grid(sample.n, compiled.grid.alpha, compiled.grid.zeta)
+    lam, xi = model.bound_state.exact_lambda_and_xi(grid)
+    kl, run = model.kl(), _shard_runner(model, sample, count, noise)
+
+    totals = np.zeros(3)
+    for chunk, _ in sample.chunks():
+        for batch in slices(chunk, batch_size):
+            risk, drawn = run(batch)
+            terms = Terms(risk, kl, sample.n, delta, model.log_priors())
+            value = formula(terms, drawn, lam, xi, grid).value
+            means = [value, risk, paper.effective_sample_size(drawn, xi * lam)]
+            totals += batch.size / sample.n * np.array(means)
+    value, risk, effective = totals.tolist()
+    numbers = {"empirical_risk": risk, "kl": kl, "n": sample.n, "lambda": lam, "xi": xi}
+    return Estimate(value, method, {**numbers, "shards": count, "effective_sample_size": effective})
+
+
+def _shard_runner(
+    model: StochasticModel, sample: Sample, count: int, noise: np.random.Generator
+) -> Callable[[Batch], tuple[float, paper.Shards]]:
+    def traced(inputs: Nest, key: Tensor) -> tuple[Nest, Nest, Tensor]:
+        keys = _backend.split_key(key, len(model.distributions) + 1)
+        samples = [each.sample(keys[i], count) for i, each in enumerate(model.distributions)]
+        draws = model.assignments(lambda i, _: samples[i][0])
+        result = run_sharded(model.network, draws, inputs, keys[-1])
+        return result.outputs, result.masks, sum(log_ratios for _, log_ratios in samples)
+
+    compiled = _backend.compiled(traced, model.variables)
+
+    def run(batch: Batch) -> tuple[float, paper.Shards]:
+        key = ops.convert_to_tensor(_backend.new_key(noise))
+        outputs, masks, log_ratios = _backend.to_numpy(compiled(_backend.to_tensors(batch.x), key))
+        losses = sample.losses(batch, Outputs(outputs, masks))
+        shard = np.arange(batch.size) % count
+        sizes = np.bincount(shard, minlength=count)
+        risks = np.bincount(shard, losses, count) / np.maximum(sizes, 1)
+        return float(losses.mean()), paper.Shards(risks, log_ratios.astype(np.float64), sizes > 0)
+
+    return run

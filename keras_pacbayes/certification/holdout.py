@@ -1,0 +1,135 @@
+"""`holdout_bound`, the plain rival to a PAC-Bayes certificate."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes import _arguments, _graph
+from keras_pacbayes._typing import Tensor
+from keras_pacbayes.bounds import sampling
+from keras_pacbayes.certification import assumptions, auditing, freshness
+from keras_pacbayes.certification.behaviour import behaviour_problems
+from keras_pacbayes.certification.certificate import Certificate
+from keras_pacbayes.certification.issuing import Finding, Request, issue, noise_for
+from keras_pacbayes.certification.sample import Sample, read_sample
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.models.inference import FixedWeights, slices
+from keras_pacbayes.models.record import weights_digest
+from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
+from keras_pacbayes.models.usage import Usage, trace_usage
+
+_UNUSED_ROWS = (
+    "These rows had no part in training, tuning or choosing the network, or in fitting any scaler "
+    "or vocabulary."
+)
+
+
+def holdout_bound(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    delta: float = 0.05,
+    loss: Any = "zero_one",
+    predictor: str = "prior",
+    groups: Any = None,
+    attempts: int = 1,
+    duplicates: str = "copies",
+    from_logits: bool | None = None,
+    trained_on: Any = None,
+) -> Certificate:
+    """Bounds a fixed network's loss from rows that it has never seen.
+
+    The bound is Clopper-Pearson's where each row's loss is 0 or 1, and Chernoff's otherwise.
+
+    Args:
+        model: a stochastic model, or any plain Keras model.
+        predictor: for a stochastic model, "prior" is the network that it was made from, for which
+            the rows given to `certify` are held out. "mean" is the trained posterior's mean, which
+            needs rows that were neither trained nor certified on.
+        trained_on: training rows that `model` has no record of, in any form that `prior_data`
+            takes. They are checked against `x`.
+
+    The other arguments are those of `certify`.
+
+    Example:
+
+    >>> x = np.random.default_rng(0).normal(size=(100, 4))
+    >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    >>> holdout_bound(net, x, x[:, 0] > 0).method
+    'clopper-pearson'
+    """
+    if not isinstance(model, keras.Model):
+        raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
+    _arguments.choice("predictor", predictor, ("prior", "mean"))
+    request = Request(
+        predictor if isinstance(model, StochasticModel) else "network",
+        _arguments.fraction("delta", delta, 0.05),
+        _arguments.integer("attempts", attempts),
+        seed=None,
+    )
+    sample = read_sample(model, x, y, groups, duplicates, loss, from_logits)
+    network = network_of(model)
+    variables, values = (
+        (model.centres(), model.means()) if request.predictor == "mean" else ([], [])
+    )
+    weights = list(zip(variables, values, strict=True))
+    usage = trace_usage(network, sample.first_rows.x)
+    problems = behaviour_problems(network, weights, sample.first_rows.x, usage)
+    problems += _history_problems(model, request.predictor, sample, trained_on)
+    if problems:
+        raise CertificationError(problems)
+
+    digest = weights_digest(network, weights)
+    risks = fixed_risks(network, variables, values, sample, usage, noise_for(digest, sample, None))
+    finding = _finding(float(risks.max()), sample, request.delta / request.attempts)
+    prior, assumed = "", [_UNUSED_ROWS]
+    if isinstance(model, StochasticModel):
+        prior = assumptions.declared_prior(model)
+        assumed = [*assumptions.about_prior_training(model), _UNUSED_ROWS]
+    return issue(finding, request, sample, prior, assumed, {"network": digest})
+
+
+def fixed_risks(
+    network: keras.Model,
+    variables: Sequence[keras.Variable],
+    values: Sequence[Tensor],
+    sample: Sample,
+    usage: Usage,
+    noise: np.random.Generator,
+) -> np.ndarray:
+    """The empirical risk with `values` for `variables`, for each of the sample's readings."""
+    run = FixedWeights(network, variables)
+    # Rows of one batch could share a layer's own noise, and would not be independent.
+    size = 1 if usage.written else usage.batch_size
+    risks = np.zeros(len(sample.shares))
+    for chunk, positions in sample.chunks():
+        losses = [sample.losses(rows, run(values, rows.x, noise)) for rows in slices(chunk, size)]
+        risks += sample.shares[:, positions] @ np.concatenate(losses)
+    return np.minimum(risks, 1.0)
+
+
+def _history_problems(
+    model: keras.Model, predictor: str, sample: Sample, trained_on: Any
+) -> list[str]:
+    census, duplicates = sample.census, sample.duplicates
+    if predictor == "mean":
+        return freshness.stale_rows(model, census, duplicates, trained_on)
+    problems = freshness.declared_overlap(census, duplicates, trained_on)
+    if predictor == "prior":
+        return problems + auditing.weight_problems(model) + auditing.prior_overlap(model, sample)
+    if any(isinstance(part.layer, StochasticModel) for part in _graph.layers_of(model)):
+        problems.append("`model` wraps a stochastic model. Pass that itself, with its record.")
+    return problems
+
+
+def _finding(risk: float, sample: Sample, delta: float) -> Finding:
+    loss, shapes = sample.loss
+    if loss.is_zero_or_one(shapes) and sample.unit == "example":
+        method = "clopper-pearson"
+        bound = sampling.clopper_pearson(round(risk * sample.n), sample.n, delta)
+    else:
+        method, bound = "holdout-kl", sampling.chernoff_kl(risk, sample.n, delta)
+    return Finding(bound, risk, None, method, {}, {"holdout": delta})

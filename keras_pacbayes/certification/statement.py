@@ -1,0 +1,129 @@
+"""A certificate in words."""
+
+import textwrap
+from typing import TYPE_CHECKING
+
+from keras_pacbayes._text import confidence, printable, rounded_up
+
+if TYPE_CHECKING:
+    from keras_pacbayes.certification.certificate import Certificate
+
+Table = list[tuple[str, str]]
+
+_WIDTH = 100
+
+_PREDICTORS = {
+    "gibbs": (
+        "A new draw of the weights for each prediction, as `sample_predictions` makes. "
+        "`model.predict` uses the posterior mean, which this certificate does not cover."
+    ),
+    "prior": "The prior network, without noise. The trained posterior is not covered.",
+    "network": "The network as it is, in inference mode.",
+    "mean": "The posterior mean, as `model.predict` uses.",
+}
+
+_METHODS = {
+    "kl": "PAC-Bayes-kl",
+    "catoni": "Catoni's bound, on a fixed grid",
+    "mcallester": "McAllester's bound",
+    "localized": "Localized PAC-Bayes, Phi form",
+    "localized-bernstein": "Localized PAC-Bayes, Bernstein form",
+    "clopper-pearson": "Hold-out bound (Clopper-Pearson)",
+    "holdout-kl": "Hold-out bound (Chernoff's kl form)",
+}
+
+_TERMS = {
+    "risk_bound": "With Monte Carlo error",
+    "draws": "Independent draws",
+    "rows_per_draw": "Rows per draw",
+    "log_priors": "Price of choosing the prior (nats)",
+    "lambda": "Lambda",
+    "tilt": "Xi times lambda",
+    "log_partition": "Upper bound on log Z",
+    "prior_draws": "Prior draws for log Z",
+}
+
+_DELTA_PARTS = {
+    "pac_bayes": "The PAC-Bayes inequality",
+    "monte_carlo": "The Monte Carlo step",
+    "partition": "The bound on log Z",
+    "holdout": "The hold-out bound",
+    "other_attempts": "The other attempts",
+}
+
+_RATES = ("zero_one", "multi_label")
+
+
+def headline(certificate: "Certificate") -> str:
+    per_unit = "" if certificate.unit == "example" else f", per {certificate.unit},"
+    return (
+        f"With probability at least {confidence(certificate.delta)}, the model's "
+        f"{certificate.quantity} on new data{per_unit} is at most "
+        f"{_risk(certificate, certificate.bound)}."
+    )
+
+
+def advice(certificate: "Certificate") -> str | None:
+    """What to try when the bound is no better than guessing."""
+    guessing = certificate.terms.get("guessing_risk", 1.0)
+    if certificate.bound < guessing:
+        return None
+    verdict = "no loss can exceed it" if certificate.bound >= 1 else "guessing does as well"
+    if certificate.empirical_risk >= guessing / 2:
+        remedy = "The measured loss is high: train for longer, or lower `prior_scale`."
+    elif (certificate.kl or 0) > certificate.n / 10:
+        remedy = (
+            "The KL is too large for n: learn the prior on part of the data (`split`), start "
+            "from a pretrained network, make fewer layers stochastic, or raise `prior_scale`."
+        )
+    else:
+        remedy = "There are too few independent examples or draws: add data, or raise `passes`."
+    return f"This bound is vacuous: {verdict}. {remedy}"
+
+
+def sections(certificate: "Certificate") -> dict[str, Table]:
+    """Labels and values, as plain text."""
+    c = certificate
+    counted = f"{c.n:,} {c.unit}s" + (f" in {c.rows:,} rows" if c.rows != c.n else "")
+    terms = [("Measured on the rows", _risk(c, c.empirical_risk, "{:.3g}")), ("n", counted)]
+    if c.kl is not None:
+        terms.append(("KL (nats)", f"{c.kl:,.2f}"))
+    for name, label in _TERMS.items():
+        if value := c.terms.get(name):
+            row = (label, _risk(c, value) if name.endswith("_bound") else f"{value:,.6g}")
+            terms.insert(1 if name == "risk_bound" else len(terms), row)
+    return {
+        "What is covered": [
+            ("Predictor", _PREDICTORS.get(c.predictor, c.predictor)),
+            ("Loss", f"{c.loss}. {c.loss_definition}"),
+            ("Prior", c.prior),
+            ("Method", _METHODS.get(c.method, c.method)),
+        ],
+        "Terms": terms,
+        f"How the failure probability of {c.delta:g} is spent": [
+            (_DELTA_PARTS.get(name, name), f"{part:.4g}") for name, part in c.delta_spent.items()
+        ],
+    }
+
+
+def full_text(certificate: "Certificate") -> str:
+    lines = [printable(headline(certificate))]
+    if remedy := advice(certificate):
+        lines.append(_wrapped(remedy, ""))
+    for title, table in sections(certificate).items():
+        width = max((len(label) for label, _ in table), default=0) + 2
+        rows = (_wrapped(value, f"  {printable(label):{width}}") for label, value in table if value)
+        lines += ["", title, *rows]
+    lines += ["", "Assumptions", *(_wrapped(text, "  - ") for text in certificate.assumptions)]
+    return "\n".join(lines)
+
+
+def _risk(certificate: "Certificate", value: float, nearest: str | None = None) -> str:
+    """Rounded up, unless a format is given."""
+    scale, suffix = (100, "%") if certificate.loss in _RATES else (1, "")
+    return (nearest.format(value * scale) if nearest else rounded_up(value, scale)) + suffix
+
+
+def _wrapped(text: str, label: str) -> str:
+    indent = " " * len(label)
+    return textwrap.fill(printable(text), _WIDTH, initial_indent=label, subsequent_indent=indent)

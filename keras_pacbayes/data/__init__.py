@@ -1,0 +1,1 @@
+"""Reading users' data, recognising rows without keeping them, and splitting."""

@@ -1,0 +1,192 @@
+"""Counting a data set: which rows it has, and how many of them are independent."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from keras_pacbayes._typing import Nest
+from keras_pacbayes.data import fingerprints
+from keras_pacbayes.data.arrays import Batch, reject_non_finite
+from keras_pacbayes.data.sources import ENDLESS, Source
+from keras_pacbayes.errors import CertificationError
+
+DUPLICATES = ("copies", "natural")
+
+LabelReader = Callable[[Batch], Nest]
+"""Checks a batch's labels and returns them in one canonical format."""
+
+_CHANGING_ROWS = (
+    "The dataset yields different rows on each pass, so they are not one fixed sample. Remove "
+    "augmentation and any `drop_remainder=True` or `take` after a shuffle, and pass the original "
+    "rows. Training may still use them."
+)
+
+# Only a generator's length is unknown. It counts as endless after this many rows in all, or
+# once it has gone through the same rows this many times.
+_MOST_ROWS = 5_000_000
+_MOST_ROUNDS = 200
+_FIRST_CHECK = 20_000
+
+
+@dataclass(frozen=True)
+class Census:
+    """One entry per row in each array, in the order of the first pass.
+
+    Attributes:
+        inputs: fingerprints of the inputs.
+        rounded: fingerprints of the inputs cast to float16.
+        keys: fingerprints of the inputs and labels together.
+        magnitudes: largest absolute input values.
+        groups: fingerprints of the group ids, if any were given.
+        ordered: whether every pass gives the rows in this order.
+    """
+
+    inputs: np.ndarray
+    rounded: np.ndarray
+    keys: np.ndarray
+    magnitudes: np.ndarray
+    layout: str
+    groups: np.ndarray | None = None
+    ordered: bool = True
+
+    @property
+    def rows(self) -> int:
+        return len(self.inputs)
+
+    @property
+    def digest(self) -> str:
+        """Identifies the rows, their labels and their groups, in any order."""
+        keys = self.keys if self.groups is None else fingerprints.combine(self.keys, self.groups)
+        return hashlib.sha256(np.sort(keys).astype("<u8").tobytes()).hexdigest()
+
+    def declared_units(self) -> np.ndarray:
+        """Numbers the groups from 0, or the rows where there are no groups."""
+        return np.arange(self.rows) if self.groups is None else _numbered(self.groups)
+
+    def units(self, duplicates: str) -> np.ndarray:
+        """Numbers the independent units from 0, in order of first appearance."""
+        declared = self.declared_units()
+        if duplicates == "natural":
+            return declared
+        if self.groups is None:
+            return _numbered(self.inputs)
+        # An input that two groups share ties them together.
+        inputs = _numbered(self.inputs) + declared.max() + 1
+        nodes = int(inputs.max()) + 1
+        links = coo_array((np.ones(self.rows), (declared, inputs)), shape=(nodes, nodes))
+        return _numbered(connected_components(links, directed=False)[1][declared])
+
+
+def raw_labels(batch: Batch) -> Nest:
+    return batch.y
+
+
+def take_census(
+    source: Source,
+    groups: Any = None,
+    read_labels: LabelReader = raw_labels,
+    finite: bool = True,
+) -> Census:
+    """Reads a dataset twice, to see that it is one fixed set of rows, and arrays once."""
+    group_prints = None if groups is None else fingerprints.of_groups(groups)
+    census = _scan(source, read_labels, finite)
+    if not source.fixed:
+        again = [_keys(batch, read_labels) for batch in _at_most(source.pieces(), census.rows)]
+        census = replace(census, ordered=_same_order(census, again))
+    if group_prints is None:
+        return census
+    if len(group_prints) != census.rows:
+        raise ValueError(
+            f"`groups` has {len(group_prints)} ids for {census.rows} rows. Pass one id per row."
+        )
+    if not census.ordered:
+        raise CertificationError(
+            "`groups` is matched to rows by position, but the dataset's order changes on each "
+            "pass. Pass the dataset without its shuffle."
+        )
+    return replace(census, groups=group_prints)
+
+
+def reread(
+    source: Source, census: Census, read_labels: LabelReader = raw_labels
+) -> Iterator[tuple[Batch, np.ndarray]]:
+    """Streams the counted rows again, with their positions in `census`, or fails if they changed.
+
+    Where the order varies, equal rows all get the position of one of them.
+    """
+    by_key = np.argsort(census.keys)
+    seen: list[np.ndarray] = []
+    start = 0
+    for chunk in _at_most(source.chunks(), census.rows):
+        positions = np.arange(start, start + chunk.size)
+        start += chunk.size
+        if not source.fixed:
+            seen.append(_keys(chunk, read_labels))
+            if not census.ordered:
+                found = np.searchsorted(census.keys, seen[-1], sorter=by_key)
+                positions = by_key[np.minimum(found, census.rows - 1)]
+            if not np.array_equal(census.keys[positions], seen[-1]):
+                raise CertificationError(_CHANGING_ROWS)
+        yield chunk, positions
+    if not source.fixed:
+        _same_order(census, seen)
+
+
+def _scan(source: Source, read_labels: LabelReader, finite: bool) -> Census:
+    parts: list[tuple[np.ndarray, ...]] = []
+    rows, next_check, layout = 0, _FIRST_CHECK, ""
+    for batch in source.pieces():
+        if finite:
+            reject_non_finite(batch.x, "x", rows)
+            reject_non_finite(batch.y, "y", rows)
+        inputs = fingerprints.of_rows(batch.x)
+        rounded = fingerprints.of_rows(batch.x, half_precision=True)
+        keys = _keys(batch, read_labels, inputs)
+        parts.append((inputs, rounded, keys, fingerprints.magnitudes(batch.x)))
+        rows, layout = rows + batch.size, fingerprints.layout(batch.x)
+        if not source.known_to_end and rows >= next_check:
+            _reject_endless(np.concatenate([part[2] for part in parts]))
+            next_check = min(2 * rows, _MOST_ROWS)
+    if not parts:
+        raise ValueError("`x` is empty. Pass at least one example.")
+    inputs, rounded, keys, magnitudes = map(np.concatenate, zip(*parts, strict=True))
+    return Census(inputs, rounded, keys, magnitudes, layout)
+
+
+def _reject_endless(keys: np.ndarray) -> None:
+    if len(keys) >= min(_MOST_ROWS, _MOST_ROUNDS * len(np.unique(keys))):
+        raise CertificationError(
+            f"{ENDLESS} It was still going after {len(keys):,} rows. If it does end, declare its "
+            "length with `dataset.apply(tf.data.experimental.assert_cardinality(length))`."
+        )
+
+
+def _keys(batch: Batch, read_labels: LabelReader, inputs: np.ndarray | None = None) -> np.ndarray:
+    inputs = fingerprints.of_rows(batch.x) if inputs is None else inputs
+    labels = read_labels(batch)
+    return inputs if labels is None else fingerprints.combine(inputs, fingerprints.of_rows(labels))
+
+
+def _at_most(batches: Iterator[Batch], rows: int) -> Iterator[Batch]:
+    for batch in batches:
+        rows -= batch.size
+        if rows < 0:
+            raise CertificationError(_CHANGING_ROWS)
+        yield batch
+
+
+def _same_order(census: Census, pass_keys: list[np.ndarray]) -> bool:
+    keys = np.concatenate(pass_keys) if pass_keys else census.keys[:0]
+    if not np.array_equal(np.sort(keys), np.sort(census.keys)):
+        raise CertificationError(_CHANGING_ROWS)
+    return np.array_equal(keys, census.keys)
+
+
+def _numbered(values: np.ndarray) -> np.ndarray:
+    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first))[inverse]

@@ -1,0 +1,96 @@
+"""64-bit fingerprints of rows and group ids. Saved models hold them, so they must not change.
+
+A row's fingerprint ignores its dtype, its shape and zeros at its end, so a row is recognised after
+a cast, a reshape or different padding. A collision can only cause a refusal or a smaller n.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from numbers import Real
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes._typing import Nest
+
+_EXACT_IN_FLOAT32 = 2**24
+
+
+def of_rows(arrays: Nest, half_precision: bool = False) -> np.ndarray:
+    """One fingerprint per row; with `half_precision`, that of the row cast to float16."""
+    leaves = keras.tree.flatten(arrays)
+    prints = _of_leaf(leaves[0], half_precision)
+    for leaf in leaves[1:]:
+        prints = combine(prints, _of_leaf(leaf, half_precision))
+    return prints
+
+
+def combine(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return first * np.uint64(0x9E3779B97F4A7C15) + second
+
+
+def of_groups(groups: Any) -> np.ndarray:
+    """One fingerprint per id. 7, 7.0 and "7" are the same group."""
+    ids = np.asarray(groups, dtype=object)
+    if ids.ndim == 2 and ids.shape[1] == 1:
+        ids = ids[:, 0]
+    if ids.ndim != 1:
+        raise ValueError(f"`groups` must hold one id per row. Received: shape {ids.shape}")
+    return _hashed(_group_name(group).encode() for group in ids)
+
+
+def layout(arrays: Nest) -> str:
+    """How a row's parts are arranged. Fingerprints compare only within one layout."""
+    leaves = keras.tree.flatten(arrays)
+    if isinstance(arrays, dict) and len(leaves) > 1:
+        return f"a dict with keys {sorted(map(str, arrays))}"
+    return "one array" if len(leaves) == 1 else f"a list of {len(leaves)} arrays"
+
+
+def magnitudes(arrays: Nest) -> np.ndarray:
+    """Each row's largest absolute value, which shows when data were rescaled."""
+    leaves = keras.tree.flatten(arrays)
+    largest = np.zeros(len(leaves[0]), np.float32)
+    for leaf in leaves:
+        if leaf.dtype.kind not in "OSU":
+            flat = leaf.reshape(len(leaf), -1).astype(np.float32, copy=False)
+            largest = np.maximum(largest, np.abs(flat).max(axis=1, initial=0))
+    return largest
+
+
+def _of_leaf(leaf: np.ndarray, half_precision: bool) -> np.ndarray:
+    flat = leaf.reshape(len(leaf), -1)
+    if flat.dtype.kind in "OSU":
+        return _hashed(b"\0".join(map(_utf8, row)).rstrip(b"\0") for row in flat)
+    with np.errstate(over="ignore"):
+        rounded = flat.astype(np.float16) if half_precision else flat
+        values = rounded.astype("<f4", order="C") + np.float32(0)  # Adding 0 turns -0.0 into 0.0.
+    if flat.dtype.kind in "iu" and np.abs(values).max(initial=0) >= _EXACT_IN_FLOAT32:
+        exact = (values.astype(np.float64) == flat).all(axis=1)
+        rows = (
+            row if fits else ids.astype("<i8")
+            for row, ids, fits in zip(values, flat, exact, strict=True)
+        )
+        return _hashed(row.tobytes().rstrip(b"\0") for row in rows)
+    return _hashed(row.tobytes().rstrip(b"\0") for row in values)
+
+
+def _hashed(rows: Iterable[bytes]) -> np.ndarray:
+    digests = b"".join(hashlib.sha256(row).digest()[:8] for row in rows)
+    return np.frombuffer(digests, "<u8").astype(np.uint64)
+
+
+def _utf8(text: str | bytes) -> bytes:
+    return bytes(text) if isinstance(text, bytes) else text.encode("utf-8", "surrogatepass")
+
+
+def _group_name(group: Any) -> str:
+    if isinstance(group, str | bytes):
+        return _utf8(group).decode("utf-8", "backslashreplace")
+    if isinstance(group, Real) and float(group).is_integer():
+        return str(int(float(group)) if isinstance(group, float) else group)
+    raise ValueError(
+        "Each of `groups` must be a whole number or a string, and none may be missing. "
+        f"Received: {group!r}"
+    )

@@ -1,0 +1,161 @@
+"""What is remembered of rows that shaped a model, and whether other rows are fresh."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keras_pacbayes.data.census import Census
+
+_ARRAYS = ("inputs", "counts", "rounded", "groups")
+
+# With fewer distinct inputs, two independent samples can be equal by chance.
+_DISTINCTIVE = 16
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Sorted, distinct fingerprints. `counts` has the number of rows for each of `inputs`.
+
+    `scales` holds, for each data set added, the 10th and 90th percentile of its rows' magnitudes.
+    """
+
+    inputs: np.ndarray
+    counts: np.ndarray
+    rounded: np.ndarray
+    groups: np.ndarray
+    layouts: tuple[str, ...] = ()
+    scales: tuple[tuple[float, float], ...] = ()
+
+    @classmethod
+    def empty(cls) -> "Footprint":
+        nothing = np.empty(0, np.uint64)
+        return cls(nothing, np.empty(0, np.int64), nothing, nothing)
+
+    @classmethod
+    def of(cls, census: Census) -> "Footprint":
+        inputs, counts = np.unique(census.inputs, return_counts=True)
+        groups = inputs[:0] if census.groups is None else np.unique(census.groups)
+        scales = (_scale(census),)
+        return cls(inputs, counts, np.unique(census.rounded), groups, (census.layout,), scales)
+
+    @property
+    def rows(self) -> int:
+        return int(self.counts.sum())
+
+    @property
+    def has_repeats(self) -> bool:
+        return self.rows > len(self.inputs)
+
+    def merged(self, other: "Footprint") -> "Footprint":
+        """Adding the same rows a second time changes nothing."""
+        inputs = np.union1d(self.inputs, other.inputs)
+        counts = np.zeros(len(inputs), np.int64)
+        for part in (self, other):
+            np.maximum.at(counts, np.searchsorted(inputs, part.inputs), part.counts)
+        return Footprint(
+            inputs,
+            counts,
+            np.union1d(self.rounded, other.rounded),
+            np.union1d(self.groups, other.groups),
+            tuple(sorted({*self.layouts, *other.layouts})),
+            tuple(sorted({*self.scales, *other.scales})),
+        )
+
+    def to_parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        arrays = {name: getattr(self, name) for name in _ARRAYS}
+        return arrays, {"layouts": self.layouts, "scales": self.scales}
+
+    @classmethod
+    def from_parts(cls, read_array: Callable[[str], Any], notes: dict[str, Any]) -> "Footprint":
+        inputs, counts, rounded, groups = (np.asarray(read_array(name)) for name in _ARRAYS)
+        scales = tuple((low, high) for low, high in notes["scales"])
+        return cls(
+            inputs, counts.astype(np.int64), rounded, groups, tuple(notes["layouts"]), scales
+        )
+
+    def problems(self, census: Census, duplicates: str, seen_by: str, remedy: str) -> list[str]:
+        """Why `census` is not fresh. `seen_by` completes "rows that ..."."""
+        if not self.rows:
+            return []
+        found = self._form_problems(census, seen_by)
+        overlap = self._overlap(census)
+        if duplicates == "natural":
+            found += self._natural_repeat_problems(census, overlap, seen_by, remedy)
+        elif overlap:
+            found.append(
+                f"{overlap:,} of the {census.rows:,} rows have inputs that {seen_by}. {remedy} If "
+                "independent examples can be identical, as in a table with few possible rows, "
+                'pass `duplicates="natural"` here and to `split`.'
+            )
+        if census.groups is not None:
+            shared = len(np.intersect1d(census.groups, self.groups))
+            if shared:
+                found.append(
+                    f"{shared:,} of the ids in `groups` are of groups that {seen_by}. {remedy}"
+                )
+        elif len(self.groups):
+            found.append(
+                f"The rows that {seen_by} came in groups, and these have none. Pass `groups=`."
+            )
+        return found
+
+    def _overlap(self, census: Census) -> int:
+        same = np.isin(census.inputs, self.inputs)
+        cast_since = np.isin(census.inputs, self.rounded)
+        cast_before = np.isin(census.rounded, self.inputs)
+        # One match after rounding may be chance, so it counts only for a set that was all cast.
+        if np.array_equal(census.inputs, census.rounded):
+            same |= cast_since
+        if np.array_equal(self.inputs, self.rounded):
+            same |= cast_before
+        return int(same.sum())
+
+    def _form_problems(self, census: Census, seen_by: str) -> list[str]:
+        remedy = "Give all rows in the form that the model takes, so that they can be compared."
+        others = [layout for layout in self.layouts if layout != census.layout]
+        if others:
+            return [
+                f"`x` is {census.layout}, but the rows that {seen_by} were {others[0]}. {remedy}"
+            ]
+        low, high = _scale(census)
+        return [
+            f"`x` has values up to about {high:.3g}, but the rows that {seen_by} had values up to "
+            f"about {other_high:.3g}. One of them seems to have been rescaled. {remedy}"
+            for other_low, other_high in self.scales
+            if low > 8 * other_high > 0 or other_low > 8 * high > 0
+        ][:1]
+
+    def _natural_repeat_problems(
+        self, census: Census, overlap: int, seen_by: str, remedy: str
+    ) -> list[str]:
+        """Independent rows repeat across two samples about as often as within one (Good-Turing)."""
+        inputs, counts = np.unique(census.inputs, return_counts=True)
+        same_rows = np.array_equal(inputs, self.inputs) and np.array_equal(counts, self.counts)
+        if same_rows and len(inputs) >= _DISTINCTIVE:
+            return [f"These are exactly the rows that {seen_by}. {remedy}"]
+        observed, expected = overlap / census.rows, 1 - np.sum(self.counts == 1) / self.rows
+        before = len(self.groups) or self.rows
+        now = int(census.declared_units().max()) + 1
+        share = (observed + expected) / 2
+        slack = 6 * math.sqrt(share * (1 - share) * (4 / before + 1 / now))
+        slack += 15 * (1 / before + 1 / now)
+        comparison = (
+            f"{observed:.0%} of the rows have inputs that {seen_by}, where natural repeats would "
+            f"give about {expected:.0%}."
+        )
+        if observed > expected + slack:
+            return [f"{comparison} {remedy}"]
+        if observed < expected - slack and census.groups is None:
+            return [
+                f'{comparison} Either the repeats are copies, so drop `duplicates="natural"`, or '
+                "the split kept identical inputs together, so pass it to `split` too."
+            ]
+        return []
+
+
+def _scale(census: Census) -> tuple[float, float]:
+    low, high = np.percentile(np.nan_to_num(census.magnitudes), [10, 90])
+    return float(low), float(high)

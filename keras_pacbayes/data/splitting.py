@@ -1,0 +1,129 @@
+"""Splitting data into rows for the prior and rows for the bound."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_pacbayes import _arguments
+from keras_pacbayes.data.arrays import read_lists, select_rows
+from keras_pacbayes.data.census import DUPLICATES, Census, reread, take_census
+from keras_pacbayes.data.sources import Source, is_dataset, open_source
+
+_BATCH_SIZE = 32
+
+
+def split(
+    x: Any,
+    y: Any = None,
+    prior_fraction: float = 0.5,
+    seed: int = 0,
+    groups: Any = None,
+    *,
+    duplicates: str = "copies",
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Splits data at random, without looking at the labels, for a learnt prior.
+
+    Trying several seeds and keeping the best certificate voids it, unless `make_stochastic` is
+    told so with `prior_candidates`.
+
+    Args:
+        x: inputs, or a dataset of (inputs, labels).
+        y: labels; None with a dataset.
+        prior_fraction: the share of independent examples, or of groups, that the prior gets.
+        seed: seeds the split.
+        groups: one id per row. A group's rows all land on one side.
+        duplicates: with "copies", identical inputs land on one side. "natural" attests that
+            they are independent examples, and treats them like any others.
+
+    Returns:
+        The prior's part and the bound's part: two `(x, y)` pairs, or `(x, y, groups)` triples.
+        Rows keep their order and container. For a dataset, `x` is a `tf.data.Dataset` that
+        streams batches of 32 from it, and `y` is None.
+
+    Example:
+
+    >>> x, y = np.arange(10.0)[:, None], np.arange(10) % 2
+    >>> (x0, y0), (x1, y1) = split(x, y, prior_fraction=0.7, seed=0)
+    >>> len(x0), len(x1)
+    (7, 3)
+    """
+    prior_fraction = _arguments.fraction("prior_fraction", prior_fraction, 0.7)
+    seed = _arguments.integer("seed", seed, minimum=0)
+    _arguments.choice("duplicates", duplicates, DUPLICATES)
+    source = open_source(x, y)
+    if source.fixed:  # Labels and blanks are not ours to judge here.
+        census = take_census(source, groups, read_labels=lambda _: None, finite=False)
+    else:
+        census = take_census(source, groups, finite=False)
+    in_prior = _choose(census, duplicates, prior_fraction, seed)
+
+    def side(chosen: np.ndarray) -> tuple[Any, ...]:
+        rows = np.flatnonzero(chosen)
+        if is_dataset(x):
+            pair: tuple[Any, Any] = (_filtered(source, census, chosen), None)
+        else:
+            columns = read_lists(x, y)
+            pair = (select_rows(x, rows, columns.x), select_rows(y, rows, columns.y))
+        return pair if groups is None else (*pair, select_rows(groups, rows, False))
+
+    return side(in_prior), side(~in_prior)
+
+
+def _choose(census: Census, duplicates: str, prior_fraction: float, seed: int) -> np.ndarray:
+    units = census.units(duplicates)
+    count = int(units.max()) + 1
+    if not census.ordered:
+        if duplicates == "natural":
+            raise ValueError(
+                'With `duplicates="natural"` rows are told apart by position, but the dataset\'s '
+                "order changes on each pass. Split it before shuffling."
+            )
+        units = np.unique(census.inputs, return_inverse=True)[1]
+    wanted = round(prior_fraction * count)
+    if not 0 < wanted < count:
+        raise ValueError(
+            f"`prior_fraction={prior_fraction}` leaves one side empty: the {census.rows:,} rows "
+            f"hold {count:,} independent examples, counting a group or identical inputs once. "
+            'Change the fraction, add data, or pass `duplicates="natural"` if that is true.'
+        )
+    return np.random.default_rng(seed).permutation(count)[units] < wanted
+
+
+def _filtered(source: Source, census: Census, chosen: np.ndarray) -> tf.data.Dataset:
+    def as_element(batch: Any) -> Any:
+        return keras.tree.lists_to_tuples((*batch,))
+
+    def batches() -> Iterator[Any]:
+        for chunk, positions in reread(source, census):
+            yield as_element(chunk.take(chosen[positions]))
+
+    shapes = _common_shapes(source)
+    first = as_element(source.first_rows(1))
+    specs = [
+        tf.TensorSpec((None, *shape), tf.string if leaf.dtype.kind in "OSU" else leaf.dtype)
+        for leaf, shape in zip(keras.tree.flatten(first), shapes, strict=True)
+    ]
+    dataset = tf.data.Dataset.from_generator(
+        batches, output_signature=keras.tree.pack_sequence_as(first, specs)
+    )
+    if any(None in shape for shape in shapes):
+        return dataset.flat_map(
+            lambda *chunk: tf.data.Dataset.from_tensor_slices(chunk).batch(_BATCH_SIZE)
+        )
+    length = -(-int(chosen.sum()) // _BATCH_SIZE)
+    return dataset.rebatch(_BATCH_SIZE).apply(tf.data.experimental.assert_cardinality(length))
+
+
+def _common_shapes(source: Source) -> list[tuple[int | None, ...]]:
+    """Each part's row shape, with None where it varies between batches."""
+    seen = {
+        tuple(leaf.shape[1:] for leaf in keras.tree.flatten((*batch,)))
+        for batch in source.batches()
+    }
+    return [
+        tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
+        for shapes in zip(*seen, strict=True)
+    ]

@@ -1,0 +1,171 @@
+"""Running any layer on shards of a batch, each shard with its own draw of the weights.
+
+The layer's code runs unchanged while its variables read as the draw. That is right for tied,
+reused, recurrent and subclassed layers alike, and is the reference for any faster path.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from keras_pacbayes import _backend, _graph, _internals
+from keras_pacbayes._typing import Nest, Tensor
+
+Assignments = Sequence[tuple[keras.Variable, Tensor]]
+
+_state = threading.local()
+
+
+class Result(NamedTuple):
+    """A layer's outputs, their Keras masks by flat position, and the weights it tried to write."""
+
+    outputs: Nest
+    masks: dict[int, Tensor]
+    updates: list[Tensor]
+
+    def with_masks(self) -> Nest:
+        leaves = keras.tree.flatten(self.outputs)
+        for position, mask in self.masks.items():
+            _internals.set_mask(leaves[position], mask)
+        return self.outputs
+
+
+def substituting() -> bool:
+    """Whether an enclosing call has already chosen the weights."""
+    return getattr(_state, "depth", 0) > 0
+
+
+def run_with(
+    layer: keras.Layer,
+    weights: Assignments,
+    inputs: Nest,
+    training: bool = False,
+    updatable: Sequence[keras.Variable] = (),
+    observe: Callable[[_internals.Substitution], None] | None = None,
+    on_read: Callable[[keras.Variable], None] | None = None,
+) -> Result:
+    """Calls `layer` with other values for some variables, and changes none of its state.
+
+    BatchNormalization runs in inference mode unless its statistics are among `updatable`.
+    """
+    # An inner scope does not inherit the outer one's values, and JAX keeps all state there.
+    values = {id(variable): (variable, variable.value) for variable in layer.variables}
+    values.update((id(variable), (variable, value)) for variable, value in weights)
+    frozen = _frozen_batch_norms(layer, updatable) if training else []
+    _state.depth = getattr(_state, "depth", 0) + 1
+    try:
+        with _internals.Substitution(values.values(), on_read) as scope:
+            with _internals.intercept((norm, _in_inference_mode) for norm in frozen):
+                outputs = layer(inputs, training=training)
+            updates = [variable.value for variable in updatable]
+    finally:
+        _state.depth -= 1
+    if observe:
+        observe(scope)
+    masks = enumerate(map(_internals.get_mask, keras.tree.flatten(outputs)))
+    return Result(outputs, {i: mask for i, mask in masks if mask is not None}, updates)
+
+
+def run_draws(
+    layer: keras.Layer,
+    draws: Assignments,
+    inputs: Nest,
+    key: Tensor,
+    training: bool = False,
+    updatable: Sequence[keras.Variable] = (),
+    overrides: Mapping[keras.Layer, tuple[_internals.Interceptor, Tensor]] | None = None,
+) -> Result:
+    """Runs draw i on `inputs[i]` for every i. All results are stacked along the same axis.
+
+    Args:
+        draws: variables with their stacked draws.
+        key: seeds the layer's own random generators, differently for each draw.
+        overrides: layers to compute by another function, each with a stacked tensor whose i-th
+            entry that function receives first.
+    """
+    overrides = overrides or {}
+    count = keras.tree.flatten(inputs)[0].shape[0]
+    seeds = _graph.seed_states(layer)
+    if seeds:
+        keys = ops.reshape(_backend.split_key(key, count * len(seeds)), (-1, count, 2))
+        draws = [*draws, *((seed, ops.cast(keys[i], seed.dtype)) for i, seed in enumerate(seeds))]
+
+    def run_one(entry: tuple[Nest, list[Tensor], list[Tensor]]) -> tuple[Any, ...]:
+        rows, values, extras = entry
+        weights = [(variable, value) for (variable, _), value in zip(draws, values, strict=True)]
+        interceptors = [
+            (target, functools.partial(function, extra))
+            for (target, (function, _)), extra in zip(overrides.items(), extras, strict=True)
+        ]
+        with _internals.intercept(interceptors):
+            return (*run_with(layer, weights, rows, training, updatable),)
+
+    stacked = (inputs, [value for _, value in draws], [extra for _, extra in overrides.values()])
+    return Result(*_backend.map_draws(run_one, stacked, vectorize=_vectorizes_well(layer)))
+
+
+def run_sharded(
+    layer: keras.Layer,
+    draws: Assignments,
+    inputs: Nest,
+    key: Tensor,
+    training: bool = False,
+    updatable: Sequence[keras.Variable] = (),
+) -> Result:
+    """Runs row r of a batch with draw r mod K, for K draws and a batch of any size."""
+    count = draws[0][1].shape[0]
+    rows = ops.shape(keras.tree.flatten(inputs)[0])[0]
+    per_shard = (rows + count - 1) // count
+    # Wrapping around pads the last shards with real rows, whose outputs are dropped below.
+    layout = ops.transpose(ops.reshape(ops.arange(per_shard * count) % rows, (-1, count)))
+
+    def cut(leaf: Tensor) -> Tensor:
+        return ops.take(leaf, layout, axis=0)
+
+    def join(stacked: Tensor) -> Tensor:
+        interleaved = ops.swapaxes(stacked, 0, 1)
+        return ops.reshape(interleaved, (-1, *ops.shape(interleaved)[2:]))[:rows]
+
+    shards = keras.tree.map_structure(cut, inputs)
+    result = run_draws(layer, draws, shards, key, training, updatable)
+    outputs, masks = keras.tree.map_structure(join, (result.outputs, result.masks))
+    return Result(outputs, masks, [ops.mean(update, axis=0) for update in result.updates])
+
+
+def shard_membership(rows: Tensor, count: int) -> Tensor:
+    """A (rows, count) matrix with a 1 where `run_sharded` puts that row in that shard."""
+    return ops.one_hot(ops.arange(rows) % count, count, dtype="float32")
+
+
+def _in_inference_mode(call: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    return call(*args, **{**kwargs, "training": False})
+
+
+def _frozen_batch_norms(layer: keras.Layer, updatable: Iterable[keras.Variable]) -> list[Any]:
+    live = set(map(id, updatable))
+    return [
+        located.layer
+        for located in _graph.layers_of(layer)
+        if isinstance(located.layer, keras.layers.BatchNormalization)
+        and id(located.layer.moving_mean) not in live
+    ]
+
+
+# TensorFlow loops over the draws for each convolution. Past a few, one loop around all is cheaper.
+_MOST_CONVOLUTIONS = 4
+
+
+def _vectorizes_well(layer: keras.Layer) -> bool:
+    """Whether all operations are known to batch over draws. A loop is right for any layer."""
+    layers = [located.layer for located in _graph.layers_of(layer)]
+    known = all(
+        (_internals.is_stock(part) or type(part).__module__.startswith("keras_pacbayes."))
+        and not isinstance(part, keras.layers.RNN | keras.layers.Lambda)
+        and all(getattr(spec, "dtype", None) != "string" for spec in getattr(part, "inputs", ()))
+        for part in layers
+    )
+    return known and sum(hasattr(part, "kernel_size") for part in layers) <= _MOST_CONVOLUTIONS

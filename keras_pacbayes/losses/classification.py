@@ -1,0 +1,103 @@
+"""Losses for outputs that choose one class."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_pacbayes import _arguments
+from keras_pacbayes._typing import Tensor
+from keras_pacbayes.losses import base, labels
+from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
+
+
+class ClassLoss(BoundedLoss):
+    """A loss whose labels are class numbers or one-hot rows."""
+
+    def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
+        return labels.read_classes(y, shape, self.ignore_label, soft)
+
+
+class DecisionLoss(ClassLoss):
+    """A loss on the predicted class, which for a single output depends on a threshold."""
+
+    def __init__(self, threshold: float = 0.5, ignore_label: int | None = None) -> None:
+        super().__init__(ignore_label)
+        self.threshold = _arguments.fraction("threshold", threshold, 0.5)
+
+    def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
+        if shape[-1] > 1 and self.threshold != 0.5:
+            raise ValueError(
+                f"`threshold` applies to a single binary output, and this one has {shape[-1]} "
+                "columns, of which the largest decides. Remove it, or use `MultiLabelError`."
+            )
+        return super().read_labels(y, shape, soft)
+
+    def decision_rule(self, classes: int) -> str:
+        if classes > 1:
+            return "The prediction is the class with the highest score."
+        return f"The prediction is 1 where its probability exceeds {self.threshold:g}."
+
+
+@keras.saving.register_keras_serializable("keras_pacbayes")
+class ZeroOne(DecisionLoss):
+    """The error rate. Training uses `BoundedCrossEntropy` in its place.
+
+    Args:
+        threshold: for a single binary output, the probability above which it predicts 1.
+        ignore_label: a label whose pixels or tokens do not count.
+    """
+
+    name = "zero_one"
+    noun = "error rate"
+
+    def rows(self, y: Tensor, output: Output) -> RowValues:
+        targets, counted = labels.class_targets(y, output, self.ignore_label)
+        right = ops.sum(targets * labels.predicted_classes(output, self.threshold), axis=-1)
+        errors = base.nan_as_error(1 - right, output)
+        return base.within_rows(errors, base.position_weights(counted, output))
+
+    def definition(self, classes: int) -> str:
+        return self.decision_rule(classes)
+
+    def surrogate(self) -> BoundedLoss:
+        return BoundedCrossEntropy(ignore_label=self.ignore_label)
+
+
+@keras.saving.register_keras_serializable("keras_pacbayes")
+class BoundedCrossEntropy(ClassLoss):
+    """log(floor + (1 - floor) p) / log(floor), where p is the true class's probability.
+
+    Args:
+        floor: a smaller one is closer to cross-entropy, but shrinks the loss next to the KL. The
+            default is half of chance level, and at most 0.1.
+        ignore_label: a label whose pixels or tokens do not count.
+    """
+
+    name = "bounded_cross_entropy"
+    noun = "mean bounded cross-entropy"
+
+    def __init__(self, floor: float | None = None, ignore_label: int | None = None) -> None:
+        super().__init__(ignore_label)
+        self.floor = None if floor is None else _arguments.fraction("floor", floor, 0.05)
+
+    def rows(self, y: Tensor, output: Output) -> RowValues:
+        targets, counted = labels.class_targets(y, output, self.ignore_label)
+        each = base.floored_log_loss(
+            labels.class_probabilities(output), self._floor(output.classes)
+        )
+        values = ops.sum(targets * each, axis=-1)
+        return base.within_rows(values, base.position_weights(counted, output))
+
+    def definition(self, classes: int) -> str:
+        return (
+            "The loss is log(f + (1 - f) p) / log(f), for the true class's probability p and "
+            f"f = {self._floor(classes):g}. It is not the error rate."
+        )
+
+    def target(self) -> BoundedLoss:
+        return ZeroOne(ignore_label=self.ignore_label)
+
+    def _floor(self, classes: int) -> float:
+        return self.floor or min(base.LARGEST_DEFAULT_FLOOR, 0.5 / classes)

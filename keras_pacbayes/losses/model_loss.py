@@ -1,0 +1,262 @@
+"""Applying a user's `loss=` to all the outputs of a model."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_pacbayes._typing import Nest, Tensor
+from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues, padded
+from keras_pacbayes.losses.classification import BoundedCrossEntropy, ZeroOne
+from keras_pacbayes.losses.dice import Dice
+from keras_pacbayes.losses.multi_label import MultiLabelError
+
+_BY_NAME: dict[str, Callable[[], BoundedLoss]] = {
+    loss.name: loss for loss in (ZeroOne, BoundedCrossEntropy, MultiLabelError, Dice)
+}
+
+Masks = Mapping[int, Tensor]
+Shapes = Sequence[tuple[Any, ...]]
+
+# Rounding in half precision can carry a value just outside [0, 1].
+_ROUNDING = 1e-2
+
+
+class ModelLoss(abc.ABC):
+    """One loss in [0, 1] per example, from all of a model's outputs."""
+
+    name: str
+    noun: str
+
+    @abc.abstractmethod
+    def rows(self, y: Nest, outputs: Nest, masks: Masks, sample_weight: Nest = None) -> RowValues:
+        """The differentiable computation, with no checks on the values."""
+
+    @abc.abstractmethod
+    def read_labels(self, y: Nest, shapes: Shapes, soft: bool = False) -> Nest:
+        """Checks labels against the outputs' shapes, and returns them in a canonical format."""
+
+    @abc.abstractmethod
+    def definition(self, shapes: Shapes) -> str: ...
+
+    def is_zero_or_one(self, shapes: Shapes) -> bool:
+        """Whether no example can have any other loss."""
+        return self.name == ZeroOne.name and len(shapes) == 1 and len(shapes[0]) <= 2
+
+    def surrogate(self) -> "ModelLoss":
+        return self
+
+    def target(self) -> "ModelLoss":
+        return self
+
+    def measure(
+        self, y: Nest, outputs: Nest, masks: Masks, allow_unscored: bool = False
+    ) -> np.ndarray:
+        """Each row's loss in float64, checked to lie in [0, 1]. NaN counts as 1."""
+        values, weights = (np.asarray(part, np.float64) for part in self.rows(y, outputs, masks))
+        if not allow_unscored and (weights <= 0).any():
+            raise ValueError(
+                "An example has nothing to score: all of its labels are ignored or masked. "
+                "Counting it as correct would understate the error, so remove such examples."
+            )
+        values = np.where(np.isnan(values), 1.0, values)
+        if values.min() < -1e-6 or values.max() > 1 + 1e-6:
+            raise ValueError(
+                f"`loss` must lie in [0, 1] for every example, but gave values from "
+                f"{values.min():g} to {values.max():g}. Rescale or clip it, by constants chosen "
+                "in advance."
+            )
+        return np.clip(values, 0.0, 1.0)
+
+
+def is_custom(loss: Any) -> bool:
+    return callable(loss) and not isinstance(loss, type | keras.losses.Loss)
+
+
+def check_loss(loss: Any) -> None:
+    """Checks the form of `loss=` without needing a model."""
+    if isinstance(loss, dict | list | tuple):
+        for part in loss.values() if isinstance(loss, dict) else loss:
+            if part is not None:
+                _built_in(part)
+    elif not is_custom(loss):
+        _built_in(loss)
+
+
+def resolve_loss(
+    loss: Any, names: Sequence[str], from_logits: Callable[[], Sequence[bool]]
+) -> ModelLoss:
+    """`names` are those of the model's outputs. `from_logits` is called only if it matters."""
+    if is_custom(loss):
+        return _Custom(loss)
+    parts = _per_output(loss, names, "loss") if isinstance(loss, dict | list | tuple) else None
+    parts = parts or [loss] * len(names)
+    losses = {i: _built_in(part) for i, part in enumerate(parts) if part is not None}
+    if not losses:
+        raise ValueError("`loss` scores none of the model's outputs. Give at least one a loss.")
+    return _BuiltIn(losses, names, from_logits())
+
+
+class _Custom(ModelLoss):
+    def __init__(self, function: Callable[[Nest, Nest], Tensor]) -> None:
+        self._function = function
+        label = getattr(function, "__name__", type(function).__name__)
+        self.name = f"custom:{label}"
+        self.noun = f"mean loss {label!r}"
+
+    def rows(self, y: Nest, outputs: Nest, masks: Masks, sample_weight: Nest = None) -> RowValues:
+        values = self._function(y, outputs)
+        if isinstance(values, np.ndarray):
+            values = values.astype(np.float32)
+        values = ops.cast(values, "float32")
+        if len(values.shape) == 2 and values.shape[1] == 1:
+            values = values[:, 0]
+        rows = keras.tree.flatten(outputs)[0].shape[0]
+        if len(values.shape) != 1 or len({values.shape[0], rows} - {None}) > 1:
+            raise ValueError(
+                "`loss` must return one value per example, shaped (batch,). Average within each "
+                f"example and not over the batch. Received: shape {tuple(values.shape)}"
+            )
+        if sample_weight is None:
+            return RowValues(values, ops.ones_like(values))
+        return RowValues(values, ops.reshape(ops.cast(sample_weight, "float32"), (-1,)))
+
+    def read_labels(self, y: Nest, shapes: Shapes, soft: bool = False) -> Nest:
+        return y
+
+    def definition(self, shapes: Shapes) -> str:
+        return (
+            "The loss is the user's function. It must lie in [0, 1] on all future examples too, "
+            "and depend on nothing but the one example."
+        )
+
+
+class _BuiltIn(ModelLoss):
+    def __init__(
+        self, losses: Mapping[int, BoundedLoss], names: Sequence[str], from_logits: Sequence[bool]
+    ) -> None:
+        self._losses, self._names, self._from_logits = losses, names, from_logits
+        self.name = "+".join(dict.fromkeys(loss.name for loss in losses.values()))
+        self.noun = " and ".join(dict.fromkeys(loss.noun for loss in losses.values()))
+        if len(names) > 1:
+            scored = ", ".join(repr(names[i]) for i in losses)
+            self.noun += f" ({'averaged over outputs' if len(losses) > 1 else 'output'} {scored})"
+
+    def rows(self, y: Nest, outputs: Nest, masks: Masks, sample_weight: Nest = None) -> RowValues:
+        labels, scores = self._labels(y), keras.tree.flatten(outputs)
+        if keras.tree.is_nested(sample_weight):
+            weights = _per_output(sample_weight, self._names, "sample_weight")
+        else:
+            weights = [sample_weight] * len(scores)
+        parts = [
+            loss.rows(labels[i], _output(scores[i], self._from_logits[i], masks.get(i), weights[i]))
+            for i, loss in self._losses.items()
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        shares = ops.stack([part.weights for part in parts])
+        if sample_weight is None:  # An output counts the same however much of it is padding.
+            shares = ops.cast(shares > 0, "float32")
+        total = ops.sum(shares * ops.stack([part.values for part in parts]), axis=0)
+        count = ops.sum(shares, axis=0)
+        return RowValues(total / ops.where(count > 0, count, 1.0), count / len(parts))
+
+    def measure(
+        self, y: Nest, outputs: Nest, masks: Masks, allow_unscored: bool = False
+    ) -> np.ndarray:
+        scores = keras.tree.flatten(outputs)
+        for i in self._losses:
+            values = np.asarray(scores[i], np.float32)
+            if not self._from_logits[i] and (np.abs(values - 0.5) > 0.5 + _ROUNDING).any():
+                raise ValueError(
+                    f"Output {self._names[i]!r} is read as probabilities, but has values outside "
+                    "[0, 1]. Pass `from_logits=True`."
+                )
+        return super().measure(y, outputs, masks, allow_unscored)
+
+    def read_labels(self, y: Nest, shapes: Shapes, soft: bool = False) -> Nest:
+        labels = self._labels(y)
+        return [
+            loss.read_labels(labels[i], _with_class_axis(shapes[i]), soft)
+            for i, loss in self._losses.items()
+        ]
+
+    def definition(self, shapes: Shapes) -> str:
+        sentences = []
+        for i, loss in self._losses.items():
+            shape = _with_class_axis(shapes[i])
+            text = loss.definition(shape[-1])
+            if shape[-1] == 1 or not isinstance(loss, ZeroOne | Dice):
+                text += f" Outputs are {'logits' if self._from_logits[i] else 'probabilities'}."
+            if len(shape) > 2:
+                text += " Unmasked positions are averaged within each example."
+            if loss.ignore_label is not None:
+                text += f" The label {loss.ignore_label} is ignored."
+            sentences.append(text if len(self._names) == 1 else f"{self._names[i]!r}: {text}")
+        return " ".join(sentences)
+
+    def surrogate(self) -> ModelLoss:
+        losses = {i: loss.surrogate() for i, loss in self._losses.items()}
+        return _BuiltIn(losses, self._names, self._from_logits)
+
+    def target(self) -> ModelLoss:
+        losses = {i: loss.target() for i, loss in self._losses.items()}
+        return _BuiltIn(losses, self._names, self._from_logits)
+
+    def _labels(self, y: Nest) -> list[Tensor]:
+        labels = _per_output(y, self._names, "y") if keras.tree.is_nested(y) else [y]
+        if len(labels) != len(self._names) or any(labels[i] is None for i in self._losses):
+            raise ValueError(
+                f"`y` must hold labels for each of the model's outputs, {list(self._names)}: a "
+                "list in that order, or a dict by name."
+            )
+        return labels
+
+
+def _built_in(loss: Any) -> BoundedLoss:
+    if isinstance(loss, BoundedLoss):
+        return loss
+    if isinstance(loss, str) and loss in _BY_NAME:
+        return _BY_NAME[loss]()
+    raise ValueError(
+        f"`loss` must be one of {', '.join(map(repr, _BY_NAME))}, an instance from `kpb.losses`, a "
+        "list or dict of those, or a function (y_true, y_pred) that returns one value in [0, 1] "
+        f"per example. Keras's own losses are unbounded. Received: loss={loss!r}"
+    )
+
+
+def _per_output(given: Any, names: Sequence[str], argument: str) -> list[Any]:
+    if isinstance(given, Mapping):
+        if set(given) <= set(names):
+            return [given.get(name) for name in names]
+        if len(given) == len(names) == 1:
+            return list(given.values())
+    elif len(given) == len(names):
+        return list(given)
+    found = list(given) if isinstance(given, Mapping) else f"{len(given)} entries"
+    raise ValueError(
+        f"`{argument}` must have one entry for each of the model's outputs, {list(names)}. "
+        f"Received: {found}"
+    )
+
+
+def _with_class_axis(shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (*shape, 1) if len(shape) == 1 else shape
+
+
+def _output(scores: Tensor, from_logits: bool, mask: Tensor, sample_weight: Tensor) -> Output:
+    scores = ops.cast(scores, "float32")
+    if len(scores.shape) == 1:
+        scores = scores[:, None]
+    weights = None
+    for factor in (mask, sample_weight):
+        if factor is not None:
+            factor = ops.cast(factor, "float32")
+            if len(factor.shape) == len(scores.shape):
+                factor = ops.mean(factor, axis=-1)
+            factor = padded(factor, scores[..., 0])
+            weights = factor if weights is None else weights * factor
+    return Output(scores, from_logits, weights)

@@ -1,0 +1,80 @@
+"""Losses for outputs where any number of labels may apply."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_pacbayes import _arguments
+from keras_pacbayes._typing import Tensor
+from keras_pacbayes.losses import base, labels
+from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
+
+
+@keras.saving.register_keras_serializable("keras_pacbayes")
+class MultiLabelError(BoundedLoss):
+    """The share of an example's labels that are decided wrongly (Hamming loss).
+
+    Training uses a bounded binary cross-entropy in its place.
+
+    Args:
+        threshold: the probability above which a label is predicted.
+        exact: count an example as wholly wrong if any of its labels is.
+        ignore_label: a value that marks a label as unknown.
+    """
+
+    name = "multi_label"
+
+    def __init__(
+        self, threshold: float = 0.5, exact: bool = False, ignore_label: int | None = None
+    ) -> None:
+        super().__init__(ignore_label)
+        self.threshold = _arguments.fraction("threshold", threshold, 0.5)
+        self.exact = bool(exact)
+
+    @property
+    def noun(self) -> str:
+        return "rate of examples with any wrong label" if self.exact else "share of wrong labels"
+
+    def rows(self, y: Tensor, output: Output) -> RowValues:
+        y, weights = self._targets(y, output)
+        wrong = ops.logical_or(output.above(self.threshold) != (y > 0.5), ops.isnan(output.scores))
+        shares = base.within_rows(ops.cast(wrong, "float32"), weights)
+        return shares._replace(values=ops.ceil(shares.values)) if self.exact else shares
+
+    def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
+        y = labels.as_numbers(y)
+        if shape[-1] == 1 and y.ndim == len(shape) - 1:
+            y = y[..., None]
+        if not labels.fits(y.shape[1:], shape[1:]):
+            raise ValueError(
+                f"`y` has rows of shape {y.shape[1:]}, but the model's output has {shape[1:]}. "
+                "Multi-label targets need one column of 0 or 1 per label."
+            )
+        valid = (y >= 0) & (y <= 1) if soft else (y == 0) | (y == 1)
+        if self.ignore_label is not None:
+            valid |= y == self.ignore_label
+        if not valid.all():
+            raise ValueError(f"`y` holds {y[~valid][0]:g}. Multi-label targets must be 0 or 1.")
+        return y
+
+    def definition(self, classes: int) -> str:
+        return f"A label is predicted where its probability exceeds {self.threshold:g}."
+
+    def surrogate(self) -> BoundedLoss:
+        return _MultiLabelSurrogate(ignore_label=self.ignore_label)
+
+    def _targets(self, y: Tensor, output: Output) -> tuple[Tensor, Tensor]:
+        y = base.padded(ops.cast(y, "float32"), output.scores)
+        counted = ops.ones_like(y) if self.ignore_label is None else y != self.ignore_label
+        return y, base.position_weights(counted, output)
+
+
+class _MultiLabelSurrogate(MultiLabelError):
+    def rows(self, y: Tensor, output: Output) -> RowValues:
+        y, weights = self._targets(y, output)
+        positive, floor = output.sigmoid(), base.LARGEST_DEFAULT_FLOOR
+        values = y * base.floored_log_loss(positive, floor)
+        values += (1 - y) * base.floored_log_loss(1 - positive, floor)
+        return base.within_rows(values, weights)

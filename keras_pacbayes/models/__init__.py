@@ -1,0 +1,1 @@
+"""Converting a Keras model, and what the converted model remembers about its prior."""

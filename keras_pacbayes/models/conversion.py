@@ -1,0 +1,173 @@
+"""`make_stochastic`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes import _arguments, _backend, _graph
+from keras_pacbayes._text import some
+from keras_pacbayes._typing import Nest
+from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes.data.prior_data import read_prior_data
+from keras_pacbayes.distributions import FAMILIES
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.layers import scales
+from keras_pacbayes.layers.sharding import run_with
+from keras_pacbayes.models import selection, training_signs
+from keras_pacbayes.models.copying import independent_copy
+from keras_pacbayes.models.outputs import describe_outputs, made_up_inputs
+from keras_pacbayes.models.record import Facts, frozen_digests
+from keras_pacbayes.models.stochastic_model import StochasticModel
+
+
+def make_stochastic(
+    model: keras.Model,
+    *,
+    prior_data: Any = None,
+    prior_source: str | None = None,
+    prior_scale: float | Mapping[str, float] | None = None,
+    scale_mode: str = "absolute",
+    prior_scale_grid: Sequence[float] | None = None,
+    prior_candidates: int = 1,
+    distribution: str = "normal",
+    layers: Any = None,
+    train_batch_norm: bool = False,
+    seed: int | None = None,
+) -> StochasticModel:
+    """Returns a stochastic copy of `model`, with its prior centred on `model`'s weights.
+
+    The posterior starts at the prior. Weights that do not become stochastic are frozen.
+
+    Args:
+        model: a built Keras model of any kind. It is left as it was.
+        prior_data: every row that shaped `model`, validation rows too, before augmentation and in
+            the form that `model` takes: `(x, y)`, `(x, y, groups)`, a dataset, or a list of them.
+        prior_source: "untrained" if `model` has seen no data, or "pretrained" to attest that the
+            rows it saw, beyond any `prior_data`, are independent of those to be certified.
+        prior_scale: one number, or a dict by layer name. The default follows each layer's weight
+            size: 2% of it for a trained layer, 70% for a new one.
+        scale_mode: "absolute"; "fan_in" divides `prior_scale` by the root of the layer's fan-in;
+            "weight_size" multiplies it by the layer's root-mean-square weight.
+        prior_scale_grid: scales from which each layer picks the one that suits its posterior
+            best, at a price of log(len(grid)) nats per layer. `prior_scale` sets where it starts.
+        prior_candidates: how many priors, all fixed without the bound's rows, you will try in all.
+            The price is log(prior_candidates) nats.
+        distribution: "normal" or "laplace".
+        layers: which layers become stochastic, with all inside them: a name, a type, a layer, a
+            function from a layer to a bool, or a list of those. The default is all trainable ones.
+        train_batch_norm: let BatchNormalization update its statistics. `certify` then refuses.
+        seed: seeds the training noise.
+
+    Example:
+
+    >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
+    >>> make_stochastic(net, prior_source="untrained").kl()
+    0.0
+    """
+    _check_model(model)
+    _check_declaration(model, prior_data, prior_source)
+    _arguments.choice("distribution", distribution, FAMILIES)
+    _arguments.choice("scale_mode", scale_mode, scales.SCALE_MODES)
+    if scale_mode != "absolute" and prior_scale is None:
+        raise ValueError(f"`scale_mode={scale_mode!r}` needs a `prior_scale` to apply to.")
+    candidates = _arguments.integer("prior_candidates", prior_candidates)
+    seed = _arguments.optional_integer("seed", seed, minimum=0)
+    grid = _checked_grid(prior_scale_grid)
+    choices = selection.choose_weights(model, layers)
+    learnt = prior_data is not None
+    is_new = selection.newness(prior_source, learnt)
+    prior_scales = selection.choose_scales(model, choices, prior_scale, scale_mode, is_new)
+
+    prior_rows, sample = Footprint.empty(), None
+    if learnt:
+        prior_rows, sample = read_prior_data(prior_data)
+        check_inputs(model, sample, "prior_data")
+    sample = made_up_inputs(model) if sample is None else sample
+
+    network = independent_copy(model, sample)
+    outputs = None if sample is None else describe_outputs(network, sample)
+    stochastic = StochasticModel(
+        network, choices, distribution, grid, bool(train_batch_norm), outputs, seed
+    )
+    for each, scale, choice in zip(stochastic.distributions, prior_scales, choices, strict=True):
+        if not choice.positions:  # Built by hand, and perhaps trained since.
+            each.recentre()
+        if each.scale_grid:
+            scale = min(grid, key=lambda point, wanted=scale: abs(np.log(point / wanted)))
+        each.start_at_prior(scale, scales.optimizer_gain(scale, learnt))
+    digests = [value for _, value in frozen_digests(network, stochastic.distributions)]
+    stochastic.record.facts = Facts(prior_source, candidates, digests)
+    stochastic.record.prior_rows = prior_rows
+    return stochastic
+
+
+def check_inputs(network: keras.Model, sample: Nest, argument: str) -> None:
+    try:
+        run_with(network, [], _backend.to_tensors(sample))
+    except Exception as error:  # Each back end and layer has its own type for a bad shape.
+        shapes = keras.tree.map_structure(lambda leaf: str(leaf.shape[1:]), sample)
+        raise ValueError(
+            f"The model cannot run on `{argument}`, whose rows have shape {shapes}. Pass the rows "
+            "in the form that the model takes, and batch a dataset. The cause is shown above."
+        ) from error
+
+
+def non_finite_weights(network: keras.Layer) -> list[str]:
+    return [
+        f"{part.path}/{weight.name}"
+        for part, weights in _graph.weights_of(network)
+        for weight in weights
+        if keras.backend.is_float_dtype(weight.dtype) and not np.isfinite(weight.numpy()).all()
+    ]
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, keras.Model):
+        raise ValueError(
+            "`model` must be a Keras 3 model. Wrap a single layer in `keras.Sequential`. "
+            f"Received: an object of type {type(model).__name__}"
+        )
+    if any(isinstance(part.layer, StochasticModel) for part in _graph.layers_of(model)):
+        raise ValueError("`model` has been through `make_stochastic` already. Use it as it is.")
+    if not model.built or not model.weights:
+        raise ValueError(
+            "`model` has no weights. Start it with `keras.Input`, or call it once on a batch."
+        )
+    if broken := non_finite_weights(model):
+        raise ValueError(
+            f"`model` has NaN or infinite weights in {some(broken)}. Train it again with a lower "
+            "learning rate, or load an earlier checkpoint."
+        )
+
+
+def _check_declaration(model: keras.Model, prior_data: Any, prior_source: str | None) -> None:
+    if prior_source is None:
+        if prior_data is None:
+            raise CertificationError(
+                "Say what the network has seen, since the prior must not depend on the rows to be "
+                "certified: pass `prior_data=` with every row that shaped it, or "
+                '`prior_source="untrained"` or `prior_source="pretrained"`.'
+            )
+        return
+    _arguments.choice("prior_source", prior_source, ("untrained", "pretrained"))
+    if prior_source == "untrained":
+        if prior_data is not None:
+            raise ValueError(
+                '`prior_source="untrained"` contradicts `prior_data`. Pass only the true one.'
+            )
+        if signs := training_signs.signs_of_training(model):
+            raise CertificationError(
+                f'`prior_source="untrained"` was declared, but the network {" and ".join(signs)}. '
+                + training_signs.REMEDY
+            )
+
+
+def _checked_grid(grid: Any) -> list[float]:
+    if grid is None:
+        return []
+    if np.ndim(grid) != 1 or not len(grid):
+        raise ValueError(f"`prior_scale_grid` must be a list of scales. Received: {grid!r}")
+    # Rounded as the scale's variable will be, so that the KL starts at exactly 0.
+    return sorted({float(np.float32(selection.check_scale("prior_scale_grid", s))) for s in grid})

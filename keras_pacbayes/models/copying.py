@@ -1,0 +1,109 @@
+"""Copying a network, so that the stochastic model and the original are independent."""
+
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes import _backend, _graph, _internals
+from keras_pacbayes._typing import Nest
+from keras_pacbayes.layers.sharding import run_with
+from keras_pacbayes.layers.stochastic import Stochastic
+
+
+def independent_copy(network: keras.Model, sample: Nest | None) -> keras.Model:
+    """A copy, or with a warning the network itself where Keras cannot rebuild it faithfully.
+
+    Sharing is safe: nothing here writes to the network, and `certify` notices if others do.
+    """
+    try:
+        copy = _through_a_file(network)
+        _check_same(network, copy, sample)
+    except Exception as error:  # Users' constructors and configs can fail in any way.
+        reason = str(error).strip().partition("\n")[0][:200]
+        problem = (
+            f"Keras cannot rebuild {network.name!r} from its config ({type(error).__name__}: "
+            f"{reason}). Give each custom layer a complete `get_config`."
+        )
+        if any(isinstance(part.layer, Stochastic) for part in _graph.layers_of(network)):
+            raise ValueError(problem) from error
+        warnings.warn(
+            f"{problem} Until then the stochastic model shares the original's layers: do not train "
+            "the original any further, and save with `save_weights`.",
+            stacklevel=3,
+        )
+        return network
+    return copy
+
+
+def _through_a_file(network: keras.Model) -> keras.Model:
+    # Unlike `clone_model`, saving keeps vocabularies and handles subclassed models.
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        path = Path(folder, "network.keras")
+        holder = _Holder(network)
+        keras.saving.save_model(holder, path)
+        custom_objects = {**_custom_objects(network), "_Holder": _Holder}
+        # The file was written just above from objects already running in this process.
+        loaded = keras.saving.load_model(path, custom_objects, compile=False, safe_mode=False)
+    return loaded.network
+
+
+class _Holder(keras.Model):
+    """Saves a network without its loss and metrics, which need not be serialisable."""
+
+    def __init__(self, network: keras.Model) -> None:
+        super().__init__()
+        self.network = network
+        self.built = True
+
+    def get_config(self) -> dict[str, Any]:
+        return {"network": serialize_network(self.network)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "_Holder":
+        return cls(keras.saving.deserialize_keras_object(config["network"]))
+
+
+def serialize_network(network: keras.Model) -> dict[str, Any]:
+    """The network's config, without what it or any model inside it was compiled with."""
+    models = [part for part, _, _ in _graph.layers_of(network) if isinstance(part, keras.Model)]
+    with _internals.shadow((model, "get_compile_config", dict) for model in models):
+        return keras.saving.serialize_keras_object(network)
+
+
+def _custom_objects(network: keras.Model) -> dict[str, Any]:
+    """The user's classes and functions in the network, so that none needs to be registered."""
+    found: dict[str, Any] = {}
+    for layer, _, _ in _graph.layers_of(network):
+        for value in (layer, *vars(layer).values()):
+            thing = value if hasattr(value, "__name__") else type(value)
+            module = getattr(thing, "__module__", None) or ""
+            if callable(value) and not module.startswith(("keras.", "builtins")):
+                found[keras.saving.get_registered_name(thing)] = thing
+    return found
+
+
+def _check_same(network: keras.Model, copy: keras.Model, sample: Nest | None) -> None:
+    ours, theirs = (
+        [w for _, weights in _graph.weights_of(model) for w in weights] for model in (network, copy)
+    )
+    if [tuple(w.shape) for w in ours] != [tuple(w.shape) for w in theirs]:
+        raise ValueError("the copy has other weights")
+    if len(_graph.layers_of(network)) != len(_graph.layers_of(copy)):
+        raise ValueError("the copy has other layers")
+    for original, copied in zip(ours, theirs, strict=True):
+        copied.trainable = original.trainable
+    if sample is None:
+        return
+    outputs = []
+    for model in (network, copy):
+        seeds = [(s, np.zeros(s.shape, s.dtype)) for s in _graph.seed_states(model)]
+        outputs.append(keras.tree.flatten(run_with(model, seeds, _backend.to_tensors(sample))[0]))
+    for expected, found in zip(*outputs, strict=True):
+        pair = (np.asarray(expected, np.float64), np.asarray(found, np.float64))
+        if not np.allclose(*pair, rtol=1e-4, atol=1e-6, equal_nan=True):
+            raise ValueError("the copy computes other outputs")

@@ -1,0 +1,137 @@
+"""Compiled forward passes with chosen or drawn weights."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_pacbayes import _backend
+from keras_pacbayes._typing import Nest, Tensor
+from keras_pacbayes.data.arrays import Batch
+from keras_pacbayes.layers import sharding
+from keras_pacbayes.layers.weight_distribution import WeightDistribution
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.usage import Usage
+
+
+class Outputs(NamedTuple):
+    """A network's outputs, and their Keras masks by flat position, as NumPy arrays."""
+
+    values: Nest
+    masks: dict[int, np.ndarray]
+
+
+class FixedWeights:
+    """Runs a network with given values for some of its variables."""
+
+    def __init__(self, network: keras.Model, variables: Sequence[keras.Variable] = ()) -> None:
+        def run(values: list[Tensor], inputs: Nest, key: Tensor) -> tuple[Nest, Nest]:
+            draws = [(v, value[None]) for v, value in zip(variables, values, strict=True)]
+            stacked = keras.tree.map_structure(lambda leaf: leaf[None], inputs)
+            result = sharding.run_draws(network, draws, stacked, key)
+            return keras.tree.map_structure(lambda leaf: leaf[0], (result.outputs, result.masks))
+
+        self._run = _backend.compiled(run, network.variables)
+
+    def __call__(
+        self, values: Sequence[Tensor], inputs: Nest, noise: np.random.Generator
+    ) -> Outputs:
+        """`noise` seeds layers that stay random in inference mode."""
+        key = ops.convert_to_tensor(_backend.new_key(noise))
+        return Outputs(*_backend.to_numpy(self._run([*values], _backend.to_tensors(inputs), key)))
+
+
+def slices(batch: Batch, size: int) -> Iterator[Batch]:
+    return (batch.take(slice(start, start + size)) for start in range(0, batch.size, size))
+
+
+def one_draw(model: StochasticModel, noise: np.random.Generator) -> list[Tensor]:
+    """One posterior draw, in the order of `model.centres()`."""
+    return [
+        stacked[0]
+        for each in model.distributions
+        for stacked in each.sample(ops.convert_to_tensor(_backend.new_key(noise)), 1)[0]
+    ]
+
+
+class FreshDraws:
+    """Runs groups of rows, each group with a fresh draw of the weights.
+
+    Where a Gaussian weight meets an example once, drawing the layer's activations instead has the
+    same law for each example, and is independent between examples. That must not be done for the
+    prior's draws, which bound Z only if all of a group's rows share them.
+
+    Attributes:
+        shared_weights: how many weights are drawn once per group.
+        per_example: whether rows share no randomness at all.
+    """
+
+    def __init__(self, model: StochasticModel, usage: Usage, from_prior: bool = False) -> None:
+        self._model = model
+        self._local = {} if from_prior else _local_layers(model, usage)
+        self._shared = [each for each in model.distributions if id(each) not in self._local]
+        self.shared_weights = sum(each.size for each in self._shared)
+        self.per_example = not (self._shared or usage.written)
+        self._stretches = {
+            id(each): each.prior_scale / each.initial_scale for each in self._shared if from_prior
+        }
+        self._run = _backend.compiled(self._traced, model.variables)
+
+    def __call__(self, groups: Nest, noise: np.random.Generator) -> Outputs:
+        """Takes inputs shaped (groups, rows, ...), and returns outputs with those axes merged."""
+        key = ops.convert_to_tensor(_backend.new_key(noise))
+        stacked = _backend.to_numpy(self._run(_backend.to_tensors(groups), key))
+        return Outputs(*keras.tree.map_structure(lambda a: a.reshape(-1, *a.shape[2:]), stacked))
+
+    def _traced(self, groups: Nest, key: Tensor) -> tuple[Nest, Nest]:
+        model = self._model
+        count, rows = keras.tree.flatten(groups)[0].shape[:2]
+        keys = _backend.split_key(key, len(model.distributions) + 1)
+        draws: list[tuple[keras.Variable, Tensor]] = []
+        overrides = {}
+        for position, each in enumerate(model.distributions):
+            if layer := self._local.get(id(each)):
+                moments = dict(zip(map(id, each.centres()), each.moments(), strict=True))
+                noise = _backend.normal(keys[position], (count, rows, layer.units))
+                overrides[layer] = (functools.partial(_noisy_dense, layer, moments), noise)
+                continue
+            if self._stretches:
+                values = each.sample_prior(keys[position], count, self._stretches[id(each)])
+            else:
+                values = each.sample(keys[position], count)[0]
+            draws += zip(each.centres(), values, strict=True)
+        result = sharding.run_draws(model.network, draws, groups, keys[-1], overrides=overrides)
+        return result.outputs, result.masks
+
+
+def _local_layers(model: StochasticModel, usage: Usage) -> dict[int, keras.layers.Dense]:
+    def is_all_of(layer: keras.layers.Dense, each: WeightDistribution) -> bool:
+        return set(map(id, each.centres())) == set(map(id, layer.weights))
+
+    return {
+        id(each): layer
+        for each in model.distributions
+        for layer in usage.single_use
+        if each.family_name == "normal" and is_all_of(layer, each)
+    }
+
+
+def _noisy_dense(
+    layer: keras.layers.Dense,
+    moments: dict[int, tuple[Tensor, Tensor]],
+    noise: Tensor,
+    _call: Callable[..., Tensor],
+    inputs: Tensor,
+    **_: Any,
+) -> Tensor:
+    inputs = ops.cast(inputs, "float32")
+    location, scale = moments[id(layer.kernel)]
+    mean, variance = ops.matmul(inputs, location), ops.matmul(inputs * inputs, scale * scale)
+    if layer.bias is not None:
+        location, scale = moments[id(layer.bias)]
+        mean, variance = mean + location, variance + scale * scale
+    # Reshaping fails where broadcasting would hide that the rows are not examples.
+    return layer.activation(mean + ops.sqrt(variance) * ops.reshape(noise, ops.shape(mean)))

@@ -1,0 +1,52 @@
+"""What a stochastic model and its loss say to each other."""
+
+import abc
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import keras
+
+from keras_pacbayes._typing import Tensor
+from keras_pacbayes.data.arrays import Batch
+from keras_pacbayes.layers.sharding import Result
+
+if TYPE_CHECKING:
+    from keras_pacbayes.models.stochastic_model import StochasticModel
+
+
+class Draws(NamedTuple):
+    """What the loss needs from the forward pass besides the outputs.
+
+    Attributes:
+        log_ratios: log prior - log posterior for each shard's draw.
+        masks: the outputs' Keras masks by flat position.
+        run_prior: runs the same batch with draws from the prior.
+    """
+
+    log_ratios: Tensor
+    masks: dict[int, Tensor]
+    training: bool
+    run_prior: Callable[[], Result]
+
+
+class Handoff(threading.local):
+    """Carries tensors within one trace. A variable would drop their gradients.
+
+    Each TensorFlow replica is traced in its own thread.
+    """
+
+    draws: Draws | None = None
+    evaluating = False
+
+
+class ModelObjective(keras.losses.Loss, abc.ABC):
+    """A loss that is a function of the whole stochastic model."""
+
+    @abc.abstractmethod
+    def attach(self, model: "StochasticModel") -> None:
+        """Called by `compile`, also after loading."""
+
+    @abc.abstractmethod
+    def label_check(self, sample: Batch) -> Callable[[Batch], object]:
+        """Checks the loss on a few rows, and returns the check for the labels of any others."""

@@ -1,0 +1,90 @@
+"""Reading from a network what its outputs are called and whether they are logits."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_pacbayes import _backend, _graph, _internals
+from keras_pacbayes._typing import Nest
+from keras_pacbayes.layers.sharding import run_with
+
+_UNKNOWN_LENGTH = 32
+_ROWS = 4
+
+
+class OutputInfo(NamedTuple):
+    """`from_logits` is None where the probe could not tell."""
+
+    name: str
+    from_logits: bool | None
+
+
+def made_up_inputs(network: keras.Model) -> Nest | None:
+    """A few rows that the network accepts, or None if none can be made without real data."""
+    generator = np.random.default_rng(0)
+
+    def rows(shape: tuple[Any, ...], dtype: str = "float32") -> np.ndarray:
+        full = (_ROWS, *(size or _UNKNOWN_LENGTH for size in shape[1:]))
+        # As token ids these are all 1, which is neither padding nor out of range.
+        values = generator.uniform(1, 1.99, full)
+        return values.astype(str if dtype == "string" else dtype)
+
+    symbolic = _internals.graph_inputs(network)
+    # Any failure means only that these rows do not suit the network.
+    with contextlib.suppress(Exception):
+        if symbolic is None:
+            inputs = keras.tree.map_shape_structure(rows, _internals.input_shapes(network))
+        else:
+            inputs = keras.tree.map_structure(lambda t: rows(t.shape, t.dtype), symbolic)
+        run_with(network, [], _backend.to_tensors(inputs))
+        return inputs
+    return None
+
+
+def describe_outputs(network: keras.Model, inputs: Nest) -> list[OutputInfo]:
+    """Outputs are probabilities if they stay in [0, 1] even when the biases are made huge.
+
+    Unlike a look at the last layer, this also works for subclassed models and `Lambda` layers.
+    """
+    tensors = _backend.to_tensors(inputs)
+    outputs = run_with(network, [], tensors).outputs
+    generator = np.random.default_rng(0)
+    biases = [
+        (weight, generator.normal(0, 30, weight.shape).astype(np.float32))
+        for located, weights in _graph.weights_of(network)
+        for weight in _graph.parameters_among(located.layer, weights)
+        if weight.name.endswith(("bias", "beta"))
+    ]
+    trials = [outputs]
+    for sign in (1, -1):
+        trials.append(run_with(network, [(w, sign * v) for w, v in biases], tensors).outputs)
+        louder = keras.tree.map_structure(
+            lambda a, factor=100 * sign: a * factor if a.dtype.kind == "f" else a, inputs
+        )
+        with contextlib.suppress(Exception):  # Floats that are token ids go out of range.
+            trials.append(run_with(network, [], _backend.to_tensors(louder)).outputs)
+    per_output = zip(*map(keras.tree.flatten, trials), strict=True)
+    return [
+        OutputInfo(name, _are_logits(values))
+        for name, values in zip(_names(network, outputs), per_output, strict=True)
+    ]
+
+
+def _are_logits(trials: tuple[Any, ...]) -> bool | None:
+    values = np.concatenate([np.asarray(trial, np.float32).ravel() for trial in trials])
+    values = values[np.isfinite(values)]
+    if not values.any():
+        return None
+    return bool(values.min() < 0 or values.max() > 1.001)
+
+
+def _names(network: keras.Model, outputs: Nest) -> list[str]:
+    paths = [path for path, _ in keras.tree.flatten_with_path(outputs)]
+    if isinstance(outputs, dict):
+        return ["/".join(map(str, path)) for path in paths]
+    declared = list(getattr(network, "output_names", None) or ())
+    if len(set(declared)) == len(paths):
+        return declared
+    return [f"output_{position}" for position in range(len(paths))]

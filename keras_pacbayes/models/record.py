@@ -1,0 +1,132 @@
+"""The record that a model keeps of its prior and of the rows that it has met."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes import _graph
+from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes.layers.noise import NoiseStream
+from keras_pacbayes.layers.sharding import Assignments
+from keras_pacbayes.layers.weight_distribution import WeightDistribution
+
+FORMAT_VERSION = 1
+
+
+class Record(keras.Layer):
+    """A layer only so that Keras stores it in both `.keras` and `.weights.h5` files.
+
+    Attributes:
+        facts: how the prior was declared, and digests of everything that must not change.
+        prior_rows: the rows that the prior saw.
+        used_rows: the rows that the posterior was trained or certified on.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(name="record", dtype="float32")
+        self.facts = Facts()
+        self.prior_rows = Footprint.empty()
+        self.used_rows = Footprint.empty()
+        self.built = True
+
+    def save_own_variables(self, store: Any) -> None:
+        notes = {"format_version": FORMAT_VERSION, "facts": vars(self.facts)}
+        for name in ("prior_rows", "used_rows"):
+            arrays, notes[name] = getattr(self, name).to_parts()
+            for key, array in arrays.items():
+                # Bytes pass through every back end unchanged, which 64-bit integers do not.
+                store[f"{name}_{key}"] = array.astype("<u8").view(np.uint8)
+        store["notes"] = np.frombuffer(json.dumps(notes).encode(), np.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        notes = json.loads(np.asarray(store["notes"]).tobytes())
+        check_format_version(notes["format_version"])
+
+        def footprint(name: str) -> Footprint:
+            return Footprint.from_parts(
+                lambda key: np.asarray(store[f"{name}_{key}"]).view("<u8"), notes[name]
+            )
+
+        facts, used_rows = Facts(**notes["facts"]), footprint("used_rows")
+        if facts.digests == self.facts.digests:
+            # Going back to a checkpoint does not make the rows used since then fresh again.
+            used_rows = used_rows.merged(self.used_rows)
+            facts.unseen_training |= self.facts.unseen_training
+        self.facts, self.prior_rows, self.used_rows = facts, footprint("prior_rows"), used_rows
+
+
+class Facts:
+    """The scalar part of a record.
+
+    Attributes:
+        source: "untrained", "pretrained", or None where only `prior_data` was given.
+        candidates: the number of priors that this one was picked from.
+        digests: from `frozen_digests`, at conversion.
+        unseen_training: whether the posterior trained on rows that could not be fingerprinted.
+    """
+
+    def __init__(
+        self,
+        source: str | None = None,
+        candidates: int = 1,
+        digests: Sequence[str] = (),
+        unseen_training: bool = False,
+    ) -> None:
+        self.source = source
+        self.candidates = candidates
+        self.digests = list(digests)
+        self.unseen_training = unseen_training
+
+
+def check_format_version(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"This model was saved in format {version} by a newer keras-pacbayes, and this one "
+            f"reads formats up to {FORMAT_VERSION}. Upgrade keras-pacbayes."
+        )
+
+
+def weights_digest(network: keras.Model, substituted: Assignments = ()) -> str:
+    """Identifies a plain network, or the one that results from other values for some weights."""
+    return digest([value for _, value in frozen_digests(network, (), substituted)])
+
+
+def frozen_digests(
+    network: keras.Model, distributions: Sequence[WeightDistribution], substituted: Assignments = ()
+) -> list[tuple[str, str]]:
+    """The path and digest of everything that must not depend on the bound's rows."""
+    values = {id(variable): value for variable, value in substituted}
+    found = []
+    for located, weights in _graph.weights_of(network):
+        if isinstance(located.layer, WeightDistribution | NoiseStream):
+            continue
+        found += [(f"{located.path}/{w.name}", digest([values.get(id(w), w)])) for w in weights]
+        if hasattr(located.layer, "adapt") and hasattr(located.layer, "get_vocabulary"):
+            words = json.dumps([str(word) for word in located.layer.get_vocabulary()])
+            found.append((f"{located.path}/vocabulary", digest([words])))
+        if isinstance(located.layer, keras.layers.Discretization):
+            edges = np.array(located.layer.bin_boundaries or (), np.float32)
+            found.append((f"{located.path}/bin_boundaries", digest([edges])))
+    for each in distributions:
+        prior = [each.family_name, np.array([each.initial_scale, *each.scale_grid])]
+        found.append((f"{each.layer_path}/prior_scale", digest(prior)))
+    return found
+
+
+def digest(parts: Sequence[np.ndarray | str]) -> str:
+    """SHA-256 of texts and arrays, the same on every back end."""
+    hasher = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, str):
+            hasher.update(f"{len(part)}:{part}".encode("utf-8", "surrogatepass"))
+            continue
+        array = np.asarray(part)
+        if array.dtype.kind in "iub":  # JAX holds 64-bit integers in 32 bits.
+            array = array.astype("<i8")
+        hasher.update(f"{array.shape}:".encode())
+        hasher.update(array.tobytes())
+    return hasher.hexdigest()

@@ -1,0 +1,339 @@
+"""The Keras model that `make_stochastic` returns."""
+
+import contextlib
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from rich.console import Console
+
+from keras_pacbayes import _graph, _internals
+from keras_pacbayes._typing import Nest, Tensor
+from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes.layers import sharding
+from keras_pacbayes.layers.noise import NoiseStream
+from keras_pacbayes.layers.stochastic import Stochastic
+from keras_pacbayes.layers.weight_distribution import WeightDistribution
+from keras_pacbayes.models import record
+from keras_pacbayes.models.bound_state import BoundState
+from keras_pacbayes.models.copying import serialize_network
+from keras_pacbayes.models.fit_checks import inspect_training_data
+from keras_pacbayes.models.objective import Draws, Handoff, ModelObjective
+from keras_pacbayes.models.outputs import OutputInfo, describe_outputs
+from keras_pacbayes.models.selection import Choice
+from keras_pacbayes.models.summary import summary_table
+
+
+@keras.saving.register_keras_serializable("keras_pacbayes")
+class StochasticModel(keras.Model):
+    """A network with a prior and a posterior over its weights. Create one with `make_stochastic`.
+
+    `fit` and `evaluate` draw weights from the posterior. `predict` uses the posterior mean.
+
+    Attributes:
+        network: the prior's centre, an ordinary Keras model. It must never be trained or changed.
+        distributions: one `WeightDistribution` per stochastic layer.
+    """
+
+    # Keras names the entries of a weights file after attributes: renaming one changes the format.
+    def __init__(
+        self,
+        network: keras.Model,
+        choices: Sequence[Sequence[Any]],
+        distribution: str,
+        scale_grid: Sequence[float],
+        train_batch_norm: bool,
+        outputs: Sequence[Sequence[Any]] | None,
+        seed: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name or f"stochastic_{network.name}", dtype="float32", autocast=False)
+        self._settings = _Settings(
+            [Choice(*choice) for choice in choices], distribution, scale_grid, train_batch_norm
+        )
+        self._settings.outputs = outputs and [OutputInfo(*output) for output in outputs]
+        self.network = network
+        self.distributions = self._settings.distributions_for(network)
+        self.bound_state = BoundState()
+        self.noise = NoiseStream(seed)
+        self.record = record.Record()
+        self.handoff = Handoff()
+        self.shards = 4
+        self.built = True
+
+    # The network is frozen by these four, not by its flags, which its owner may reset or share.
+    @property
+    def trainable_variables(self) -> list[keras.Variable]:
+        owners = [*self.distributions, self.bound_state] if self.trainable else []
+        return [variable for owner in owners for variable in owner.trainable_variables]
+
+    @property
+    def trainable_weights(self) -> list[keras.Variable]:
+        return self.trainable_variables
+
+    @property
+    def non_trainable_variables(self) -> list[keras.Variable]:
+        trainable = set(map(id, self.trainable_variables))
+        return [variable for variable in self.variables if id(variable) not in trainable]
+
+    @property
+    def non_trainable_weights(self) -> list[keras.Variable]:
+        trainable = set(map(id, self.trainable_variables))
+        return [weight for weight in self.weights if id(weight) not in trainable]
+
+    @property
+    def output_names(self) -> list[str]:
+        return self.network.output_names
+
+    def kl(self) -> float:
+        """KL(posterior || prior) in nats, summed in float64 over distinct weights."""
+        return math.fsum(each.exact_kl() for each in self.distributions)
+
+    def log_priors(self) -> float:
+        """Log of the number of priors that this one may have been picked from."""
+        grids = (len(each.scale_grid) or 1 for each in self.distributions)
+        return math.log(self.record.facts.candidates) + sum(map(math.log, grids))
+
+    def stochastic_size(self) -> int:
+        return sum(each.size for each in self.distributions)
+
+    def centres(self) -> list[keras.Variable]:
+        """The network's variables that are drawn."""
+        return [centre for each in self.distributions for centre in each.centres()]
+
+    def means(self) -> list[Tensor]:
+        """The posterior mean, in the order of `centres`."""
+        return [mean for each in self.distributions for mean in each.means()]
+
+    def digest(self) -> str:
+        """Identifies the prior and the posterior."""
+        frozen = [value for _, value in record.frozen_digests(self.network, self.distributions)]
+        posterior = [weight.numpy() for each in self.distributions for weight in each.weights]
+        return record.digest([*frozen, *posterior])
+
+    def live_statistics(self) -> list[keras.Variable]:
+        """The BatchNormalization statistics that training updates: none, unless asked for."""
+        return [
+            statistic
+            for layer, _, _ in _graph.layers_of(self.network)
+            if self._settings.train_batch_norm
+            and isinstance(layer, keras.layers.BatchNormalization)
+            for statistic in (layer.moving_mean, layer.moving_variance)
+        ]
+
+    def describe_outputs(self, sample: Nest | None = None) -> list[OutputInfo] | None:
+        """What is known of the outputs. Real inputs settle what made-up ones could not."""
+        known = self._settings.outputs
+        if sample is not None and (not known or any(o.from_logits is None for o in known)):
+            self._settings.outputs = describe_outputs(self.network, sample)
+        return self._settings.outputs
+
+    def assignments(
+        self, values: Callable[[int, WeightDistribution], Sequence[Tensor]]
+    ) -> sharding.Assignments:
+        """Pairs the network's variables with `values(position, distribution)`."""
+        return [
+            pair
+            for position, each in enumerate(self.distributions)
+            for pair in zip(each.centres(), values(position, each), strict=True)
+        ]
+
+    def call(self, inputs: Nest, training: bool = False) -> Nest:
+        if training or self.handoff.evaluating:
+            return self._call_with_draws(inputs, bool(training))
+        self.handoff.draws = None
+        means = list(zip(self.centres(), self.means(), strict=True))
+        return sharding.run_with(self.network, means, inputs).outputs
+
+    def _call_with_draws(self, inputs: Nest, training: bool) -> Nest:
+        if training and not self._settings.rows_are_recorded:
+            self.record.facts.unseen_training = True
+        count, shards = len(self.distributions), self.shards
+        keys = self.noise.next_keys(2 * count + 1)
+        samples = [each.sample(keys[i], shards) for i, each in enumerate(self.distributions)]
+        live = self.live_statistics() if training else []
+        draws = self.assignments(lambda i, _: samples[i][0])
+        result = sharding.run_sharded(self.network, draws, inputs, keys[-1], training, live)
+        for statistic, value in zip(live, result.updates, strict=True):
+            statistic.assign(value)
+
+        def run_prior() -> sharding.Result:
+            prior = self.assignments(lambda i, each: each.sample_prior(keys[count + i], shards))
+            return sharding.run_sharded(self.network, prior, inputs, keys[-1])
+
+        log_ratios = sum(log_ratio for _, log_ratio in samples)
+        self.handoff.draws = Draws(log_ratios, result.masks, training, run_prior)
+        return result.with_masks()
+
+    def compile(
+        self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        if isinstance(loss, ModelObjective):
+            loss.attach(self)
+        elif any(isinstance(part, ModelObjective) for part in keras.tree.flatten(loss)):
+            raise ValueError(
+                "Pass one `PacBayesLoss` as `loss`, not a list or dict: it covers all outputs and "
+                "counts the KL once. Its own `loss=` argument takes one loss per output."
+            )
+        optimizer = keras.optimizers.get(optimizer)
+        # Keras would do this from our own dtype policy, which is always float32.
+        is_plain = optimizer and not isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+        policies = {part.layer.dtype_policy.name for part in _graph.layers_of(self.network)}
+        if is_plain and "mixed_float16" in policies and kwargs.get("auto_scale_loss", True):
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+        super().compile(optimizer, loss, *args, **kwargs)
+        self.bound_state.prior_risk_totals.assign(np.zeros(2, np.float32))
+        if self.optimizer and not self.optimizer.built:  # Or `load_weights` would skip its state.
+            self.optimizer.build(self.trainable_variables)
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+
+    def compute_loss(
+        self,
+        x: Nest = None,
+        y: Nest = None,
+        y_pred: Nest = None,
+        sample_weight: Nest = None,
+        training: bool = True,
+    ) -> Tensor:
+        """The objective alone: a regulariser's penalty is no part of the bound."""
+        try:
+            if not isinstance(self.loss, ModelObjective):
+                return super().compute_loss(x, y, y_pred, sample_weight, training)
+            if self.handoff.draws is None:
+                y_pred = self._call_with_draws(x, training=False)
+            return self.loss(y, y_pred, sample_weight)
+        finally:
+            self.handoff.draws = None
+
+    def test_step(self, *args: Any) -> Any:
+        with _internals.shadow([(self.handoff, "evaluating", True)]):
+            return super().test_step(*args)
+
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """`keras.Model.fit`, after checking the data and recording which rows it holds."""
+        call = inspect.signature(super().fit).bind(*args, **kwargs)
+        given = call.arguments
+        sets = [(given.get("x"), given.get("y"))]
+        if (validation := given.get("validation_data")) is not None:
+            is_arrays = isinstance(validation, list | tuple) and len(validation) > 1
+            sets.append((validation[0], validation[1]) if is_arrays else (validation, None))
+        if isinstance(callbacks := given.get("callbacks"), list | tuple):
+            given["callbacks"] = sorted(callbacks, key=_callback_rank)
+        with self._training_on(sets):
+            return super().fit(*call.args, **call.kwargs)
+
+    def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self.record.facts.unseen_training = True
+        return super().train_on_batch(x, y, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def _training_on(self, sets: Sequence[tuple[Any, Any]]) -> Iterator[None]:
+        loss = getattr(self, "loss", None)
+        label_check = loss.label_check if isinstance(loss, ModelObjective) else None
+        footprints = [inspect_training_data(x, y, label_check) for x, y in sets]
+        for footprint in footprints:
+            self.record.facts.unseen_training |= footprint is None
+            self.record.used_rows = self.record.used_rows.merged(footprint or Footprint.empty())
+        with _internals.shadow([(self._settings, "rows_are_recorded", True)]):
+            yield
+
+    def summary(
+        self, line_length: int | None = None, print_fn: Callable[[str], Any] = print, **_: Any
+    ) -> None:
+        """Prints each layer's state, number of weights, prior scale and KL."""
+        console = Console(width=line_length or 120, color_system=None)
+        with console.capture() as captured:
+            console.print(summary_table(self.network, self.distributions, self.live_statistics()))
+        print_fn(captured.get().rstrip())
+
+    def get_config(self) -> dict[str, Any]:
+        settings = self._settings
+        return {
+            "format_version": record.FORMAT_VERSION,
+            "name": self.name,
+            "network": serialize_network(self.network),
+            "choices": [[index, path, list(at)] for index, path, at in settings.choices],
+            "distribution": settings.distribution,
+            "scale_grid": list(settings.scale_grid),
+            "train_batch_norm": settings.train_batch_norm,
+            "outputs": settings.outputs and [list(output) for output in settings.outputs],
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "StochasticModel":
+        config = dict(config)
+        record.check_format_version(config.pop("format_version"))
+        network = keras.saving.deserialize_keras_object(config.pop("network"), custom_objects)
+        return cls(network, **config)
+
+    def get_build_config(self) -> None:
+        """The constructor builds everything."""
+
+
+class _Settings:
+    """Plain data, kept apart because Keras would track and save a model's lists."""
+
+    def __init__(
+        self,
+        choices: list[Choice],
+        distribution: str,
+        scale_grid: Sequence[float],
+        train_batch_norm: bool,
+    ) -> None:
+        self.choices = choices
+        self.distribution = distribution
+        self.scale_grid = tuple(scale_grid)
+        self.train_batch_norm = train_batch_norm
+        self.outputs: list[OutputInfo] | None = None
+        self.rows_are_recorded = False
+
+    def distributions_for(self, network: keras.Model) -> list[WeightDistribution]:
+        layers = _graph.layers_of(network)
+        distributions = []
+        for index, path, positions in self.choices:
+            layer = layers[index].layer
+            if isinstance(layer, Stochastic):
+                layer.weight_distribution.layer_path = path
+                distributions.append(layer.weight_distribution)
+                continue
+            own = _internals.own_weights(layer)
+            if max(positions) >= len(own):
+                raise ValueError(
+                    f"Layer {path!r} has no weights after loading. Give its model a `build` "
+                    "method that creates them, or convert again and use `load_weights`."
+                )
+            centres = [own[position] for position in positions]
+            distributions.append(
+                WeightDistribution(centres, path, self.distribution, self.scale_grid)
+            )
+        return distributions
+
+
+def _callback_rank(callback: Any) -> int:
+    """Those that add to the logs go first, so that any other can monitor their values."""
+    return getattr(callback, "runs_last", False) - getattr(callback, "adds_logs", False)
+
+
+def require_stochastic(model: Any, caller: str) -> StochasticModel:
+    if isinstance(model, StochasticModel):
+        return model
+    layers = _graph.layers_of(model) if isinstance(model, keras.Layer) else []
+    if any(isinstance(part.layer, Stochastic) for part in layers):
+        state = "has stochastic layers, but no record of its prior yet"
+    else:
+        state = "has no stochastic layer"
+    raise ValueError(
+        f"`{caller}` needs the model that `make_stochastic` returns, and `model` {state}. Call "
+        '`kpb.make_stochastic(model, prior_source="untrained")`, or with `prior_data=` if it has '
+        f"been trained. Received: an object of type {type(model).__name__}"
+    )
+
+
+def network_of(model: keras.Model) -> keras.Model:
+    """The centre of a stochastic model's prior, or a plain model itself."""
+    return model.network if isinstance(model, StochasticModel) else model

@@ -1,0 +1,108 @@
+"""How a network uses its weights: what a row costs, and where noise may move to activations."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes import _backend, _graph, _internals
+from keras_pacbayes._typing import Nest
+from keras_pacbayes.layers.sharding import run_with
+
+# Two sizes, so that an axis cannot pass for the batch by having its length.
+_TRACED_BATCH_SIZES = (2, 3)
+
+_ACTIVATIONS_PER_BATCH = 2**25
+_LARGEST_BATCH = 4096
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a trace of the network in inference mode showed.
+
+    Attributes:
+        single_use: the Dense layers whose weights each meet an example exactly once.
+        written: the variables that a prediction assigns to.
+        flops: roughly, the floating-point operations per row.
+        activations: roughly, the numbers computed per row.
+    """
+
+    single_use: tuple[keras.layers.Dense, ...]
+    written: tuple[keras.Variable, ...]
+    flops: float
+    activations: float
+
+    @property
+    def batch_size(self) -> int:
+        return int(np.clip(_ACTIVATIONS_PER_BATCH // max(self.activations, 1), 1, _LARGEST_BATCH))
+
+
+def trace_usage(network: keras.Model, inputs: Nest) -> Usage:
+    first, second = (_Trace(network, inputs, rows) for rows in _TRACED_BATCH_SIZES)
+    single_use = tuple(
+        layer
+        for layer, _, in_graph in _graph.layers_of(network)
+        if in_graph and first.uses_once(layer) and second.uses_once(layer)
+    )
+    return Usage(single_use, first.written, first.flops, first.activations)
+
+
+class _Trace:
+    def __init__(self, network: keras.Model, inputs: Nest, rows: int) -> None:
+        self.written: tuple[keras.Variable, ...] = ()
+        self.flops = self.activations = 0.0
+        self._rows = rows
+        self._running: list[keras.Layer] = []
+        self._output_shapes: dict[int, list[Sequence[int | None]]] = defaultdict(list)
+        self._readers: dict[int, set[int]] = defaultdict(set)
+        layers = [part.layer for part in _graph.layers_of(network)]
+
+        def run(tensors: Nest) -> None:
+            routes = ((layer, functools.partial(self._call, layer)) for layer in layers)
+            with _internals.intercept(routes):
+                run_with(network, [], tensors, observe=self._observe, on_read=self._read)
+
+        repeated = keras.tree.map_structure(lambda leaf: leaf[[0] * rows], inputs)
+        _backend.trace(run, _backend.to_tensors(repeated))
+
+    def uses_once(self, layer: keras.Layer) -> bool:
+        return (
+            type(layer) is keras.layers.Dense
+            and not (layer.lora_enabled or layer.quantization_mode)
+            and layer.compute_dtype == "float32"
+            and self._output_shapes[id(layer)] == [(self._rows, layer.units)]
+            and all(self._readers[id(weight)] <= {id(layer)} for weight in layer.weights)
+        )
+
+    def _call(
+        self, layer: keras.Layer, call: Callable[..., Nest], *args: Any, **kwargs: Any
+    ) -> Nest:
+        self._running.append(layer)
+        try:
+            outputs = call(*args, **kwargs)
+        finally:
+            self._running.pop()
+        for leaf in keras.tree.flatten(outputs)[:1]:
+            if keras.ops.is_tensor(leaf):
+                self._count(layer, _backend.static_shape(leaf))
+        return outputs
+
+    def _count(self, layer: keras.Layer, shape: tuple[int | None, ...]) -> None:
+        self._output_shapes[id(layer)].append(shape)
+        positions = math.prod(size or 1 for size in shape[:-1]) / self._rows
+        self.activations += math.prod(size or 1 for size in shape) / self._rows
+        if not isinstance(layer, keras.layers.Embedding):
+            weights = sum(math.prod(weight.shape) for weight in _internals.own_parameters(layer))
+            self.flops += 2 * weights * positions
+
+    def _read(self, variable: keras.Variable) -> None:
+        if self._running:
+            self._readers[id(variable)].add(id(self._running[-1]))
+
+    def _observe(self, scope: _internals.Substitution) -> None:
+        self.written = tuple(variable for variable, _ in scope.updates.values())

@@ -1,0 +1,1 @@
+"""Using a stochastic model on inputs that have no labels."""

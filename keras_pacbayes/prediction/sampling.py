@@ -1,0 +1,61 @@
+"""`sample_predictions`."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes import _arguments
+from keras_pacbayes._typing import Nest
+from keras_pacbayes.data.arrays import reject_non_finite
+from keras_pacbayes.data.sources import open_source
+from keras_pacbayes.models.conversion import check_inputs
+from keras_pacbayes.models.inference import FixedWeights, one_draw, slices
+from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
+
+
+def sample_predictions(
+    model: StochasticModel,
+    x: Any,
+    draws: int = 8,
+    *,
+    seed: int | None = None,
+    batch_size: int = 256,
+) -> Nest:
+    """The outputs of networks drawn from the posterior, in inference mode.
+
+    Args:
+        model: the result of `make_stochastic`.
+        x: inputs, or a dataset.
+        draws: how many networks to draw. Each runs on all of `x`.
+        seed: fixes the draws. By default every call has new ones.
+        batch_size: rows per forward pass. It does not affect the draws.
+
+    Returns:
+        An array shaped `(draws, len(x), ...)`, or one for each of several outputs.
+
+    Example:
+
+    >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
+    >>> model = kpb.make_stochastic(net, prior_source="untrained")
+    >>> sample_predictions(model, np.ones((5, 4)), draws=2).shape
+    (2, 5, 3)
+    """
+    model = require_stochastic(model, "sample_predictions")
+    draws = _arguments.integer("draws", draws)
+    batch_size = _arguments.integer("batch_size", batch_size)
+    seeds = np.random.SeedSequence(_arguments.optional_integer("seed", seed, minimum=0))
+    source = open_source(x, None, needs_labels=False)
+    check_inputs(model.network, source.first_rows(2).x, "x")
+    run = FixedWeights(model.network, model.centres())
+    weight_seeds, noise = seeds.spawn(draws), np.random.default_rng(seeds)
+    parts: list[list[Nest]] = [[] for _ in range(draws)]
+    rows = 0
+    for chunk in source.chunks():
+        reject_non_finite(chunk.x, "x", rows)
+        rows += chunk.size
+        for outputs, weight_seed in zip(parts, weight_seeds, strict=True):
+            weights = one_draw(model, np.random.default_rng(weight_seed))
+            outputs += [run(weights, batch.x, noise).values for batch in slices(chunk, batch_size)]
+    joined = [keras.tree.map_structure(lambda *a: np.concatenate(a), *outputs) for outputs in parts]
+    return keras.tree.map_structure(lambda *a: np.stack(a), *joined)

@@ -1,0 +1,82 @@
+"""Fitting a user's `loss=` to a model's outputs, and checking it on real rows."""
+
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_pacbayes import _backend
+from keras_pacbayes.data.arrays import Batch
+from keras_pacbayes.layers.sharding import run_with
+from keras_pacbayes.losses.model_loss import ModelLoss, is_custom, resolve_loss
+from keras_pacbayes.models.conversion import check_inputs
+from keras_pacbayes.models.outputs import OutputInfo, describe_outputs
+from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
+
+
+class CheckedLoss(NamedTuple):
+    """A loss with the outputs' shapes, in which None stands for a length that may vary."""
+
+    loss: ModelLoss
+    shapes: list[tuple[Any, ...]]
+
+    def read_labels(self, batch: Batch, soft: bool = False) -> Any:
+        return self.loss.read_labels(batch.y, self.shapes, soft)
+
+
+def check_from_logits(from_logits: Any) -> bool | None:
+    if from_logits is not None and not isinstance(from_logits, bool):
+        raise ValueError(f"`from_logits` must be True, False or None. Received: {from_logits!r}")
+    return from_logits
+
+
+def loss_for(outputs: list[OutputInfo] | None, loss: Any, from_logits: bool | None) -> ModelLoss:
+    outputs = outputs or [OutputInfo("output_0", None)]
+
+    def flags() -> list[bool]:
+        found = [each.from_logits if from_logits is None else from_logits for each in outputs]
+        if None in found:
+            raise ValueError(
+                "Whether the model returns logits or probabilities could not be read from it. "
+                "Pass `from_logits=True` or `from_logits=False`."
+            )
+        return [bool(flag) for flag in found]
+
+    return resolve_loss(loss, [each.name for each in outputs], flags)
+
+
+def checked_loss(
+    model: keras.Model, loss: Any, from_logits: bool | None, sample: Batch, soft: bool = False
+) -> CheckedLoss:
+    """Resolves `loss` and tries it on `sample`, so that a mismatch shows before any long work."""
+    network = network_of(model)
+    check_inputs(network, sample.x, "x")
+    if isinstance(model, StochasticModel):
+        resolved = loss_for(model.describe_outputs(sample.x), loss, from_logits)
+    else:
+        resolved = loss_for(describe_outputs(network, sample.x), loss, from_logits)
+    outputs, masks, _ = run_with(network, [], _backend.to_tensors(sample.x))
+    shapes = [tuple(leaf.shape) for leaf in keras.tree.flatten(outputs)]
+    if any(shape[:1] != (sample.size,) for shape in shapes):
+        raise ValueError(
+            f"Each output of the model must have one row per example, but {sample.size} examples "
+            f"gave shapes {shapes}. Keep pixels and tokens on axes of their own."
+        )
+    resolved.read_labels(sample.y, shapes, soft)
+    y, outputs, masks = sample.y, *_backend.to_numpy((outputs, masks))
+    values = resolved.measure(y, outputs, masks, allow_unscored=soft)
+    if is_custom(loss) and sample.size > 1:
+        _check_row_by_row(resolved, Batch(outputs, y), values)
+    varying = [(None, *[None] * len(shape[1:-1]), *shape[1:][-1:]) for shape in shapes]
+    return CheckedLoss(resolved, varying)
+
+
+def _check_row_by_row(loss: ModelLoss, scored: Batch, values: np.ndarray) -> None:
+    # Two copies of a row, not one, in case the function squeezes its arguments.
+    for row in range(min(scored.size, 8)):
+        outputs, y = scored.take([row, row])
+        if not np.allclose(loss.measure(y, outputs, {}), values[row], atol=1e-4):
+            raise ValueError(
+                "`loss` gives an example a different value depending on the rest of its batch. It "
+                "must be a function of that example's label and output alone."
+            )

@@ -1,0 +1,216 @@
+"""`PacBayesLoss`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_pacbayes import _arguments, _backend
+from keras_pacbayes._typing import Nest, Tensor
+from keras_pacbayes.bounds import localized, paper
+from keras_pacbayes.bounds.classical import MINIMUM_ROWS, Terms
+from keras_pacbayes.data.arrays import Batch
+from keras_pacbayes.layers.sharding import shard_membership
+from keras_pacbayes.layers.weight_distribution import Untracked
+from keras_pacbayes.losses.base import RowValues
+from keras_pacbayes.losses.model_loss import ModelLoss, check_loss
+from keras_pacbayes.models.objective import Draws, ModelObjective
+from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
+from keras_pacbayes.training import objectives
+from keras_pacbayes.training.loss_setup import check_from_logits, checked_loss, loss_for
+
+# The prior's risk is measured on this many rows at the start of training, and then kept.
+_PRIOR_RISK_ROWS = 2048
+
+_ATTACHED_BY_COMPILE: Any = object()
+
+
+@keras.saving.register_keras_serializable("keras_pacbayes")
+class PacBayesLoss(ModelObjective):
+    """Trains a stochastic model on a PAC-Bayes bound. Its value is an estimate, not a certificate.
+
+    Each batch is cut into shards with their own draws of the weights. Lambda and xi are trained
+    with the posterior and saved with the model. Sample weights are normalised within the batch, so
+    they reweight the risk and leave the KL's share alone.
+
+    Args:
+        model: the result of `make_stochastic`.
+        n: the number of independent examples, or groups, that will be certified.
+        objective: "localized" (the paper's Eq. 3 with safeguards), "algorithm1" (the paper's
+            Algorithm 1, which does not restrain the KL), "kl", "quadratic", "mcallester" or
+            "catoni".
+        shards: draws per batch.
+        loss: as for `certify`. A loss without a gradient is replaced by its smooth surrogate.
+        from_logits: whether the outputs are logits. By default this is read from the model.
+        delta: the failure probability inside the objective.
+        alpha: the ratio of the paper's grid for xi.
+        zeta: the ratio of the paper's grid for lambda.
+
+    Example:
+
+    >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
+    >>> model = kpb.make_stochastic(net, prior_source="untrained")
+    >>> model.compile(optimizer="adam", loss=PacBayesLoss(model, n=1000))
+    """
+
+    def __init__(
+        self,
+        model: StochasticModel,
+        n: int,
+        objective: str = "localized",
+        shards: int = 4,
+        *,
+        loss: Any = "zero_one",
+        from_logits: bool | None = None,
+        delta: float = 0.05,
+        alpha: float = paper.Grid.alpha,
+        zeta: float = paper.Grid.zeta,
+        name: str = "pac_bayes_loss",
+    ) -> None:
+        super().__init__(name=name, dtype="float32")
+        self.n = _arguments.integer("n", n, minimum=MINIMUM_ROWS)
+        self.objective = _arguments.choice("objective", objective, objectives.OBJECTIVES)
+        self.shards = _arguments.integer("shards", shards)
+        self.from_logits = check_from_logits(from_logits)
+        self.delta = _arguments.fraction("delta", delta, 0.05)
+        for argument, ratio in (("alpha", alpha), ("zeta", zeta)):
+            if _arguments.fraction(argument, ratio, 0.9) < 0.5:
+                raise ValueError(f"`{argument}` must be at least 0.5. Received: {argument}={ratio}")
+        self.grid = paper.Grid(self.n, float(alpha), float(zeta))
+        check_loss(loss)
+        self.loss = loss
+        self._owner = Untracked([])  # Keras's loading would go round the cycle for ever.
+        if model is not _ATTACHED_BY_COMPILE:
+            self.attach(require_stochastic(model, "PacBayesLoss"))
+
+    @property
+    def lam(self) -> float:
+        """The current lambda."""
+        return self._attached().bound_state.exact_lambda_and_xi(self.grid)[0]
+
+    @property
+    def xi(self) -> float:
+        """The current xi."""
+        return self._attached().bound_state.exact_lambda_and_xi(self.grid)[1]
+
+    def attach(self, model: StochasticModel) -> None:
+        if any(owner is not model for owner in self._owner.items):
+            raise ValueError(
+                "This `PacBayesLoss` was made for another model. Create one for each model."
+            )
+        self._owner = Untracked([model])
+        model.shards = self.shards
+
+    def label_check(self, sample: Batch) -> Callable[[Batch], object]:
+        checked = checked_loss(self._attached(), self.loss, self.from_logits, sample, soft=True)
+        return functools.partial(checked.read_labels, soft=True)
+
+    def terms(self, risk: Tensor, kl: Tensor) -> Terms:
+        return Terms(risk, kl, self.n, self.delta, self._attached().log_priors())
+
+    # Keras's own `__call__` would cast the labels and scale the KL by the sample weights.
+    def __call__(self, y_true: Nest, y_pred: Nest, sample_weight: Nest = None) -> Tensor:
+        model = self._attached()
+        draws = model.handoff.draws
+        if draws is None:
+            raise ValueError(
+                "`PacBayesLoss` needs outputs from drawn weights. Use `fit` or `evaluate`, or call "
+                "`model(x, training=True)` just before it, with the model that it was made for."
+            )
+        loss = loss_for(model.describe_outputs(), self.loss, self.from_logits)
+        rows = _bounded(loss.surrogate().rows(y_true, y_pred, draws.masks, sample_weight))
+        kl = sum(each.kl() for each in model.distributions)
+        prior_draws = localized.affordable_prior_draws(model.stochastic_size())
+        step = objectives.Step(
+            self.terms(_mean(rows), kl),
+            _shards(rows, draws.log_ratios),
+            *model.bound_state.lambda_and_xi(self.grid),
+            self.grid,
+            self._prior_risk(loss.surrogate(), y_true, draws),
+            localized.localization_cap(prior_draws, localized.PARTITION_SHARE * self.delta),
+        )
+        if draws.training:
+            self._tally(step, loss.target().rows(y_true, y_pred, draws.masks))
+        # TensorFlow sums the replicas' gradients, and each has counted the whole KL.
+        return objectives.evaluate(self.objective, step) / _backend.replica_count()
+
+    def call(self, y_true: Nest, y_pred: Nest) -> Tensor:
+        return self(y_true, y_pred)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "n": self.n,
+            "objective": self.objective,
+            "shards": self.shards,
+            "loss": keras.saving.serialize_keras_object(self.loss),
+            "from_logits": self.from_logits,
+            "delta": self.delta,
+            "alpha": self.grid.alpha,
+            "zeta": self.grid.zeta,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "PacBayesLoss":
+        loss = keras.saving.deserialize_keras_object(config["loss"])
+        return cls(_ATTACHED_BY_COMPILE, **{**config, "loss": loss})
+
+    def _attached(self) -> StochasticModel:
+        if not self._owner.items:
+            raise ValueError("This `PacBayesLoss` has no model yet. Pass it to `model.compile`.")
+        return self._owner.items[0]
+
+    def _prior_risk(self, loss: ModelLoss, y: Nest, draws: Draws) -> Tensor:
+        variable = self._attached().bound_state.prior_risk_totals
+        known = ops.convert_to_tensor(variable)
+
+        def measure_more() -> Tensor:
+            outputs, masks, _ = draws.run_prior()
+            rows = _bounded(loss.rows(y, outputs, masks))
+            size = ops.cast(ops.shape(rows.values)[0], "float32")
+            return known + size * ops.stack([_mean(rows), ops.ones_like(size)])
+
+        wanted = min(self.n, _PRIOR_RISK_ROWS)
+        totals = ops.stop_gradient(ops.cond(known[1] < wanted, measure_more, lambda: known))
+        if draws.training:
+            variable.assign(totals)
+        return totals[0] / totals[1]
+
+    def _tally(self, step: objectives.Step, errors: RowValues) -> None:
+        step = step.with_fixed_posterior()
+        means = {
+            "risk": step.terms.risk,
+            "error": _mean(_bounded(errors)),
+            "log_partition": objectives.safeguarded_log_partition(step),
+            "algorithm1": objectives.algorithm1(step),
+            "effective_sample_size": paper.effective_sample_size(
+                step.shards, step.xi * step.lam, ops
+            ),
+        }
+        rows = ops.cast(ops.shape(errors.values)[0], "float32")
+        self._attached().bound_state.add_batch(rows, means)
+
+
+def _bounded(rows: RowValues) -> RowValues:
+    """Keeps a user's loss from breaking the formulas, without changing values in range."""
+    values = ops.where(rows.values < 0, 0.0, ops.where(rows.values > 1, 1.0, rows.values))
+    return rows._replace(values=values)
+
+
+def _ratio(total: Tensor, weight: Tensor) -> Tensor:
+    return total / ops.where(weight > 0, weight, 1.0)
+
+
+def _mean(rows: RowValues) -> Tensor:
+    return _ratio(ops.sum(rows.values * rows.weights), ops.sum(rows.weights))
+
+
+def _shards(rows: RowValues, log_ratios: Tensor) -> paper.Shards:
+    membership = shard_membership(ops.shape(rows.values)[0], log_ratios.shape[0])
+    weights = membership * rows.weights[:, None]
+    sizes = ops.sum(weights, axis=0)
+    risks = _ratio(ops.sum(weights * rows.values[:, None], axis=0), sizes)
+    # A batch with no weight at all still needs some shard to stand for it.
+    return paper.Shards(risks, log_ratios, ops.logical_or(sizes > 0, ops.sum(sizes) <= 0))
