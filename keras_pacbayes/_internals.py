@@ -15,10 +15,11 @@ Interceptor = Callable[..., Any]
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
-    """The layers directly inside `layer`."""
+    """The layers directly inside `layer`, without input layers, whose sharing a file forgets."""
     if isinstance(layer, keras.Sequential):
         return list(layer.layers)
-    return layer._flatten_layers(include_self=False, recursive=False)
+    inside = layer._flatten_layers(include_self=False, recursive=False)
+    return [child for child in inside if not isinstance(child, keras.layers.InputLayer)]
 
 
 def own_parameters(layer: keras.Layer) -> list[keras.Variable]:
@@ -108,6 +109,13 @@ class Substitution(keras.StatelessScope):
     def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
         self.updates[id(update[0])] = update
         super().add_update(update)
+
+
+def stage_operations(stage: Any) -> set[str]:
+    """The TensorFlow operations in the functions that one stage of a dataset applies."""
+    graphs = [wrapper.function.graph.as_graph_def() for wrapper in stage._functions()]
+    inner = [node for g in graphs for function in g.library.function for node in function.node_def]
+    return {node.op for node in (*inner, *(node for graph in graphs for node in graph.node))}
 
 
 def pipeline_stages(dataset: Any) -> Iterator[tuple[str, Any]]:

@@ -94,6 +94,8 @@ def take_census(
 ) -> Census:
     """Reads a dataset twice, to see that it is one fixed set of rows, and arrays once."""
     group_prints = None if groups is None else fingerprints.of_groups(groups)
+    if source.random:
+        raise CertificationError(_CHANGING_ROWS)
     census = _scan(source, read_labels, finite)
     if not source.fixed:
         again = [_keys(batch, read_labels) for batch in _at_most(source.pieces(), census.rows)]

@@ -15,6 +15,13 @@ from keras_pacbayes.errors import CertificationError
 _CHUNK_BYTES = 2**26
 _READ_BYTES = 2**23
 
+_RANDOM_OPERATIONS = (
+    "RandomUniform",
+    "RandomStandardNormal",
+    "TruncatedNormal",
+    "SampleDistortedBoundingBox",
+)
+
 ENDLESS = (
     "The dataset never ends, so its rows cannot be counted. Pass the examples once each, "
     "without `repeat()`."
@@ -28,6 +35,9 @@ class Source(abc.ABC):
     """Whether every pass is certain to give the same rows in the same order."""
 
     known_to_end = True
+
+    random = False
+    """Whether rows are altered at random. A global seed makes that look the same on each pass."""
 
     @abc.abstractmethod
     def batches(self) -> Iterator[Batch]: ...
@@ -110,6 +120,7 @@ class _TfData(Source):
                 "`padded_batch`."
             )
         self.known_to_end = bool(dataset.cardinality() >= 0)
+        self.random = _alters_at_random(dataset)
         self._needs_labels = needs_labels
         self._dataset = dataset if _is_batched(dataset) else _batched(dataset)
 
@@ -165,6 +176,15 @@ def _repeats_forever(dataset: tf.data.Dataset) -> bool:
             return bool(cardinality == tf.data.INFINITE_CARDINALITY)
         if kind.startswith(("Take", "Zip")):
             return False
+    return False
+
+
+def _alters_at_random(dataset: tf.data.Dataset) -> bool:
+    for kind, stage in _internals.pipeline_stages(dataset):
+        if kind in ("Cache", "Snapshot"):
+            return False
+        if any(op.startswith(_RANDOM_OPERATIONS) for op in _internals.stage_operations(stage)):
+            return True
     return False
 
 

@@ -135,6 +135,12 @@ def _check_model(model: Any) -> None:
         raise ValueError(
             "`model` has no weights. Start it with `keras.Input`, or call it once on a batch."
         )
+    parts = _graph.layers_of(model)
+    if stateful := [part.path for part in parts if getattr(part.layer, "stateful", None) is True]:
+        raise CertificationError(
+            f"{some(stateful)} carries state from batch to batch, so examples are not scored "
+            "independently. Remove `stateful=True`, and make each whole sequence one example."
+        )
     if broken := non_finite_weights(model):
         raise ValueError(
             f"`model` has NaN or infinite weights in {some(broken)}. Train it again with a lower "

@@ -51,11 +51,12 @@ def describe_outputs(network: keras.Model, inputs: Nest) -> list[OutputInfo]:
     tensors = _backend.to_tensors(inputs)
     outputs = run_with(network, [], tensors).outputs
     generator = np.random.default_rng(0)
+    # A weight that starts at zero could hold the outputs at zero too.
     biases = [
         (weight, generator.normal(0, 30, weight.shape).astype(np.float32))
         for located, weights in _graph.weights_of(network)
         for weight in _graph.parameters_among(located.layer, weights)
-        if weight.name.endswith(("bias", "beta"))
+        if weight.name.endswith(("bias", "beta")) or not weight.numpy().any()
     ]
     trials = [outputs]
     for sign in (1, -1):

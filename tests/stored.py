@@ -1,0 +1,71 @@
+"""The model behind the saving tests. `python tests/stored.py FOLDER` writes a set of fixtures.
+
+Add a folder for each new format, and never rewrite an old one.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+from support import certify, compiled, mlp
+
+import keras_pacbayes as kpb
+from keras_pacbayes.models.record import digest
+
+
+def _rows(first):
+    """Free of any random generator, whose stream might change."""
+    numbers = np.arange(first, first + 40)
+    return (numbers[:, None] * [1, 3, 7, 11] % 101 / 32 - 1.5).astype("float32"), numbers % 3
+
+
+PRIOR_ROWS, ROWS = _rows(0), _rows(40)
+
+
+def new_model(seed=0, prior_rows=PRIOR_ROWS, prior_scale=0.1):
+    keras.utils.set_random_seed(seed)
+    layers = keras.layers
+    network = mlp(
+        layers.Dense(3, name="body"), layers.BatchNormalization(name="norm"), layers.Dropout(0.2)
+    )
+    model = kpb.make_stochastic(
+        network, prior_data=prior_rows, prior_scale=prior_scale, prior_candidates=2
+    )
+    return compiled(model, 40, shards=2, loss=kpb.losses.BoundedCrossEntropy(0.05))
+
+
+def train(model, epochs=2, callbacks=None):
+    return model.fit(
+        *ROWS, batch_size=20, epochs=epochs, shuffle=False, verbose=0, callbacks=callbacks
+    )
+
+
+def state(model):
+    record = model.record
+    return {
+        "digest": model.digest(),
+        "kl": model.kl(),
+        "lambda": model.loss.lam,
+        "xi": model.loss.xi,
+        "loss": repr(model.loss.loss),
+        "shards": model.shards,
+        "log_priors": model.log_priors(),
+        "optimizer": digest([variable.numpy() for variable in model.optimizer.variables]),
+        "noise": digest(model.noise.get_weights()),
+        "frozen": digest(record.facts.digests),
+        "prior_rows": digest([record.prior_rows.inputs]),
+        "used_rows": digest([record.used_rows.inputs]),
+    }
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    folder.mkdir(parents=True)
+    model = new_model()
+    train(model)
+    certify(model, *ROWS).save(folder / "certificate.json")
+    model.save(folder / "model.keras")
+    model.save_weights(folder / "model.weights.h5")
+    (folder / "state.json").write_text(json.dumps(state(model), indent=2) + "\n")

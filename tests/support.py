@@ -1,0 +1,84 @@
+"""Small data sets and models that many tests use."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import keras_pacbayes as kpb
+
+ROOT = Path(__file__).parents[1]
+
+tensorflow_only = pytest.mark.skipif(
+    keras.backend.backend() != "tensorflow", reason="specific to the TensorFlow back end"
+)
+
+
+def blobs(rows=200, seed=0, classes=3, features=4):
+    generator = np.random.default_rng(seed)
+    y = generator.integers(classes, size=rows)
+    x = generator.normal(size=(rows, features)) + 3 * np.eye(classes, features)[y]
+    return x.astype("float32"), y
+
+
+def mlp(*hidden, classes=3, features=4, activation=None):
+    head = layers.Dense(classes, activation, name="head")
+    return keras.Sequential([keras.Input((features,)), *hidden, head])
+
+
+def untrained(network=None, **options):
+    return kpb.make_stochastic(network or mlp(), prior_source="untrained", **options)
+
+
+def compiled(model, n, rate=0.01, metrics=None, jit_compile="auto", **options):
+    loss = kpb.PacBayesLoss(model, n, **options)
+    model.compile(keras.optimizers.Adam(rate), loss, metrics=metrics, jit_compile=jit_compile)
+    return model
+
+
+def certify(model, x, y=None, **options):
+    return kpb.certify(model, x, y, **{"passes": 2, "verbose": False, **options})
+
+
+def move_posterior(model, size=0.3, seed=0):
+    generator = np.random.default_rng(seed)
+    for each in model.distributions:
+        for variable in each.trainable_variables:
+            gain = float(each._gain.numpy()) if variable.name.endswith("shift") else 1.0
+            variable.assign(generator.normal(0, size / gain, variable.shape))
+    return model
+
+
+def set_posterior_mean(distribution, *means):
+    unit = distribution.initial_scale * float(distribution._gain.numpy())
+    for shift, centre, mean in zip(
+        distribution._shifts, distribution.centres(), means, strict=True
+    ):
+        shift.assign((np.reshape(mean, centre.shape) - centre.numpy()) / unit)
+
+
+def linear(weights, scale, **options):
+    """A binary classifier without a bias, whose prior is N(weights, scale^2)."""
+    weights = np.asarray(weights, "float32").reshape(-1, 1)
+    network = keras.Sequential([keras.Input((len(weights),)), layers.Dense(1, use_bias=False)])
+    network.set_weights([weights])
+    return kpb.make_stochastic(network, prior_source="pretrained", prior_scale=scale, **options)
+
+
+def run_python(code, *arguments, check=True, **environment):
+    """Runs code in a fresh process, on the same back end unless told otherwise."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **environment}
+    done = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=environment,
+        check=False,
+    )
+    assert not (check and done.returncode), done.stderr[-3000:]
+    return done

@@ -1,0 +1,65 @@
+"""Pins the private behaviour of Keras and tf.data that `_internals` relies on."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import zoo
+from keras import layers
+from support import mlp
+
+from keras_pacbayes import _internals
+
+pytestmark = pytest.mark.backend
+
+
+def test_structure():
+    sequential, subclassed = mlp(layers.BatchNormalization()), zoo.subclassed()
+    norm = sequential.layers[0]
+    norm.trainable = False
+    assert _internals.sublayers(sequential) == sequential.layers
+    assert _internals.sublayers(subclassed) == [subclassed.cell, subclassed.head]
+    assert [w.name for w in _internals.own_parameters(norm)] == ["gamma", "beta"]
+    assert len(_internals.own_weights(norm)) == 4
+    assert _internals.own_weights(sequential) == []
+    assert _internals.is_plain_graph(sequential)
+    assert _internals.is_plain_graph(zoo.build("Dense")[0])
+    assert not _internals.is_plain_graph(subclassed)
+    assert _internals.is_stock(norm)
+    assert not _internals.is_stock(subclassed)
+    assert _internals.graph_inputs(sequential).shape == (None, 4)
+    assert _internals.graph_inputs(subclassed) is None
+    assert _internals.input_shapes(subclassed) == (1, 4)
+
+
+def test_masks():
+    embedded = layers.Embedding(3, 2, mask_zero=True)(np.array([[1, 0]]))
+    np.testing.assert_array_equal(_internals.get_mask(embedded), [[True, False]])
+    _internals.set_mask(embedded, keras.ops.array([[False, True]]))
+    np.testing.assert_array_equal(_internals.get_mask(embedded), [[False, True]])
+
+
+def test_interception_ends_with_its_block_even_on_an_error():
+    layer, x = layers.ReLU(), np.ones((1, 1), "float32")
+    with _internals.intercept([(layer, lambda call, inputs: call(inputs) + 1)]):
+        assert float(layer(x)[0, 0]) == 2
+    with pytest.raises(ZeroDivisionError), _internals.intercept([(layer, lambda *_: 1 / 0)]):
+        layer(x)
+    assert float(layer(x)[0, 0]) == 1
+
+
+def test_substitution_sees_reads_and_holds_back_writes():
+    variable, reads = keras.Variable(1.0), []
+    with _internals.Substitution([(variable, 5.0)], reads.append) as scope:
+        variable.assign(variable + 1)
+    assert reads[0] is variable
+    assert float(scope.updates[id(variable)][1]) == 6
+    assert float(variable.numpy()) == 1
+
+
+def test_pipeline_stages():
+    dataset = tf.data.Dataset.range(4).repeat().batch(2).take(1)
+    kinds = [kind for kind, _ in _internals.pipeline_stages(dataset)]
+    assert kinds == ["Take", "Batch", "Repeat", "Range"]
+    assert "Square" in _internals.stage_operations(dataset.map(tf.square))
+    assert not _internals.stage_operations(dataset)

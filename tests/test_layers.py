@@ -1,0 +1,147 @@
+"""The harness that every kind of layer goes through."""
+
+import keras
+import numpy as np
+import pytest
+import zoo
+from support import blobs, certify, compiled, move_posterior, untrained
+from tensorflow_probability import distributions as tfd
+
+import keras_pacbayes as kpb
+from keras_pacbayes import _backend
+from keras_pacbayes.layers import sharding
+from keras_pacbayes.models.inference import FreshDraws
+from keras_pacbayes.models.usage import trace_usage
+
+pytestmark = pytest.mark.backend
+
+
+def key(seed=0):
+    return keras.ops.convert_to_tensor(_backend.new_key(np.random.default_rng(seed)))
+
+
+def with_weights(network, model, values):
+    """Assigns values for `model`'s centres to the original network, the plain Keras way."""
+    by_id = dict(zip(map(id, model.centres()), values, strict=True))
+    network.set_weights([np.asarray(by_id.get(id(w), w)) for w in model.network.weights])
+    return network
+
+
+@pytest.mark.filterwarnings("error:Keras cannot rebuild")
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_layer(name, tmp_path):
+    network, x, y = zoo.build(name)
+    model = untrained(network, prior_scale=0.1)
+    assert model.kl() == 0
+    assert model.stochastic_size() == sum(np.prod(w.shape) for w in network.trainable_weights)
+    np.testing.assert_allclose(model(x), network(x), atol=1e-5)
+
+    before = [v.numpy() for v in model.trainable_variables]
+    compiled(model, 100).fit(x, y, batch_size=len(x), epochs=2, verbose=0)
+    for variable, old in zip(model.trainable_variables, before, strict=True):
+        # Softmax is blind to the keys' bias, so that one gets no gradient.
+        assert np.any(variable.numpy() != old) or name == "MultiHeadAttention"
+
+    move_posterior(model)
+    by_tfp = sum(float(tfd.kl_divergence(e.posterior, e.prior)) for e in model.distributions)
+    assert model.kl() == pytest.approx(by_tfp, rel=1e-7)
+    for each in model.distributions:
+        draws = np.concatenate([np.reshape(d, (4000, -1)) for d in each.sample(key(), 4000)[0]], 1)
+        np.testing.assert_allclose(draws.var(axis=0), each.posterior.variance(), rtol=0.12)
+
+    stacked = [d for i, each in enumerate(model.distributions) for d in each.sample(key(i), 3)[0]]
+    draws = list(zip(model.centres(), stacked, strict=True))
+    sharded = sharding.run_sharded(model.network, draws, _backend.to_tensors(x), key()).outputs
+    for k in range(3):
+        plain = with_weights(network, model, [d[k] for d in stacked])(x[k::3])
+        np.testing.assert_allclose(np.asarray(sharded)[k::3], plain, atol=1e-4)
+
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.digest() == model.digest()
+    np.testing.assert_allclose(loaded(x), model(x), atol=1e-6)
+    assert certify(loaded, x, y).kl == model.kl()
+
+
+@pytest.mark.parametrize(
+    ("name", "drawn_per_example"),
+    [
+        ("Dense", 2),
+        ("nested", 3),
+        ("Dense on sequences", 1),
+        ("Conv1D", 1),
+        ("reused", 1),
+        ("tied", 1),
+        ("subclassed", 0),
+    ],
+)
+def test_certification_draws_have_the_law_of_weight_draws(name, drawn_per_example):
+    network, x, _ = zoo.build(name)
+    model = move_posterior(untrained(network, prior_scale=0.4))
+    usage = trace_usage(model.network, x)
+    assert len(usage.single_use) == drawn_per_example
+    fast = FreshDraws(model, usage)
+    assert fast.per_example == (drawn_per_example == len(model.distributions))
+    count, copies = 6000, np.repeat(x[None, :1], 6000, axis=0)
+    found = fast(copies, np.random.default_rng(0)).values
+    draws = model.assignments(lambda i, each: each.sample(key(i), count)[0])
+    reference = np.asarray(
+        sharding.run_draws(model.network, draws, _backend.to_tensors(copies), key()).outputs
+    )[:, 0]
+    spread = reference.std(axis=0)
+    np.testing.assert_allclose(
+        found.mean(axis=0) / spread, reference.mean(axis=0) / spread, atol=0.08
+    )
+    np.testing.assert_allclose(found.std(axis=0), spread, rtol=0.08)
+
+
+def test_prior_draws_are_shared_by_a_group_and_posterior_draws_of_dense_layers_are_not():
+    network, x, _ = zoo.build("Dense")
+    model = untrained(network)
+    usage, copies = trace_usage(model.network, x), np.tile(x[0], (2, 3, 1))
+    prior = FreshDraws(model, usage, from_prior=True)(copies, np.random.default_rng(0)).values
+    posterior = FreshDraws(model, usage)(copies, np.random.default_rng(0)).values
+    assert len(np.unique(prior.round(4), axis=0)) == 2
+    assert len(np.unique(posterior.round(4), axis=0)) == 6
+
+
+@pytest.mark.parametrize("rows", [1, 3, 4, 9])
+def test_each_shard_has_its_own_draw_at_any_batch_size(rows):
+    outputs = np.asarray(untrained()(np.ones((rows, 4), "float32"), training=True))
+    assert outputs.shape == (rows, 3)
+    assert len(np.unique(outputs.round(4), axis=0)) == min(rows, 4)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda **kw: kpb.layers.Dense(2, activation="tanh", **kw), (4,)),
+        (lambda **kw: kpb.layers.Conv1D(2, 2, **kw), (4, 1)),
+        (lambda **kw: kpb.layers.Conv2D(2, 2, **kw), (2, 2, 1)),
+        (lambda **kw: kpb.layers.Conv3D(2, 1, **kw), (2, 2, 1, 1)),
+        (lambda **kw: kpb.layers.Stochastic(keras.layers.GRU(2), **kw), (4, 1)),
+    ],
+)
+def test_hand_built_layers(make, shape, tmp_path):
+    layer = make(prior_scale=0.2, distribution="laplace")
+    head = kpb.layers.Dense(3)
+    network = keras.Sequential([keras.Input(shape), layer, keras.layers.Flatten(), head])
+    x, y = blobs(20)
+    x = x.reshape(-1, *shape)
+    assert isinstance(layer.posterior.distribution, tfd.Laplace)
+    np.testing.assert_allclose(layer.prior.distribution.scale, 0.2, rtol=1e-6)
+    np.testing.assert_array_equal(network(x), network(x))
+    assert not np.allclose(network(x, training=True), network(x, training=True))
+
+    model = compiled(untrained(network), 20)
+    model.fit(x, y, verbose=0)
+    assert [each.family_name for each in model.distributions] == ["laplace", "normal"]
+    assert model.kl() > 0
+    assert float(layer.posterior.kl_divergence(layer.prior)) == 0
+    model.save(tmp_path / "model.keras")
+    assert certify(keras.saving.load_model(tmp_path / "model.keras"), x, y).kl == model.kl()
+
+
+def test_a_layer_without_weights_cannot_be_wrapped():
+    with pytest.raises(ValueError, match="no weight to make stochastic"):
+        kpb.layers.Stochastic(keras.layers.Flatten())(np.ones((1, 2)))

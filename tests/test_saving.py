@@ -1,0 +1,94 @@
+import json
+import zipfile
+
+import keras
+import numpy as np
+import pytest
+import stored
+from support import ROOT, certify, run_python
+
+import keras_pacbayes as kpb
+
+pytestmark = pytest.mark.backend
+
+FIXTURES = ROOT / "tests" / "fixtures"
+
+_REOPEN = """
+import json, sys, keras, stored
+whole = keras.saving.load_model(sys.argv[1] + "/model.keras", safe_mode=True)
+weights = stored.new_model(seed=9, prior_rows=stored.ROWS, prior_scale=0.5)
+weights.load_weights(sys.argv[1] + "/model.weights.h5")
+found = [stored.state(whole), stored.state(weights)]
+stored.train(whole)
+print(json.dumps([*found, whole.kl()]))
+"""
+
+
+def test_files_open_whole_in_a_fresh_process_and_training_goes_on(tmp_path):
+    model = stored.new_model()
+    stored.train(model)
+    model.save(tmp_path / "model.keras")
+    model.save_weights(tmp_path / "model.weights.h5")
+    whole, weights, later_kl = json.loads(run_python(_REOPEN, tmp_path).stdout)
+    assert whole == weights == stored.state(model)
+    stored.train(model)
+    assert later_kl == pytest.approx(model.kl(), rel=1e-5)
+
+
+_KILLED = """
+import os, signal, sys, keras, stored
+def kill(epoch, logs):
+    if epoch == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+killer = keras.callbacks.LambdaCallback(on_epoch_begin=kill)
+stored.train(stored.new_model(), 4, [keras.callbacks.BackupAndRestore(sys.argv[1]), killer])
+"""
+
+
+def test_training_resumes_after_a_kill_as_if_uninterrupted(tmp_path):
+    assert run_python(_KILLED, tmp_path / "backup", check=False).returncode == -9
+    resumed, uninterrupted = stored.new_model(seed=7), stored.new_model()
+    history = stored.train(resumed, 4, [keras.callbacks.BackupAndRestore(tmp_path / "backup")])
+    stored.train(uninterrupted, 4)
+    assert history.epoch == [2, 3]
+    for ours, theirs in zip(resumed.get_weights(), uninterrupted.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)
+    assert certify(resumed, *stored.ROWS).n == 40
+
+
+def test_an_older_checkpoint_does_not_make_used_rows_fresh(tmp_path):
+    model = stored.new_model()
+    model.save_weights(tmp_path / "early.weights.h5")
+    certify(model, *stored.ROWS)
+    model.load_weights(tmp_path / "early.weights.h5")
+    with pytest.raises(kpb.CertificationError, match="trained or certified on"):
+        kpb.holdout_bound(model, *stored.ROWS, predictor="mean")
+
+
+def test_files_hold_no_rows(tmp_path):
+    stored.new_model().save(tmp_path / "model.keras")
+    with zipfile.ZipFile(tmp_path / "model.keras") as archive:
+        content = b"".join(map(archive.read, archive.namelist()))
+    assert not any(row.tobytes() in content for row in stored.PRIOR_ROWS[0])
+
+
+def test_format_1_still_opens():
+    folder = FIXTURES / "format_1"
+    expected = json.loads((folder / "state.json").read_text())
+    whole = keras.saving.load_model(folder / "model.keras")
+    weights = stored.new_model(seed=9)
+    weights.load_weights(folder / "model.weights.h5")
+    certificate = kpb.Certificate.load(folder / "certificate.json")
+    for model in (whole, weights):
+        assert stored.state(model) == pytest.approx(expected)
+        again = certify(model, *stored.ROWS)
+        assert again.digests == certificate.digests
+        assert again.kl == pytest.approx(certificate.kl)
+        with pytest.raises(kpb.CertificationError, match="the prior saw"):
+            kpb.audit(model, *stored.PRIOR_ROWS)
+
+
+def test_a_newer_format_is_refused():
+    config = {**stored.new_model().get_config(), "format_version": 99}
+    with pytest.raises(ValueError, match="Upgrade keras-pacbayes"):
+        type(stored.new_model()).from_config(config)
