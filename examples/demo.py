@@ -5,12 +5,12 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from keras_pacbayes.callbacks import BoundMonitor
 from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 import keras_pacbayes as kpb
+from keras_pacbayes.callbacks import BoundMonitor
 
 
 def main(out: Path, epochs: int = 30) -> kpb.Certificate:

@@ -74,5 +74,5 @@ def test_mistakes_show_before_training(tmp_path):
         model.fit(x, y, callbacks=[CertifyOnEnd(x, y, None)], verbose=0)
     assert model.kl() == 0
     model.compile("adam", "mse")
-    with pytest.raises(ValueError, match="compiled with `loss=kpb.PacBayesLoss"):
+    with pytest.raises(ValueError, match=r"compiled with `loss=kpb\.PacBayesLoss"):
         model.fit(x, np.eye(3)[y], callbacks=[BoundMonitor(None)], verbose=0)

@@ -169,7 +169,8 @@ def step(strategy):
     after = model.distributions[0].trainable_variables[0].numpy()
     return (after - before).ravel().tolist(), len({str(key.numpy()) for key in keys})
 
-print(json.dumps([step(tf.distribute.get_strategy()), step(tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]))]))
+single = step(tf.distribute.get_strategy())
+print(json.dumps([single, step(tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]))]))
 """
 
 

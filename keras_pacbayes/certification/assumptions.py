@@ -64,4 +64,4 @@ def about_attempts(attempts: int) -> list[str]:
 
 def declared_prior(model: StochasticModel) -> str:
     facts, rows = model.record.facts, model.record.prior_rows.rows
-    return ", then ".join(filter(None, [facts.source, rows and f"learnt on {rows:,} rows"]))
+    return ", then ".join(filter(None, [facts.source, f"learnt on {rows:,} rows" if rows else ""]))

@@ -95,7 +95,7 @@ def make_stochastic(
         if not choice.positions:  # Built by hand, and perhaps trained since.
             each.recentre()
         if each.scale_grid:
-            scale = min(grid, key=lambda point, wanted=scale: abs(np.log(point / wanted)))
+            scale = grid[int(np.argmin(np.abs(np.log(np.array(grid) / scale))))]
         each.start_at_prior(scale, scales.optimizer_gain(scale, learnt))
     digests = [value for _, value in frozen_digests(network, stochastic.distributions)]
     stochastic.record.facts = Facts(prior_source, candidates, digests)

@@ -112,8 +112,8 @@ def frozen_digests(
             edges = np.array(located.layer.bin_boundaries or (), np.float32)
             found.append((f"{located.path}/bin_boundaries", digest([edges])))
     for each in distributions:
-        prior = [each.family_name, np.array([each.initial_scale, *each.scale_grid])]
-        found.append((f"{each.layer_path}/prior_scale", digest(prior)))
+        scales = np.array([each.initial_scale, *each.scale_grid])
+        found.append((f"{each.layer_path}/prior_scale", digest([each.family_name, scales])))
     return found
 
 

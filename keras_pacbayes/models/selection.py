@@ -15,12 +15,12 @@ from keras_pacbayes.models.training_signs import looks_new
 
 
 class Choice(NamedTuple):
-    """Weights of the layer at `index` in `layers_of`, by position among its own weights.
+    """Weights of the layer at `number` in `layers_of`, by position among its own weights.
 
     A hand-built `Stochastic` layer has no positions: it brings its own distribution.
     """
 
-    index: int
+    number: int
     path: str
     positions: Sequence[int]
 
@@ -69,7 +69,7 @@ def choose_scales(
                 )
     chosen = []
     for choice in choices:
-        layer = layers[choice.index].layer
+        layer = layers[choice.number].layer
         scale = _given_scale(prior_scale, choice.path)
         if isinstance(layer, Stochastic):
             chosen.append(layer.prior_scale)

@@ -54,7 +54,7 @@ class StochasticModel(keras.Model):
         self._settings = _Settings(
             [Choice(*choice) for choice in choices], distribution, scale_grid, train_batch_norm
         )
-        self._settings.outputs = outputs and [OutputInfo(*output) for output in outputs]
+        self._settings.outputs = [OutputInfo(*output) for output in outputs] if outputs else None
         self.network = network
         self.distributions = self._settings.distributions_for(network)
         self.bound_state = BoundState()
@@ -67,7 +67,9 @@ class StochasticModel(keras.Model):
     # The network is frozen by these four, not by its flags, which its owner may reset or share.
     @property
     def trainable_variables(self) -> list[keras.Variable]:
-        owners = [*self.distributions, self.bound_state] if self.trainable else []
+        owners: list[keras.Layer] = (
+            [*self.distributions, self.bound_state] if self.trainable else []
+        )
         return [variable for owner in owners for variable in owner.trainable_variables]
 
     @property

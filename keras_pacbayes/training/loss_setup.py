@@ -63,10 +63,10 @@ def checked_loss(
             f"gave shapes {shapes}. Keep pixels and tokens on axes of their own."
         )
     resolved.read_labels(sample.y, shapes, soft)
-    y, outputs, masks = sample.y, *_backend.to_numpy((outputs, masks))
-    values = resolved.measure(y, outputs, masks, allow_unscored=soft)
+    outputs, masks = _backend.to_numpy((outputs, masks))
+    values = resolved.measure(sample.y, outputs, masks, allow_unscored=soft)
     if is_custom(loss) and sample.size > 1:
-        _check_row_by_row(resolved, Batch(outputs, y), values)
+        _check_row_by_row(resolved, Batch(outputs, sample.y), values)
     varying = [(None, *[None] * len(shape[1:-1]), *shape[1:][-1:]) for shape in shapes]
     return CheckedLoss(resolved, varying)
 
