@@ -67,7 +67,7 @@ class WeightDistribution(ExposesDistributions, keras.Layer):
         self._prior_scale.assign(prior_scale)
         self._gain.assign(gain)
         for variable in (*self._shifts, *self._log_scales):
-            variable.assign(ops.zeros_like(variable))
+            variable.assign(ops.zeros(variable.shape, "float32"))
 
     def recentre(self) -> None:
         """Moves the prior's centre to the posterior mean. Only a conversion may do this."""
