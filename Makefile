@@ -22,5 +22,5 @@ lint: .venv/installed-test
 
 .venv/installed-%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(PIP) -e '.[$*]'
+	$(PIP) -e '$(if $(filter test,$*),.[test],.)'
 	touch $@

@@ -7,4 +7,4 @@ dependencies:
   # conda-forge's TensorFlow and TensorFlow Probability are too old for Keras 3.15.
   - pip:
       - -c constraints.txt
-      - -e .[demo]
+      - -e .

@@ -16,7 +16,9 @@ from keras_pacbayes.models.bound_state import TOTALS
 from keras_pacbayes.models.stochastic_model import require_stochastic
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
-_HEADLINES = {
+RUN = "bound"
+
+HEADLINES = {
     "certificate_estimate": "estimate/certificate",
     "equation3_estimate": "estimate/equation3",
     "algorithm1_estimate": "estimate/algorithm1",
@@ -66,8 +68,8 @@ class BoundMonitor(keras.callbacks.Callback):
         if self.log_dir is not None:
             folder = self.log_dir if "://" in self.log_dir else Path(self.log_dir)
             if isinstance(folder, Path):
-                _files.check_writable(folder / "bound" / "events", "log_dir")
-            self._writer = tf.summary.create_file_writer(os.path.join(folder, "bound"))
+                _files.check_writable(folder / RUN / "events", "log_dir")
+            self._writer = tf.summary.create_file_writer(os.path.join(folder, RUN))
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         self.model.bound_state.reset_totals()
@@ -83,7 +85,7 @@ class BoundMonitor(keras.callbacks.Callback):
         scalars = self._scalars(self.model.bound_state.totals())
         self._write(scalars, step=epoch + 1)
         if logs is not None and scalars:
-            logs.update({name: scalars[tag] for name, tag in _HEADLINES.items()})
+            logs.update({name: scalars[tag] for name, tag in HEADLINES.items()})
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         if self._writer is not None:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
@@ -33,29 +32,13 @@ def main(out: Path, epochs: int = 30) -> kpb.Certificate:
 
     certificate = kpb.certify(model, x1, y1, delta=0.05)
     certificate.save(out / "certificate.json")
-    plot(history.history, certificate).savefig(out / "training.png", dpi=110)
+    kpb.diagnostics.plot_training(history, certificate).savefig(out / "training.png", dpi=110)
     test_error = np.mean(kpb.sample_predictions(model, x_test, 32, seed=0).argmax(-1) != y_test)
     print(f"\n{certificate}\n")
     print(f"Error on {len(x_test)} digits that were never used: {test_error:.2%}")
     print(f"Hold-out bound on the prior network: {kpb.holdout_bound(model, x1, y1).bound:.2%}")
     print(f"The certificate and a plot are in {out}. See also: tensorboard --logdir {out / 'logs'}")
     return certificate
-
-
-def plot(history: dict[str, list[float]], certificate: kpb.Certificate) -> Figure:
-    figure = Figure(figsize=(11, 3.4), layout="constrained")
-    risk, lam, xi = figure.subplots(1, 3, width_ratios=[2, 1, 1])
-    epochs = np.arange(1, len(history["kl"]) + 1)
-    risk.plot(epochs, history["equation3_estimate"], label="Eq. 3 estimate")
-    risk.plot(epochs, history["certificate_estimate"], label="certificate estimate")
-    risk.plot(epochs, history["error"], label="training error")
-    risk.plot(epochs[-1], certificate.bound, "k*", markersize=12, label="certificate")
-    risk.set(title="Bound and error", xlabel="epoch", ylim=(0, None))
-    risk.legend(loc="lower left", ncols=2)
-    for axes, name in ((lam, "lambda"), (xi, "xi")):
-        axes.plot(epochs, history[name])
-        axes.set(title=name, xlabel="epoch")
-    return figure
 
 
 if __name__ == "__main__":

@@ -5,32 +5,45 @@ import pkgutil
 # In a checkout, `callbacks` is mapped into this package from a folder beside it.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from keras_pacbayes import layers, losses
+from keras_pacbayes import diagnostics, layers, losses
 from keras_pacbayes._version import __version__
 from keras_pacbayes.certification.auditing import audit
 from keras_pacbayes.certification.certificate import Certificate
 from keras_pacbayes.certification.certifying import certify
 from keras_pacbayes.certification.estimates import Estimate, estimate
+from keras_pacbayes.certification.exporting import export
 from keras_pacbayes.certification.holdout import holdout_bound
+from keras_pacbayes.certification.verifying import verify
 from keras_pacbayes.data.splitting import split
 from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.models.attack import PGD
 from keras_pacbayes.models.conversion import make_stochastic
+from keras_pacbayes.prediction.classifier import SelectiveClassifier
+from keras_pacbayes.prediction.monitor import DriftMonitor
 from keras_pacbayes.prediction.sampling import sample_predictions
+from keras_pacbayes.reporting.report import write_report
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
 __all__ = [
+    "PGD",
     "Certificate",
     "CertificationError",
+    "DriftMonitor",
     "Estimate",
     "PacBayesLoss",
+    "SelectiveClassifier",
     "__version__",
     "audit",
     "certify",
+    "diagnostics",
     "estimate",
+    "export",
     "holdout_bound",
     "layers",
     "losses",
     "make_stochastic",
     "sample_predictions",
     "split",
+    "verify",
+    "write_report",
 ]

@@ -15,6 +15,12 @@ def fraction(name: str, value: Any, example: float) -> float:
     return float(value)
 
 
+def probability(name: str, value: Any) -> float:
+    if not _is_real(value) or not 0 <= value <= 1:
+        raise ValueError(f"`{name}` must be a number from 0 to 1. Received: {name}={value!r}")
+    return float(value)
+
+
 def positive(name: str, value: Any) -> float:
     if not _is_real(value) or not 0 < value < math.inf:
         raise ValueError(f"`{name}` must be a finite number above 0. Received: {name}={value!r}")
@@ -31,6 +37,15 @@ def integer(name: str, value: Any, minimum: int = 1) -> int:
 
 def optional_integer(name: str, value: Any, minimum: int = 1) -> int | None:
     return None if value is None else integer(name, value, minimum)
+
+
+def interval(name: str, value: Any) -> tuple[float, float]:
+    ends = tuple(value) if isinstance(value, list | tuple) else ()
+    if len(ends) != 2 or not all(map(_is_real, ends)) or not 0 < ends[1] - ends[0] < math.inf:
+        raise ValueError(
+            f"`{name}` must be two finite numbers, the lower one first. Received: {value!r}"
+        )
+    return float(ends[0]), float(ends[1])
 
 
 def choice(name: str, value: Any, options: Collection[str]) -> str:

@@ -110,6 +110,16 @@ def compiled(
     return lambda *args: stateless([variable.value for variable in variables], *args)
 
 
+def gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
+    """The gradient of a scalar function, and zeros where it does not depend on its argument."""
+    if ON_JAX:
+        return jax.grad(function)(at)
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(at)
+        value = function(at)
+    return tape.gradient(value, at, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+
+
 def trace(function: Callable[[Nest], None], argument: Nest) -> None:
     """Runs `function` on symbolic tensors, which takes it through every branch."""
     if ON_JAX:

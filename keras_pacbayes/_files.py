@@ -1,14 +1,19 @@
 """Writing files atomically, and reading versioned JSON from untrusted hands."""
 
 import json
+import math
 import os
+import typing
 import uuid
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from keras_pacbayes._text import printable
 
 FilePath = str | os.PathLike[str]
+
+Record = TypeVar("Record")
 
 _LARGEST_JSON = 2**22
 
@@ -69,6 +74,38 @@ def read_json(path: FilePath, kind: str, newest_version: int) -> dict[str, Any]:
             f"{newest_version}. Upgrade keras-pacbayes."
         )
     return document
+
+
+def checked_record(
+    kind: type[Record],
+    content: Any,
+    path: FilePath,
+    out_of_range: Callable[[dict[str, Any]], list[str]],
+) -> Record:
+    """An instance of a dataclass, if `content` has just its fields, with the annotated types."""
+    types = typing.get_type_hints(kind)
+    content = content if isinstance(content, dict) else {}
+    faults = [name for name in types if not _is_a(content.get(name, ...), types[name])]
+    faults = faults or [name for name in content if name not in types] or out_of_range(content)
+    if faults:
+        raise ValueError(
+            f"{printable(os.fspath(path))} has a missing, unknown or invalid entry, "
+            f"{faults[0][:40]!r}. Write the file again."
+        )
+    return kind(**content)
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is list:
+        return isinstance(value, list) and all(_is_a(item, parts[0]) for item in value)
+    if origin is dict:
+        return isinstance(value, dict) and all(_is_a(item, parts[1]) for item in value.values())
+    if parts:
+        return any(_is_a(value, part) for part in parts)
+    if kind is float:
+        return type(value) in (int, float) and abs(value) < 1e300 and math.isfinite(value)
+    return type(value) is kind
 
 
 def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

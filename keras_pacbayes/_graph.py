@@ -44,6 +44,10 @@ def weights_of(network: keras.Layer) -> list[tuple[Located, list[keras.Variable]
     return found
 
 
+def all_weights(network: keras.Layer) -> list[keras.Variable]:
+    return [weight for _, weights in weights_of(network) for weight in weights]
+
+
 def parameters_among(layer: keras.Layer, weights: list[keras.Variable]) -> list[keras.Variable]:
     """Those of a layer's weights that gradient descent can train, even if they are frozen now."""
     parameters = set(map(id, _internals.own_parameters(layer)))

@@ -1,5 +1,6 @@
 """Formatting shared by messages and statements."""
 
+import textwrap
 from collections.abc import Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
 
@@ -7,6 +8,12 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
 def printable(text: str) -> str:
     """Escapes control characters, so that a user's text cannot forge a line of ours."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def wrapped(text: str, label: str) -> str:
+    """A paragraph of printable text, hanging from `label`."""
+    indent = " " * len(label)
+    return textwrap.fill(printable(text), 100, initial_indent=label, subsequent_indent=indent)
 
 
 def some(names: Sequence[str], most: int = 8) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from keras import ops
+from scipy.special import ndtri
 
 from keras_pacbayes import _backend
 from keras_pacbayes._typing import Namespace, Tensor
@@ -26,8 +27,16 @@ class Family(abc.ABC):
         """Draws from the standard member."""
 
     @abc.abstractmethod
+    def quantile(self, u: np.ndarray) -> np.ndarray:
+        """The standard member's inverse distribution function."""
+
+    @abc.abstractmethod
     def energy(self, w: Tensor) -> Tensor:
         """|w|^power / power."""
+
+    def log_ratio(self, noise: Tensor, draw: Tensor, log_scale: Tensor) -> Tensor:
+        """Log prior - log posterior for each weight of the draw that `noise` gave."""
+        return self.energy(noise) - self.energy(draw) + log_scale
 
     @abc.abstractmethod
     def kl(self, shift: Tensor, log_scale: Tensor, xp: Namespace) -> Tensor:
@@ -47,6 +56,9 @@ class Normal(Family):
     def noise(self, key: Tensor, shape: tuple[int, ...]) -> Tensor:
         return _backend.normal(key, shape)
 
+    def quantile(self, u: np.ndarray) -> np.ndarray:
+        return ndtri(u)
+
     def energy(self, w: Tensor) -> Tensor:
         return 0.5 * w * w
 
@@ -63,8 +75,11 @@ class Laplace(Family):
         logs = ops.log1p(-_backend.uniform(key, (2, *shape)))
         return logs[0] - logs[1]
 
+    def quantile(self, u: np.ndarray) -> np.ndarray:
+        return np.sign(0.5 - u) * np.log(2 * np.minimum(u, 1 - u))
+
     def energy(self, w: Tensor) -> Tensor:
-        return ops.abs(w)
+        return abs(w)
 
     def kl(self, shift: Tensor, log_scale: Tensor, xp: Namespace) -> Tensor:
         distance = xp.abs(shift)

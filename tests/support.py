@@ -9,6 +9,8 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
+from scipy import optimize
+from scipy.special import rel_entr
 
 import keras_pacbayes as kpb
 
@@ -82,3 +84,18 @@ def run_python(code, *arguments, check=True, **environment):
     )
     assert not (check and done.returncode), done.stderr[-3000:]
     return done
+
+
+def inverse_kl(q, budget):
+    return optimize.brentq(lambda p: rel_entr(q, p) + rel_entr(1 - q, 1 - p) - budget, q, 1 - 1e-12)
+
+
+def noisy_signs(rows, seed=0, noise=0.1):
+    generator = np.random.default_rng(seed)
+    x = generator.normal(size=(rows, 1)).astype("float32")
+    return x, (x[:, 0] > 0) != (generator.random(rows) < noise)
+
+
+def row_risks(x, y, wrong_sign):
+    """The exact Gibbs loss of a one-weight classifier."""
+    return np.where((x[:, 0] > 0) == y, wrong_sign, 1 - wrong_sign)

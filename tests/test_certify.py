@@ -4,15 +4,17 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from scipy import optimize, stats
-from scipy.special import rel_entr
+from scipy import stats
 from support import (
     blobs,
     certify,
     compiled,
+    inverse_kl,
     linear,
     mlp,
     move_posterior,
+    noisy_signs,
+    row_risks,
     set_posterior_mean,
     untrained,
 )
@@ -21,21 +23,6 @@ import keras_pacbayes as kpb
 from keras_pacbayes.bounds.methods import METHODS
 
 pytestmark = pytest.mark.backend
-
-
-def inverse_kl(q, budget):
-    return optimize.brentq(lambda p: rel_entr(q, p) + rel_entr(1 - q, 1 - p) - budget, q, 1 - 1e-12)
-
-
-def noisy_signs(rows, seed=0, noise=0.1):
-    generator = np.random.default_rng(seed)
-    x = generator.normal(size=(rows, 1)).astype("float32")
-    return x, (x[:, 0] > 0) != (generator.random(rows) < noise)
-
-
-def row_risks(x, y, wrong_sign):
-    """The exact Gibbs loss of a one-weight classifier."""
-    return np.where((x[:, 0] > 0) == y, wrong_sign, 1 - wrong_sign)
 
 
 def test_the_default_certificate_from_first_principles():

@@ -9,6 +9,7 @@ from tensorflow_probability import distributions as tfd
 
 import keras_pacbayes as kpb
 from keras_pacbayes import _backend
+from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.layers import sharding
 from keras_pacbayes.models.inference import FreshDraws
 from keras_pacbayes.models.usage import trace_usage
@@ -83,7 +84,7 @@ def test_certification_draws_have_the_law_of_weight_draws(name, drawn_per_exampl
     fast = FreshDraws(model, usage)
     assert fast.per_example == (drawn_per_example == len(model.distributions))
     count, copies = 6000, np.repeat(x[None, :1], 6000, axis=0)
-    found = fast(copies, np.random.default_rng(0)).values
+    found = fast(Batch(copies[:, 0], None), count, np.random.default_rng(0)).values
     draws = model.assignments(lambda i, each: each.sample(key(i), count)[0])
     reference = np.asarray(
         sharding.run_draws(model.network, draws, _backend.to_tensors(copies), key()).outputs
@@ -98,9 +99,9 @@ def test_certification_draws_have_the_law_of_weight_draws(name, drawn_per_exampl
 def test_prior_draws_are_shared_by_a_group_and_posterior_draws_of_dense_layers_are_not():
     network, x, _ = zoo.build("Dense")
     model = untrained(network)
-    usage, copies = trace_usage(model.network, x), np.tile(x[0], (2, 3, 1))
-    prior = FreshDraws(model, usage, from_prior=True)(copies, np.random.default_rng(0)).values
-    posterior = FreshDraws(model, usage)(copies, np.random.default_rng(0)).values
+    usage, copies = trace_usage(model.network, x), Batch(np.tile(x[0], (6, 1)), None)
+    prior = FreshDraws(model, usage, from_prior=True)(copies, 2, np.random.default_rng(0)).values
+    posterior = FreshDraws(model, usage)(copies, 2, np.random.default_rng(0)).values
     assert len(np.unique(prior.round(4), axis=0)) == 2
     assert len(np.unique(posterior.round(4), axis=0)) == 6
 

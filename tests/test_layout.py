@@ -17,7 +17,9 @@ LEVELS = [
     {"models"},
     {"training"},
     {"certification"},
-    {"prediction", "callbacks", "reporting", "cli"},
+    {"prediction", "callbacks"},
+    {"diagnostics", "reporting"},
+    {"cli"},
 ]
 SOURCES = {
     **{

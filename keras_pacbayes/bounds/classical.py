@@ -41,9 +41,14 @@ class Terms:
         return (self.kl + self.confidence_cost(events)) / self.n
 
     @property
+    def entry_cost(self) -> float:
+        """What Maurer's inequality charges at a KL of 0."""
+        return self.confidence_cost(2 * math.sqrt(self.n))
+
+    @property
     def kl_budget(self) -> Tensor:
         """The right side of Maurer's inequality, kl(empirical risk || risk) <= budget."""
-        return self.complexity(2 * math.sqrt(self.n))
+        return (self.kl + self.entry_cost) / self.n
 
 
 def pac_bayes_kl(terms: Terms) -> float:

@@ -15,21 +15,35 @@ def chernoff_kl(mean: float, count: int, delta: float) -> float:
     return kl_inverse(mean, -math.log(delta) / count)
 
 
-def fixed_bets(values: np.ndarray, delta: float) -> float:
+def fixed_bets(
+    values: np.ndarray, delta: float, exposures: np.ndarray | None = None, copies: int = 1
+) -> float:
     """Like `chernoff_kl`, but tighter when the values vary little, as group means do.
 
-    The bets are fixed: adaptive ones fail when rows arrive in order of difficulty.
+    The bets are fixed: adaptive ones fail when rows arrive in order of difficulty. With
+    `exposures`, each between its value and 1, it bounds E[value] / E[exposure] instead.
+    Each value stands for `copies` equal ones.
     """
-    distinct, counts = np.unique(np.asarray(values, np.float64), return_counts=True)
-    if not (distinct.size and distinct[0] >= 0 and distinct[-1] <= 1):
+    values = np.asarray(values, np.float64)
+    pairs = values + 1j * (1.0 if exposures is None else np.asarray(exposures, np.float64))
+    distinct, counts = np.unique(pairs, return_counts=True)
+    losses, stakes = distinct.real, distinct.imag
+    if not (distinct.size and np.all((losses >= 0) & (losses <= stakes) & (stakes <= 1))):
         raise ValueError("`values` must be a non-empty array of numbers in [0, 1].")
     threshold = math.log(len(_BETS)) - math.log(delta)
 
     def is_plausible(u: float) -> bool:
-        log_wealth = np.log1p(np.outer(_BETS, (u - distinct) / (1 - u))) @ counts
-        return bool(logsumexp(log_wealth) < threshold)
+        log_wealth = np.log1p(np.outer(_BETS, (u * stakes - losses) / (1 - u))) @ counts
+        return bool(logsumexp(float(copies) * log_wealth) < threshold)
 
     return largest_risk(is_plausible)
+
+
+def ratio_bound(values: np.ndarray, exposures: np.ndarray, delta: float, binary: bool) -> float:
+    """Bounds E[value] / E[exposure] from i.i.d. pairs. `binary`: both can only be 0 or 1."""
+    if binary:
+        return clopper_pearson(round(values.sum()), round(exposures.sum()), delta)
+    return fixed_bets(values, delta, exposures)
 
 
 def clopper_pearson(errors: int, count: int, delta: float) -> float:

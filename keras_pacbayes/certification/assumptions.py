@@ -1,10 +1,23 @@
 """What a certificate rests on and software cannot check, in words for the reader."""
 
-from keras_pacbayes.certification.sample import Sample
+from keras_pacbayes.certification.rows import Rows
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
+UNUSED_ROWS = (
+    "These rows had no part in training, tuning or choosing the network, or in fitting any scaler "
+    "or vocabulary."
+)
+UNLABELLED_ROWS = (
+    "The unlabelled rows are independent, come from the same distribution, and had no part in "
+    "training, tuning or choosing the model."
+)
+ONE_ATTACK = (
+    "The attack was fixed without looking at these rows. The bound covers this attack alone, and "
+    "another may cause more errors."
+)
 
-def about_rows(sample: Sample) -> list[str]:
+
+def about_rows(sample: Rows) -> list[str]:
     units = "groups" if sample.unit == "group" else "examples"
     found = [
         f"The {units} were drawn independently from one distribution, and new data come from the "

@@ -1,9 +1,6 @@
 """`Certificate` and its file format."""
 
 import dataclasses
-import math
-import os
-import typing
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -11,9 +8,9 @@ from typing import Any
 import keras
 
 from keras_pacbayes import _files
-from keras_pacbayes._text import printable
 from keras_pacbayes._version import __version__
 from keras_pacbayes.certification import statement
+from keras_pacbayes.certification.loss_record import LossConfig
 
 FORMAT_VERSION = 1
 
@@ -38,11 +35,16 @@ class Certificate:
         delta_spent: the parts of `delta`, by what they pay for.
         quantity: the loss in words.
         loss_definition: what the loss counts.
+        loss_config: a built-in loss's settings, for each output that it scores.
+        attack: the attack that the loss was measured under, if any.
         unit: what `n` counts.
+        duplicates: how identical inputs were read.
         rows: the number of rows given.
         prior: where the prior was declared to come from.
+        checks: what the audit checked.
         seed: the seed given, if any.
-        digests: SHA-256 of the model's weights and of the rows' fingerprints.
+        digests: SHA-256 of the stochastic "model", of the fixed "network" that is covered, and of
+            the "data".
         versions: the software that issued it.
     """
 
@@ -59,9 +61,13 @@ class Certificate:
     delta_spent: dict[str, float]
     quantity: str
     loss_definition: str
+    loss_config: LossConfig
+    attack: str
     unit: str
+    duplicates: str
     rows: int
     prior: str
+    checks: list[str]
     seed: int | None
     digests: dict[str, str]
     versions: dict[str, str]
@@ -81,15 +87,16 @@ class Certificate:
     def load(cls, path: _files.FilePath) -> "Certificate":
         """Reads a file written by `save`. This checks its form, not its truth."""
         content = _files.read_json(path, "certificate", FORMAT_VERSION)
-        types = typing.get_type_hints(cls)
-        faults = [name for name in types if not _is_a(content.get(name, ...), types[name])]
-        faults = faults or [name for name in content if name not in types] or _out_of_range(content)
-        if faults:
-            raise ValueError(
-                f"{printable(os.fspath(path))} has a missing, unknown or invalid entry, "
-                f"{faults[0][:40]!r}. Issue the certificate again."
-            )
-        return cls(**content)
+        return _files.checked_record(cls, content, path, _out_of_range)
+
+
+def require_certificate(certificate: Any) -> Certificate:
+    if not isinstance(certificate, Certificate):
+        raise ValueError(
+            "`certificate` must be the result of `certify` or of `Certificate.load`. "
+            f"Received: an object of type {type(certificate).__name__}"
+        )
+    return certificate
 
 
 def software_versions() -> dict[str, str]:
@@ -100,19 +107,6 @@ def software_versions() -> dict[str, str]:
         "numpy": metadata.version("numpy"),
         "scipy": metadata.version("scipy"),
     }
-
-
-def _is_a(value: Any, kind: Any) -> bool:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin is list:
-        return isinstance(value, list) and all(_is_a(item, parts[0]) for item in value)
-    if origin is dict:
-        return isinstance(value, dict) and all(_is_a(item, parts[1]) for item in value.values())
-    if parts:
-        return any(_is_a(value, part) for part in parts)
-    if kind is float:
-        return type(value) in (int, float) and abs(value) < 1e300 and math.isfinite(value)
-    return type(value) is kind
 
 
 def _out_of_range(content: dict[str, Any]) -> list[str]:

@@ -5,16 +5,21 @@ from typing import Any
 
 from keras_pacbayes import _arguments
 from keras_pacbayes.bounds.methods import METHODS
-from keras_pacbayes.certification import assumptions
+from keras_pacbayes.certification import assumptions, checklist
 from keras_pacbayes.certification.auditing import audited
 from keras_pacbayes.certification.certificate import Certificate
+from keras_pacbayes.certification.draw import draw_finding
 from keras_pacbayes.certification.gibbs import Job, gibbs_finding
-from keras_pacbayes.certification.issuing import Request, issue, noise_for
+from keras_pacbayes.certification.issuing import Context, Request, issue, noise_for
+from keras_pacbayes.certification.mean import mean_finding
 from keras_pacbayes.certification.sample import read_sample
+from keras_pacbayes.certification.vote import vote_finding
 from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes.losses.decisions import DecisionRule
+from keras_pacbayes.models.attack import PGD, check_attack
 from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
 
-PREDICTORS = ("gibbs",)
+PREDICTORS = ("gibbs", "draw", "mean", "vote")
 
 
 def certify(
@@ -31,6 +36,11 @@ def certify(
     attempts: int = 1,
     duplicates: str = "copies",
     from_logits: bool | None = None,
+    votes: int = 32,
+    unlabelled: Any = None,
+    unlabelled_groups: Any = None,
+    trained_on: Any = None,
+    attack: PGD | None = None,
     passes: int | None = None,
     batch_size: int | None = None,
     verbose: bool = True,
@@ -46,13 +56,21 @@ def certify(
         method: "kl", "catoni", "mcallester", "localized" or "localized-bernstein".
         loss: a name or an instance from `kpb.losses`, a list or dict of those for several outputs,
             or a function (y_true, y_pred) that returns one value in [0, 1] per example.
-        predictor: "gibbs", which draws new weights for each prediction.
+        predictor: "gibbs" draws new weights for each prediction. "vote" takes the plurality of
+            `votes` new draws. "draw" is one fixed draw and "mean" the posterior mean; `export`
+            gives either as a plain model. "vote" and "mean" need the error rate of one output.
         groups: one id per row, where rows share a source. The bound is then per group.
         seed: changes the Monte Carlo noise, which otherwise follows from the model and the rows.
         attempts: how many certificates you may choose among. Each is computed at delta / attempts.
         duplicates: with "copies", identical inputs count once. "natural" attests that they are
             independent examples.
         from_logits: whether the outputs are logits. By default this is read from the model.
+        votes: for "vote", the number of draws. The bound also holds for any larger number.
+        unlabelled: for "mean", inputs that nothing was trained or certified on.
+        unlabelled_groups: their group ids, where `groups` is given.
+        trained_on: for "mean", the dataset that the posterior was trained on, if it was not arrays.
+        attack: for "gibbs" and "draw", certify the error rate under this attack, which sees the
+            drawn weights.
         passes: how often each row is evaluated. The default makes the Monte Carlo term small.
         batch_size: rows per forward pass. The default follows the network's size.
         verbose: show a progress bar.
@@ -72,15 +90,28 @@ def certify(
     model = require_stochastic(model, "certify")
     request = check_options(locals())
     sample, usage = audited(
-        model, lambda: read_sample(model, x, y, groups, duplicates, loss, from_logits)
+        model, lambda: read_sample(model, x, y, groups, duplicates, loss, from_logits, attack)
     )
-    digest = model.digest()
+    digest, delta = model.digest(), request.delta / request.attempts
     noise = noise_for(digest, sample, request.seed)
     job = Job(model, sample, usage, noise, passes, batch_size, bool(verbose))
-    finding = gibbs_finding(job, method, request.delta / request.attempts)
+    if predictor == "draw":
+        finding = draw_finding(job, delta)
+    elif predictor == "mean":
+        finding = mean_finding(job, method, delta, unlabelled, unlabelled_groups, trained_on)
+    elif predictor == "vote":
+        DecisionRule.of(sample.loss.loss, '`predictor="vote"`')
+        finding = vote_finding(job, method, delta, int(votes))
+    else:
+        finding = gibbs_finding(job, method, delta)
     model.record.used_rows = model.record.used_rows.merged(Footprint.of(sample.census))
-    prior = assumptions.declared_prior(model)
-    return issue(finding, request, sample, prior, assumptions.about_prior(model), {"model": digest})
+    context = Context(
+        assumptions.declared_prior(model),
+        assumptions.about_prior(model),
+        checklist.for_certify(model),
+        {"model": digest},
+    )
+    return issue(finding, request, sample, context)
 
 
 def check_options(options: Mapping[str, Any]) -> Request:
@@ -88,8 +119,22 @@ def check_options(options: Mapping[str, Any]) -> Request:
     _arguments.choice("method", options["method"], METHODS)
     _arguments.optional_integer("passes", options["passes"])
     _arguments.optional_integer("batch_size", options["batch_size"])
+    _arguments.integer("votes", options["votes"])
+    predictor = _arguments.choice("predictor", options["predictor"], PREDICTORS)
+    if predictor == "draw" and options["method"] != "kl":
+        raise ValueError('`predictor="draw"` has its own bound. Leave `method` out.')
+    if (predictor == "mean") != (options["unlabelled"] is not None):
+        raise ValueError(
+            '`predictor="mean"` and `unlabelled=` go together: the mean is compared with draws on '
+            'inputs that nothing was trained on. `predictor="draw"` needs none.'
+        )
+    if check_attack(options["attack"]) and predictor in ("mean", "vote"):
+        raise ValueError(
+            f"An attack on the {predictor} depends on the posterior, which no PAC-Bayes bound "
+            'allows. Use `predictor="draw"`, or `holdout_bound(..., attack=...)`.'
+        )
     return Request(
-        _arguments.choice("predictor", options["predictor"], PREDICTORS),
+        predictor,
         _arguments.fraction("delta", options["delta"], 0.05),
         _arguments.integer("attempts", options["attempts"]),
         _arguments.optional_integer("seed", options["seed"], minimum=0),

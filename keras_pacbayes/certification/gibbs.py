@@ -27,6 +27,9 @@ class Job:
     batch_size: int | None
     verbose: bool
 
+    def draws(self, from_prior: bool = False) -> FreshDraws:
+        return FreshDraws(self.model, self.usage, from_prior, self.sample.threat)
+
     def measure(
         self,
         draws: FreshDraws,
@@ -34,7 +37,9 @@ class Job:
         groups: int | None = None,
         score: monte_carlo.Score | None = None,
     ) -> tuple[list[monte_carlo.Measured], monte_carlo.Plan]:
+        """The default score is the loss."""
         sample = self.sample
+        score = score or (lambda rows, run: sample.losses(rows, run()))
         plan = monte_carlo.make_plan(
             sample, self.usage, draws, self.passes, self.batch_size, groups
         )
@@ -45,9 +50,8 @@ class Job:
 
 def gibbs_finding(job: Job, method: str, delta: float) -> Finding:
     model, spent = job.model, methods.split_delta(method, delta)
-    risks, plan = job.measure(FreshDraws(model, job.usage), "Certifying")
+    risks, plan = job.measure(job.draws(), "Certifying")
     recorded: dict[str, float] = {
-        "draws": len(risks[0].values),
         "rows_per_draw": 1 if plan.per_example else plan.group_size,
         "passes": plan.passes,
         "log_priors": model.log_priors(),
@@ -60,7 +64,7 @@ def gibbs_finding(job: Job, method: str, delta: float) -> Finding:
         risk_bound = risk.upper_bound(spent["monte_carlo"])
         terms = Terms(risk_bound, kl, job.sample.n, spent["pac_bayes"], model.log_priors())
         bound, point = methods.gibbs_bound(method, terms, log_partitions)
-        numbers = {"risk_bound": risk_bound, **recorded, **point}
+        numbers = {**risk.record(risk_bound), **recorded, **point}
         findings.append(Finding(bound, risk.mean, kl, method, numbers, spent))
     return max(findings, key=lambda finding: finding.bound)
 
@@ -68,6 +72,6 @@ def gibbs_finding(job: Job, method: str, delta: float) -> Finding:
 def _log_partitions(job: Job, delta: float) -> tuple[list[dict[float, float]], int]:
     """Upper bounds on log Z for each reading of the sample, and the number of prior draws."""
     wanted = localized.affordable_prior_draws(job.model.stochastic_size())
-    risks, _ = job.measure(FreshDraws(job.model, job.usage, from_prior=True), "Localizing", wanted)
+    risks, _ = job.measure(job.draws(from_prior=True), "Localizing", wanted)
     bounds = [localized.log_partition_bounds(risk.scale * risk.values, delta) for risk in risks]
     return bounds, len(risks[0].values)

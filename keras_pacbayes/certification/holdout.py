@@ -1,29 +1,22 @@
 """`holdout_bound`, the plain rival to a PAC-Bayes certificate."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
-from keras_pacbayes import _arguments, _graph
-from keras_pacbayes._typing import Tensor
+from keras_pacbayes import _arguments
 from keras_pacbayes.bounds import sampling
-from keras_pacbayes.certification import assumptions, auditing, freshness
+from keras_pacbayes.certification import assumptions, auditing, checklist, freshness
 from keras_pacbayes.certification.behaviour import behaviour_problems
 from keras_pacbayes.certification.certificate import Certificate
-from keras_pacbayes.certification.issuing import Finding, Request, issue, noise_for
+from keras_pacbayes.certification.fixed import fixed_risks
+from keras_pacbayes.certification.issuing import Context, Finding, Request, issue, noise_for
 from keras_pacbayes.certification.sample import Sample, read_sample
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.models.inference import FixedWeights, slices
+from keras_pacbayes.models.attack import PGD
 from keras_pacbayes.models.record import weights_digest
 from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
-from keras_pacbayes.models.usage import Usage, trace_usage
-
-_UNUSED_ROWS = (
-    "These rows had no part in training, tuning or choosing the network, or in fitting any scaler "
-    "or vocabulary."
-)
+from keras_pacbayes.models.usage import trace_usage
 
 
 def holdout_bound(
@@ -39,6 +32,7 @@ def holdout_bound(
     duplicates: str = "copies",
     from_logits: bool | None = None,
     trained_on: Any = None,
+    attack: PGD | None = None,
 ) -> Certificate:
     """Bounds a fixed network's loss from rows that it has never seen.
 
@@ -70,12 +64,11 @@ def holdout_bound(
         _arguments.integer("attempts", attempts),
         seed=None,
     )
-    sample = read_sample(model, x, y, groups, duplicates, loss, from_logits)
+    sample = read_sample(model, x, y, groups, duplicates, loss, from_logits, attack)
     network = network_of(model)
-    variables, values = (
-        (model.centres(), model.means()) if request.predictor == "mean" else ([], [])
-    )
-    weights = list(zip(variables, values, strict=True))
+    weights = []
+    if request.predictor == "mean":
+        weights = list(zip(model.centres(), model.means(), strict=True))
     usage = trace_usage(network, sample.first_rows.x)
     problems = behaviour_problems(network, weights, sample.first_rows.x, usage)
     problems += _history_problems(model, request.predictor, sample, trained_on)
@@ -83,46 +76,24 @@ def holdout_bound(
         raise CertificationError(problems)
 
     digest = weights_digest(network, weights)
-    risks = fixed_risks(network, variables, values, sample, usage, noise_for(digest, sample, None))
+    risks = fixed_risks(network, weights, sample, usage, noise_for(digest, sample, None))
     finding = _finding(float(risks.max()), sample, request.delta / request.attempts)
-    prior, assumed = "", [_UNUSED_ROWS]
+    prior, assumed = "", [assumptions.UNUSED_ROWS]
     if isinstance(model, StochasticModel):
         prior = assumptions.declared_prior(model)
-        assumed = [*assumptions.about_prior_training(model), _UNUSED_ROWS]
-    return issue(finding, request, sample, prior, assumed, {"network": digest})
-
-
-def fixed_risks(
-    network: keras.Model,
-    variables: Sequence[keras.Variable],
-    values: Sequence[Tensor],
-    sample: Sample,
-    usage: Usage,
-    noise: np.random.Generator,
-) -> np.ndarray:
-    """The empirical risk with `values` for `variables`, for each of the sample's readings."""
-    run = FixedWeights(network, variables)
-    # Rows of one batch could share a layer's own noise, and would not be independent.
-    size = 1 if usage.written else usage.batch_size
-    risks = np.zeros(len(sample.shares))
-    for chunk, positions in sample.chunks():
-        losses = [sample.losses(rows, run(values, rows.x, noise)) for rows in slices(chunk, size)]
-        risks += sample.shares[:, positions] @ np.concatenate(losses)
-    return np.minimum(risks, 1.0)
+        assumed = [*assumptions.about_prior_training(model), *assumed]
+    checks = checklist.for_holdout(model, request.predictor, trained_on is not None)
+    return issue(finding, request, sample, Context(prior, assumed, checks, {"network": digest}))
 
 
 def _history_problems(
     model: keras.Model, predictor: str, sample: Sample, trained_on: Any
 ) -> list[str]:
     census, duplicates = sample.census, sample.duplicates
-    if predictor == "mean":
+    if predictor != "prior":
         return freshness.stale_rows(model, census, duplicates, trained_on)
     problems = freshness.declared_overlap(census, duplicates, trained_on)
-    if predictor == "prior":
-        return problems + auditing.weight_problems(model) + auditing.prior_overlap(model, sample)
-    if any(isinstance(part.layer, StochasticModel) for part in _graph.layers_of(model)):
-        problems.append("`model` wraps a stochastic model. Pass that itself, with its record.")
-    return problems
+    return problems + auditing.weight_problems(model) + auditing.prior_overlap(model, sample)
 
 
 def _finding(risk: float, sample: Sample, delta: float) -> Finding:

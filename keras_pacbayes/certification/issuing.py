@@ -1,11 +1,14 @@
 """Putting a computed bound into a `Certificate`."""
 
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 
 from keras_pacbayes.certification import assumptions
 from keras_pacbayes.certification.certificate import Certificate, software_versions
+from keras_pacbayes.certification.loss_record import loss_config
 from keras_pacbayes.certification.sample import Sample
 from keras_pacbayes.models.record import digest
 
@@ -19,6 +22,27 @@ class Finding(NamedTuple):
     method: str
     terms: dict[str, float]
     delta_spent: dict[str, float]
+    digests: Mapping[str, str] = MappingProxyType({})
+    assumptions: Sequence[str] = ()
+
+    def extended(
+        self, bound: float, terms: dict[str, float], delta_spent: dict[str, float]
+    ) -> "Finding":
+        """The finding for another predictor, whose bound follows from this Gibbs one."""
+        return self._replace(
+            bound=bound,
+            terms={**self.terms, "gibbs_bound": self.bound, **terms},
+            delta_spent={**self.delta_spent, **delta_spent},
+        )
+
+
+class Context(NamedTuple):
+    """What is known of the model. The fields are those of `Certificate`."""
+
+    prior: str
+    assumptions: list[str]
+    checks: list[str]
+    digests: dict[str, str]
 
 
 class Request(NamedTuple):
@@ -36,14 +60,7 @@ def noise_for(model_digest: str, sample: Sample, seed: int | None) -> np.random.
     return np.random.default_rng(int(digest([model_digest, inputs, repr(seed)]), 16))
 
 
-def issue(
-    finding: Finding,
-    request: Request,
-    sample: Sample,
-    prior: str,
-    assumed: list[str],
-    digests: dict[str, str],
-) -> Certificate:
+def issue(finding: Finding, request: Request, sample: Sample, context: Context) -> Certificate:
     loss, shapes = sample.loss
     terms, spent = dict(finding.terms), dict(finding.delta_spent)
     if request.attempts > 1:
@@ -61,17 +78,23 @@ def issue(
         predictor=request.predictor,
         assumptions=[
             *assumptions.about_rows(sample),
-            *assumed,
+            *context.assumptions,
+            *finding.assumptions,
+            *([assumptions.ONE_ATTACK] if sample.threat else []),
             *assumptions.about_attempts(request.attempts),
         ],
         terms=terms,
         delta_spent=spent,
-        quantity=loss.noun,
+        quantity=loss.noun + " under attack" * bool(sample.threat),
         loss_definition=loss.definition(shapes),
+        loss_config=loss_config(loss),
+        attack=str(sample.threat.attack) if sample.threat else "",
         unit=sample.unit,
+        duplicates=sample.duplicates,
         rows=sample.census.rows,
-        prior=prior,
+        prior=context.prior,
+        checks=context.checks,
         seed=request.seed,
-        digests={**digests, "data": sample.census.digest},
+        digests={**context.digests, **finding.digests, "data": sample.census.digest},
         versions=software_versions(),
     )

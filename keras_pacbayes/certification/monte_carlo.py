@@ -15,6 +15,7 @@ import numpy as np
 from keras_pacbayes._progress import progress_bar
 from keras_pacbayes.bounds import sampling
 from keras_pacbayes.bounds.inversion import round_up
+from keras_pacbayes.certification.rows import Rows
 from keras_pacbayes.certification.sample import Sample
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.models.inference import FreshDraws, Outputs
@@ -63,9 +64,18 @@ class Measured(NamedTuple):
             bound = sampling.fixed_bets(self.values, delta)
         return round_up(self.scale * bound)
 
+    def record(self, risk_bound: float) -> dict[str, float]:
+        """The terms from which this step can be checked."""
+        return {
+            "risk_bound": risk_bound,
+            "risk_scale": self.scale,
+            "draws": len(self.values),
+            "draw_per_row": int(self.per_example),
+        }
+
 
 def make_plan(
-    sample: Sample,
+    sample: Rows,
     usage: Usage,
     draws: FreshDraws,
     passes: int | None,
@@ -75,30 +85,30 @@ def make_plan(
     """Chosen from sizes alone, never from a measured loss."""
     rows = sample.census.rows
     if passes is None:
-        affordable = max(_MOST_FLOPS / max(usage.flops, 1), _FEWEST_EVALUATIONS)
+        affordable = max(_MOST_FLOPS / max(usage.flops * draws.cost, 1), _FEWEST_EVALUATIONS)
         passes = math.ceil(min(_MOST_PASSES * sample.n, _MOST_EVALUATIONS, affordable) / rows)
     evaluations = passes * rows
     batch_size = min(batch_size or usage.batch_size, evaluations)
     if draws.per_example:
         return Plan(passes, batch_size, 1, per_example=True)
     weights = max(draws.shared_weights, 1)
-    groups = groups or int(np.clip(_MOST_RANDOM_NUMBERS / weights, _FEWEST_GROUPS, _MOST_GROUPS))
+    affordable = _MOST_RANDOM_NUMBERS / (weights * draws.cost)
+    groups = groups or int(np.clip(affordable, _FEWEST_GROUPS, _MOST_GROUPS))
     group_size = int(np.clip(evaluations // groups, 1, batch_size))
     groups_per_batch = max(1, min(batch_size // group_size, _WEIGHTS_PER_BATCH // weights))
     return Plan(passes, group_size, groups_per_batch, per_example=False)
 
 
 def measure(
-    sample: Sample,
+    sample: Rows,
     draws: FreshDraws,
     plan: Plan,
     noise: np.random.Generator,
     title: str,
     verbose: bool,
-    score: Score | None = None,
+    score: Score,
 ) -> list[Measured]:
-    """One result for each of the sample's readings. The default score is the loss."""
-    score = score or (lambda rows, run: sample.losses(rows, run()))
+    """One result for each of the sample's readings."""
     total_weight = plan.passes * sample.census.rows
     row_weights = total_weight * sample.shares
     repeats = np.ceil(row_weights.max(axis=0) * (1 - 1e-12)).astype(np.int64)
@@ -108,7 +118,7 @@ def measure(
     with progress_bar(title, int(repeats.sum()), verbose) as advance:
         for chunk, positions in sample.chunks():
             for rows in _batches(repeats[positions], plan.group_size * plan.groups_per_batch):
-                scores = _scores(chunk, rows, draws, plan, noise, score)
+                scores = _scores(sample, chunk, rows, draws, plan, noise, score)
                 weighted = weights[:, positions[rows]] * scores
                 # A short last group is filled up with zeros, which `scale` accounts for.
                 filled = np.pad(weighted, ((0, 0), (0, -len(rows) % size)))
@@ -133,6 +143,7 @@ def _batches(repeats: np.ndarray, size: int) -> Iterator[np.ndarray]:
 
 
 def _scores(
+    sample: Rows,
     chunk: Batch,
     rows: np.ndarray,
     draws: FreshDraws,
@@ -143,4 +154,5 @@ def _scores(
     # Every batch has one shape, so that the model is compiled once.
     layout = np.resize(rows, (plan.groups_per_batch, plan.group_size))
     batch = chunk.take(layout.ravel())
-    return score(batch, lambda: draws(batch.grouped(plan.groups_per_batch), noise))[: len(rows)]
+    classes = sample.attacked_classes(batch) if isinstance(sample, Sample) else None
+    return score(batch, lambda: draws(batch, plan.groups_per_batch, noise, classes))[: len(rows)]

@@ -1,16 +1,20 @@
 """A certificate in words."""
 
-import textwrap
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from keras_pacbayes._text import confidence, printable, rounded_up
+from keras_pacbayes._text import confidence, printable, rounded_up, wrapped
 
 if TYPE_CHECKING:
     from keras_pacbayes.certification.certificate import Certificate
 
 Table = list[tuple[str, str]]
 
-_WIDTH = 100
+
+class Step(NamedTuple):
+    label: str
+    value: float
+    text: str
+
 
 _PREDICTORS = {
     "gibbs": (
@@ -19,7 +23,12 @@ _PREDICTORS = {
     ),
     "prior": "The prior network, without noise. The trained posterior is not covered.",
     "network": "The network as it is, in inference mode.",
-    "mean": "The posterior mean, as `model.predict` uses.",
+    "mean": "The posterior mean, as `model.predict` uses and `export` gives.",
+    "draw": "One fixed draw of the weights, which `export` gives. `model.predict` is not covered.",
+    "vote": (
+        "The class that most of several draws predict, with new draws for each prediction. One "
+        "frozen ensemble is not covered."
+    ),
 }
 
 _METHODS = {
@@ -28,6 +37,7 @@ _METHODS = {
     "mcallester": "McAllester's bound",
     "localized": "Localized PAC-Bayes, Phi form",
     "localized-bernstein": "Localized PAC-Bayes, Bernstein form",
+    "single-draw": "PAC-Bayes-kl for a single draw",
     "clopper-pearson": "Hold-out bound (Clopper-Pearson)",
     "holdout-kl": "Hold-out bound (Chernoff's kl form)",
 }
@@ -41,17 +51,26 @@ _TERMS = {
     "tilt": "Xi times lambda",
     "log_partition": "Upper bound on log Z",
     "prior_draws": "Prior draws for log Z",
+    "log_ratio": "Log posterior / prior (nats)",
+    "gibbs_bound": "Bound for a new draw",
+    "votes": "Draws per vote, at least",
+    "tandem_bound": "Bound on two draws both erring",
+    "unlabelled_n": "Unlabelled examples or groups",
+    "disagreement_bound": "Bound on disagreement with a draw",
 }
 
 _DELTA_PARTS = {
     "pac_bayes": "The PAC-Bayes inequality",
     "monte_carlo": "The Monte Carlo step",
     "partition": "The bound on log Z",
+    "tandem_pac_bayes": "The inequality for pairs of draws",
+    "tandem_monte_carlo": "The Monte Carlo step for pairs",
+    "disagreement": "The bound on disagreement",
     "holdout": "The hold-out bound",
     "other_attempts": "The other attempts",
 }
 
-_RATES = ("zero_one", "multi_label")
+_RATES = ("zero_one", "multi_label", "expected_error")
 
 
 def headline(certificate: "Certificate") -> str:
@@ -71,7 +90,7 @@ def advice(certificate: "Certificate") -> str | None:
     verdict = "no loss can exceed it" if certificate.bound >= 1 else "guessing does as well"
     if certificate.empirical_risk >= guessing / 2:
         remedy = "The measured loss is high: train for longer, or lower `prior_scale`."
-    elif (certificate.kl or 0) > certificate.n / 10:
+    elif (certificate.kl or certificate.terms.get("log_ratio", 0)) > certificate.n / 10:
         remedy = (
             "The KL is too large for n: learn the prior on part of the data (`split`), start "
             "from a pretrained network, make fewer layers stochastic, or raise `prior_scale`."
@@ -81,11 +100,27 @@ def advice(certificate: "Certificate") -> str | None:
     return f"This bound is vacuous: {verdict}. {remedy}"
 
 
+def is_rate(certificate: "Certificate") -> bool:
+    return certificate.loss in _RATES
+
+
+def steps(certificate: "Certificate") -> list[Step]:
+    """From the measured loss, through the bounds on the way, to the certified one."""
+    c = certificate
+    label = "Measured for new draws" if "gibbs_bound" in c.terms else "Measured on the rows"
+    bounds = [(_TERMS[k], c.terms[k]) for k in ("risk_bound", "gibbs_bound") if k in c.terms]
+    return [
+        Step(label, c.empirical_risk, _risk(c, c.empirical_risk, "{:.3g}")),
+        *(Step(name, value, _risk(c, value)) for name, value in [*bounds, ("Certified", c.bound)]),
+    ]
+
+
 def sections(certificate: "Certificate") -> dict[str, Table]:
     """Labels and values, as plain text."""
     c = certificate
     counted = f"{c.n:,} {c.unit}s" + (f" in {c.rows:,} rows" if c.rows != c.n else "")
-    terms = [("Measured on the rows", _risk(c, c.empirical_risk, "{:.3g}")), ("n", counted)]
+    measured = steps(c)[0]
+    terms = [(measured.label, measured.text), ("n", counted)]
     if c.kl is not None:
         terms.append(("KL (nats)", f"{c.kl:,.2f}"))
     for name, label in _TERMS.items():
@@ -96,6 +131,7 @@ def sections(certificate: "Certificate") -> dict[str, Table]:
         "What is covered": [
             ("Predictor", _PREDICTORS.get(c.predictor, c.predictor)),
             ("Loss", f"{c.loss}. {c.loss_definition}"),
+            ("Attack", c.attack and f"{c.attack}. It sees the weights and the true label."),
             ("Prior", c.prior),
             ("Method", _METHODS.get(c.method, c.method)),
         ],
@@ -109,21 +145,16 @@ def sections(certificate: "Certificate") -> dict[str, Table]:
 def full_text(certificate: "Certificate") -> str:
     lines = [printable(headline(certificate))]
     if remedy := advice(certificate):
-        lines.append(_wrapped(remedy, ""))
+        lines.append(wrapped(remedy, ""))
     for title, table in sections(certificate).items():
         width = max((len(label) for label, _ in table), default=0) + 2
-        rows = (_wrapped(value, f"  {printable(label):{width}}") for label, value in table if value)
+        rows = (wrapped(value, f"  {printable(label):{width}}") for label, value in table if value)
         lines += ["", title, *rows]
-    lines += ["", "Assumptions", *(_wrapped(text, "  - ") for text in certificate.assumptions)]
+    lines += ["", "Assumptions", *(wrapped(text, "  - ") for text in certificate.assumptions)]
     return "\n".join(lines)
 
 
 def _risk(certificate: "Certificate", value: float, nearest: str | None = None) -> str:
     """Rounded up, unless a format is given."""
-    scale, suffix = (100, "%") if certificate.loss in _RATES else (1, "")
+    scale, suffix = (100, "%") if is_rate(certificate) else (1, "")
     return (nearest.format(value * scale) if nearest else rounded_up(value, scale)) + suffix
-
-
-def _wrapped(text: str, label: str) -> str:
-    indent = " " * len(label)
-    return textwrap.fill(printable(text), _WIDTH, initial_indent=label, subsequent_indent=indent)

@@ -66,7 +66,7 @@ class Census:
 
     def declared_units(self) -> np.ndarray:
         """Numbers the groups from 0, or the rows where there are no groups."""
-        return np.arange(self.rows) if self.groups is None else _numbered(self.groups)
+        return np.arange(self.rows) if self.groups is None else numbered(self.groups)
 
     def units(self, duplicates: str) -> np.ndarray:
         """Numbers the independent units from 0, in order of first appearance."""
@@ -74,12 +74,12 @@ class Census:
         if duplicates == "natural":
             return declared
         if self.groups is None:
-            return _numbered(self.inputs)
+            return numbered(self.inputs)
         # An input that two groups share ties them together.
-        inputs = _numbered(self.inputs) + declared.max() + 1
+        inputs = numbered(self.inputs) + declared.max() + 1
         nodes = int(inputs.max()) + 1
         links = coo_array((np.ones(self.rows), (declared, inputs)), shape=(nodes, nodes))
-        return _numbered(connected_components(links, directed=False)[1][declared])
+        return numbered(connected_components(links, directed=False)[1][declared])
 
 
 def raw_labels(batch: Batch) -> Nest:
@@ -117,11 +117,9 @@ def take_census(
 def reread(
     source: Source, census: Census, read_labels: LabelReader = raw_labels
 ) -> Iterator[tuple[Batch, np.ndarray]]:
-    """Streams the counted rows again, with their positions in `census`, or fails if they changed.
-
-    Where the order varies, equal rows all get the position of one of them.
-    """
+    """Streams the rows again, with their positions in `census`, or fails if they changed."""
     by_key = np.argsort(census.keys)
+    copies_met = np.zeros(census.rows + 1, np.int64)
     seen: list[np.ndarray] = []
     start = 0
     for chunk in _at_most(source.chunks(), census.rows):
@@ -131,7 +129,9 @@ def reread(
             seen.append(_keys(chunk, read_labels))
             if not census.ordered:
                 found = np.searchsorted(census.keys, seen[-1], sorter=by_key)
-                positions = by_key[np.minimum(found, census.rows - 1)]
+                slots = found + copies_met[found] + _earlier_equals(found)
+                np.add.at(copies_met, found, 1)
+                positions = by_key[np.minimum(slots, census.rows - 1)]
             if not np.array_equal(census.keys[positions], seen[-1]):
                 raise CertificationError(_CHANGING_ROWS)
         yield chunk, positions
@@ -189,6 +189,13 @@ def _same_order(census: Census, pass_keys: list[np.ndarray]) -> bool:
     return np.array_equal(keys, census.keys)
 
 
-def _numbered(values: np.ndarray) -> np.ndarray:
+def _earlier_equals(values: np.ndarray) -> np.ndarray:
+    order = np.argsort(values, kind="stable")
+    ranks = np.arange(len(values)) - np.searchsorted(values[order], values[order])
+    return ranks[np.argsort(order)]
+
+
+def numbered(values: np.ndarray) -> np.ndarray:
+    """Numbers the distinct values from 0, in order of first appearance."""
     _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(first))[inverse]

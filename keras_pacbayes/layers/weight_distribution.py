@@ -1,7 +1,7 @@
 """The prior and posterior over one layer's weights."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -130,9 +130,23 @@ class WeightDistribution(ExposesDistributions, keras.Layer):
             draws.append(draw)
             if stretch is not None:
                 draw, log_scale = draw / stretch, log_scale - ops.log(stretch)
-            terms = family.energy(noise) - family.energy(draw) + log_scale
+            terms = family.log_ratio(noise, draw, log_scale)
             log_ratios += ops.sum(ops.reshape(terms, (count, -1)), axis=1)
         return self._to_weights(draws), log_ratios
+
+    def exact_sample(
+        self, uniform: Callable[[tuple[int, ...]], np.ndarray]
+    ) -> tuple[list[np.ndarray], float]:
+        """One draw made in float64 from uniform numbers, and its log posterior - log prior."""
+        family, stretch = FAMILIES[self.family_name], float(self._kl_and_stretch(np)[1])
+        values, log_ratio = [], 0.0
+        for centre, shift, log_scale in zip(self.centres(), *self._parameters(np), strict=True):
+            noise = family.quantile(uniform(shift.shape))
+            draw = shift + np.exp(log_scale) * noise
+            value = _read(centre, np) + self.initial_scale * draw
+            values.append(np.asarray(value, centre.numpy().dtype))
+            log_ratio -= family.log_ratio(noise, draw / stretch, log_scale - np.log(stretch)).sum()
+        return values, float(log_ratio)
 
     def sample_prior(self, key: Tensor, count: int, stretch: Tensor = 1.0) -> list[Tensor]:
         """`count` draws at `stretch` times the initial scale."""

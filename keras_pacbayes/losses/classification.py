@@ -101,3 +101,27 @@ class BoundedCrossEntropy(ClassLoss):
 
     def _floor(self, classes: int) -> float:
         return self.floor or min(base.LARGEST_DEFAULT_FLOOR, 0.5 / classes)
+
+
+@keras.saving.register_keras_serializable("keras_pacbayes")
+class ExpectedError(ClassLoss):
+    """One minus the true class's probability. It underlies Eq. 4 for the confidence score.
+
+    Args:
+        ignore_label: a label whose pixels or tokens do not count.
+    """
+
+    name = "expected_error"
+    noun = "mean probability on wrong classes"
+
+    def rows(self, y: Tensor, output: Output) -> RowValues:
+        targets, counted = labels.class_targets(y, output, self.ignore_label)
+        right = ops.sum(targets * labels.class_probabilities(output), axis=-1)
+        errors = base.nan_as_error(ops.clip(1 - right, 0.0, 1.0), output)
+        return base.within_rows(errors, base.position_weights(counted, output))
+
+    def definition(self, classes: int) -> str:
+        return "The loss is 1 - p, for the true class's probability p."
+
+    def surrogate(self) -> BoundedLoss:
+        return BoundedCrossEntropy(ignore_label=self.ignore_label)

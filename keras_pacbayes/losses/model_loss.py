@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -10,12 +10,12 @@ from keras import ops
 
 from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues, padded
-from keras_pacbayes.losses.classification import BoundedCrossEntropy, ZeroOne
+from keras_pacbayes.losses.classification import BoundedCrossEntropy, ExpectedError, ZeroOne
 from keras_pacbayes.losses.dice import Dice
 from keras_pacbayes.losses.multi_label import MultiLabelError
 
-_BY_NAME: dict[str, Callable[[], BoundedLoss]] = {
-    loss.name: loss for loss in (ZeroOne, BoundedCrossEntropy, MultiLabelError, Dice)
+BY_NAME: dict[str, type[BoundedLoss]] = {
+    loss.name: loss for loss in (ZeroOne, BoundedCrossEntropy, ExpectedError, MultiLabelError, Dice)
 }
 
 Masks = Mapping[int, Tensor]
@@ -23,6 +23,15 @@ Shapes = Sequence[tuple[Any, ...]]
 
 # Rounding in half precision can carry a value just outside [0, 1].
 _ROUNDING = 1e-2
+
+
+class Part(NamedTuple):
+    """The built-in loss of one output, which has a flat position and a name."""
+
+    position: int
+    output: str
+    from_logits: bool
+    loss: BoundedLoss
 
 
 class ModelLoss(abc.ABC):
@@ -41,6 +50,10 @@ class ModelLoss(abc.ABC):
 
     @abc.abstractmethod
     def definition(self, shapes: Shapes) -> str: ...
+
+    def parts(self) -> list[Part]:
+        """Empty for a user's function."""
+        return []
 
     def is_zero_or_one(self, shapes: Shapes) -> bool:
         """Whether no example can have any other loss."""
@@ -152,7 +165,9 @@ class _BuiltIn(ModelLoss):
         else:
             weights = [sample_weight] * len(scores)
         parts = [
-            loss.rows(labels[i], _output(scores[i], self._from_logits[i], masks.get(i), weights[i]))
+            loss.rows(
+                labels[i], as_output(scores[i], self._from_logits[i], masks.get(i), weights[i])
+            )
             for i, loss in self._losses.items()
         ]
         if len(parts) == 1:
@@ -180,14 +195,14 @@ class _BuiltIn(ModelLoss):
     def read_labels(self, y: Nest, shapes: Shapes, soft: bool = False) -> Nest:
         labels = self._labels(y)
         return [
-            loss.read_labels(labels[i], _with_class_axis(shapes[i]), soft)
+            loss.read_labels(labels[i], with_class_axis(shapes[i]), soft)
             for i, loss in self._losses.items()
         ]
 
     def definition(self, shapes: Shapes) -> str:
         sentences = []
         for i, loss in self._losses.items():
-            shape = _with_class_axis(shapes[i])
+            shape = with_class_axis(shapes[i])
             text = loss.definition(shape[-1])
             if shape[-1] == 1 or not isinstance(loss, ZeroOne | Dice):
                 text += f" Outputs are {'logits' if self._from_logits[i] else 'probabilities'}."
@@ -197,6 +212,10 @@ class _BuiltIn(ModelLoss):
                 text += f" The label {loss.ignore_label} is ignored."
             sentences.append(text if len(self._names) == 1 else f"{self._names[i]!r}: {text}")
         return " ".join(sentences)
+
+    def parts(self) -> list[Part]:
+        losses = self._losses.items()
+        return [Part(i, self._names[i], self._from_logits[i], loss) for i, loss in losses]
 
     def surrogate(self) -> ModelLoss:
         losses = {i: loss.surrogate() for i, loss in self._losses.items()}
@@ -219,10 +238,10 @@ class _BuiltIn(ModelLoss):
 def _built_in(loss: Any) -> BoundedLoss:
     if isinstance(loss, BoundedLoss):
         return loss
-    if isinstance(loss, str) and loss in _BY_NAME:
-        return _BY_NAME[loss]()
+    if isinstance(loss, str) and loss in BY_NAME:
+        return BY_NAME[loss]()
     raise ValueError(
-        f"`loss` must be one of {', '.join(map(repr, _BY_NAME))}, an instance from `kpb.losses`, a "
+        f"`loss` must be one of {', '.join(map(repr, BY_NAME))}, an instance from `kpb.losses`, a "
         "list or dict of those, or a function (y_true, y_pred) that returns one value in [0, 1] "
         f"per example. Keras's own losses are unbounded. Received: loss={loss!r}"
     )
@@ -243,11 +262,11 @@ def _per_output(given: Any, names: Sequence[str], argument: str) -> list[Any]:
     )
 
 
-def _with_class_axis(shape: tuple[Any, ...]) -> tuple[Any, ...]:
+def with_class_axis(shape: tuple[Any, ...]) -> tuple[Any, ...]:
     return (*shape, 1) if len(shape) == 1 else shape
 
 
-def _output(scores: Tensor, from_logits: bool, mask: Tensor, sample_weight: Tensor) -> Output:
+def as_output(scores: Tensor, from_logits: bool, mask: Tensor, sample_weight: Tensor) -> Output:
     scores = ops.cast(scores, "float32")
     if len(scores.shape) == 1:
         scores = scores[:, None]

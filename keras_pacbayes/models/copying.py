@@ -20,22 +20,28 @@ def independent_copy(network: keras.Model, sample: Nest | None) -> keras.Model:
     Sharing is safe: nothing here writes to the network, and `certify` notices if others do.
     """
     try:
-        copy = _through_a_file(network)
-        _check_same(network, copy, sample)
-    except Exception as error:  # Users' constructors and configs can fail in any way.
-        reason = str(error).strip().partition("\n")[0][:200]
-        problem = (
-            f"Keras cannot rebuild {network.name!r} from its config ({type(error).__name__}: "
-            f"{reason}). Give each custom layer a complete `get_config`."
-        )
+        return faithful_copy(network, sample)
+    except ValueError as problem:
         if any(isinstance(part.layer, Stochastic) for part in _graph.layers_of(network)):
-            raise ValueError(problem) from error
+            raise
         warnings.warn(
             f"{problem} Until then the stochastic model shares the original's layers: do not train "
             "the original any further, and save with `save_weights`.",
             stacklevel=3,
         )
         return network
+
+
+def faithful_copy(network: keras.Model, sample: Nest | None) -> keras.Model:
+    try:
+        copy = _through_a_file(network)
+        _check_same(network, copy, sample)
+    except Exception as error:  # Users' constructors and configs can fail in any way.
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise ValueError(
+            f"Keras cannot rebuild {network.name!r} from its config ({type(error).__name__}: "
+            f"{reason}). Give each custom layer a complete `get_config`."
+        ) from error
     return copy
 
 
@@ -88,9 +94,7 @@ def _custom_objects(network: keras.Model) -> dict[str, Any]:
 
 
 def _check_same(network: keras.Model, copy: keras.Model, sample: Nest | None) -> None:
-    ours, theirs = (
-        [w for _, weights in _graph.weights_of(model) for w in weights] for model in (network, copy)
-    )
+    ours, theirs = map(_graph.all_weights, (network, copy))
     if [tuple(w.shape) for w in ours] != [tuple(w.shape) for w in theirs]:
         raise ValueError("the copy has other weights")
     if len(_graph.layers_of(network)) != len(_graph.layers_of(copy)):

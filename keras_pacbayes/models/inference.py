@@ -13,6 +13,7 @@ from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.layers import sharding
 from keras_pacbayes.layers.weight_distribution import WeightDistribution
+from keras_pacbayes.models.attack import Threat, input_gradient, perturbed
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.models.usage import Usage
 
@@ -25,23 +26,41 @@ class Outputs(NamedTuple):
 
 
 class FixedWeights:
-    """Runs a network with given values for some of its variables."""
+    """Runs a network with given values for some of its variables, under attack if need be."""
 
-    def __init__(self, network: keras.Model, variables: Sequence[keras.Variable] = ()) -> None:
-        def run(values: list[Tensor], inputs: Nest, key: Tensor) -> tuple[Nest, Nest]:
+    def __init__(
+        self,
+        network: keras.Model,
+        variables: Sequence[keras.Variable] = (),
+        threat: Threat | None = None,
+    ) -> None:
+        def run(inputs: Nest, values: list[Tensor], key: Tensor) -> tuple[Nest, Nest]:
             draws = [(v, value[None]) for v, value in zip(variables, values, strict=True)]
             stacked = keras.tree.map_structure(lambda leaf: leaf[None], inputs)
             result = sharding.run_draws(network, draws, stacked, key)
             return keras.tree.map_structure(lambda leaf: leaf[0], (result.outputs, result.masks))
 
-        self._run = _backend.compiled(run, network.variables)
+        self._run, self._threat = _backend.compiled(run, network.variables), threat
+        if threat:
+            self.gradient = input_gradient(lambda *a: run(*a)[0], threat.rule, network.variables)
 
     def __call__(
-        self, values: Sequence[Tensor], inputs: Nest, noise: np.random.Generator
+        self,
+        values: Sequence[Tensor],
+        inputs: Nest,
+        noise: np.random.Generator,
+        classes: np.ndarray | None = None,
     ) -> Outputs:
-        """`noise` seeds layers that stay random in inference mode."""
+        """`noise` seeds layers that stay random in inference mode. An attack needs `classes`."""
         key = ops.convert_to_tensor(_backend.new_key(noise))
-        return Outputs(*_backend.to_numpy(self._run([*values], _backend.to_tensors(inputs), key)))
+        if self._threat:
+            inputs = perturbed(
+                self._threat.attack,
+                inputs,
+                lambda x: self.gradient(x, classes, [*values], key),
+                noise,
+            )
+        return Outputs(*_backend.to_numpy(self._run(_backend.to_tensors(inputs), [*values], key)))
 
 
 def slices(batch: Batch, size: int) -> Iterator[Batch]:
@@ -62,16 +81,25 @@ class FreshDraws:
 
     Where a Gaussian weight meets an example once, drawing the layer's activations instead has the
     same law for each example, and is independent between examples. That must not be done for the
-    prior's draws, which bound Z only if all of a group's rows share them.
+    prior's draws, which bound Z only if all of a group's rows share them, nor under attack, where
+    the weights meet an example at every step.
 
     Attributes:
         shared_weights: how many weights are drawn once per group.
         per_example: whether rows share no randomness at all.
+        cost: roughly, the forward passes that one call is worth.
     """
 
-    def __init__(self, model: StochasticModel, usage: Usage, from_prior: bool = False) -> None:
-        self._model = model
-        self._local = {} if from_prior else _local_layers(model, usage)
+    def __init__(
+        self,
+        model: StochasticModel,
+        usage: Usage,
+        from_prior: bool = False,
+        threat: Threat | None = None,
+    ) -> None:
+        self._model, self._threat = model, threat
+        self.cost = 1 + 2 * threat.attack.steps if threat else 1
+        self._local = {} if from_prior or threat else _local_layers(model, usage)
         self._shared = [each for each in model.distributions if id(each) not in self._local]
         self.shared_weights = sum(each.size for each in self._shared)
         self.per_example = not (self._shared or usage.written)
@@ -79,12 +107,23 @@ class FreshDraws:
             id(each): each.prior_scale / each.initial_scale for each in self._shared if from_prior
         }
         self._run = _backend.compiled(self._traced, model.variables)
+        if threat:
+            self._gradient = input_gradient(
+                lambda *a: self._traced(*a)[0], threat.rule, model.variables
+            )
 
-    def __call__(self, groups: Nest, noise: np.random.Generator) -> Outputs:
-        """Takes inputs shaped (groups, rows, ...), and returns outputs with those axes merged."""
+    def __call__(
+        self, rows: Batch, count: int, noise: np.random.Generator, classes: np.ndarray | None = None
+    ) -> Outputs:
+        """Cuts `rows` into `count` groups of equal size. An attack needs `classes`."""
         key = ops.convert_to_tensor(_backend.new_key(noise))
-        stacked = _backend.to_numpy(self._run(_backend.to_tensors(groups), key))
-        return Outputs(*keras.tree.map_structure(lambda a: a.reshape(-1, *a.shape[2:]), stacked))
+
+        def gradient(x: np.ndarray) -> np.ndarray:
+            return self._gradient(Batch(x, None).grouped(count), classes, key).reshape(x.shape)
+
+        if self._threat:
+            rows = Batch(perturbed(self._threat.attack, rows.x, gradient, noise), None)
+        return Outputs(*_backend.to_numpy(self._run(_backend.to_tensors(rows.grouped(count)), key)))
 
     def _traced(self, groups: Nest, key: Tensor) -> tuple[Nest, Nest]:
         model = self._model
@@ -104,7 +143,10 @@ class FreshDraws:
                 values = each.sample(keys[position], count)[0]
             draws += zip(each.centres(), values, strict=True)
         result = sharding.run_draws(model.network, draws, groups, keys[-1], overrides=overrides)
-        return result.outputs, result.masks
+        return keras.tree.map_structure(
+            lambda leaf: ops.reshape(leaf, (-1, *ops.shape(leaf)[2:])),
+            (result.outputs, result.masks),
+        )
 
 
 def _local_layers(model: StochasticModel, usage: Usage) -> dict[int, keras.layers.Dense]:

@@ -339,3 +339,7 @@ def require_stochastic(model: Any, caller: str) -> StochasticModel:
 def network_of(model: keras.Model) -> keras.Model:
     """The centre of a stochastic model's prior, or a plain model itself."""
     return model.network if isinstance(model, StochasticModel) else model
+
+
+def digest_of(model: keras.Model) -> str:
+    return model.digest() if isinstance(model, StochasticModel) else record.weights_digest(model)

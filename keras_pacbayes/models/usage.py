@@ -41,6 +41,10 @@ class Usage:
     def batch_size(self) -> int:
         return int(np.clip(_ACTIVATIONS_PER_BATCH // max(self.activations, 1), 1, _LARGEST_BATCH))
 
+    def independent_batch_size(self, wanted: int | None = None) -> int:
+        """Rows of one batch could share a layer's own noise, and would not be independent."""
+        return 1 if self.written else wanted or self.batch_size
+
 
 def trace_usage(network: keras.Model, inputs: Nest) -> Usage:
     first, second = (_Trace(network, inputs, rows) for rows in _TRACED_BATCH_SIZES)

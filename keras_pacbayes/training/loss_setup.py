@@ -6,6 +6,7 @@ import keras
 import numpy as np
 
 from keras_pacbayes import _backend
+from keras_pacbayes._typing import Nest
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.layers.sharding import run_with
 from keras_pacbayes.losses.model_loss import ModelLoss, is_custom, resolve_loss
@@ -45,16 +46,19 @@ def loss_for(outputs: list[OutputInfo] | None, loss: Any, from_logits: bool | No
     return resolve_loss(loss, [each.name for each in outputs], flags)
 
 
+def resolved_loss(model: keras.Model, loss: Any, from_logits: bool | None, x: Nest) -> ModelLoss:
+    if isinstance(model, StochasticModel):
+        return loss_for(model.describe_outputs(x), loss, from_logits)
+    return loss_for(describe_outputs(model, x), loss, from_logits)
+
+
 def checked_loss(
     model: keras.Model, loss: Any, from_logits: bool | None, sample: Batch, soft: bool = False
 ) -> CheckedLoss:
     """Resolves `loss` and tries it on `sample`, so that a mismatch shows before any long work."""
     network = network_of(model)
     check_inputs(network, sample.x, "x")
-    if isinstance(model, StochasticModel):
-        resolved = loss_for(model.describe_outputs(sample.x), loss, from_logits)
-    else:
-        resolved = loss_for(describe_outputs(network, sample.x), loss, from_logits)
+    resolved = resolved_loss(model, loss, from_logits, sample.x)
     outputs, masks, _ = run_with(network, [], _backend.to_tensors(sample.x))
     shapes = [tuple(leaf.shape) for leaf in keras.tree.flatten(outputs)]
     if any(shape[:1] != (sample.size,) for shape in shapes):

@@ -1,0 +1,58 @@
+"""`export`."""
+
+import keras
+
+from keras_pacbayes._typing import Tensor
+from keras_pacbayes.certification.certificate import Certificate, require_certificate
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.models.exact_draws import exact_draw
+from keras_pacbayes.models.plain import plain_network
+from keras_pacbayes.models.record import weights_digest
+from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
+
+FIXED_PREDICTORS = ("draw", "mean", "prior")
+
+
+def export(model: StochasticModel, certificate: Certificate) -> keras.Model:
+    """The network that `certificate` covers, as a plain Keras model that needs no part of this.
+
+    Args:
+        model: the stochastic model, as it was when it was certified.
+        certificate: from `certify` with `predictor="draw"` or `"mean"`, or from `holdout_bound`.
+
+    Example:
+
+    >>> x = np.random.default_rng(0).normal(size=(500, 4))
+    >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    >>> model = kpb.make_stochastic(net, prior_source="untrained")
+    >>> certificate = kpb.certify(model, x, x[:, 0] > 0, predictor="draw")
+    >>> type(export(model, certificate)).__name__
+    'Sequential'
+    """
+    model = require_stochastic(model, "export")
+    if require_certificate(certificate).predictor not in FIXED_PREDICTORS:
+        raise CertificationError(
+            f"This certificate is for the predictor {certificate.predictor!r}, which is not one "
+            'fixed network of this model. Certify with `predictor="draw"` or `predictor="mean"`.'
+        )
+    network = plain_network(model, certified_values(model, certificate))
+    if weights_digest(network) != certificate.digests.get("network"):
+        raise CertificationError(
+            "`certificate` was issued for other weights than `model` has. Load the model that was "
+            "certified, or certify this one."
+        )
+    return network
+
+
+def certified_values(model: StochasticModel, certificate: Certificate) -> list[Tensor]:
+    """Values for `model.centres()`, for one of `FIXED_PREDICTORS`."""
+    if certificate.predictor == "draw":
+        return exact_draw(model, certificate_seed(certificate)).values
+    return model.means() if certificate.predictor == "mean" else [c.value for c in model.centres()]
+
+
+def certificate_seed(certificate: Certificate) -> int:
+    try:
+        return abs(int(certificate.digests["draw_seed"], 16))
+    except (KeyError, ValueError):
+        raise ValueError("The certificate has no valid `draw_seed`. Issue it again.") from None

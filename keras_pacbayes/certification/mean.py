@@ -1,0 +1,90 @@
+"""The bound for the posterior mean, through its disagreement with draws on unlabelled rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes.bounds import predictors, sampling
+from keras_pacbayes.certification import assumptions, freshness, monte_carlo
+from keras_pacbayes.certification.behaviour import behaviour_problems
+from keras_pacbayes.certification.gibbs import Job, gibbs_finding
+from keras_pacbayes.certification.issuing import Finding
+from keras_pacbayes.certification.rows import Rows, read_unlabelled
+from keras_pacbayes.data.arrays import Batch
+from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.losses.decisions import NO_CLASS, DecisionRule, share_per_row
+from keras_pacbayes.models.inference import FixedWeights, Outputs, slices
+from keras_pacbayes.models.record import weights_digest
+
+_DISAGREEMENT_SHARE = 0.4
+
+
+def mean_finding(
+    job: Job, method: str, delta: float, unlabelled: Any, groups: Any, trained_on: Any
+) -> Finding:
+    model = job.model
+    rule = DecisionRule.of(job.sample.loss.loss, '`predictor="mean"`')
+    if rule.loss.ignore_label is not None:
+        raise CertificationError(
+            '`predictor="mean"` cannot use `ignore_label`: unlabelled rows do not show which '
+            'positions count. Use `predictor="draw"`.'
+        )
+    rows = _fresh_rows(job, unlabelled, groups, trained_on)
+    spent = _DISAGREEMENT_SHARE * delta
+    gibbs = gibbs_finding(job, method, delta - spent)
+    disagreement = _disagreement(job, rows, rule)
+    upper = sampling.chernoff_kl(disagreement, rows.n, spent)
+    terms = {"disagreement": disagreement, "unlabelled_n": rows.n, "disagreement_bound": upper}
+    means = list(zip(model.centres(), model.means(), strict=True))
+    return gibbs.extended(
+        predictors.mean_network(gibbs.bound, upper), terms, {"disagreement": spent}
+    )._replace(
+        digests={"network": weights_digest(model.network, means), "unlabelled": rows.census.digest},
+        assumptions=[assumptions.UNLABELLED_ROWS],
+    )
+
+
+def _fresh_rows(job: Job, unlabelled: Any, groups: Any, trained_on: Any) -> Rows:
+    model, sample = job.model, job.sample
+    try:
+        rows = read_unlabelled(model, unlabelled, groups, sample.duplicates, "unlabelled")
+    except ValueError as error:
+        kind = CertificationError if isinstance(error, CertificationError) else ValueError
+        raise kind(f"In `unlabelled`: {error}") from error
+    if (groups is None) != (sample.census.groups is None):
+        raise CertificationError(
+            "The error and the disagreement must be per group both, or neither. Pass `groups=` and "
+            "`unlabelled_groups=` together."
+        )
+    problems = freshness.stale_rows(model, rows.census, rows.duplicates, trained_on)
+    problems = problems or Footprint.of(sample.census).problems(
+        rows.census, rows.duplicates, "are being certified", freshness.REMEDY
+    )
+    means = list(zip(model.centres(), model.means(), strict=True))
+    problems += behaviour_problems(model.network, means, rows.first_rows.x, job.usage)
+    if problems:
+        raise CertificationError([f"In `unlabelled`: {problem}" for problem in problems])
+    return rows
+
+
+def _disagreement(job: Job, rows: Rows, rule: DecisionRule) -> float:
+    """Each row meets a draw of its own, so that the rows stay independent."""
+    model, draws = job.model, job.draws()
+    run_fixed, means = FixedWeights(model.network, model.centres()), model.means()
+
+    def differs(batch: Batch, run: Callable[[], Outputs]) -> np.ndarray:
+        size = 1 if job.usage.written else batch.size
+        parts = [run_fixed(means, part.x, job.noise) for part in slices(batch, size)]
+        fixed = rule.read(*keras.tree.map_structure(lambda *a: np.concatenate(a), *parts))
+        drawn = rule.read(*run())
+        differ = (fixed.classes != drawn.classes) | (fixed.classes == NO_CLASS)
+        other_mask = (fixed.unmasked != drawn.unmasked).reshape(batch.size, -1).any(axis=1)
+        return np.where(other_mask, 1.0, share_per_row(differ, fixed.unmasked))
+
+    plan = monte_carlo.make_plan(rows, job.usage, draws, 1, job.batch_size, rows.census.rows)
+    title = "Comparing the mean with draws"
+    readings = monte_carlo.measure(rows, draws, plan, job.noise, title, job.verbose, differs)
+    return max(reading.mean for reading in readings)

@@ -1,0 +1,112 @@
+"""Working out a certificate's bound again from the numbers that it records."""
+
+import math
+
+import numpy as np
+
+from keras_pacbayes.bounds import classical, localized, methods, predictors, sampling
+from keras_pacbayes.bounds.classical import Terms
+from keras_pacbayes.certification import draw
+from keras_pacbayes.certification.certificate import Certificate
+
+_TOLERANCE = 1e-8
+
+
+class InconsistentError(ValueError):
+    """The recorded numbers contradict each other."""
+
+
+def check_arithmetic(certificate: Certificate) -> None:
+    """Raises `InconsistentError` unless the bound follows from the recorded terms."""
+    try:
+        _check_ranges(certificate)
+        bound = _bound(certificate)
+    except KeyError as error:
+        raise InconsistentError(f"the entry {error} is missing") from None
+    except InconsistentError:
+        raise
+    except (ValueError, ArithmeticError, TypeError):
+        raise InconsistentError("a term is outside its range") from None
+    _expect("bound", certificate.bound, bound)
+
+
+def _check_ranges(c: Certificate) -> None:
+    parts = list(c.delta_spent.values())
+    if min(parts, default=0) <= 0 or not math.isclose(math.fsum(parts), c.delta, rel_tol=1e-9):
+        raise InconsistentError("the parts of delta do not add up to delta")
+    if c.terms.get("log_priors", 0) < 0:
+        raise InconsistentError("`log_priors` is negative")
+    if "pac_bayes" in c.delta_spent and c.n < classical.MINIMUM_ROWS:
+        raise InconsistentError("`n` is too small for a PAC-Bayes bound")
+
+
+def _bound(c: Certificate) -> float:
+    terms, spent = c.terms, c.delta_spent
+    is_fixed = c.predictor in ("prior", "mean", "network")
+    if is_fixed and c.method == "clopper-pearson":
+        errors = round(c.empirical_risk * c.n)
+        _expect("empirical_risk", c.empirical_risk, errors / c.n)
+        return sampling.clopper_pearson(errors, c.n, spent["holdout"])
+    if is_fixed and c.method == "holdout-kl":
+        return sampling.chernoff_kl(c.empirical_risk, c.n, spent["holdout"])
+    if (c.predictor, c.method) == ("draw", draw.METHOD):
+        return predictors.single_draw(
+            c.empirical_risk, terms["log_ratio"], c.n, spent["pac_bayes"], terms["log_priors"]
+        )
+    if c.method not in methods.METHODS or c.predictor not in ("gibbs", "vote", "mean"):
+        raise InconsistentError(
+            f"the method {c.method[:40]!r} for the predictor {c.predictor[:40]!r} is not one that "
+            "this version of keras-pacbayes issues"
+        )
+    gibbs = _gibbs_bound(c)
+    if c.predictor == "gibbs":
+        return gibbs
+    _expect("gibbs_bound", terms["gibbs_bound"], gibbs)
+    if c.predictor == "mean":
+        rows = _count(terms["unlabelled_n"])
+        upper = sampling.chernoff_kl(terms["disagreement"], rows, spent["disagreement"])
+        _expect("disagreement_bound", terms["disagreement_bound"], upper)
+        return predictors.mean_network(gibbs, upper)
+    tandem = predictors.tandem(_pac_bayes_terms(c, terms["tandem_risk"], "tandem_"))
+    _expect("tandem_bound", terms["tandem_bound"], tandem)
+    return predictors.vote(gibbs, tandem, _count(terms["votes"]))
+
+
+def _gibbs_bound(c: Certificate) -> float:
+    terms = _pac_bayes_terms(c, c.empirical_risk, "")
+    if c.method not in methods.LOCALIZED:
+        return methods.gibbs_bound(c.method, terms, {})[0]
+    point = localized.GridPoint(c.terms["lambda"], c.terms["tilt"], c.terms["log_partition"])
+    cap = localized.localization_cap(_count(c.terms["prior_draws"]), c.delta_spent["partition"])
+    on_grid = any(math.isclose(point.lam, t * c.n) for t in classical.TEMPERATURES)
+    if not on_grid or point.tilt not in (0, *localized.TILTS) or point.tilt >= point.lam:
+        raise InconsistentError("`lambda` and `tilt` are not a point of the grid")
+    if point.log_partition < (-cap - _TOLERANCE if point.tilt else 0):
+        raise InconsistentError("`log_partition` is lower than the prior's draws can prove")
+    return methods.LOCALIZED[c.method](terms, point, localized.GRID_SIZE)
+
+
+def _pac_bayes_terms(c: Certificate, mean: float, prefix: str) -> Terms:
+    """After checking the Monte Carlo step, as far as the record allows."""
+    risk_bound, scale = c.terms[f"{prefix}risk_bound"], c.terms[f"{prefix}risk_scale"]
+    draws, delta = _count(c.terms[f"{prefix}draws"]), c.delta_spent[f"{prefix}monte_carlo"]
+    if scale < 1 - _TOLERANCE:
+        raise InconsistentError(f"`{prefix}risk_scale` is below 1")
+    if c.terms[f"{prefix}draw_per_row"]:
+        least = sampling.chernoff_kl(min(1, mean / scale), draws, delta)
+    else:  # The draws' values are not recorded. Equal ones would give the lowest bound.
+        least = sampling.fixed_bets(np.array([min(1, mean / scale)]), delta, copies=draws)
+    if not min(1, scale * least) * (1 - _TOLERANCE) <= risk_bound <= 1:
+        raise InconsistentError(f"`{prefix}risk_bound` is lower than its draws can prove")
+    return Terms(risk_bound, c.kl, c.n, c.delta_spent[f"{prefix}pac_bayes"], c.terms["log_priors"])
+
+
+def _count(value: float) -> int:
+    if value < 1 or value != int(value):
+        raise ValueError(value)
+    return int(value)
+
+
+def _expect(name: str, recorded: float, computed: float) -> None:
+    if not math.isclose(recorded, computed, rel_tol=_TOLERANCE, abs_tol=1e-14):
+        raise InconsistentError(f"`{name}` is {recorded:.8g}, but the terms give {computed:.8g}")

@@ -1,0 +1,178 @@
+"""`verify`."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes._text import printable
+from keras_pacbayes.certification import auditing, exporting
+from keras_pacbayes.certification.certificate import Certificate, require_certificate
+from keras_pacbayes.certification.fixed import fixed_risks
+from keras_pacbayes.certification.loss_record import recorded_loss
+from keras_pacbayes.certification.recomputing import InconsistentError, check_arithmetic
+from keras_pacbayes.certification.sample import Sample, read_sample
+from keras_pacbayes.layers.sharding import Assignments
+from keras_pacbayes.models.exact_draws import exact_draw
+from keras_pacbayes.models.record import weights_digest
+from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
+from keras_pacbayes.models.usage import trace_usage
+
+# Other hardware may round a borderline prediction the other way.
+_RISK_TOLERANCE = 1e-4
+
+
+@dataclass
+class Verification:
+    """What `verify` found. It is true if nothing contradicts the certificate.
+
+    Attributes:
+        certificate: the one that was looked at.
+        checked: what was confirmed.
+        not_checked: what was not looked at.
+        problems: what contradicts the certificate.
+    """
+
+    certificate: Certificate
+    checked: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return not self.problems
+
+    def __str__(self) -> str:
+        return "\n".join(
+            line
+            for title, items in self.sections().items()
+            for line in (title, *(f"  - {printable(item)}" for item in items))
+        )
+
+    def sections(self) -> dict[str, list[str]]:
+        """The three lists by their headings, without empty ones."""
+        titled = {"Failed": self.problems, "Checked": self.checked, "Not checked": self.not_checked}
+        return {title: items for title, items in titled.items() if items}
+
+    def _note(self, holds: bool, confirmed: str, problem: str) -> bool:
+        (self.checked if holds else self.problems).append(confirmed if holds else problem)
+        return holds
+
+
+def verify(
+    certificate: Certificate,
+    model: keras.Model | None = None,
+    x: Any = None,
+    y: Any = None,
+    *,
+    groups: Any = None,
+    loss: Any = None,
+) -> Verification:
+    """Recomputes a certificate's bound from its terms, and compares it with a model and rows.
+
+    Args:
+        certificate: the certificate to check.
+        model: the stochastic model that was certified, or the exported network.
+        x: the rows that were certified, as for `certify`. They need `model`.
+        y: their labels.
+        groups: their group ids.
+        loss: the function, if the certificate is for a user's own loss.
+
+    Example:
+
+    >>> x = np.random.default_rng(0).normal(size=(100, 4))
+    >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    >>> bool(verify(kpb.holdout_bound(net, x, x[:, 0] > 0), net, x, x[:, 0] > 0))
+    True
+    """
+    found = Verification(require_certificate(certificate))
+    if model is not None and not isinstance(model, keras.Model):
+        raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
+    if x is not None and model is None:
+        raise ValueError("The rows can only be checked with the model. Pass that too.")
+    try:
+        check_arithmetic(certificate)
+    except InconsistentError as error:
+        found.problems.append(f"The certificate is inconsistent: {error}.")
+        return found
+    found.checked += ["The bound follows from the recorded terms.", "The parts of delta add up."]
+    if model is None:
+        found.not_checked.append("The model, and so the KL or the log ratio: no model was given.")
+    elif not _check_model(certificate, model, found):
+        return found
+    if x is None:
+        found.not_checked.append("The rows, n and the measured loss: no data were given.")
+    elif certificate.loss_config or loss is not None:
+        loss, from_logits = recorded_loss(certificate.loss_config) if loss is None else (loss, None)
+        sample = read_sample(model, x, y, groups, certificate.duplicates, loss, from_logits)
+        _check_rows(certificate, model, sample, found)
+    else:
+        found.not_checked.append("The rows and the measured loss: the loss is a user's function.")
+    if "disagreement" in certificate.terms:
+        found.not_checked.append("The unlabelled rows, and the disagreement measured on them.")
+    found.not_checked += [
+        "The assumptions that the certificate lists.",
+        "Who issued it. The file is not signed, and its words are not compared with its terms.",
+    ]
+    return found
+
+
+def _check_model(c: Certificate, model: keras.Model, found: Verification) -> bool:
+    same = "The model's weights have the recorded digest."
+    other = "The model is not the one that was certified: its weights have another digest."
+    if not isinstance(model, StochasticModel):
+        if "network" not in c.digests:
+            other = f"The predictor {c.predictor!r} needs the stochastic model, and this is plain."
+        if "model" in c.digests:
+            found.not_checked.append("The KL or the log ratio: they need the stochastic model.")
+        return found._note(weights_digest(model) == c.digests.get("network"), same, other)
+    if "model" in c.digests and not found._note(model.digest() == c.digests["model"], same, other):
+        return False
+    if "network" in c.digests:
+        matches = weights_digest(model.network, _weights(c, model)) == c.digests["network"]
+        found._note(matches, f"Its {c.predictor} has the recorded digest.", other)
+    found.problems += auditing.weight_problems(model) if "model" in c.digests else []
+    computed = {"the KL": (c.kl, model.kl()) if c.kl is not None else None}
+    if "log_priors" in c.terms:
+        computed["the price of choosing the prior"] = (c.terms["log_priors"], model.log_priors())
+    if c.predictor == "draw":
+        log_ratio = exact_draw(model, exporting.certificate_seed(c)).log_ratio
+        computed["the draw's log ratio"] = (c.terms["log_ratio"], log_ratio)
+    for name, pair in computed.items():
+        if pair:
+            found._note(
+                math.isclose(*pair, rel_tol=1e-8, abs_tol=1e-8),
+                f"The model gives {name} as recorded.",
+                f"The certificate records {name} as {pair[0]:.8g}; the model gives {pair[1]:.8g}.",
+            )
+    return bool(found)
+
+
+def _check_rows(c: Certificate, model: keras.Model, sample: Sample, found: Verification) -> None:
+    if not found._note(
+        (sample.census.digest, sample.n, sample.unit) == (c.digests.get("data"), c.n, c.unit),
+        "The rows, labels and groups have the recorded digest, and give the recorded n.",
+        "The data are not those that were certified: their digest or their n differs.",
+    ):
+        return
+    if isinstance(model, StochasticModel):
+        overlap = auditing.prior_overlap(model, sample)
+        found._note(not overlap, "The prior's record holds none of these rows.", " ".join(overlap))
+    usage = trace_usage(network_of(model), sample.first_rows.x)
+    if "risk_bound" in c.terms or c.attack or usage.written:
+        found.not_checked.append("The measured loss: its random draws were not repeated.")
+        return
+    weights, noise = _weights(c, model), np.random.default_rng(0)
+    risk = float(fixed_risks(network_of(model), weights, sample, usage, noise).max())
+    found._note(
+        abs(risk - c.empirical_risk) <= _RISK_TOLERANCE,
+        f"Measured again, the loss is as recorded, to within {_RISK_TOLERANCE:g}.",
+        f"The certificate records a loss of {c.empirical_risk:.6g}; the model has {risk:.6g}.",
+    )
+
+
+def _weights(c: Certificate, model: keras.Model) -> Assignments:
+    if not isinstance(model, StochasticModel):
+        return []
+    return list(zip(model.centres(), exporting.certified_values(model, c), strict=True))

@@ -1,0 +1,156 @@
+"""What `certify`, `verify` and `report` do, and how failures are told."""
+
+import argparse
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from keras_pacbayes import _files
+from keras_pacbayes._text import printable, rounded_up
+from keras_pacbayes.certification import statement
+from keras_pacbayes.certification.certificate import Certificate
+from keras_pacbayes.certification.certifying import certify
+from keras_pacbayes.certification.exporting import export
+from keras_pacbayes.certification.verifying import Verification, verify
+from keras_pacbayes.cli import files
+from keras_pacbayes.cli.arguments import parser
+from keras_pacbayes.diagnostics.training import plot_training
+from keras_pacbayes.losses.model_loss import BY_NAME
+from keras_pacbayes.reporting.report import write_report
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+class _FailedError(Exception):
+    """The files were read, and the answer is no."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        options = parser().parse_args(argv)
+        with warnings.catch_warnings(action="ignore"):
+            {"certify": _certify, "verify": _verify, "report": _report}[options.command](options)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except _FailedError as error:
+        return _tell(str(error), FAILED)
+    except OSError as error:
+        reason = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+        return _tell(reason, BAD_INPUT)
+    except ValueError as error:
+        return _tell(str(error), BAD_INPUT)
+    except Exception as error:  # A model from a file can fail in any way once it runs.
+        return _tell(f"{type(error).__name__}: {files.first_cause(error)}", BAD_INPUT)
+    return 0
+
+
+def _tell(message: str, status: int) -> int:
+    print(f"keras-pacbayes: error: {printable(' '.join(message.split()))}", file=sys.stderr)
+    return status
+
+
+def _certify(options: argparse.Namespace) -> None:
+    read = [options.model, options.data, options.unlabelled, options.trained_on]
+    _check_output(options.out, "--out", read)
+    if options.export:
+        if options.predictor not in ("draw", "mean") or options.export.suffix != ".keras":
+            raise ValueError("--export needs --predictor draw or mean, and a .keras file.")
+        _check_output(options.export, "--export", [*read, options.out])
+    loss, model = _loss(options.loss), files.load_model(options.model, options)
+    x, y, groups = files.load_data(options.data, model, options, labels=True)
+    fresh, trained_on = (
+        path and files.load_data(path, model, options, labels=False) for path in read[2:]
+    )
+    passed_on = (
+        "delta",
+        "method",
+        "predictor",
+        "duplicates",
+        "seed",
+        "attempts",
+        "passes",
+        "votes",
+    )
+    certificate = certify(
+        model,
+        x,
+        y,
+        groups=groups,
+        loss=loss,
+        unlabelled=fresh and fresh.x,
+        unlabelled_groups=fresh and fresh.groups,
+        trained_on=trained_on and tuple(trained_on),
+        verbose=sys.stderr.isatty(),
+        **{name: getattr(options, name) for name in passed_on},
+    )
+    certificate.save(options.out)
+    print(f"{certificate}\n\nWrote {printable(str(options.out))}")
+    if options.max_risk is not None and certificate.bound > options.max_risk:
+        raise _FailedError(
+            f"The bound, {rounded_up(certificate.bound)}, is above --max-risk {options.max_risk:g}."
+            + " Nothing was exported." * bool(options.export)
+        )
+    if options.export:
+        options.export.parent.mkdir(parents=True, exist_ok=True)
+        export(model, certificate).save(options.export)
+        print(f"Wrote {printable(str(options.export))}")
+
+
+def _verify(options: argparse.Namespace) -> None:
+    found = _verified(options)
+    print(f"{printable(statement.headline(found.certificate))}\n\n{found}")
+
+
+def _report(options: argparse.Namespace) -> None:
+    out = options.out or options.certificate.with_suffix(".html")
+    read = [options.model, options.data, options.named_model, options.named_data]
+    _check_output(out, "--out", [options.certificate, *read])
+    found, figures = _verified(options), {}
+    if options.logs:
+        figures["Training, by epoch."] = plot_training(options.logs, found.certificate)
+    write_report(
+        found.certificate,
+        out,
+        title=options.title,
+        notes=options.notes,
+        figures=figures,
+        verification=found,
+    )
+    print(f"Wrote {printable(str(out))}")
+
+
+def _verified(options: argparse.Namespace) -> Verification:
+    certificate = Certificate.load(options.certificate)
+    if (options.model and options.named_model) or (options.data and options.named_data):
+        raise ValueError("Name the model and the data once each, by position or by flag.")
+    model_path, data_path = options.model or options.named_model, options.data or options.named_data
+    if data_path and not model_path:
+        raise ValueError("The data can only be checked with the model. Pass --model too.")
+    model = files.load_model(model_path, options) if model_path else None
+    data = files.load_data(data_path, model, options, True) if data_path else (None, None, None)
+    found = verify(certificate, model, data[0], data[1], groups=data[2])
+    if not found:
+        raise _FailedError(" ".join(found.problems))
+    return found
+
+
+def _loss(text: str) -> Any:
+    if not text.lstrip().startswith("{"):
+        return text
+    try:
+        settings = json.loads(text)
+        return BY_NAME[settings.pop("name")](**settings)
+    except (json.JSONDecodeError, KeyError, TypeError):
+        raise ValueError(
+            '--loss must be a name, or JSON such as {"name": "zero_one", "ignore_label": 255}. The '
+            f"names are {', '.join(BY_NAME)}."
+        ) from None
+
+
+def _check_output(path: Path, flag: str, others: Sequence[Path | None]) -> None:
+    _files.check_writable(path, flag)
+    if any(other and other.resolve() == path.resolve() for other in others):
+        raise ValueError(f"{flag} would overwrite {path}, which this command uses. Choose another.")

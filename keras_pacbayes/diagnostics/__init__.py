@@ -1,0 +1,24 @@
+"""Measurements and plots of robustness, calibration and training. None of them is a guarantee.
+
+In particular, how well a risk score detects shifted or adversarial inputs is measured, not proved.
+"""
+
+from keras_pacbayes.diagnostics.adversarial import adversarial_examples
+from keras_pacbayes.diagnostics.measures import calibration_error, detection_auroc, risk_coverage
+from keras_pacbayes.diagnostics.plots import (
+    plot_reliability,
+    plot_risk_coverage,
+    plot_risk_distributions,
+)
+from keras_pacbayes.diagnostics.training import plot_training
+
+__all__ = [
+    "adversarial_examples",
+    "calibration_error",
+    "detection_auroc",
+    "plot_reliability",
+    "plot_risk_coverage",
+    "plot_risk_distributions",
+    "plot_training",
+    "risk_coverage",
+]

@@ -1,0 +1,326 @@
+"""`SelectiveClassifier`."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes import _arguments, _files
+from keras_pacbayes._typing import Nest
+from keras_pacbayes.bounds import predictors
+from keras_pacbayes.certification import assumptions, freshness
+from keras_pacbayes.certification.behaviour import behaviour_problems
+from keras_pacbayes.certification.certificate import Certificate
+from keras_pacbayes.certification.loss_record import LossConfig, loss_config, recorded_loss
+from keras_pacbayes.certification.rows import Rows, read_unlabelled
+from keras_pacbayes.certification.sample import declared_from_logits, read_sample
+from keras_pacbayes.data.arrays import Batch, reject_non_finite
+from keras_pacbayes.data.sources import open_source
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.losses.decisions import DecisionRule
+from keras_pacbayes.losses.model_loss import check_loss
+from keras_pacbayes.models.conversion import check_inputs
+from keras_pacbayes.models.inference import one_draw, slices
+from keras_pacbayes.models.outputs import made_up_inputs
+from keras_pacbayes.models.stochastic_model import StochasticModel, digest_of, network_of
+from keras_pacbayes.models.usage import Usage, trace_usage
+from keras_pacbayes.prediction import guarantee, markov, thresholds
+from keras_pacbayes.prediction.ensemble import SCORES, Ensemble, Scored
+from keras_pacbayes.prediction.guarantee import Guarantee
+from keras_pacbayes.training.loss_setup import resolved_loss
+
+FORMAT_VERSION = 1
+
+_ONE_RULE = (
+    "The score, the seed and the number of draws were not picked by their result on these rows."
+)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Arrays with one entry per example, or per pixel or token.
+
+    Attributes:
+        classes: the predicted class, also where the classifier abstains.
+        risk: an estimate of the chance that it is wrong. It carries no guarantee for one input.
+        abstain: whether `risk` is above the threshold.
+        probabilities: the mean probabilities over the draws, with one more axis for the classes.
+        unmasked: False at padding that the network masks.
+    """
+
+    classes: np.ndarray
+    risk: np.ndarray
+    abstain: np.ndarray
+    probabilities: np.ndarray
+    unmasked: np.ndarray
+
+
+@dataclass(frozen=True)
+class _Stored:
+    score: str
+    draws: int
+    threshold: float
+    seed: int | None
+    loss_config: LossConfig
+    model_digest: str
+
+
+class SelectiveClassifier:
+    """Predicts a class with its estimated risk, and abstains where that exceeds a threshold.
+
+    `for_error`, `for_rejection_rate` and `from_certificate` choose the threshold and attach a
+    `guarantee`. The constructor attaches none.
+
+    Args:
+        model: a stochastic model, or a plain one such as `export` returns.
+        score: the risk is one minus the predicted class's mean probability ("confidence"), its
+            share of the draws' votes ("vote"), or that share weighted by prior / posterior as in
+            the paper ("importance").
+        draws: how many networks to draw. A plain model is run once.
+        threshold: the highest risk at which to predict.
+        seed: fixes the draws. With None, every call has new ones.
+        loss: "zero_one" or a `ZeroOne`; for several outputs, a dict that names the one to read.
+        from_logits: whether the outputs are logits. By default this is read from the model.
+
+    Example:
+
+    >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
+    >>> model = kpb.make_stochastic(net, prior_source="untrained")
+    >>> SelectiveClassifier(model, threshold=0.1).predict(np.zeros((2, 4))).abstain
+    array([ True,  True])
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        *,
+        score: str = "confidence",
+        draws: int = 32,
+        threshold: float = 1.0,
+        seed: int | None = 0,
+        loss: Any = "zero_one",
+        from_logits: bool | None = None,
+    ) -> None:
+        if not isinstance(model, keras.Model):
+            raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
+        self._score = _arguments.choice("score", score, SCORES)
+        self._draws = _arguments.integer("draws", draws)
+        self._seed = _arguments.optional_integer("seed", seed, minimum=0)
+        self._threshold = _arguments.probability("threshold", threshold)
+        if not isinstance(model, StochasticModel):
+            if score != "confidence":
+                raise ValueError('A plain model has no draws to count. Use `score="confidence"`.')
+            self._draws, self._seed = 1, 0
+        check_loss(loss)
+        self._model, self._digest = model, digest_of(model)
+        self._loss, self._from_logits = loss, declared_from_logits(model, from_logits)
+        self._ensemble = Ensemble(model, self._score, self._draws, self._seed)
+        self._prepared: dict[str, tuple[DecisionRule, Usage]] = {}
+        self._loss_config: LossConfig = []
+        self._guarantee: Guarantee | None = None
+
+    @property
+    def threshold(self) -> float:
+        """The highest risk at which a prediction is made."""
+        return self._threshold
+
+    @property
+    def guarantee(self) -> Guarantee | None:
+        """What is proved about this rule."""
+        return self._guarantee
+
+    @classmethod
+    def for_error(
+        cls,
+        model: keras.Model,
+        x: Any,
+        y: Any = None,
+        *,
+        error: float,
+        delta: float = 0.05,
+        groups: Any = None,
+        duplicates: str = "copies",
+        trained_on: Any = None,
+        **options: Any,
+    ) -> "SelectiveClassifier":
+        """Abstains as rarely as it can while certifying `error` among accepted inputs.
+
+        Args:
+            x: labelled rows that nothing was trained or certified on.
+            error: the target error rate.
+            **options: those of the constructor, except `threshold`.
+
+        The other arguments are those of `holdout_bound`.
+
+        Raises:
+            CertificationError: if no threshold certifies `error`, or the rows are not fresh.
+        """
+        error = _arguments.fraction("error", error, 0.01)
+        delta = _arguments.fraction("delta", delta, 0.05)
+        new = cls._with_fixed_draws(model, options)
+        rows = read_sample(model, x, y, groups, duplicates, new._loss, new._from_logits)
+        choice = thresholds.for_error(new._tally(rows, trained_on), error, delta)
+        return new._adopt(choice, rows, delta)
+
+    @classmethod
+    def for_rejection_rate(
+        cls,
+        model: keras.Model,
+        x: Any,
+        *,
+        rejection_rate: float,
+        delta: float = 0.05,
+        groups: Any = None,
+        duplicates: str = "copies",
+        trained_on: Any = None,
+        **options: Any,
+    ) -> "SelectiveClassifier":
+        """Abstains as often as `rejection_rate` provably allows, judged on unlabelled rows.
+
+        The arguments are those of `for_error`. The error among accepted inputs is not bounded.
+        """
+        rate = _arguments.fraction("rejection_rate", rejection_rate, 0.1)
+        delta = _arguments.fraction("delta", delta, 0.05)
+        new = cls._with_fixed_draws(model, options)
+        rows = read_unlabelled(model, x, groups, duplicates, "x")
+        choice = thresholds.for_rejection_rate(new._tally(rows, trained_on), rate, delta)
+        return new._adopt(choice, rows, delta)
+
+    @classmethod
+    def from_certificate(
+        cls,
+        model: StochasticModel,
+        certificate: Certificate,
+        rejection_rate: float,
+        draws: int = 32,
+    ) -> "SelectiveClassifier":
+        """The paper's Eq. 4: a threshold of bound / `rejection_rate`, which needs no more data.
+
+        A certificate on "zero_one" gives the "vote" score, and one on "expected_error" the
+        "confidence" score. Every call makes new draws, and the guarantee averages over them.
+        """
+        rate = _arguments.fraction("rejection_rate", rejection_rate, 0.1)
+        bound, options = markov.read_certificate(model, certificate, rate)
+        threshold = predictors.markov_threshold(bound, rate)
+        new = cls(model, draws=draws, threshold=threshold, seed=None, **options)
+        new._guarantee = markov.guarantee(certificate, bound, threshold, rate)
+        return new
+
+    def predict(self, x: Any, batch_size: int | None = None) -> Predictions:
+        """Takes inputs or a dataset, and no labels."""
+        return self._predict(x, _arguments.optional_integer("batch_size", batch_size), False)
+
+    def save(self, path: _files.FilePath) -> None:
+        """Writes the rule and its guarantee as JSON, atomically. The model is saved separately."""
+        _files.write_json(path, "classifier", FORMAT_VERSION, self._content())
+
+    @classmethod
+    def load(cls, path: _files.FilePath, model: keras.Model) -> "SelectiveClassifier":
+        """Reads a file written by `save`, for the model that it was made with."""
+        return cls._from_content(_files.read_json(path, "classifier", FORMAT_VERSION), path, model)
+
+    def _predict(self, x: Any, batch_size: int | None, independent: bool) -> Predictions:
+        """With `independent`, no two rows share any randomness."""
+        if digest_of(self._model) != self._digest:
+            raise CertificationError(
+                "The model's weights have changed since this classifier was made. Make a new one."
+            )
+        parts, rows, noise = [], 0, np.random.default_rng()
+        for chunk in open_source(x, None, needs_labels=False).chunks():
+            reject_non_finite(chunk.x, "x", rows)
+            rows += chunk.size
+            pieces = slices(chunk, 1) if independent and self._seed is None else [chunk]
+            parts += [self._scored(piece, batch_size, noise) for piece in pieces]
+        if len({part.risk.shape[1:] for part in parts}) != 1:
+            raise ValueError("`x` must have at least one row, and all rows must have one shape.")
+        classes, risk, probabilities, unmasked = map(np.concatenate, zip(*parts, strict=True))
+        return Predictions(classes, risk, risk > self._threshold, probabilities, unmasked)
+
+    def _scored(self, rows: Batch, batch_size: int | None, noise: np.random.Generator) -> Scored:
+        rule, usage = self._prepare(rows.take(slice(2)).x)
+        return self._ensemble(rows, rule, usage.independent_batch_size(batch_size), noise)
+
+    def _prepare(self, sample: Nest) -> tuple[DecisionRule, Usage]:
+        shapes = repr(keras.tree.map_structure(lambda leaf: str(leaf.shape[1:]), sample))
+        if shapes not in self._prepared:
+            network = network_of(self._model)
+            check_inputs(network, sample, "x")
+            loss = resolved_loss(self._model, self._loss, self._from_logits, sample)
+            rule = DecisionRule.of(loss, "`SelectiveClassifier`")
+            self._loss_config = loss_config(loss)
+            self._prepared[shapes] = (rule, trace_usage(network, sample))
+        return self._prepared[shapes]
+
+    @classmethod
+    def _with_fixed_draws(
+        cls, model: keras.Model, options: dict[str, Any]
+    ) -> "SelectiveClassifier":
+        if "threshold" in options or options.get("seed", 0) is None:
+            raise ValueError(
+                "The threshold is chosen from the rows, for one fixed set of draws. Leave out "
+                "`threshold`, and do not pass `seed=None`."
+            )
+        return cls(model, **options)
+
+    def _tally(self, rows: Rows, trained_on: Any) -> thresholds.Tally:
+        model, noise, sample = self._model, np.random.default_rng(self._seed), rows.first_rows.x
+        rule, usage = self._prepare(sample)
+        draw = []
+        if isinstance(model, StochasticModel):
+            draw = list(zip(model.centres(), one_draw(model, noise), strict=True))
+        problems = freshness.stale_rows(model, rows.census, rows.duplicates, trained_on)
+        if problems := problems + behaviour_problems(network_of(model), draw, sample, usage):
+            raise CertificationError(problems)
+        candidates = thresholds.grid(self._score, self._draws)
+        return thresholds.tally(rows, candidates, rule, lambda c: self._scored(c, None, noise))
+
+    def _adopt(self, choice: thresholds.Choice, rows: Rows, delta: float) -> "SelectiveClassifier":
+        self._threshold = choice.threshold
+        self._guarantee = Guarantee(
+            rejection_rate=choice.rejection_rate,
+            error=choice.error,
+            delta=delta,
+            method="holdout",
+            n=rows.n,
+            unit=rows.unit,
+            assumptions=[*assumptions.about_rows(rows), assumptions.UNUSED_ROWS, _ONE_RULE],
+        )
+        return self
+
+    def _content(self) -> dict[str, Any]:
+        if not self._loss_config:
+            if (sample := made_up_inputs(network_of(self._model))) is None:
+                raise ValueError("The model's outputs are not known yet. Call `predict` once.")
+            self._prepare(sample)
+        rule = _Stored(
+            self._score, self._draws, self._threshold, self._seed, self._loss_config, self._digest
+        )
+        proved = self._guarantee and dataclasses.asdict(self._guarantee)
+        return {"rule": dataclasses.asdict(rule), "guarantee": proved}
+
+    @classmethod
+    def _from_content(
+        cls, content: dict[str, Any], path: _files.FilePath, model: keras.Model
+    ) -> "SelectiveClassifier":
+        rule = _files.checked_record(_Stored, content.get("rule"), path, lambda _: [])
+        loss, from_logits = recorded_loss(rule.loss_config)
+        new = cls(
+            model,
+            score=rule.score,
+            draws=rule.draws,
+            threshold=rule.threshold,
+            seed=rule.seed,
+            loss=loss,
+            from_logits=from_logits,
+        )
+        if new._digest != rule.model_digest:
+            raise CertificationError(
+                "This file was made for other weights than `model` has. Pass the model that it "
+                "was made with, or calibrate again."
+            )
+        new._loss_config = rule.loss_config
+        if (proved := content.get("guarantee")) is not None:
+            new._guarantee = _files.checked_record(Guarantee, proved, path, guarantee.out_of_range)
+        return new

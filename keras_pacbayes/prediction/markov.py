@@ -1,0 +1,60 @@
+"""What a certificate implies for abstention: the paper's Eq. 4, in the form that holds."""
+
+from typing import Any
+
+from keras_pacbayes.bounds import predictors
+from keras_pacbayes.certification.certificate import Certificate, require_certificate
+from keras_pacbayes.certification.loss_record import recorded_loss
+from keras_pacbayes.certification.verifying import verify
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.losses import ExpectedError, ZeroOne
+from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
+from keras_pacbayes.prediction.guarantee import Guarantee
+
+METHOD = "markov"
+
+ONLY_LABELLED = "Positions that would carry the ignored label are outside both bounds."
+_NEW_DRAWS = "Both bounds average over new draws. They do not cover one frozen set of draws."
+
+
+def read_certificate(
+    model: StochasticModel, certificate: Certificate, rate: float
+) -> tuple[float, dict[str, Any]]:
+    """The bound for a new draw, and the classifier's options that it speaks for."""
+    model, c = require_stochastic(model, "from_certificate"), require_certificate(certificate)
+    if "risk_bound" not in c.terms or c.attack:
+        raise CertificationError(
+            'Eq. 4 needs a certificate with `predictor="gibbs"` and no attack. For a fixed '
+            "network, use `for_error` or `for_rejection_rate`."
+        )
+    if problems := verify(c, model).problems:
+        raise CertificationError(problems)
+    losses, from_logits = recorded_loss(c.loss_config)
+    if len(losses) != 1 or c.loss not in (ZeroOne.name, ExpectedError.name):
+        raise CertificationError(
+            'Eq. 4 needs a certificate on "zero_one" or "expected_error" for one output, and this '
+            f"one is on {c.loss!r}."
+        )
+    bound = c.bound if c.predictor == "gibbs" else c.terms["gibbs_bound"]
+    if rate <= bound:
+        raise CertificationError(
+            f"Eq. 4 cannot promise a rejection rate below the certificate's {bound:.4g}. Raise "
+            "`rejection_rate`, or use `for_rejection_rate` with unlabelled rows."
+        )
+    if c.loss == ExpectedError.name:
+        losses = {name: ZeroOne(ignore_label=loss.ignore_label) for name, loss in losses.items()}
+    score = "vote" if c.loss == ZeroOne.name else "confidence"
+    return bound, {"score": score, "loss": losses, "from_logits": from_logits}
+
+
+def guarantee(certificate: Certificate, bound: float, threshold: float, rate: float) -> Guarantee:
+    ignores = certificate.loss_config[0].get("ignore_label") is not None
+    return Guarantee(
+        rejection_rate=rate,
+        error=predictors.selective_error(bound, threshold),
+        delta=certificate.delta,
+        method=METHOD,
+        n=certificate.n,
+        unit=certificate.unit,
+        assumptions=[*certificate.assumptions, _NEW_DRAWS, *[ONLY_LABELLED] * ignores],
+    )

@@ -1,0 +1,148 @@
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from support import blobs, certify, compiled, run_python, untrained
+
+import keras_pacbayes as kpb
+from keras_pacbayes.callbacks import BoundMonitor
+from keras_pacbayes.cli.commands import main
+
+X, Y = blobs(400)
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    keras.utils.set_random_seed(0)
+    folder, model = tmp_path_factory.mktemp("files"), compiled(untrained(), 400, rate=0.1)
+    model.fit(X, Y, epochs=8, callbacks=[BoundMonitor(folder / "logs")], verbose=0)
+    model.save(folder / "model.keras")
+    certify(model, X, Y).save(folder / "cert.json")
+    np.savez(folder / "data.npz", x=X, y=Y)
+    np.savez(folder / "fresh.npz", x=blobs(400, 1)[0])
+    return folder
+
+
+@pytest.fixture
+def run(originals, tmp_path, monkeypatch, capsys):
+    shutil.copytree(originals, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        capsys.readouterr()
+        status = main(line.split())
+        out, err = capsys.readouterr()
+        assert len(err.splitlines()) == (status != 0)
+        return status, out + err
+
+    return run
+
+
+def test_certify_is_a_release_gate_and_agrees_with_the_library(run):
+    line = "certify model.keras data.npz --passes 2 --max-risk"
+    assert run(f"{line} 0.5")[0] == 0
+    assert kpb.Certificate.load("certificate.json") == kpb.Certificate.load("cert.json")
+    status, text = run(f"{line} 0.01 --out strict.json")
+    assert (status, "above --max-risk" in text, Path("strict.json").exists()) == (1, True, True)
+
+
+@pytest.mark.parametrize("predictor", ["draw", "mean --unlabelled fresh.npz --passes 2"])
+def test_export_then_verify(run, predictor):
+    assert run(f"certify model.keras data.npz --predictor {predictor} --export p.keras")[0] == 0
+    status, text = run("verify certificate.json --model p.keras --data data.npz")
+    assert (status, "Checked" in text, "Not checked" in text) == (0, True, True)
+    assert run("verify cert.json p.keras")[0] == 1
+
+
+def test_verify_and_report(run):
+    assert "KL as recorded" in run("verify cert.json model.keras data.npz")[1]
+    assert run("report cert.json --logs logs --model model.keras")[0] == 0
+    assert Path("cert.html").read_text().count("<img") == 2
+    np.savez("other.npz", x=X[1:], y=Y[1:])
+    assert run("verify cert.json model.keras other.npz")[0] == 1
+
+
+def test_named_arrays_groups_and_loss_settings(run):
+    np.savez("named.npz", images=X, digits=Y, groups=np.arange(400) // 2)
+    loss = '{"name":"zero_one","ignore_label":7}'
+    assert run(f"certify model.keras named.npz --x images --y digits --loss {loss}")[0] == 0
+    c = kpb.Certificate.load("certificate.json")
+    assert (c.n, c.loss_config[0]["ignore_label"]) == (200, 7)
+    assert run("verify certificate.json model.keras named.npz --x images --y digits")[0] == 0
+
+
+def cut(name):
+    Path(name).write_bytes(Path(name).read_bytes()[:300])
+
+
+def edit(**changes):
+    Path("cert.json").write_text(
+        json.dumps({**json.loads(Path("cert.json").read_text()), **changes})
+    )
+
+
+def edit_model(old, new):
+    with zipfile.ZipFile("model.keras") as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    members["config.json"] = members["config.json"].replace(old, new)
+    with zipfile.ZipFile("model.keras", "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+
+
+class Touches:
+    def __reduce__(self):
+        return Path.touch, (Path("unpickled"),)
+
+
+CERTIFY = "certify model.keras data.npz"
+
+
+@pytest.mark.parametrize(
+    ("damage", "line", "message"),
+    [
+        (lambda: cut("cert.json"), "verify cert.json", "not valid JSON"),
+        (lambda: edit(bound=0.001), "verify cert.json", "inconsistent"),
+        (lambda: edit(bound=0.001), "report cert.json", "inconsistent"),
+        (lambda: edit(terms={}), "verify cert.json", "is missing"),
+        (lambda: edit(format_version=2), "report cert.json", "Upgrade"),
+        (lambda: edit(prior="x" * 2**22), "verify cert.json", "too large"),
+        (lambda: cut("model.keras"), CERTIFY, "cut short"),
+        (lambda: edit_model(b'"format_version": 1', b'"format_version": 9'), CERTIFY, "Upgrade"),
+        (lambda: cut("data.npz"), CERTIFY, "cut short"),
+        (lambda: np.savez("data.npz", x=[Touches()], y=[0]), CERTIFY, "cannot be read"),
+        (lambda: np.savez("data.npz", a=X), CERTIFY, "holds 'a'; name the right one with --x"),
+        (lambda: np.savez("data.npz", x=X[:3], y=Y[:3]), CERTIFY, "Add data"),
+        (None, f"{CERTIFY} --max-gb 1e-6", "raise --max-gb"),
+        (None, f"{CERTIFY} --max-risk nan", "expected a number"),
+        (None, f"{CERTIFY} --delta 5", "`delta`"),
+        (None, f"{CERTIFY} --out data.npz", "would overwrite"),
+        (None, f"{CERTIFY} --export plain.keras", "--predictor draw"),
+        (None, f"{CERTIFY} --loss {{", "--loss must be"),
+        (None, "certify model.h5 data.npz", "not a .keras file"),
+        (None, "verify missing.json", "No such file"),
+        (None, "verify cert.json --data data.npz", "with the model"),
+    ],
+)
+def test_bad_files_get_one_line(run, damage, line, message):
+    if damage:
+        damage()
+    before = set(Path().iterdir())
+    status, text = run(line)
+    assert status != 0
+    assert message in text
+    assert set(Path().iterdir()) == before
+
+
+def test_the_installed_command_prints_nothing_but_its_error(tmp_path):
+    code = (
+        "import sys; from importlib.metadata import entry_points as e; "
+        "sys.exit(e(group='console_scripts')['keras-pacbayes'].load()())"
+    )
+    done = run_python(code, "verify", tmp_path, check=False, TF_CPP_MIN_LOG_LEVEL="0")
+    assert done.returncode == 2
+    assert done.stderr == f"keras-pacbayes: error: {tmp_path}: Is a directory.\n"
