@@ -16,8 +16,10 @@ from keras_pacbayes.certification.holdout import holdout_bound
 from keras_pacbayes.certification.verifying import verify
 from keras_pacbayes.data.splitting import split
 from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.models.adapter_files import load_adapters, save_adapters
 from keras_pacbayes.models.attack import PGD
 from keras_pacbayes.models.conversion import make_stochastic
+from keras_pacbayes.models.lora import add_lora
 from keras_pacbayes.prediction.classifier import SelectiveClassifier
 from keras_pacbayes.prediction.monitor import DriftMonitor
 from keras_pacbayes.prediction.sampling import sample_predictions
@@ -33,6 +35,7 @@ __all__ = [
     "PacBayesLoss",
     "SelectiveClassifier",
     "__version__",
+    "add_lora",
     "audit",
     "certify",
     "diagnostics",
@@ -40,9 +43,11 @@ __all__ = [
     "export",
     "holdout_bound",
     "layers",
+    "load_adapters",
     "losses",
     "make_stochastic",
     "sample_predictions",
+    "save_adapters",
     "split",
     "verify",
     "write_report",

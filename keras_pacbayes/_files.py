@@ -18,14 +18,14 @@ Record = TypeVar("Record")
 _LARGEST_JSON = 2**22
 
 
-def write_atomically(path: FilePath, text: str) -> None:
+def write_atomically(path: FilePath, content: str | bytes) -> None:
     """Leaves either the old file or the whole new one, whatever happens."""
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("x", encoding="utf-8") as file:
-            file.write(text)
+        with draft.open("xb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
@@ -45,15 +45,22 @@ def check_writable(path: FilePath, argument: str) -> None:
 
 
 def write_json(path: FilePath, kind: str, version: int, content: dict[str, Any]) -> None:
+    write_atomically(path, json_text(kind, version, content))
+
+
+def json_text(kind: str, version: int, content: dict[str, Any]) -> str:
     document = {"format": f"keras-pacbayes {kind}", "format_version": version, **content}
-    write_atomically(path, json.dumps(document, indent=2, allow_nan=False) + "\n")
+    return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
 
 def read_json(path: FilePath, kind: str, newest_version: int) -> dict[str, Any]:
     """The content that `write_json` stored, or a one-line `ValueError`."""
-    name = printable(os.fspath(path))
     with open(path, "rb") as file:
         raw = file.read(_LARGEST_JSON + 1)
+    return parse_json(raw, printable(os.fspath(path)), kind, newest_version)
+
+
+def parse_json(raw: bytes, name: str, kind: str, newest_version: int) -> dict[str, Any]:
     if len(raw) > _LARGEST_JSON:
         raise ValueError(f"{name} is over {_LARGEST_JSON >> 20} MB, too large for a {kind}.")
     try:

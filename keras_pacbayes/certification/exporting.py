@@ -2,11 +2,10 @@
 
 import keras
 
-from keras_pacbayes._typing import Tensor
 from keras_pacbayes.certification.certificate import Certificate, require_certificate
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models.exact_draws import exact_draw
-from keras_pacbayes.models.plain import plain_network
+from keras_pacbayes.models.plain import Fixed, fixed_at, plain_network
 from keras_pacbayes.models.record import weights_digest
 from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
 
@@ -35,7 +34,7 @@ def export(model: StochasticModel, certificate: Certificate) -> keras.Model:
             f"This certificate is for the predictor {certificate.predictor!r}, which is not one "
             'fixed network of this model. Certify with `predictor="draw"` or `predictor="mean"`.'
         )
-    network = plain_network(model, certified_values(model, certificate))
+    network = plain_network(fixed_predictor(model, certificate.predictor, certificate))
     if weights_digest(network) != certificate.digests.get("network"):
         raise CertificationError(
             "`certificate` was issued for other weights than `model` has. Load the model that was "
@@ -44,11 +43,16 @@ def export(model: StochasticModel, certificate: Certificate) -> keras.Model:
     return network
 
 
-def certified_values(model: StochasticModel, certificate: Certificate) -> list[Tensor]:
-    """Values for `model.centres()`, for one of `FIXED_PREDICTORS`."""
-    if certificate.predictor == "draw":
-        return exact_draw(model, certificate_seed(certificate)).values
-    return model.means() if certificate.predictor == "mean" else [c.value for c in model.centres()]
+def fixed_predictor(
+    model: keras.Model, predictor: str, certificate: Certificate | None = None
+) -> Fixed:
+    """One of `FIXED_PREDICTORS`, or a plain model itself. A draw needs its certificate."""
+    if not isinstance(model, StochasticModel):
+        return Fixed(model)
+    if certificate and predictor == "draw":
+        return fixed_at(model, exact_draw(model, certificate_seed(certificate)).values)
+    means = model.means() if predictor == "mean" else [c.value for c in model.centres()]
+    return fixed_at(model, means)
 
 
 def certificate_seed(certificate: Certificate) -> int:

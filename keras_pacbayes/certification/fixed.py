@@ -1,24 +1,23 @@
 """Measuring the loss of a network whose weights are fixed."""
 
-import keras
 import numpy as np
 from keras import ops
 
 from keras_pacbayes.certification.sample import Sample
-from keras_pacbayes.layers.sharding import Assignments
 from keras_pacbayes.models.inference import FixedWeights, slices
+from keras_pacbayes.models.plain import Fixed
 from keras_pacbayes.models.usage import Usage
 
 
 def fixed_risks(
-    network: keras.Model,
-    weights: Assignments,
+    fixed: Fixed,
     sample: Sample,
     usage: Usage,
     noise: np.random.Generator,
     batch_size: int | None = None,
 ) -> np.ndarray:
-    """The empirical risk with `weights` substituted, for each of the sample's readings."""
+    """The empirical risk for each of the sample's readings."""
+    network, weights = fixed
     run = FixedWeights(network, [variable for variable, _ in weights], sample.threat)
     values = [ops.convert_to_tensor(value) for _, value in weights]
     size = usage.independent_batch_size(batch_size)

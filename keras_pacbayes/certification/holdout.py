@@ -9,13 +9,13 @@ from keras_pacbayes.bounds import sampling
 from keras_pacbayes.certification import assumptions, auditing, checklist, freshness
 from keras_pacbayes.certification.behaviour import behaviour_problems
 from keras_pacbayes.certification.certificate import Certificate
+from keras_pacbayes.certification.exporting import fixed_predictor
 from keras_pacbayes.certification.fixed import fixed_risks
 from keras_pacbayes.certification.issuing import Context, Finding, Request, issue, noise_for
 from keras_pacbayes.certification.sample import Sample, read_sample
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models.attack import PGD
-from keras_pacbayes.models.record import weights_digest
-from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
+from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.models.usage import trace_usage
 
 
@@ -65,18 +65,15 @@ def holdout_bound(
         seed=None,
     )
     sample = read_sample(model, x, y, groups, duplicates, loss, from_logits, attack)
-    network = network_of(model)
-    weights = []
-    if request.predictor == "mean":
-        weights = list(zip(model.centres(), model.means(), strict=True))
-    usage = trace_usage(network, sample.first_rows.x)
-    problems = behaviour_problems(network, weights, sample.first_rows.x, usage)
+    fixed = fixed_predictor(model, request.predictor)
+    usage = trace_usage(fixed.network, sample.first_rows.x)
+    problems = behaviour_problems(fixed.network, fixed.weights, sample.first_rows.x, usage)
     problems += _history_problems(model, request.predictor, sample, trained_on)
     if problems:
         raise CertificationError(problems)
 
-    digest = weights_digest(network, weights)
-    risks = fixed_risks(network, weights, sample, usage, noise_for(digest, sample, None))
+    digest = fixed.digest
+    risks = fixed_risks(fixed, sample, usage, noise_for(digest, sample, None))
     finding = _finding(float(risks.max()), sample, request.delta / request.attempts)
     prior, assumed = "", [assumptions.UNUSED_ROWS]
     if isinstance(model, StochasticModel):

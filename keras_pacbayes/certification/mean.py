@@ -17,7 +17,7 @@ from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.decisions import NO_CLASS, DecisionRule, share_per_row
 from keras_pacbayes.models.inference import FixedWeights, Outputs, slices
-from keras_pacbayes.models.record import weights_digest
+from keras_pacbayes.models.plain import Fixed, fixed_at
 
 _DISAGREEMENT_SHARE = 0.4
 
@@ -32,22 +32,22 @@ def mean_finding(
             '`predictor="mean"` cannot use `ignore_label`: unlabelled rows do not show which '
             'positions count. Use `predictor="draw"`.'
         )
-    rows = _fresh_rows(job, unlabelled, groups, trained_on)
+    mean = fixed_at(model, model.means())
+    rows = _fresh_rows(job, mean, unlabelled, groups, trained_on)
     spent = _DISAGREEMENT_SHARE * delta
     gibbs = gibbs_finding(job, method, delta - spent)
-    disagreement = _disagreement(job, rows, rule)
+    disagreement = _disagreement(job, mean, rows, rule)
     upper = sampling.chernoff_kl(disagreement, rows.n, spent)
     terms = {"disagreement": disagreement, "unlabelled_n": rows.n, "disagreement_bound": upper}
-    means = list(zip(model.centres(), model.means(), strict=True))
     return gibbs.extended(
         predictors.mean_network(gibbs.bound, upper), terms, {"disagreement": spent}
     )._replace(
-        digests={"network": weights_digest(model.network, means), "unlabelled": rows.census.digest},
+        digests={"network": mean.digest, "unlabelled": rows.census.digest},
         assumptions=[assumptions.UNLABELLED_ROWS],
     )
 
 
-def _fresh_rows(job: Job, unlabelled: Any, groups: Any, trained_on: Any) -> Rows:
+def _fresh_rows(job: Job, mean: Fixed, unlabelled: Any, groups: Any, trained_on: Any) -> Rows:
     model, sample = job.model, job.sample
     try:
         rows = read_unlabelled(model, unlabelled, groups, sample.duplicates, "unlabelled")
@@ -63,17 +63,16 @@ def _fresh_rows(job: Job, unlabelled: Any, groups: Any, trained_on: Any) -> Rows
     problems = problems or Footprint.of(sample.census).problems(
         rows.census, rows.duplicates, "are being certified", freshness.REMEDY
     )
-    means = list(zip(model.centres(), model.means(), strict=True))
-    problems += behaviour_problems(model.network, means, rows.first_rows.x, job.usage)
+    problems += behaviour_problems(mean.network, mean.weights, rows.first_rows.x, job.usage)
     if problems:
         raise CertificationError([f"In `unlabelled`: {problem}" for problem in problems])
     return rows
 
 
-def _disagreement(job: Job, rows: Rows, rule: DecisionRule) -> float:
+def _disagreement(job: Job, mean: Fixed, rows: Rows, rule: DecisionRule) -> float:
     """Each row meets a draw of its own, so that the rows stay independent."""
-    model, draws = job.model, job.draws()
-    run_fixed, means = FixedWeights(model.network, model.centres()), model.means()
+    draws, run_fixed = job.draws(), FixedWeights(mean.network, [v for v, _ in mean.weights])
+    means = [keras.ops.convert_to_tensor(value) for _, value in mean.weights]
 
     def differs(batch: Batch, run: Callable[[], Outputs]) -> np.ndarray:
         size = 1 if job.usage.written else batch.size

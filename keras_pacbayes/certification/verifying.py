@@ -14,7 +14,6 @@ from keras_pacbayes.certification.fixed import fixed_risks
 from keras_pacbayes.certification.loss_record import recorded_loss
 from keras_pacbayes.certification.recomputing import InconsistentError, check_arithmetic
 from keras_pacbayes.certification.sample import Sample, read_sample
-from keras_pacbayes.layers.sharding import Assignments
 from keras_pacbayes.models.exact_draws import exact_draw
 from keras_pacbayes.models.record import weights_digest
 from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
@@ -130,7 +129,7 @@ def _check_model(c: Certificate, model: keras.Model, found: Verification) -> boo
     if "model" in c.digests and not found._note(model.digest() == c.digests["model"], same, other):
         return False
     if "network" in c.digests:
-        matches = weights_digest(model.network, _weights(c, model)) == c.digests["network"]
+        matches = exporting.fixed_predictor(model, c.predictor, c).digest == c.digests["network"]
         found._note(matches, f"Its {c.predictor} has the recorded digest.", other)
     found.problems += auditing.weight_problems(model) if "model" in c.digests else []
     computed = {"the KL": (c.kl, model.kl()) if c.kl is not None else None}
@@ -163,16 +162,10 @@ def _check_rows(c: Certificate, model: keras.Model, sample: Sample, found: Verif
     if "risk_bound" in c.terms or c.attack or usage.written:
         found.not_checked.append("The measured loss: its random draws were not repeated.")
         return
-    weights, noise = _weights(c, model), np.random.default_rng(0)
-    risk = float(fixed_risks(network_of(model), weights, sample, usage, noise).max())
+    fixed, noise = exporting.fixed_predictor(model, c.predictor, c), np.random.default_rng(0)
+    risk = float(fixed_risks(fixed, sample, usage, noise).max())
     found._note(
         abs(risk - c.empirical_risk) <= _RISK_TOLERANCE,
         f"Measured again, the loss is as recorded, to within {_RISK_TOLERANCE:g}.",
         f"The certificate records a loss of {c.empirical_risk:.6g}; the model has {risk:.6g}.",
     )
-
-
-def _weights(c: Certificate, model: keras.Model) -> Assignments:
-    if not isinstance(model, StochasticModel):
-        return []
-    return list(zip(model.centres(), exporting.certified_values(model, c), strict=True))

@@ -12,6 +12,7 @@ import numpy as np
 
 from keras_pacbayes import _internals
 from keras_pacbayes._text import some
+from keras_pacbayes.models.adapted import base_of
 from keras_pacbayes.models.stochastic_model import network_of
 
 _BYTES_PER_GB = 2**30
@@ -64,7 +65,7 @@ def load_data(path: Path, model: keras.Model, options: argparse.Namespace, label
         y = [read(name, "--y") for name in outputs] if labels else [None]
         group_name = options.groups or ("groups" if "groups" in held else None)
         groups = read(group_name, "--groups") if group_name else None
-    by_name = isinstance(_internals.graph_inputs(network_of(model)), dict)
+    by_name = isinstance(_internals.graph_inputs(base_of(network_of(model))), dict)
     return Data(x if by_name else _one_or_all(list(x.values())), _one_or_all(y), groups)
 
 

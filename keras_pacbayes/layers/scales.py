@@ -26,15 +26,15 @@ _NATURAL_SCALE = 0.03
 def resolve_scale(scale: float, mode: str, weights: Sequence[keras.Variable]) -> float:
     if mode == "fan_in":
         return scale / math.sqrt(_fan_in(weights))
-    return scale * _weight_size(weights) if mode == "weight_size" else scale
+    return scale * weight_size(weights) if mode == "weight_size" else scale
 
 
 def default_scale(weights: Sequence[keras.Variable], is_new: bool) -> float:
     if not is_new:
-        return _TRAINED_LAYER_SHARE * _weight_size(weights)
+        return _TRAINED_LAYER_SHARE * weight_size(weights)
     if all(len(weight.shape) < 2 for weight in weights):
         return _NEW_VECTOR_SCALE
-    return _NEW_LAYER_SHARE * _weight_size(weights)
+    return _NEW_LAYER_SHARE * weight_size(weights)
 
 
 def optimizer_gain(prior_scale: float, learnt_prior: bool) -> float:
@@ -46,7 +46,7 @@ def optimizer_gain(prior_scale: float, learnt_prior: bool) -> float:
     return 1.0 if learnt_prior else 1 / max(prior_scale, _NATURAL_SCALE)
 
 
-def _weight_size(weights: Sequence[keras.Variable]) -> float:
+def weight_size(weights: Sequence[keras.Variable]) -> float:
     squares = sum(np.sum(np.square(weight.numpy(), dtype=np.float64)) for weight in weights)
     return math.sqrt(squares / sum(math.prod(w.shape) for w in weights)) or _TYPICAL_WEIGHT
 

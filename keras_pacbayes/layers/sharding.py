@@ -16,6 +16,7 @@ from keras_pacbayes import _backend, _graph, _internals
 from keras_pacbayes._typing import Nest, Tensor
 
 Assignments = Sequence[tuple[keras.Variable, Tensor]]
+Routes = Sequence[tuple[keras.Layer, _internals.Interceptor]]
 
 _state = threading.local()
 
@@ -90,6 +91,10 @@ def run_draws(
     overrides = overrides or {}
     count = keras.tree.flatten(inputs)[0].shape[0]
     seeds = _graph.seed_states(layer)
+    can_merge = hasattr(layer, "routes_for_draws") and not (overrides or updatable)
+    routes = layer.routes_for_draws(draws) if can_merge else None
+    if routes:
+        return _run_merged(layer, routes, inputs, seeds, key, training)
     if seeds:
         keys = ops.reshape(_backend.split_key(key, count * len(seeds)), (-1, count, 2))
         draws = [*draws, *((seed, ops.cast(keys[i], seed.dtype)) for i, seed in enumerate(seeds))]
@@ -106,6 +111,31 @@ def run_draws(
 
     stacked = (inputs, [value for _, value in draws], [extra for _, extra in overrides.values()])
     return Result(*_backend.map_draws(run_one, stacked, vectorize=_vectorizes_well(layer)))
+
+
+def _run_merged(
+    layer: keras.Layer,
+    routes: Routes,
+    inputs: Nest,
+    seeds: Sequence[keras.Variable],
+    key: Tensor,
+    training: bool,
+) -> Result:
+    """One pass over the rows of all draws, for a layer whose `routes` tell the draws apart."""
+    leading = ops.shape(keras.tree.flatten(inputs)[0])[:2]
+    keys = _backend.split_key(key, len(seeds) + 1)
+    states = [(seed, ops.cast(keys[i], seed.dtype)) for i, seed in enumerate(seeds)]
+    with _internals.intercept(routes):
+        result = run_with(layer, states, keras.tree.map_structure(flattened, inputs), training)
+    outputs, masks = keras.tree.map_structure(
+        lambda leaf: ops.reshape(leaf, (*leading, *ops.shape(leaf)[1:])), result[:2]
+    )
+    return Result(outputs, masks, [])
+
+
+def flattened(stacked: Tensor) -> Tensor:
+    """Joins the axis of the draws with that of the rows."""
+    return ops.reshape(stacked, (-1, *ops.shape(stacked)[2:]))
 
 
 def run_sharded(
@@ -127,8 +157,7 @@ def run_sharded(
         return ops.take(leaf, layout, axis=0)
 
     def join(stacked: Tensor) -> Tensor:
-        interleaved = ops.swapaxes(stacked, 0, 1)
-        return ops.reshape(interleaved, (-1, *ops.shape(interleaved)[2:]))[:rows]
+        return flattened(ops.swapaxes(stacked, 0, 1))[:rows]
 
     shards = keras.tree.map_structure(cut, inputs)
     result = run_draws(layer, draws, shards, key, training, updatable)

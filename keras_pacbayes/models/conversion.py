@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_pacbayes import _arguments, _backend, _graph
 from keras_pacbayes._text import some
-from keras_pacbayes._typing import Nest
+from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.data.prior_data import read_prior_data
 from keras_pacbayes.distributions import FAMILIES
@@ -66,8 +66,8 @@ def make_stochastic(
     >>> make_stochastic(net, prior_source="untrained").kl()
     0.0
     """
-    _check_model(model)
-    _check_declaration(model, prior_data, prior_source)
+    check_model(model)
+    check_declaration(model, prior_data, prior_source)
     _arguments.choice("distribution", distribution, FAMILIES)
     _arguments.choice("scale_mode", scale_mode, scales.SCALE_MODES)
     if scale_mode != "absolute" and prior_scale is None:
@@ -80,12 +80,7 @@ def make_stochastic(
     is_new = selection.newness(prior_source, learnt)
     prior_scales = selection.choose_scales(model, choices, prior_scale, scale_mode, is_new)
 
-    prior_rows, sample = Footprint.empty(), None
-    if learnt:
-        prior_rows, sample = read_prior_data(prior_data)
-        check_inputs(model, sample, "prior_data")
-    sample = made_up_inputs(model) if sample is None else sample
-
+    prior_rows, sample = read_prior_rows(model, prior_data)
     network = independent_copy(model, sample)
     outputs = None if sample is None else describe_outputs(network, sample)
     stochastic = StochasticModel(
@@ -97,10 +92,29 @@ def make_stochastic(
         if each.scale_grid:
             scale = grid[int(np.argmin(np.abs(np.log(np.array(grid) / scale))))]
         each.start_at_prior(scale, scales.optimizer_gain(scale, learnt))
-    digests = [value for _, value in frozen_digests(network, stochastic.distributions)]
-    stochastic.record.facts = Facts(prior_source, candidates, digests)
-    stochastic.record.prior_rows = prior_rows
+    seal(stochastic, prior_source, candidates, prior_rows)
     return stochastic
+
+
+def read_prior_rows(model: keras.Model, prior_data: Any) -> tuple[Footprint, Nest | None]:
+    """Their footprint, and a few inputs that the model accepts, real or made up."""
+    if prior_data is None:
+        return Footprint.empty(), made_up_inputs(model)
+    prior_rows, sample = read_prior_data(prior_data)
+    check_inputs(model, sample, "prior_data")
+    return prior_rows, sample
+
+
+def seal(model: StochasticModel, source: str | None, candidates: int, rows: Footprint) -> None:
+    """Records the prior, which may not change from here on."""
+    digests = [value for _, value in frozen_digests(model.network, model.distributions)]
+    model.record.facts = Facts(source, candidates, digests)
+    model.record.prior_rows = rows
+
+
+def assign_all(variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
 
 
 def check_inputs(network: keras.Model, sample: Nest, argument: str) -> None:
@@ -123,7 +137,7 @@ def non_finite_weights(network: keras.Layer) -> list[str]:
     ]
 
 
-def _check_model(model: Any) -> None:
+def check_model(model: Any) -> None:
     if not isinstance(model, keras.Model):
         raise ValueError(
             "`model` must be a Keras 3 model. Wrap a single layer in `keras.Sequential`. "
@@ -148,7 +162,7 @@ def _check_model(model: Any) -> None:
         )
 
 
-def _check_declaration(model: keras.Model, prior_data: Any, prior_source: str | None) -> None:
+def check_declaration(model: keras.Model, prior_data: Any, prior_source: str | None) -> None:
     if prior_source is None:
         if prior_data is None:
             raise CertificationError(

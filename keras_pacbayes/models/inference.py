@@ -143,10 +143,7 @@ class FreshDraws:
                 values = each.sample(keys[position], count)[0]
             draws += zip(each.centres(), values, strict=True)
         result = sharding.run_draws(model.network, draws, groups, keys[-1], overrides=overrides)
-        return keras.tree.map_structure(
-            lambda leaf: ops.reshape(leaf, (-1, *ops.shape(leaf)[2:])),
-            (result.outputs, result.masks),
-        )
+        return keras.tree.map_structure(sharding.flattened, (result.outputs, result.masks))
 
 
 def _local_layers(model: StochasticModel, usage: Usage) -> dict[int, keras.layers.Dense]:

@@ -9,6 +9,7 @@ import numpy as np
 from keras_pacbayes import _backend, _graph, _internals
 from keras_pacbayes._typing import Nest
 from keras_pacbayes.layers.sharding import run_with
+from keras_pacbayes.models.adapted import base_of
 
 _UNKNOWN_LENGTH = 32
 _ROWS = 4
@@ -23,7 +24,7 @@ class OutputInfo(NamedTuple):
 
 def made_up_inputs(network: keras.Model) -> Nest | None:
     """A few rows that the network accepts, or None if none can be made without real data."""
-    generator = np.random.default_rng(0)
+    network, generator = base_of(network), np.random.default_rng(0)
 
     def rows(shape: tuple[Any, ...], dtype: str = "float32") -> np.ndarray:
         full = (_ROWS, *(size or _UNKNOWN_LENGTH for size in shape[1:]))

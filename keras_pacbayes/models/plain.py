@@ -1,23 +1,46 @@
 """Turning a stochastic model into an ordinary Keras model with fixed weights."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import keras
 
 from keras_pacbayes import _graph
 from keras_pacbayes._text import some
 from keras_pacbayes._typing import Tensor
+from keras_pacbayes.layers.sharding import Assignments
 from keras_pacbayes.layers.stochastic import Stochastic
+from keras_pacbayes.models.adapted import Adapted
 from keras_pacbayes.models.copying import faithful_copy
 from keras_pacbayes.models.outputs import made_up_inputs
+from keras_pacbayes.models.record import weights_digest
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
 
-def plain_network(model: StochasticModel, values: Sequence[Tensor]) -> keras.Model:
-    """A copy of the network with `values` for `model.centres()`, and nothing of this library."""
-    copy = faithful_copy(model.network, made_up_inputs(model.network))
-    by_id = dict(zip(map(id, model.centres()), values, strict=True))
-    for original, copied in zip(*map(_graph.all_weights, (model.network, copy)), strict=True):
+class Fixed(NamedTuple):
+    """A deterministic predictor: a network with other values for some of its variables."""
+
+    network: keras.Model
+    weights: Assignments = ()
+
+    @property
+    def digest(self) -> str:
+        return weights_digest(self.network, self.weights)
+
+
+def fixed_at(model: StochasticModel, values: Sequence[Tensor]) -> Fixed:
+    """With `values` for `model.centres()`. Adapters are merged, as they will be when exported."""
+    network, weights = model.network, list(zip(model.centres(), values, strict=True))
+    if isinstance(network, Adapted):
+        return Fixed(network.base, network.merged(weights))
+    return Fixed(network, weights)
+
+
+def plain_network(fixed: Fixed) -> keras.Model:
+    """A copy that holds the weights itself, and nothing of this library."""
+    copy = faithful_copy(fixed.network, made_up_inputs(fixed.network))
+    by_id = {id(variable): value for variable, value in fixed.weights}
+    for original, copied in zip(*map(_graph.all_weights, (fixed.network, copy)), strict=True):
         if id(original) in by_id:
             copied.assign(by_id[id(original)])
             copied.trainable = True

@@ -28,7 +28,7 @@ class Choice(NamedTuple):
 def choose_weights(network: keras.Model, selector: Any) -> list[Choice]:
     """All trainable weights, or with a selector all parameters in and below the matching layers."""
     found = _graph.weights_of(network)
-    selected = None if selector is None else _selected_weights(_graph.layers_of(network), selector)
+    selected = None if selector is None else selected_weights(_graph.layers_of(network), selector)
     wrappers = [part.layer for part, _ in found if isinstance(part.layer, Stochastic)]
     hand_built = {id(weight) for wrapper in wrappers for weight in wrapper.weights}
     choices = []
@@ -109,7 +109,7 @@ def _lies_under(path: str, name: Any) -> bool:
     return f"/{name}/" in f"/{path}/"
 
 
-def _selected_weights(layers: Sequence[Located], selector: Any) -> set[int]:
+def selected_weights(layers: Sequence[Located], selector: Any) -> set[int]:
     selected: set[int] = set()
     for item in selector if isinstance(selector, list | tuple | set) else [selector]:
         matches = [part.layer for part in layers if _matches(part, item)]

@@ -116,6 +116,11 @@ class StochasticModel(keras.Model):
         posterior = [weight.numpy() for each in self.distributions for weight in each.weights]
         return record.digest([*frozen, *posterior])
 
+    def is_as_converted(self) -> bool:
+        """Whether the prior and all frozen weights are unchanged."""
+        now = record.frozen_digests(self.network, self.distributions)
+        return [value for _, value in now] == self.record.facts.digests
+
     def live_statistics(self) -> list[keras.Variable]:
         """The BatchNormalization statistics that training updates: none, unless asked for."""
         return [

@@ -1,0 +1,134 @@
+"""Fine-tunes GPT-2 with stochastic LoRA on a GLUE task or on your own text, and certifies it.
+
+python examples/gpt2_lora.py --task sst2
+python examples/gpt2_lora.py --data reviews.csv --text-column text --label-column label
+"""
+
+import keras
+import keras_nlp
+import numpy as np
+import runs
+import text_data
+from keras import ops
+from text_data import GLUE, Task, Texts
+
+import keras_pacbayes as kpb
+
+PRESETS = {
+    "cpu": {
+        "rows": 10_000,
+        "length": 96,
+        "batch_size": 32,
+        "prior_fraction": 0.65,
+        "prior_epochs": 1.0,
+        "prior_rate": 1e-3,
+        "epochs": 0.15,
+        "rate": 1e-3,
+    },
+    # One pass from the pretrained weights. 0 rows stands for all of them.
+    "paper": {
+        "rows": 0,
+        "length": 128,
+        "batch_size": 32,
+        "prior_fraction": 0.0,
+        "prior_epochs": 0.0,
+        "prior_rate": 0.0,
+        "epochs": 10.0,
+        "rate": 2e-5,
+    },
+}
+_STEPS_PER_CHECKPOINT = 25
+
+
+def verbalized(backbone: keras.Model, tokens: list[int]) -> keras.Model:
+    """The language model's logits for `tokens` alone, at the last real position."""
+    inputs = backbone.input
+    last = ops.sum(inputs["padding_mask"], axis=1) - 1
+    hidden = ops.take_along_axis(backbone(inputs), ops.reshape(last, (-1, 1, 1)), axis=1)[:, 0]
+    head = keras.layers.Dense(len(tokens), use_bias=False, name="verbalizer")
+    network = keras.Model(inputs, head(hidden))
+    head.kernel.assign(backbone.token_embedding.embeddings.numpy()[tokens].T)
+    return network
+
+
+def load(options: runs.Options) -> tuple[Task, Texts, Texts]:
+    if not options.text_column:
+        parts = ("train", "validation")
+        train, test = (
+            text_data.load_glue(options.task, part, options.data, options.tfds_dir)
+            for part in parts
+        )
+        return GLUE[options.task], train, test
+    if options.data is None:
+        raise ValueError("--text-column needs a file. Pass --data.")
+    texts, classes = text_data.read_texts(options.data, options.text_column, options.label_column)
+    if len(options.words or classes) != len(classes):
+        raise ValueError(f"--words needs one word for each of the labels {classes}, in that order.")
+    prompt = ["", *["\n"] * (len(options.text_column) - 1), f"\n{options.question}"]
+    train_rows, test_rows = kpb.split(*texts, prior_fraction=0.9, seed=options.seed)
+    task = Task(options.text_column, prompt, options.words or classes)
+    return task, Texts(*train_rows), Texts(*test_rows)
+
+
+def main(argv: list[str] | None = None) -> kpb.Certificate:
+    parser = runs.parser(__doc__, "gpt2_lora", PRESETS["cpu"])
+    add = parser.add_argument
+    add("--task", choices=GLUE, default="sst2")
+    add("--model", default="hf://openai-community/gpt2", help="a keras-hub preset or folder")
+    add("--text-column", action="append", help="of your own file; repeat for pairs of texts")
+    add("--label-column", default="label")
+    add("--words", nargs="+", help="a word for each label, in the labels' sorted order")
+    add("--question", default="Label:", help="what the prompt ends with")
+    options = parser.parse_args(argv)
+    runs.start(options, PRESETS[options.preset])
+    task, train, test = load(options)
+
+    tokenizer = keras_nlp.models.GPT2Tokenizer.from_preset(options.model)
+    on_cpu = options.preset == "cpu"
+    backbone = keras_nlp.models.GPT2Backbone.from_preset(
+        options.model, dropout=0 if on_cpu else 0.1
+    )
+    network = verbalized(backbone, text_data.label_tokens(task.words, tokenizer))
+    chosen = np.random.default_rng(options.seed).permutation(len(train.labels))[
+        : options.rows or None
+    ]
+    x, y = (
+        text_data.prompts(train.cells[chosen], task, tokenizer, options.length),
+        train.labels[chosen],
+    )
+
+    def train_on(model: keras.Model, stage: str, rows: tuple, epochs: float, rate: float) -> None:
+        batches = text_data.batches(*rows, options.batch_size)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        if stage == "posterior":
+            loss = kpb.PacBayesLoss(model, n=len(rows[1]), shards=8, delta=options.delta)
+        schedule = runs.cosine(rate, epochs * len(batches)) if on_cpu else rate
+        model.compile(keras.optimizers.Adam(schedule, beta_2=0.98, epsilon=1e-8), loss)
+        rounds = runs.in_rounds(batches.shuffle(len(batches)), epochs, _STEPS_PER_CHECKPOINT)
+        runs.fit(model, stage, options.out, **rounds)
+
+    model = kpb.add_lora(network, prior_source="pretrained", seed=options.seed)
+    if options.prior_fraction:
+        prior_rows, (x, y) = kpb.split(x, y, options.prior_fraction, options.seed)
+        train_on(model, "prior", prior_rows, options.prior_epochs, options.prior_rate)
+        model = kpb.add_lora(
+            model, prior_data=text_data.batches(*prior_rows, 256), seed=options.seed
+        )
+    train_on(model, "posterior", (x, y), options.epochs, options.rate)
+
+    # Rows of one length should share a batch, so that none is padded further.
+    certificate = kpb.certify(model, text_data.batches(x, y, 8), delta=options.delta, batch_size=32)
+    kpb.save_adapters(model, options.out / "adapters.npz")
+    held_out = text_data.prompts(test.cells, task, tokenizer, options.length)
+    measured = {
+        "Held-out error": runs.gibbs_error(
+            model, text_data.batches(held_out, test.labels, 8), draws=2
+        ),
+        "Held-out error of the majority class": np.mean(test.labels != np.bincount(y).argmax()),
+    }
+    runs.finish(certificate, options.out, measured)
+    return certificate
+
+
+if __name__ == "__main__":
+    runs.script(main)

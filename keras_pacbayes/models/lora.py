@@ -1,0 +1,195 @@
+"""`add_lora`."""
+
+import math
+import random
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes import _arguments, _backend, _graph
+from keras_pacbayes._text import some
+from keras_pacbayes._typing import Nest
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.layers import scales
+from keras_pacbayes.layers.lora import ADAPTABLE, Adapter
+from keras_pacbayes.layers.sharding import run_draws
+from keras_pacbayes.layers.stochastic import Stochastic
+from keras_pacbayes.models import conversion, selection
+from keras_pacbayes.models.adapted import Adapted
+from keras_pacbayes.models.outputs import OutputInfo, describe_outputs
+from keras_pacbayes.models.stochastic_model import StochasticModel
+
+_QUERY_AND_VALUE = {
+    f"{name}{suffix}"
+    for name in ("query", "value", "q", "v")
+    for suffix in ("", "_dense", "_proj", "_projection")
+}
+
+# The noise that the prior adds to a layer's output, as a share of that output.
+_NEW_ADAPTER_NOISE = 0.05
+_TRAINED_ADAPTER_NOISE = 0.01
+
+
+def add_lora(
+    model: keras.Model,
+    rank: int = 4,
+    *,
+    alpha: float = 32,
+    dropout: float = 0.05,
+    layers: Any = None,
+    prior_source: str | None = None,
+    prior_data: Any = None,
+    prior_scale: float | None = None,
+    prior_candidates: int = 1,
+    seed: int | None = None,
+) -> StochasticModel:
+    """Returns a stochastic model in which only Gaussian low-rank adapters are drawn and trained.
+
+    An adapted layer's kernel, flattened to a matrix W, acts as W + (alpha / rank) A B. The prior
+    is centred on a random A and on B = 0. `model` is shared, not copied: do not change it later.
+
+    Args:
+        model: a built Keras or keras-hub model. To learn the prior, pass instead an earlier result
+            of `add_lora` with the rows that it trained on as `prior_data`. Its adapters' settings
+            are kept, and their posterior mean becomes the centre of the new prior.
+        rank: the adapters' rank.
+        alpha: their scale.
+        dropout: the rate on the adapters' inputs, in training only.
+        layers: the Dense or EinsumDense layers to adapt, chosen as in `make_stochastic`. The
+            default is every query and value projection.
+        prior_scale: for A and B. By default the prior adds 5% of noise to each adapted layer's
+            output, or 1% if it was learnt.
+        seed: seeds A and the training noise.
+
+    The other arguments are those of `make_stochastic`.
+
+    Example:
+
+    >>> tokens = keras.Input((5, 8))
+    >>> net = keras.Model(tokens, keras.layers.MultiHeadAttention(2, 4)(tokens, tokens))
+    >>> add_lora(net, prior_source="pretrained").stochastic_size()
+    128
+    """
+    candidates = _arguments.integer("prior_candidates", prior_candidates)
+    seed = _arguments.optional_integer("seed", seed, minimum=0)
+    if prior_scale is not None:
+        selection.check_scale("prior_scale", prior_scale)
+    earlier = model if isinstance(model, StochasticModel) else None
+    if earlier:
+        _check_continuation(earlier, prior_data)
+        base, prior_source = earlier.network.base, earlier.record.facts.source
+        candidates *= earlier.record.facts.candidates
+    else:
+        base = model
+        conversion.check_model(base)
+        conversion.check_declaration(base, prior_data, prior_source)
+    prior_rows, sample = conversion.read_prior_rows(base, prior_data)
+    generator = np.random.default_rng(random.getrandbits(63) if seed is None else seed)
+
+    if earlier:
+        network, outputs = Adapted(base, **earlier.network.settings), earlier.describe_outputs()
+        conversion.assign_all(_adapter_weights(network), earlier.means())
+        prior_rows = prior_rows.merged(earlier.record.prior_rows).merged(earlier.record.used_rows)
+    else:
+        rank, alpha = _arguments.integer("rank", rank), _arguments.positive("alpha", alpha)
+        if _arguments.probability("dropout", dropout) == 1:
+            raise ValueError("`dropout` must be below 1. Received: dropout=1")
+        network = Adapted(base, _targets(base, layers), rank, alpha, float(dropout))
+        for each in network.adapters:
+            each.down.assign(generator.normal(0, each.down.shape[0] ** -0.5, each.down.shape))
+        network.settings["merges_draws"] = _merging_is_exact(network, sample, generator)
+        outputs = None if sample is None else describe_outputs(base, sample)
+
+    stochastic = around(network, outputs, seed)
+    noise = _TRAINED_ADAPTER_NOISE if earlier else _NEW_ADAPTER_NOISE
+    for each, adapter in zip(stochastic.distributions, network.adapters, strict=True):
+        scale = prior_scale or noise * _natural_scale(adapter)
+        each.start_at_prior(scale, 1.0 if earlier else 1 / scale)
+    conversion.seal(stochastic, prior_source, candidates, prior_rows)
+    return stochastic
+
+
+def around(
+    network: Adapted, outputs: list[OutputInfo] | None, seed: int | None = None
+) -> StochasticModel:
+    """The stochastic model whose drawn weights are the adapters'."""
+    choices = selection.choose_weights(network, Adapter)
+    return StochasticModel(network, choices, "normal", (), False, outputs, seed)
+
+
+def _check_continuation(earlier: StochasticModel, prior_data: Any) -> None:
+    if not isinstance(earlier.network, Adapted):
+        raise ValueError("`model` has been through `make_stochastic`. Pass the original network.")
+    if prior_data is None:
+        raise CertificationError(
+            "`model` has adapters already. To make them the centre of a new prior, pass every row "
+            "that they were trained or validated on as `prior_data`."
+        )
+    if not earlier.is_as_converted():
+        raise CertificationError(
+            "The base model changed after `add_lora`, on rows unknown. Start again from the base."
+        )
+
+
+def _targets(base: keras.Model, selector: Any) -> list[tuple[int, str]]:
+    parts = _graph.layers_of(base)
+    if any(isinstance(part.layer, Stochastic | Adapted) for part in parts):
+        raise ValueError("`model` has stochastic layers or adapters. Pass a plain network.")
+    chosen = None if selector is None else selection.selected_weights(parts, selector)
+    dense = [(number, part) for number, part in enumerate(parts) if type(part.layer) in ADAPTABLE]
+    targets = [
+        (number, part.path)
+        for number, part in dense
+        if (
+            part.layer.name in _QUERY_AND_VALUE
+            if chosen is None
+            else any(id(weight) in chosen for weight in part.layer.weights)
+        )
+    ]
+    if not targets:
+        missing = "no query or value projection" if chosen is None else "none among `layers`"
+        raise ValueError(
+            f"`add_lora` adapts Dense and EinsumDense layers, and found {missing}. Name some with "
+            f"`layers=`: the model has {some([part.path for _, part in dense]) or 'none'}."
+        )
+    return targets
+
+
+def _adapter_weights(network: Adapted) -> list[keras.Variable]:
+    return [weight for each in network.adapters for weight in (each.down, each.up)]
+
+
+def _natural_scale(adapter: Adapter) -> float:
+    """The size of B's entries at which the adapter's output is as large as its target's."""
+    fan_in, rank = adapter.down.shape
+    return scales.weight_size([adapter.target.kernel]) * math.sqrt(fan_in / rank) / adapter.factor
+
+
+def _merging_is_exact(network: Adapted, sample: Nest, generator: np.random.Generator) -> bool:
+    """Compares one pass for two draws with a pass for each, which is always right.
+
+    They differ if an adapted layer's first axis is not the batch, for example.
+    """
+    if sample is None:
+        return False
+    rows = keras.tree.map_structure(lambda a: a[np.arange(6).reshape(2, 3) % len(a)], sample)
+    inputs, key = _backend.to_tensors(rows), _backend.to_tensors(_backend.new_key(generator))
+    draws = []
+    for each in network.adapters:
+        ups = generator.normal(0, _natural_scale(each) / 3, (2, *each.up.shape))
+        draws += [(each.down, np.stack([each.down.numpy()] * 2)), (each.up, ups)]
+
+    def run(merged: bool, order: int = 1) -> np.ndarray:
+        network.settings["merges_draws"] = merged
+        weights = [(variable, _backend.to_tensors(values[::order])) for variable, values in draws]
+        leaves = keras.tree.flatten(run_draws(network, weights, inputs, key).outputs)
+        return np.concatenate([np.asarray(leaf, np.float64).ravel() for leaf in leaves])
+
+    reference = run(merged=False)
+    try:
+        found, swapped = run(merged=True), run(merged=True, order=-1)
+    except Exception:  # The shapes do not fit, in whichever way the back end says so.
+        return False
+    tolerance = 0.01 if _graph.runs_in_float32(network) else 0.2
+    return bool(np.abs(found - reference).max() < tolerance * np.abs(swapped - reference).max())
