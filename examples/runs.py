@@ -76,7 +76,7 @@ def fit(model: keras.Model, stage: str, out: Path, *data: Any, **arguments: Any)
         BoundMonitor(logs) if on_bound else keras.callbacks.TensorBoard(logs / stage, 0, False),
     ]
     print(f"Training the {stage}.")
-    model.fit(*data, callbacks=callbacks, verbose=2, **arguments)
+    model.fit(*data, callbacks=callbacks, shuffle=len(data) > 1, verbose=2, **arguments)
 
 
 def in_rounds(batches: tf.data.Dataset, epochs: float, most_steps: int) -> dict[str, Any]:
