@@ -78,6 +78,7 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
     add("--text-column", action="append", help="of your own file; repeat for pairs of texts")
     add("--label-column", default="label")
     add("--words", nargs="+", help="a word for each label, in the labels' sorted order")
+    add("--passes", type=int, help="evaluations of each certified row")
     add("--question", default="Label:", help="what the prompt ends with")
     options = parser.parse_args(argv)
     runs.start(options, PRESETS[options.preset])
@@ -116,8 +117,9 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
         )
     train_on(model, "posterior", (x, y), options.epochs, options.rate)
 
-    # Rows of one length should share a batch, so that none is padded further.
-    certificate = kpb.certify(model, text_data.batches(x, y, 8), delta=options.delta, batch_size=32)
+    certificate = kpb.certify(
+        model, text_data.batches(x, y, 8), delta=options.delta, passes=options.passes, batch_size=32
+    )
     kpb.save_adapters(model, options.out / "adapters.npz")
     held_out = text_data.prompts(test.cells, task, tokenizer, options.length)
     measured = {

@@ -24,6 +24,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--network", choices=["fcn", "lenet5"], default="lenet5")
     add("--prior", choices=["learnt", "random"], default="learnt")
     add("--data", type=Path, help="a .npz file; by default MNIST comes from tensorflow-datasets")
+    add("--tfds-dir", help="where tensorflow-datasets keeps its files")
     add("--no-augmentation", action="store_true", help="learn the prior without shifts")
     add("--prior-epochs", type=int, default=30)
     add("--epochs", type=int, help="epochs on the bound: 2 with a learnt prior, else 20")
@@ -40,7 +41,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 def main(argv: list[str] | None = None) -> kpb.Certificate:
     options, started = parse_arguments(argv), time.monotonic()
     keras.utils.set_random_seed(options.seed)
-    (x, y), (x_test, y_test) = load_mnist(options.data)
+    (x, y), (x_test, y_test) = load_mnist(options.data, options.tfds_dir)
     learnt = options.prior == "learnt"
     network = lenet5() if options.network == "lenet5" else fcn(dropout=0.1 if learnt else 0.0)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import keras
 import numpy as np
 from keras import layers
+from runs import load_tfds
 
 Rows = tuple[np.ndarray, np.ndarray]
 
@@ -13,12 +14,11 @@ BATCH_SIZE = 128
 _LARGEST_SHIFT = 2
 
 
-def load_mnist(path: Path | None) -> tuple[Rows, Rows]:
+def load_mnist(path: Path | None, tfds_dir: str | None = None) -> tuple[Rows, Rows]:
     """The training and test rows, from a `.npz` file or else from tensorflow-datasets."""
     if path is None:
-        import tensorflow_datasets as tfds
-
-        parts = tfds.as_numpy(tfds.load("mnist", split=["train", "test"], batch_size=-1))
+        splits = (load_tfds("mnist:3.*.*", split, tfds_dir) for split in ("train", "test"))
+        parts = [next(rows.batch(len(rows)).as_numpy_iterator()) for rows in splits]
         pairs = [(part["image"], part["label"]) for part in parts]
     else:
         with np.load(path) as file:

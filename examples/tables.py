@@ -91,8 +91,8 @@ def _rows(
             rows.append((start + reader.line_num, row))
     except csv.Error as error:
         raise ValueError(
-            f"{path}, line {start + reader.line_num}: {error}. Remove the line if it is no row, and "
-            f"put cells that hold {delimiter!r} or quotes in double quotes."
+            f"{path}, line {start + reader.line_num}: {error}. Remove the line if it is no row, "
+            f"and put cells that hold {delimiter!r} or quotes in double quotes."
         ) from None
     return rows
 

@@ -79,3 +79,9 @@ def test_bad_settings(options):
 def test_token_ids_cannot_be_attacked():
     with pytest.raises(ValueError, match="one array of floats"):
         adversarial_examples(mlp(), np.ones((4, 4), int), [0] * 4, attack=kpb.PGD(0.1))
+
+
+def test_a_confident_network_does_not_stall_the_attack():
+    x, y = noisy_signs(200, noise=0)
+    c = kpb.holdout_bound(linear([1e4], 1.0), x, y, attack=kpb.PGD(1.0, random_start=False))
+    assert c.empirical_risk == pytest.approx(np.mean(np.abs(x) < 1))

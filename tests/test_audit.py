@@ -304,3 +304,53 @@ def test_attesting_natural_repeats_does_not_excuse_a_leak(learnt):
     with refused("natural repeats would give about 0%"):
         kpb.audit(model, x[1000:], y[1000:], duplicates="natural")
     kpb.audit(model, x[1500:], y[1500:], duplicates="natural")
+
+
+def test_a_common_input_that_went_to_the_prior_is_left_out_of_the_statement():
+    x, y = blobs(1000)
+    x[:300] = 0
+    with pytest.warns(UserWarning, match="One input makes up 300"):
+        prior_rows, rows = kpb.split(x, y, 0.7)
+    assert not (rows[0] == 0).any()
+    model = kpb.make_stochastic(mlp(), prior_data=prior_rows)
+    for issued in (
+        kpb.SelectiveClassifier.for_error(model, *rows, error=0.99).guarantee,
+        kpb.holdout_bound(model, *rows),
+    ):
+        assert "with no input that the prior saw" in str(issued).splitlines()[0]
+    with pytest.raises(kpb.CertificationError, match="One input is common"):
+        kpb.DriftMonitor.calibrate(model, rows[0], rejection_rate=0.3)
+    assert "with no input that the prior saw" in str(certify(model, *rows)).splitlines()[0]
+
+    prior_rows, rows = kpb.split(x, y, 0.7, duplicates="natural")
+    model = kpb.make_stochastic(mlp(), prior_data=prior_rows)
+    assert certify(model, *rows, duplicates="natural").population == "new data"
+
+
+@pytest.mark.parametrize(
+    "altered",
+    [
+        lambda x: np.nextafter(x, np.float32(9)),
+        lambda x: x.round(6),
+        lambda x: np.asarray(tf.cast(x, "bfloat16")),
+    ],
+)
+def test_rounding_does_not_hide_the_priors_rows(altered):
+    x, y = blobs(600)
+    model = kpb.make_stochastic(mlp(), prior_data=(x[:300], y[:300]))
+    with pytest.raises(kpb.CertificationError, match="the prior saw"):
+        kpb.audit(model, altered(x[200:500]), y[200:500])
+    kpb.audit(model, altered(x[300:]), y[300:])
+
+
+def test_rows_that_meet_by_chance_after_rounding_are_no_leak():
+    x, y = blobs(4000, features=1)
+    model = kpb.make_stochastic(mlp(features=1), prior_data=(x[:2000], y[:2000]))
+    kpb.audit(model, x[2000:], y[2000:])
+
+
+def test_natural_repeats_do_not_excuse_a_partial_leak():
+    x, y = blobs(600)
+    model = kpb.make_stochastic(mlp(), prior_data=(x[:300], y[:300]))
+    with pytest.raises(kpb.CertificationError, match="natural repeats would give"):
+        kpb.audit(model, x[270:570], y[270:570], duplicates="natural")

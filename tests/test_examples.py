@@ -1,4 +1,6 @@
 import demo
+import deployment
+import keras
 import mnist
 import mnist_setup
 import numpy as np
@@ -15,13 +17,13 @@ def digits_file(tmp_path_factory):
     x = np.pad(np.kron(digits.images, np.full((3, 3), 15)), ((0, 0), (2, 2), (2, 2))).astype(
         "uint8"
     )
-    path = tmp_path_factory.mktemp("data") / "digits.npz"
+    path = tmp_path_factory.mktemp("data") / "mnist.npz"
     np.savez(
         path,
         x_train=x[:400],
         y_train=digits.target[:400],
-        x_test=x[-20:],
-        y_test=digits.target[-20:],
+        x_test=x[-200:],
+        y_test=digits.target[-200:],
     )
     return path
 
@@ -39,6 +41,11 @@ def test_mnist_example(digits_file, tmp_path):
     certificate = mnist.main(list(map(str, arguments)))
     assert (certificate.n, certificate.delta) == (120, 0.035)
     assert certificate.bound < 0.8
+    options = ["--mnist-run", tmp_path, "--data", digits_file.parent, "--out", tmp_path]
+    deployment.main(list(map(str, [*options, "--error", 0.5, "--rejection-rate", 0.4])))
+    shipped = keras.saving.load_model(tmp_path / "certified.keras")
+    assert kpb.verify(kpb.Certificate.load(tmp_path / "certificate.json"), shipped)
+    assert (tmp_path / "report.html").read_text().count("<img") == 4
 
 
 def test_shifts_move_images_whole():

@@ -57,3 +57,16 @@ def test_groups_get_the_bound_for_losses_between_zero_and_one():
     assert (certificate.n, certificate.method) == (25, "holdout-kl")
     divergence = stats.entropy([risk, 1 - risk], [certificate.bound, 1 - certificate.bound])
     assert divergence == pytest.approx(np.log(20) / 25)
+
+
+def test_training_rows_stay_stale_after_export_or_set_weights():
+    model = compiled(untrained(), 100)
+    model.fit(*TRAINING, verbose=0)
+    shipped = kpb.export(model, certify(model, *TRAINING, predictor="draw"))
+    with pytest.raises(kpb.CertificationError, match="trained or certified on"):
+        kpb.holdout_bound(shipped, *TRAINING)
+    assert kpb.holdout_bound(shipped, *FRESH).n == 100
+    twin = compiled(untrained(), 100)
+    twin.set_weights(model.get_weights())
+    with pytest.raises(kpb.CertificationError, match="trained_on="):
+        kpb.holdout_bound(twin, *TRAINING, predictor="mean")

@@ -31,7 +31,7 @@ def adapted(network=None, **options):
 
 def test_defaults_adapt_query_and_value_and_share_everything_else():
     base = attention()
-    model, before = adapted(base), base.get_weights()
+    model, before = adapted(base, prior_scale=0.01), base.get_weights()
     assert [each.layer_path for each in model.distributions] == [
         "lora.attention.query",
         "lora.attention.value",
@@ -40,7 +40,7 @@ def test_defaults_adapt_query_and_value_and_share_everything_else():
     assert set(map(id, base.weights)) <= set(map(id, model.non_trainable_weights))
     assert model.kl() == 0
     np.testing.assert_allclose(model(X), base(X), atol=1e-6)
-    compiled(model, 120, rate=0.1, shards=8).fit(X, Y, epochs=12, batch_size=60, verbose=0)
+    compiled(model, 10**6, shards=8).fit(X, Y, epochs=15, batch_size=60, verbose=0)
     assert certify(model, X, Y).empirical_risk < np.mean(np.argmax(base(X), -1) != Y) - 0.1
     for old, new in zip(before, base.get_weights(), strict=True):
         np.testing.assert_array_equal(old, new)

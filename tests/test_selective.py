@@ -241,3 +241,10 @@ def test_a_damaged_monitor_file(monitor, tmp_path, part, key, value):
     path.write_text(json.dumps(content))
     with pytest.raises(ValueError, match=f"invalid entry, '{key}'"):
         DriftMonitor.load(path, identity())
+
+
+def test_a_short_list_of_rows():
+    classifier, (x, _) = SelectiveClassifier(mlp()), blobs(3)
+    for rows in (1, 3):
+        expected = classifier.predict(x[:rows]).risk
+        np.testing.assert_array_equal(classifier.predict(list(x[:rows])).risk, expected)

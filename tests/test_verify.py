@@ -5,7 +5,7 @@ import keras
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
-from support import blobs, certify, move_posterior, untrained
+from support import blobs, certify, mlp, move_posterior, untrained
 
 import keras_pacbayes as kpb
 from keras_pacbayes.bounds.methods import METHODS
@@ -121,3 +121,14 @@ def test_no_report_is_written_for_a_wrong_certificate(issued, tmp_path):
     with pytest.raises(ValueError, match="another certificate"):
         kpb.write_report(issued["kl"], tmp_path / "r.html", verification=kpb.verify(issued["draw"]))
     assert not list(tmp_path.iterdir())
+
+
+def test_the_same_weights_in_other_layers_are_noticed(tmp_path):
+    right, wrong = (mlp(keras.layers.Rescaling(1.0, offset)) for offset in (0.0, -2.0))
+    wrong.set_weights(right.get_weights())
+    c = kpb.holdout_bound(right, X, Y)
+    assert kpb.verify(c, right)
+    assert "compute something else" in kpb.verify(c, wrong).problems[0]
+    kpb.SelectiveClassifier(right).save(tmp_path / "rule.json")
+    with pytest.raises(kpb.CertificationError, match="in other layers"):
+        kpb.SelectiveClassifier.load(tmp_path / "rule.json", wrong)

@@ -1,5 +1,8 @@
 """What a certificate rests on and software cannot check, in words for the reader."""
 
+import keras
+
+from keras_pacbayes.certification.freshness import record_of
 from keras_pacbayes.certification.rows import Rows
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
@@ -30,13 +33,24 @@ def about_rows(sample: Rows) -> list[str]:
             "Identical inputs count once in n. No other rows are altered copies of each other or "
             f"of the prior's rows, or share a source{' across groups' * (units == 'groups')}."
         )
+        found.append(
+            "If `split` set these rows aside, new inputs identical to one on its other side are "
+            "not covered."
+        )
     if sample.merges_copies:
         found.append(
             f"The {sample.census.rows:,} rows count as {sample.n:,} because of identical inputs. "
-            "How often a row was copied has nothing to do with its loss. If `split` kept "
-            "identical inputs together, the bound covers only inputs that the prior did not see."
+            "How often a row was copied has nothing to do with its loss."
         )
     return found
+
+
+def population(model: keras.Model, sample: Rows) -> str:
+    """What the bound speaks of. An input that repeats in the prior's rows is missing here."""
+    record = record_of(model)
+    if record and record.prior_rows.has_repeats and sample.duplicates == "copies":
+        return "new data with no input that the prior saw"
+    return "new data"
 
 
 def about_prior_training(model: StochasticModel) -> list[str]:

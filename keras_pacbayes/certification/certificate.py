@@ -37,6 +37,7 @@ class Certificate:
         loss_definition: what the loss counts.
         loss_config: a built-in loss's settings, for each output that it scores.
         attack: the attack that the loss was measured under, if any.
+        population: the data that the bound speaks of.
         unit: what `n` counts.
         duplicates: how identical inputs were read.
         rows: the number of rows given.
@@ -45,6 +46,7 @@ class Certificate:
         seed: the seed given, if any.
         digests: SHA-256 of the stochastic "model", of the fixed "network" that is covered, and of
             the "data".
+        signature: a few outputs on made-up inputs, which identify the layers.
         versions: the software that issued it.
     """
 
@@ -63,6 +65,7 @@ class Certificate:
     loss_definition: str
     loss_config: LossConfig
     attack: str
+    population: str
     unit: str
     duplicates: str
     rows: int
@@ -70,6 +73,7 @@ class Certificate:
     checks: list[str]
     seed: int | None
     digests: dict[str, str]
+    signature: list[float]
     versions: dict[str, str]
 
     def __str__(self) -> str:

@@ -111,7 +111,7 @@ def certify(
         checklist.for_certify(model),
         {"model": digest},
     )
-    return issue(finding, request, sample, context)
+    return issue(model, finding, request, sample, context)
 
 
 def check_options(options: Mapping[str, Any]) -> Request:

@@ -2,11 +2,13 @@
 
 import keras
 
+from keras_pacbayes.certification import freshness
 from keras_pacbayes.certification.certificate import Certificate, require_certificate
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models.exact_draws import exact_draw
 from keras_pacbayes.models.plain import Fixed, fixed_at, plain_network
 from keras_pacbayes.models.record import weights_digest
+from keras_pacbayes.models.signature import SAME_LAYERS, has_signature
 from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
 
 FIXED_PREDICTORS = ("draw", "mean", "prior")
@@ -40,13 +42,19 @@ def export(model: StochasticModel, certificate: Certificate) -> keras.Model:
             "`certificate` was issued for other weights than `model` has. Load the model that was "
             "certified, or certify this one."
         )
+    if not has_signature(Fixed(network), certificate.signature):
+        raise CertificationError(
+            f"`model` has the certified weights in other layers. {SAME_LAYERS}"
+        )
+    if certificate.predictor != "prior":
+        freshness.EXPORTED[network] = model.record
     return network
 
 
 def fixed_predictor(
     model: keras.Model, predictor: str, certificate: Certificate | None = None
 ) -> Fixed:
-    """One of `FIXED_PREDICTORS`, or a plain model itself. A draw needs its certificate."""
+    """A plain model itself, a certificate's draw, the mean, or for any other the prior's centre."""
     if not isinstance(model, StochasticModel):
         return Fixed(model)
     if certificate and predictor == "draw":

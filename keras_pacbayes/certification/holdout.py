@@ -80,7 +80,9 @@ def holdout_bound(
         prior = assumptions.declared_prior(model)
         assumed = [*assumptions.about_prior_training(model), *assumed]
     checks = checklist.for_holdout(model, request.predictor, trained_on is not None)
-    return issue(finding, request, sample, Context(prior, assumed, checks, {"network": digest}))
+    return issue(
+        model, finding, request, sample, Context(prior, assumed, checks, {"network": digest})
+    )
 
 
 def _history_problems(

@@ -1,16 +1,20 @@
 """Putting a computed bound into a `Certificate`."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
+import keras
 import numpy as np
 
 from keras_pacbayes.certification import assumptions
 from keras_pacbayes.certification.certificate import Certificate, software_versions
+from keras_pacbayes.certification.exporting import fixed_predictor
 from keras_pacbayes.certification.loss_record import loss_config
 from keras_pacbayes.certification.sample import Sample
 from keras_pacbayes.models.record import digest
+from keras_pacbayes.models.signature import signature
 
 
 class Finding(NamedTuple):
@@ -60,14 +64,16 @@ def noise_for(model_digest: str, sample: Sample, seed: int | None) -> np.random.
     return np.random.default_rng(int(digest([model_digest, inputs, repr(seed)]), 16))
 
 
-def issue(finding: Finding, request: Request, sample: Sample, context: Context) -> Certificate:
+def issue(
+    model: keras.Model, finding: Finding, request: Request, sample: Sample, context: Context
+) -> Certificate:
     loss, shapes = sample.loss
     terms, spent = dict(finding.terms), dict(finding.delta_spent)
     if request.attempts > 1:
         spent["other_attempts"] = request.delta * (1 - 1 / request.attempts)
     if loss.is_zero_or_one(shapes):
         terms["guessing_risk"] = 1 - 1 / max(shapes[0][-1] or 2, 2)
-    return Certificate(
+    certificate = Certificate(
         bound=float(finding.bound),
         empirical_risk=float(finding.empirical_risk),
         kl=finding.kl,
@@ -89,6 +95,7 @@ def issue(finding: Finding, request: Request, sample: Sample, context: Context) 
         loss_definition=loss.definition(shapes),
         loss_config=loss_config(loss),
         attack=str(sample.threat.attack) if sample.threat else "",
+        population=assumptions.population(model, sample),
         unit=sample.unit,
         duplicates=sample.duplicates,
         rows=sample.census.rows,
@@ -96,5 +103,8 @@ def issue(finding: Finding, request: Request, sample: Sample, context: Context) 
         checks=context.checks,
         seed=request.seed,
         digests={**context.digests, **finding.digests, "data": sample.census.digest},
+        signature=[],
         versions=software_versions(),
     )
+    fixed = fixed_predictor(model, request.predictor, certificate)
+    return dataclasses.replace(certificate, signature=signature(fixed))

@@ -94,6 +94,9 @@ def _pac_bayes_terms(c: Certificate, mean: float, prefix: str) -> Terms:
         raise InconsistentError(f"`{prefix}risk_scale` is below 1")
     if c.terms[f"{prefix}draw_per_row"]:
         least = sampling.chernoff_kl(min(1, mean / scale), draws, delta)
+        _expect(f"{prefix}risk_bound", risk_bound, min(1, scale * least))
+        if c.attack:
+            raise InconsistentError("an attack is recorded, but the draws were made without one")
     else:  # The draws' values are not recorded. Equal ones would give the lowest bound.
         least = sampling.fixed_bets(np.array([min(1, mean / scale)]), delta, copies=draws)
     if not min(1, scale * least) * (1 - _TOLERANCE) <= risk_bound <= 1:

@@ -8,11 +8,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_pacbayes import _arguments
+from keras_pacbayes import _arguments, _internals
 from keras_pacbayes._typing import Nest
 from keras_pacbayes.data.arrays import Batch, reject_non_finite
 from keras_pacbayes.data.census import DUPLICATES, Census, reread, take_census
 from keras_pacbayes.data.sources import Source, open_source
+from keras_pacbayes.models.adapted import base_of
 from keras_pacbayes.models.conversion import check_inputs
 from keras_pacbayes.models.stochastic_model import network_of
 
@@ -75,11 +76,21 @@ class Rows:
             yield chunk.take(order), positions[order]
 
 
+def open_inputs(model: keras.Model, x: Any) -> Source:
+    """Without labels to count by, only the model tells a short list of rows from one of inputs."""
+    inputs = keras.tree.flatten(_internals.graph_inputs(base_of(network_of(model))))
+    if isinstance(x, list) and len(inputs) == 1 and inputs[0] is not None:
+        row_shapes = {np.shape(row) for row in x}
+        if [len(shape) + 1 for shape in row_shapes] == [len(inputs[0].shape)]:
+            x = np.asarray(x)
+    return open_source(x, None, needs_labels=False)
+
+
 def read_unlabelled(
     model: keras.Model, x: Any, groups: Any, duplicates: str, argument: str
 ) -> Rows:
     _arguments.choice("duplicates", duplicates, DUPLICATES)
-    source = open_source(x, None, needs_labels=False)
+    source = open_inputs(model, x)
     first_rows = source.first_rows(FIRST_ROWS)
     reject_non_finite(first_rows.x, argument)
     check_inputs(network_of(model), first_rows.x, argument)

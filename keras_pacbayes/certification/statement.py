@@ -77,9 +77,13 @@ def headline(certificate: "Certificate") -> str:
     per_unit = "" if certificate.unit == "example" else f", per {certificate.unit},"
     return (
         f"With probability at least {confidence(certificate.delta)}, the model's "
-        f"{certificate.quantity} on new data{per_unit} is at most "
+        f"{certificate.quantity} on {certificate.population}{per_unit} is at most "
         f"{_risk(certificate, certificate.bound)}."
     )
+
+
+def covered(certificate: "Certificate") -> str:
+    return _PREDICTORS.get(certificate.predictor, certificate.predictor)
 
 
 def advice(certificate: "Certificate") -> str | None:
@@ -129,7 +133,7 @@ def sections(certificate: "Certificate") -> dict[str, Table]:
             terms.insert(1 if name == "risk_bound" else len(terms), row)
     return {
         "What is covered": [
-            ("Predictor", _PREDICTORS.get(c.predictor, c.predictor)),
+            ("Predictor", covered(c)),
             ("Loss", f"{c.loss}. {c.loss_definition}"),
             ("Attack", c.attack and f"{c.attack}. It sees the weights and the true label."),
             ("Prior", c.prior),

@@ -16,6 +16,7 @@ from keras_pacbayes.certification.recomputing import InconsistentError, check_ar
 from keras_pacbayes.certification.sample import Sample, read_sample
 from keras_pacbayes.models.exact_draws import exact_draw
 from keras_pacbayes.models.record import weights_digest
+from keras_pacbayes.models.signature import has_signature
 from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
 from keras_pacbayes.models.usage import trace_usage
 
@@ -98,7 +99,7 @@ def verify(
     found.checked += ["The bound follows from the recorded terms.", "The parts of delta add up."]
     if model is None:
         found.not_checked.append("The model, and so the KL or the log ratio: no model was given.")
-    elif not _check_model(certificate, model, found):
+    elif not (_check_model(certificate, model, found) and _check_layers(certificate, model, found)):
         return found
     if x is None:
         found.not_checked.append("The rows, n and the measured loss: no data were given.")
@@ -107,7 +108,10 @@ def verify(
         sample = read_sample(model, x, y, groups, certificate.duplicates, loss, from_logits)
         _check_rows(certificate, model, sample, found)
     else:
-        found.not_checked.append("The rows and the measured loss: the loss is a user's function.")
+        raise ValueError(
+            "The certificate is for a user's own loss, without which the rows cannot be compared. "
+            "Leave the data out, or in Python pass the function to `verify` as `loss=`."
+        )
     if "disagreement" in certificate.terms:
         found.not_checked.append("The unlabelled rows, and the disagreement measured on them.")
     found.not_checked += [
@@ -146,6 +150,17 @@ def _check_model(c: Certificate, model: keras.Model, found: Verification) -> boo
                 f"The certificate records {name} as {pair[0]:.8g}; the model gives {pair[1]:.8g}.",
             )
     return bool(found)
+
+
+def _check_layers(c: Certificate, model: keras.Model, found: Verification) -> bool:
+    if not c.signature:
+        found.not_checked.append("The model's layers: the certificate records no trial outputs.")
+        return True
+    return found._note(
+        has_signature(exporting.fixed_predictor(model, c.predictor, c), c.signature),
+        "On made-up inputs the model gives the recorded outputs.",
+        "The model has the certified weights, but its layers compute something else.",
+    )
 
 
 def _check_rows(c: Certificate, model: keras.Model, sample: Sample, found: Verification) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_pacbayes import _files
-from keras_pacbayes._text import printable, rounded_up
+from keras_pacbayes._text import printable, rounded_up, wrapped
 from keras_pacbayes.certification import statement
 from keras_pacbayes.certification.certificate import Certificate
 from keras_pacbayes.certification.certifying import certify
@@ -59,7 +59,10 @@ def _certify(options: argparse.Namespace) -> None:
         if options.predictor not in ("draw", "mean") or options.export.suffix != ".keras":
             raise ValueError("--export needs --predictor draw or mean, and a .keras file.")
         _check_output(options.export, "--export", [*read, options.out])
-    loss, model = _loss(options.loss), files.load_model(options.model, options)
+    loss = _loss(options.loss)
+    if options.max_risk is not None and options.max_risk >= 1:
+        raise ValueError("--max-risk is so high that no model could fail. For 2%, pass 0.02.")
+    model = files.load_model(options.model, options)
     x, y, groups = files.load_data(options.data, model, options, labels=True)
     fresh, trained_on = (
         path and files.load_data(path, model, options, labels=False) for path in read[2:]
@@ -101,7 +104,8 @@ def _certify(options: argparse.Namespace) -> None:
 
 def _verify(options: argparse.Namespace) -> None:
     found = _verified(options)
-    print(f"{printable(statement.headline(found.certificate))}\n\n{found}")
+    print(printable(statement.headline(found.certificate)))
+    print(wrapped(statement.covered(found.certificate), "Predictor: "), found, sep="\n\n")
 
 
 def _report(options: argparse.Namespace) -> None:

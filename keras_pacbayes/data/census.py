@@ -40,6 +40,7 @@ class Census:
     Attributes:
         inputs: fingerprints of the inputs.
         rounded: fingerprints of the inputs cast to float16.
+        coarse: the same for bfloat16.
         keys: fingerprints of the inputs and labels together.
         magnitudes: largest absolute input values.
         groups: fingerprints of the group ids, if any were given.
@@ -48,6 +49,7 @@ class Census:
 
     inputs: np.ndarray
     rounded: np.ndarray
+    coarse: np.ndarray
     keys: np.ndarray
     magnitudes: np.ndarray
     layout: str
@@ -80,6 +82,11 @@ class Census:
         nodes = int(inputs.max()) + 1
         links = coo_array((np.ones(self.rows), (declared, inputs)), shape=(nodes, nodes))
         return numbered(connected_components(links, directed=False)[1][declared])
+
+
+def has_common_input(counts: np.ndarray) -> bool:
+    """Whether one input has so many more rows than the others that it can hardly be copies."""
+    return bool(counts.size and counts.max() >= max(10, 5 * np.median(counts), counts.sum() / 200))
 
 
 def raw_labels(batch: Batch) -> Nest:
@@ -147,17 +154,17 @@ def _scan(source: Source, read_labels: LabelReader, finite: bool) -> Census:
             reject_non_finite(batch.x, "x", rows)
             reject_non_finite(batch.y, "y", rows)
         inputs = fingerprints.of_rows(batch.x)
-        rounded = fingerprints.of_rows(batch.x, half_precision=True)
+        halves = [fingerprints.of_rows(batch.x, cast) for cast in fingerprints.HALF_PRECISIONS]
         keys = _keys(batch, read_labels, inputs)
-        parts.append((inputs, rounded, keys, fingerprints.magnitudes(batch.x)))
+        parts.append((inputs, *halves, keys, fingerprints.magnitudes(batch.x)))
         rows, layout = rows + batch.size, fingerprints.layout(batch.x)
         if not source.known_to_end and rows >= next_check:
-            _reject_endless(np.concatenate([part[2] for part in parts]))
+            _reject_endless(np.concatenate([part[3] for part in parts]))
             next_check = min(2 * rows, _MOST_ROWS)
     if not parts:
         raise ValueError("`x` is empty. Pass at least one example.")
-    inputs, rounded, keys, magnitudes = map(np.concatenate, zip(*parts, strict=True))
-    return Census(inputs, rounded, keys, magnitudes, layout)
+    inputs, rounded, coarse, keys, magnitudes = map(np.concatenate, zip(*parts, strict=True))
+    return Census(inputs, rounded, coarse, keys, magnitudes, layout)
 
 
 def _reject_endless(keys: np.ndarray) -> None:

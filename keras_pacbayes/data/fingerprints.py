@@ -10,19 +10,22 @@ from numbers import Real
 from typing import Any
 
 import keras
+import ml_dtypes
 import numpy as np
 
 from keras_pacbayes._typing import Nest
 
+HALF_PRECISIONS = (np.float16, ml_dtypes.bfloat16)
+
 _EXACT_IN_FLOAT32 = 2**24
 
 
-def of_rows(arrays: Nest, half_precision: bool = False) -> np.ndarray:
-    """One fingerprint per row; with `half_precision`, that of the row cast to float16."""
+def of_rows(arrays: Nest, cast: Any = None) -> np.ndarray:
+    """One fingerprint per row, after a cast to one of `HALF_PRECISIONS` if that is given."""
     leaves = keras.tree.flatten(arrays)
-    prints = _of_leaf(leaves[0], half_precision)
+    prints = _of_leaf(leaves[0], cast)
     for leaf in leaves[1:]:
-        prints = combine(prints, _of_leaf(leaf, half_precision))
+        prints = combine(prints, _of_leaf(leaf, cast))
     return prints
 
 
@@ -59,12 +62,12 @@ def magnitudes(arrays: Nest) -> np.ndarray:
     return largest
 
 
-def _of_leaf(leaf: np.ndarray, half_precision: bool) -> np.ndarray:
+def _of_leaf(leaf: np.ndarray, cast: Any) -> np.ndarray:
     flat = leaf.reshape(len(leaf), -1)
     if flat.dtype.kind in "OSU":
         return _hashed(b"\0".join(map(_utf8, row)).rstrip(b"\0") for row in flat)
     with np.errstate(over="ignore"):
-        rounded = flat.astype(np.float16) if half_precision else flat
+        rounded = flat if cast is None else flat.astype(np.float32).astype(cast)
         values = rounded.astype("<f4", order="C") + np.float32(0)  # Adding 0 turns -0.0 into 0.0.
     if flat.dtype.kind in "iu" and np.abs(values).max(initial=0) >= _EXACT_IN_FLOAT32:
         exact = (values.astype(np.float64) == flat).all(axis=1)

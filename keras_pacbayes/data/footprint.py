@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_pacbayes.data.census import Census
 
-_ARRAYS = ("inputs", "counts", "rounded", "groups")
+_ARRAYS = ("inputs", "counts", "rounded", "coarse", "groups")
 
 # With fewer distinct inputs, two independent samples can be equal by chance.
 _DISTINCTIVE = 16
@@ -25,6 +25,7 @@ class Footprint:
     inputs: np.ndarray
     counts: np.ndarray
     rounded: np.ndarray
+    coarse: np.ndarray
     groups: np.ndarray
     layouts: tuple[str, ...] = ()
     scales: tuple[tuple[float, float], ...] = ()
@@ -32,14 +33,14 @@ class Footprint:
     @classmethod
     def empty(cls) -> "Footprint":
         nothing = np.empty(0, np.uint64)
-        return cls(nothing, np.empty(0, np.int64), nothing, nothing)
+        return cls(nothing, np.empty(0, np.int64), nothing, nothing, nothing)
 
     @classmethod
     def of(cls, census: Census) -> "Footprint":
         inputs, counts = np.unique(census.inputs, return_counts=True)
         groups = inputs[:0] if census.groups is None else np.unique(census.groups)
-        scales = (_scale(census),)
-        return cls(inputs, counts, np.unique(census.rounded), groups, (census.layout,), scales)
+        rounded, coarse = np.unique(census.rounded), np.unique(census.coarse)
+        return cls(inputs, counts, rounded, coarse, groups, (census.layout,), (_scale(census),))
 
     @property
     def rows(self) -> int:
@@ -59,6 +60,7 @@ class Footprint:
             inputs,
             counts,
             np.union1d(self.rounded, other.rounded),
+            np.union1d(self.coarse, other.coarse),
             np.union1d(self.groups, other.groups),
             tuple(sorted({*self.layouts, *other.layouts})),
             tuple(sorted({*self.scales, *other.scales})),
@@ -70,10 +72,16 @@ class Footprint:
 
     @classmethod
     def from_parts(cls, read_array: Callable[[str], Any], notes: dict[str, Any]) -> "Footprint":
-        inputs, counts, rounded, groups = (np.asarray(read_array(name)) for name in _ARRAYS)
+        inputs, counts, rounded, coarse, groups = (np.asarray(read_array(name)) for name in _ARRAYS)
         scales = tuple((low, high) for low, high in notes["scales"])
         return cls(
-            inputs, counts.astype(np.int64), rounded, groups, tuple(notes["layouts"]), scales
+            inputs,
+            counts.astype(np.int64),
+            rounded,
+            coarse,
+            groups,
+            tuple(notes["layouts"]),
+            scales,
         )
 
     def problems(self, census: Census, duplicates: str, seen_by: str, remedy: str) -> list[str]:
@@ -104,13 +112,15 @@ class Footprint:
 
     def _overlap(self, census: Census) -> int:
         same = np.isin(census.inputs, self.inputs)
-        cast_since = np.isin(census.inputs, self.rounded)
-        cast_before = np.isin(census.rounded, self.inputs)
-        # One match after rounding may be chance, so it counts only for a set that was all cast.
-        if np.array_equal(census.inputs, census.rounded):
-            same |= cast_since
-        if np.array_equal(self.inputs, self.rounded):
-            same |= cast_before
+        for ours, theirs in ((self.rounded, census.rounded), (self.coarse, census.coarse)):
+            near = np.isin(theirs, ours)
+            was_cast = np.array_equal(census.inputs, theirs) or np.array_equal(self.inputs, ours)
+            # Rows meet by chance after rounding about as often across two sets as within one.
+            chance = 2 * (len(self.inputs) - len(ours) + 1) / len(self.inputs)
+            expected = chance * len(np.unique(census.inputs))
+            met = len(np.unique(census.inputs[near & ~same]))
+            if was_cast or met > expected + 6 * math.sqrt(expected):
+                same |= near
         return int(same.sum())
 
     def _form_problems(self, census: Census, seen_by: str) -> list[str]:
@@ -139,9 +149,8 @@ class Footprint:
         observed, expected = overlap / census.rows, 1 - np.sum(self.counts == 1) / self.rows
         before = len(self.groups) or self.rows
         now = int(census.declared_units().max()) + 1
-        share = (observed + expected) / 2
-        slack = 6 * math.sqrt(share * (1 - share) * (4 / before + 1 / now))
-        slack += 15 * (1 / before + 1 / now)
+        slack = 6 * math.sqrt(expected * (1 - expected) * (4 / before + 1 / now))
+        slack += 10 * (1 / before + 1 / now)
         comparison = (
             f"{observed:.0%} of the rows have inputs that {seen_by}, where natural repeats would "
             f"give about {expected:.0%}."

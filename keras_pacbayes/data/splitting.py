@@ -1,5 +1,6 @@
 """Splitting data into rows for the prior and rows for the bound."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ import tensorflow as tf
 
 from keras_pacbayes import _arguments
 from keras_pacbayes.data.arrays import read_lists, select_rows
-from keras_pacbayes.data.census import DUPLICATES, Census, reread, take_census
+from keras_pacbayes.data.census import DUPLICATES, Census, has_common_input, reread, take_census
 from keras_pacbayes.data.sources import Source, is_dataset, open_source
 
 _BATCH_SIZE = 32
@@ -59,6 +60,14 @@ def split(
     else:
         census = take_census(source, groups, finite=False)
     in_prior = _choose(census, duplicates, prior_fraction, seed)
+    counts = np.unique(census.inputs, return_counts=True)[1]
+    if duplicates == "copies" and has_common_input(counts):
+        warnings.warn(
+            f"One input makes up {counts.max():,} of the {census.rows:,} rows, and they all land "
+            "on one side. If it will be as common in new data, a bound from the other side does "
+            'not cover it. Then pass `duplicates="natural"` here and to `certify`.',
+            stacklevel=2,
+        )
 
     def side(chosen: np.ndarray) -> tuple[Any, ...]:
         rows = np.flatnonzero(chosen)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
+from keras import ops
 from scipy.special import expit, softmax
 
 from keras_pacbayes._typing import Nest, Tensor
@@ -69,18 +70,20 @@ class DecisionRule:
             return (probabilities[..., 1] > self.loss.threshold).astype(np.int64)
         return probabilities.argmax(axis=-1)
 
-    def log_likelihood(self, classes: Tensor, outputs: Nest) -> Tensor:
-        """Each row's differentiable log probability of `classes`, summed over its positions."""
-        ops = keras.ops
+    def log_odds(self, classes: Tensor, outputs: Nest) -> Tensor:
+        """Each row's differentiable log odds of `classes`, summed over its positions.
+
+        They fall where the cross-entropy rises, but keep their gradient for a confident output.
+        """
         output = as_output(keras.tree.flatten(outputs)[self.position], self.from_logits, None, None)
         targets, counted = labels.class_targets(classes, output, self.loss.ignore_label)
+        logits = output.scores
         if not self.from_logits:
-            logs = ops.log(labels.class_probabilities(output) + 1e-30)
-        elif output.classes > 1:
-            logs = ops.log_softmax(output.scores)
-        else:
-            logs = ops.log_sigmoid(ops.concatenate([-output.scores, output.scores], axis=-1))
-        each = ops.sum(targets * logs, axis=-1) * ops.cast(counted, "float32")
+            logits = ops.log(labels.class_probabilities(output) + 1e-30)
+        elif output.classes == 1:
+            logits = ops.concatenate([ops.zeros_like(logits), logits], axis=-1)
+        others = ops.logsumexp(ops.where(targets > 0, -1e30, logits), axis=-1)
+        each = (ops.sum(targets * logits, axis=-1) - others) * ops.cast(counted, "float32")
         return ops.sum(ops.reshape(each, (ops.shape(each)[0], -1)), axis=1)
 
     def _probabilities(self, scores: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from keras_pacbayes.losses.decisions import DecisionRule
 
 @dataclass(frozen=True)
 class PGD:
-    """An attack that climbs the cross-entropy within a ball around each input.
+    """An attack that lowers the odds of the true class within a ball around each input.
 
     Pass it to `certify(attack=...)` or to `diagnostics.adversarial_examples`.
 
@@ -108,12 +108,10 @@ def perturbed(
 def input_gradient(
     forward: Callable[..., Nest], rule: DecisionRule, variables: list[keras.Variable]
 ) -> Callable[..., np.ndarray]:
-    """Compiles (x, classes, *more) -> the cross-entropy's gradient through forward(x, *more)."""
+    """Compiles (x, classes, *more) -> the gradient of -log odds through forward(x, *more)."""
 
     def traced(x: Tensor, classes: Tensor, *more: Any) -> Tensor:
-        return _backend.gradient(
-            lambda x: -ops.sum(rule.log_likelihood(classes, forward(x, *more))), x
-        )
+        return _backend.gradient(lambda x: -ops.sum(rule.log_odds(classes, forward(x, *more))), x)
 
     compiled = _backend.compiled(traced, variables)
     return lambda x, classes, *more: np.asarray(compiled(*_backend.to_tensors((x, classes)), *more))

@@ -238,6 +238,11 @@ class StochasticModel(keras.Model):
         self.record.facts.unseen_training = True
         return super().train_on_batch(x, y, *args, **kwargs)
 
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        # Inside `fit` this restores an epoch. Elsewhere the weights may have trained on anything.
+        self.record.facts.unseen_training |= not self._settings.rows_are_recorded
+        super().set_weights(weights)
+
     @contextlib.contextmanager
     def _training_on(self, sets: Sequence[tuple[Any, Any]]) -> Iterator[None]:
         loss = getattr(self, "loss", None)

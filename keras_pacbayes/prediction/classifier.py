@@ -14,16 +14,17 @@ from keras_pacbayes.certification import assumptions, freshness
 from keras_pacbayes.certification.behaviour import behaviour_problems
 from keras_pacbayes.certification.certificate import Certificate
 from keras_pacbayes.certification.loss_record import LossConfig, loss_config, recorded_loss
-from keras_pacbayes.certification.rows import Rows, read_unlabelled
+from keras_pacbayes.certification.rows import Rows, open_inputs, read_unlabelled
 from keras_pacbayes.certification.sample import declared_from_logits, read_sample
 from keras_pacbayes.data.arrays import Batch, reject_non_finite
-from keras_pacbayes.data.sources import open_source
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.decisions import DecisionRule
 from keras_pacbayes.losses.model_loss import check_loss
 from keras_pacbayes.models.conversion import check_inputs
 from keras_pacbayes.models.inference import one_draw, slices
 from keras_pacbayes.models.outputs import made_up_inputs
+from keras_pacbayes.models.plain import Fixed
+from keras_pacbayes.models.signature import SAME_LAYERS, has_signature, signature
 from keras_pacbayes.models.stochastic_model import StochasticModel, digest_of, network_of
 from keras_pacbayes.models.usage import Usage, trace_usage
 from keras_pacbayes.prediction import guarantee, markov, thresholds
@@ -65,6 +66,7 @@ class _Stored:
     seed: int | None
     loss_config: LossConfig
     model_digest: str
+    signature: list[float]
 
 
 class SelectiveClassifier:
@@ -228,7 +230,7 @@ class SelectiveClassifier:
                 "The model's weights have changed since this classifier was made. Make a new one."
             )
         parts, rows, noise = [], 0, np.random.default_rng()
-        for chunk in open_source(x, None, needs_labels=False).chunks():
+        for chunk in open_inputs(self._model, x).chunks():
             reject_non_finite(chunk.x, "x", rows)
             rows += chunk.size
             pieces = slices(chunk, 1) if independent and self._seed is None else [chunk]
@@ -284,6 +286,7 @@ class SelectiveClassifier:
             delta=delta,
             method="holdout",
             n=rows.n,
+            population=assumptions.population(self._model, rows),
             unit=rows.unit,
             assumptions=[*assumptions.about_rows(rows), assumptions.UNUSED_ROWS, _ONE_RULE],
         )
@@ -294,9 +297,8 @@ class SelectiveClassifier:
             if (sample := made_up_inputs(network_of(self._model))) is None:
                 raise ValueError("The model's outputs are not known yet. Call `predict` once.")
             self._prepare(sample)
-        rule = _Stored(
-            self._score, self._draws, self._threshold, self._seed, self._loss_config, self._digest
-        )
+        settings = (self._score, self._draws, self._threshold, self._seed, self._loss_config)
+        rule = _Stored(*settings, self._digest, signature(Fixed(network_of(self._model))))
         proved = self._guarantee and dataclasses.asdict(self._guarantee)
         return {"rule": dataclasses.asdict(rule), "guarantee": proved}
 
@@ -319,6 +321,10 @@ class SelectiveClassifier:
             raise CertificationError(
                 "This file was made for other weights than `model` has. Pass the model that it "
                 "was made with, or calibrate again."
+            )
+        if not has_signature(Fixed(network_of(model)), rule.signature):
+            raise CertificationError(
+                f"`model` has the right weights in other layers. {SAME_LAYERS}"
             )
         new._loss_config = rule.loss_config
         if (proved := content.get("guarantee")) is not None:

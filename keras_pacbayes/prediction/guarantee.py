@@ -16,6 +16,7 @@ class Guarantee:
         delta: the whole probability that either is false.
         method: "markov" for Eq. 4, or "holdout".
         n: the number of independent examples or groups behind it.
+        population: the data that the bounds speak of.
         unit: what `n` counts. Pixels, tokens and a group's rows are averaged within their unit.
         assumptions: what must be true and could not be checked.
     """
@@ -25,6 +26,7 @@ class Guarantee:
     delta: float
     method: str
     n: int
+    population: str
     unit: str
     assumptions: list[str]
 
@@ -32,8 +34,8 @@ class Guarantee:
         per_unit = "" if self.unit == "example" else f", per {self.unit},"
         headline = (
             f"With probability at least {confidence(self.delta)}, at most "
-            f"{rounded_up(self.rejection_rate, 100)}% of predictions on new data{per_unit} are "
-            "withheld"
+            f"{rounded_up(self.rejection_rate, 100)}% of predictions on {self.population}"
+            f"{per_unit} are withheld"
         )
         if self.error is not None:
             headline += f", and at most {rounded_up(self.error, 100)}% of the others are wrong"

@@ -55,6 +55,7 @@ def guarantee(certificate: Certificate, bound: float, threshold: float, rate: fl
         delta=certificate.delta,
         method=METHOD,
         n=certificate.n,
+        population=certificate.population,
         unit=certificate.unit,
         assumptions=[*certificate.assumptions, _NEW_DRAWS, *[ONLY_LABELLED] * ignores],
     )

@@ -10,8 +10,9 @@ import numpy as np
 
 from keras_pacbayes import _arguments, _files
 from keras_pacbayes.bounds import sequential
+from keras_pacbayes.certification.freshness import record_of
 from keras_pacbayes.data import fingerprints
-from keras_pacbayes.data.census import numbered
+from keras_pacbayes.data.census import has_common_input, numbered
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.decisions import share_per_row
 from keras_pacbayes.prediction import markov
@@ -76,6 +77,16 @@ class DriftMonitor:
             raise CertificationError(
                 "The classifier's guarantee does not limit the rejection rate over all positions. "
                 "Use `DriftMonitor.calibrate`."
+            )
+        record = record_of(classifier._model)
+        if (
+            record
+            and proved.population != "new data"
+            and has_common_input(record.prior_rows.counts)
+        ):
+            raise CertificationError(
+                "One input is common among the prior's rows and missing from those that set the "
+                'normal rate. Pass `duplicates="natural"` here and to `split`.'
             )
         if _arguments.integer("horizon", horizon) > _LONGEST:
             raise ValueError(f"`horizon` must be at most {_LONGEST:.0e}. Received: {horizon}")

@@ -7,8 +7,8 @@ import numpy as np
 
 from keras_pacbayes import _arguments
 from keras_pacbayes._typing import Nest
+from keras_pacbayes.certification.rows import open_inputs
 from keras_pacbayes.data.arrays import reject_non_finite
-from keras_pacbayes.data.sources import open_source
 from keras_pacbayes.models.conversion import check_inputs
 from keras_pacbayes.models.inference import FixedWeights, one_draw, slices
 from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
@@ -45,7 +45,7 @@ def sample_predictions(
     draws = _arguments.integer("draws", draws)
     batch_size = _arguments.integer("batch_size", batch_size)
     seeds = np.random.SeedSequence(_arguments.optional_integer("seed", seed, minimum=0))
-    source = open_source(x, None, needs_labels=False)
+    source = open_inputs(model, x)
     check_inputs(model.network, source.first_rows(2).x, "x")
     run = FixedWeights(model.network, model.centres())
     weight_seeds, noise = seeds.spawn(draws), np.random.default_rng(seeds)

@@ -1,0 +1,42 @@
+"""A few outputs on made-up inputs, which tell apart networks that have the same weights.
+
+A digest of the layers' configs would change with Keras's version, and void stored files.
+"""
+
+import keras
+import numpy as np
+
+from keras_pacbayes import _backend, _graph
+from keras_pacbayes.layers.sharding import run_with
+from keras_pacbayes.models.outputs import made_up_inputs
+from keras_pacbayes.models.plain import Fixed
+
+SAME_LAYERS = "Build it exactly as before, or load its `.keras` file."
+
+_VALUES = 24
+
+
+def signature(fixed: Fixed) -> list[float]:
+    """Empty for a network that takes no made-up inputs, or is random in inference mode."""
+    inputs, written = made_up_inputs(fixed.network), []
+    if inputs is None:
+        return []
+    result = run_with(
+        *fixed, _backend.to_tensors(inputs), observe=lambda scope: written.extend(scope.updates)
+    )
+    values = []
+    for leaf in keras.tree.flatten(result.outputs):
+        flat = np.nan_to_num(np.asarray(leaf, np.float32).ravel()).astype(np.float64)
+        if flat.min() >= 0 and flat.max() <= 1:  # Confident probabilities hide their logits.
+            flat = np.log(np.maximum(flat, 1e-20))
+        values += flat[np.unique(np.linspace(0, len(flat) - 1, _VALUES).astype(int))].tolist()
+    return [] if written else [float(f"{value:.6g}") for value in values]
+
+
+def has_signature(fixed: Fixed, recorded: list[float]) -> bool:
+    found = signature(fixed)
+    if not recorded or len(found) != len(recorded):
+        return not recorded
+    # Wide enough for the reduced precision of matrix products on a GPU.
+    tolerance = 0.02 if _graph.runs_in_float32(fixed.network) else 0.2
+    return bool(np.abs(np.subtract(found, recorded)).max() <= tolerance * np.abs(recorded).max())
