@@ -4,6 +4,7 @@ import argparse
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -23,6 +24,7 @@ def gpt2() -> keras.Model:
 def check(name: str) -> None:
     keras.utils.set_random_seed(0)
     generator, started = np.random.default_rng(0), time.monotonic()
+    x: Any
     if name == "GPT2":
         tokens = generator.integers(50_000, size=(_ROWS, 8))
         network, x = gpt2(), {"token_ids": tokens, "padding_mask": np.ones_like(tokens)}

@@ -2,5 +2,6 @@
 
 from .bound_monitor import BoundMonitor
 from .certify_on_end import CertifyOnEnd
+from .sgd_density import SGDDensityMonitor
 
-__all__ = ["BoundMonitor", "CertifyOnEnd"]
+__all__ = ["BoundMonitor", "CertifyOnEnd", "SGDDensityMonitor"]

@@ -2,19 +2,20 @@
 
 import math
 import os
-from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_pacbayes import _arguments, _files
 from keras_pacbayes._text import printable
 from keras_pacbayes.bounds import classical, methods, paper
+from keras_pacbayes.losses import Unbounded
 from keras_pacbayes.models.bound_state import TOTALS
 from keras_pacbayes.models.stochastic_model import require_stochastic
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
+
+from .event_files import EventFiles
 
 RUN = "bound"
 
@@ -27,6 +28,13 @@ HEADLINES = {
     "lambda": "parameters/lambda",
     "xi": "parameters/xi",
 }
+_BOUNDED_ONLY = (
+    "estimate/equation3",
+    "estimate/algorithm1",
+    "equation3",
+    "parameters",
+    "importance",
+)
 
 
 class BoundMonitor(keras.callbacks.Callback):
@@ -34,6 +42,7 @@ class BoundMonitor(keras.callbacks.Callback):
 
     At the end of each epoch, `certificate_estimate`, `equation3_estimate`, `algorithm1_estimate`,
     `error`, `kl`, `lambda` and `xi` also reach the progress bar, `History` and other callbacks.
+    Risks are in the loss's own units. An unbounded loss has no Eq. 3, Algorithm 1, lambda or xi.
 
     Args:
         log_dir: where TensorBoard's files go. With None, only the logs are filled.
@@ -55,7 +64,7 @@ class BoundMonitor(keras.callbacks.Callback):
         self._every = (
             None if update_freq == "epoch" else _arguments.integer("update_freq", update_freq)
         )
-        self._writer: Any = None
+        self._files = EventFiles(log_dir, RUN)
         self._written_totals = np.zeros(len(TOTALS))
         self._batches_written = 0
 
@@ -65,11 +74,7 @@ class BoundMonitor(keras.callbacks.Callback):
             raise ValueError(
                 "`BoundMonitor` needs a model compiled with `loss=kpb.PacBayesLoss(model, n=...)`."
             )
-        if self.log_dir is not None:
-            folder = self.log_dir if "://" in self.log_dir else Path(self.log_dir)
-            if isinstance(folder, Path):
-                _files.check_writable(folder / RUN / "events", "log_dir")
-            self._writer = tf.summary.create_file_writer(os.path.join(folder, RUN))
+        self._files.open()
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         self.model.bound_state.reset_totals()
@@ -78,21 +83,20 @@ class BoundMonitor(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
         if self._every and batch + 1 >= self._batches_written + self._every:
             totals = self.model.bound_state.totals()
-            self._write(self._scalars(totals - self._written_totals), "by_batch_")
+            step = int(self.model.optimizer.iterations.numpy())
+            self._files.write(self._scalars(totals - self._written_totals, logs), step, "by_batch_")
             self._written_totals, self._batches_written = totals, batch + 1
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        scalars = self._scalars(self.model.bound_state.totals())
-        self._write(scalars, step=epoch + 1)
+        scalars = self._scalars(self.model.bound_state.totals(), logs)
+        self._files.write(scalars, epoch + 1)
         if logs is not None and scalars:
-            logs.update({name: scalars[tag] for name, tag in HEADLINES.items()})
+            logs.update({name: scalars[tag] for name, tag in HEADLINES.items() if tag in scalars})
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
-        if self._writer is not None:
-            self._writer.close()
-            self._writer = None
+        self._files.close()
 
-    def _scalars(self, totals: np.ndarray) -> dict[str, float]:
+    def _scalars(self, totals: np.ndarray, logs: dict[str, Any] | None) -> dict[str, float]:
         """By TensorBoard tag. Risks are means over recent batches; the KL is the current one."""
         if not totals[0] > 0:
             return {}
@@ -120,7 +124,14 @@ class BoundMonitor(keras.callbacks.Callback):
             "kl/total": kl,
             **{f"kl_by_layer/{printable(path)}": value for path, value in per_layer},
         }
-        return {tag: float(value) for tag, value in scalars.items()}
+        if loss.objective == "chernoff":
+            scalars["estimate/certificate"] = (logs or {}).get("loss", math.nan)
+        if isinstance(loss.loss, Unbounded):
+            scalars = {tag: v for tag, v in scalars.items() if not tag.startswith(_BOUNDED_ONLY)}
+        return {
+            tag: float(value) * (loss.unit if tag.startswith(("estimate/", "risk/")) else 1)
+            for tag, value in scalars.items()
+        }
 
     def _certificate_estimate(self, error: float, kl: float) -> float:
         if not math.isfinite(error + kl):
@@ -131,12 +142,3 @@ class BoundMonitor(keras.callbacks.Callback):
         return classical.pac_bayes_kl(
             classical.Terms(risk, kl, loss.n, delta, self.model.log_priors())
         )
-
-    def _write(self, scalars: dict[str, float], prefix: str = "", step: int | None = None) -> None:
-        if self._writer is None:
-            return
-        step = int(self.model.optimizer.iterations.numpy()) if step is None else step
-        with self._writer.as_default(step):
-            for tag, value in scalars.items():
-                tf.summary.scalar(prefix + tag, value)
-        self._writer.flush()

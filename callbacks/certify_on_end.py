@@ -8,7 +8,7 @@ import keras
 from keras_pacbayes import _files
 from keras_pacbayes.certification.auditing import audit
 from keras_pacbayes.certification.certificate import Certificate
-from keras_pacbayes.certification.certifying import certify, check_options
+from keras_pacbayes.certification.certifying import certify, check_options, with_defaults
 
 
 class CertifyOnEnd(keras.callbacks.Callback):
@@ -41,9 +41,7 @@ class CertifyOnEnd(keras.callbacks.Callback):
         **options: Any,
     ) -> None:
         super().__init__()
-        call = inspect.signature(certify).bind(None, x, y, **options)
-        call.apply_defaults()
-        check_options(call.arguments)
+        check_options(with_defaults(None, x, y, options))
         if path is not None:
             _files.check_writable(path, "path")
         self.certificate: Certificate | None = None

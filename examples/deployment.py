@@ -40,9 +40,8 @@ def digits(options: runs.Options) -> None:
     shipped = kpb.export(model, certificates["draw"])
     shipped.save(options.out / "certified.keras")
     certificates["draw"].save(options.out / "certificate.json")
-    print(
-        f"Its error on {len(y_new):,} new digits: {np.mean(np.argmax(shipped(x_new), -1) != y_new):.3%}"
-    )
+    error = np.mean(np.argmax(shipped(x_new), -1) != y_new)
+    print(f"The exported draw's error on {len(y_new):,} new digits: {error:.3%}")
 
     careful = kpb.SelectiveClassifier.for_error(
         shipped, x_held, y_held, error=options.error, delta=DELTA

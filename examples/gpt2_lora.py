@@ -99,7 +99,7 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
     )
 
     def train_on(model: keras.Model, stage: str, rows: tuple, epochs: float, rate: float) -> None:
-        batches = text_data.batches(*rows, options.batch_size)
+        batches = text_data.batches(rows[0], rows[1], options.batch_size)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         if stage == "posterior":
             loss = kpb.PacBayesLoss(model, n=len(rows[1]), shards=8, delta=options.delta)
@@ -113,7 +113,9 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
         prior_rows, (x, y) = kpb.split(x, y, options.prior_fraction, options.seed)
         train_on(model, "prior", prior_rows, options.prior_epochs, options.prior_rate)
         model = kpb.add_lora(
-            model, prior_data=text_data.batches(*prior_rows, 256), seed=options.seed
+            model,
+            prior_data=text_data.batches(prior_rows[0], prior_rows[1], 256),
+            seed=options.seed,
         )
     train_on(model, "posterior", (x, y), options.epochs, options.rate)
 

@@ -5,7 +5,7 @@ import pkgutil
 # In a checkout, `callbacks` is mapped into this package from a folder beside it.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from keras_pacbayes import diagnostics, layers, losses
+from keras_pacbayes import chernoff, diagnostics, layers, losses, theory
 from keras_pacbayes._version import __version__
 from keras_pacbayes.certification.auditing import audit
 from keras_pacbayes.certification.certificate import Certificate
@@ -13,6 +13,7 @@ from keras_pacbayes.certification.certifying import certify
 from keras_pacbayes.certification.estimates import Estimate, estimate
 from keras_pacbayes.certification.exporting import export
 from keras_pacbayes.certification.holdout import holdout_bound
+from keras_pacbayes.certification.per_class import certify_per_class
 from keras_pacbayes.certification.verifying import verify
 from keras_pacbayes.data.splitting import split
 from keras_pacbayes.errors import CertificationError
@@ -38,6 +39,8 @@ __all__ = [
     "add_lora",
     "audit",
     "certify",
+    "certify_per_class",
+    "chernoff",
     "diagnostics",
     "estimate",
     "export",
@@ -49,6 +52,7 @@ __all__ = [
     "sample_predictions",
     "save_adapters",
     "split",
+    "theory",
     "verify",
     "write_report",
 ]

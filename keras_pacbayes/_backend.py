@@ -117,7 +117,25 @@ def gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(at)
         value = function(at)
-    return tape.gradient(value, at, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+    found = tape.gradient(value, at, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+    return tf.convert_to_tensor(found)
+
+
+def for_tensorflow(
+    function: Callable[[Tensor], Tensor], variables: Sequence[keras.Variable]
+) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Lets TensorFlow call and differentiate a function from float32 rows to a value for each."""
+    if not ON_JAX:
+        return function
+    both = compiled(lambda x: (function(x), gradient(lambda at: function(at).sum(), x)), variables)
+
+    @tf.custom_gradient
+    def bridged(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        values, slopes = tf.numpy_function(lambda a: to_numpy(both(a)), [x], ["float32"] * 2)
+        values, slopes = tf.ensure_shape(values, x.shape[:1]), tf.ensure_shape(slopes, x.shape)
+        return values, lambda upstream: upstream[:, None] * slopes
+
+    return bridged
 
 
 def trace(function: Callable[[Nest], None], argument: Nest) -> None:

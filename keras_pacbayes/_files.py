@@ -103,6 +103,8 @@ def checked_record(
 
 
 def _is_a(value: Any, kind: Any) -> bool:
+    if kind is Any:
+        return True
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin is list:
         return isinstance(value, list) and all(_is_a(item, parts[0]) for item in value)

@@ -53,6 +53,10 @@ def graph_inputs(model: keras.Model) -> Nest | None:
     return graph._inputs_struct if isinstance(graph, Functional) else None
 
 
+def is_decayed(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
+    return optimizer._use_weight_decay(variable)
+
+
 def get_mask(tensor: Tensor) -> Tensor | None:
     return private_backend.get_keras_mask(tensor)
 

@@ -25,7 +25,7 @@ def some(names: Sequence[str], most: int = 8) -> str:
 def rounded_up(value: float, scale: int = 1) -> str:
     """`value * scale` to three significant digits, never below the true value."""
     exact = Decimal(repr(value)) * scale
-    return f"{exact.quantize(Decimal(1).scaleb(exact.adjusted() - 2), ROUND_CEILING):f}"
+    return f"{exact.quantize(Decimal(1).scaleb(exact.adjusted() - 2), ROUND_CEILING):,f}"
 
 
 def confidence(delta: float) -> str:

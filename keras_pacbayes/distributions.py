@@ -20,6 +20,7 @@ class Family(abc.ABC):
     """A density proportional to exp(-|w|^power / power)."""
 
     power: int
+    variance: float
     tfp_name: str
 
     @abc.abstractmethod
@@ -51,6 +52,7 @@ class Family(abc.ABC):
 
 class Normal(Family):
     power = 2
+    variance = 1.0
     tfp_name = "Normal"
 
     def noise(self, key: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -68,6 +70,7 @@ class Normal(Family):
 
 class Laplace(Family):
     power = 1
+    variance = 2.0
     tfp_name = "Laplace"
 
     def noise(self, key: Tensor, shape: tuple[int, ...]) -> Tensor:

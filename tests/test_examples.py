@@ -1,10 +1,13 @@
 import demo
 import deployment
+import housing
 import keras
 import mnist
 import mnist_setup
 import numpy as np
+import pandas as pd
 import pytest
+import wide_networks
 from sklearn.datasets import load_digits
 
 import keras_pacbayes as kpb
@@ -55,3 +58,32 @@ def test_shifts_move_images_whole():
     assert len(down) == 200
     assert set(down) == set(range(8, 13))
     assert set(right) == set(range(18, 23))
+
+
+def test_wider_networks_stay_closer_to_linear():
+    narrow, wide = wide_networks.main(["--widths", "16", "1024", "--seeds", "1"])
+    assert (wide[2:] < narrow[2:] / 3).all()
+
+
+def test_housing_from_a_file_with_blanks_and_text(tmp_path):
+    generator = np.random.default_rng(0)
+    table = pd.DataFrame(generator.uniform(1, 9, (1500, 8)), columns=housing._NUMBERS)
+    table["ocean_proximity"] = generator.choice(["INLAND", "<1H OCEAN"], 1500)
+    table["median_house_value"] = 4e4 * table.median_income + 1e5 * (table.ocean_proximity < "A")
+    table.loc[::9, "total_bedrooms"] = np.nan
+    table.to_csv(tmp_path / "housing.csv", index=False)
+    options = ["--data", str(tmp_path / "housing.csv"), "--out", str(tmp_path / "out")]
+    certificate = housing.main([*options, "--prior-epochs", "15"])
+    assert certificate.bound < table.median_house_value.var()
+
+    table.to_csv(tmp_path / "commas.csv", index=False, sep=";", decimal=",")
+    with pytest.raises(ValueError, match=r"line 2: longitude is .* decimal point"):
+        housing.load_housing(tmp_path / "commas.csv")
+
+
+def test_housing_from_scikit_learns_columns(monkeypatch):
+    district = np.array([[8.0, 41, 7, 1, 300, 2.5, 37.9, -122.2]]), np.array([5.00001])
+    monkeypatch.setattr(housing.datasets, "fetch_california_housing", lambda **_: district)
+    x, y = housing.load_housing(None)
+    assert x["numbers"].tolist() == [[-122.2, 37.9, 41, 8, 120, 840, 120, 300]]
+    assert y.tolist() == [housing.HIGHEST_VALUE]

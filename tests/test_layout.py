@@ -17,7 +17,8 @@ LEVELS = [
     {"models"},
     {"training"},
     {"certification"},
-    {"prediction", "callbacks"},
+    {"prediction", "theory", "chernoff"},
+    {"callbacks"},
     {"diagnostics", "reporting"},
     {"cli"},
 ]

@@ -10,11 +10,14 @@ _RELATIVE_MARGIN = 1e-10
 _ABSOLUTE_MARGIN = 1e-15
 
 
+def inflate(bound: float) -> float:
+    """Covers floating-point error in an upper bound."""
+    return float(bound) * (1 + _RELATIVE_MARGIN) + _ABSOLUTE_MARGIN
+
+
 def round_up(risk: float) -> float:
-    """Covers floating-point error in an upper bound on a risk, and caps it at 1."""
-    if math.isnan(risk):
-        return 1.0
-    return min(1.0, float(risk) * (1 + _RELATIVE_MARGIN) + _ABSOLUTE_MARGIN)
+    """`inflate` for a risk, which is capped at 1."""
+    return 1.0 if math.isnan(risk) else min(1.0, inflate(risk))
 
 
 def largest_risk(is_plausible: Callable[[float], bool], low: float = 0.0) -> float:

@@ -102,6 +102,15 @@ def algorithm1(
     return _with_penalties(fit, terms.confidence_cost(2 * grid.size), lam, xi, grid, xp)
 
 
+def wide_network_bound(
+    linearised_risk: float, n: int, lam: float, xi: float, kl: float, delta: float
+) -> float:
+    """Theorem 3.2 in its formal version, with `kl` for C_KL / width. Infinite outside its range."""
+    penalty = float(bernstein_g(lam / n)) * lam / n / (1 - xi)
+    numerator = (1 + penalty) * linearised_risk + (kl + math.log(2 / delta)) / ((1 - xi) * lam)
+    return numerator / (1 - penalty) if penalty < 1 else math.inf
+
+
 def log_partition_estimate(shards: Shards, tilt: Tensor, xp: Namespace = np) -> Tensor:
     """log Z(tilt) by importance sampling. It is biased downwards, which is the unsafe side."""
     log_weights = _log_weights(shards, tilt, xp)

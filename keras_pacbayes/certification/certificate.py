@@ -31,7 +31,8 @@ class Certificate:
         loss: the loss's name.
         predictor: which way of predicting is covered.
         assumptions: what must be true and could not be checked.
-        terms: the other numbers that `bound` follows from.
+        terms: the other numbers that `bound` follows from. Risks among them are divided by
+            `terms["loss_scale"]`, where that is given.
         delta_spent: the parts of `delta`, by what they pay for.
         quantity: the loss in words.
         loss_definition: what the loss counts.

@@ -1,24 +1,29 @@
 """`certify`."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 from keras_pacbayes import _arguments
 from keras_pacbayes.bounds.methods import METHODS
-from keras_pacbayes.certification import assumptions, checklist
+from keras_pacbayes.certification import assumptions, checklist, chernoff
 from keras_pacbayes.certification.auditing import audited
 from keras_pacbayes.certification.certificate import Certificate
 from keras_pacbayes.certification.draw import draw_finding
 from keras_pacbayes.certification.gibbs import Job, gibbs_finding
-from keras_pacbayes.certification.issuing import Context, Request, issue, noise_for
+from keras_pacbayes.certification.issuing import Context, Finding, Request, issue, noise_for
 from keras_pacbayes.certification.mean import mean_finding
-from keras_pacbayes.certification.sample import read_sample
+from keras_pacbayes.certification.sample import Sample, read_sample
 from keras_pacbayes.certification.vote import vote_finding
 from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes.losses.cumulants import Cumulant, check_cumulant
 from keras_pacbayes.losses.decisions import DecisionRule
+from keras_pacbayes.losses.unbounded import Unbounded, require_bounded
 from keras_pacbayes.models.attack import PGD, check_attack
 from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
+from keras_pacbayes.models.usage import Usage
 
+ALL_METHODS = (*METHODS, chernoff.METHOD)
 PREDICTORS = ("gibbs", "draw", "mean", "vote")
 
 
@@ -41,6 +46,7 @@ def certify(
     unlabelled_groups: Any = None,
     trained_on: Any = None,
     attack: PGD | None = None,
+    cumulant: Cumulant | None = None,
     passes: int | None = None,
     batch_size: int | None = None,
     verbose: bool = True,
@@ -53,7 +59,7 @@ def certify(
             have trained on them. Pass the original rows, without augmentation.
         y: labels; None with a dataset.
         delta: the whole probability that the certificate is false.
-        method: "kl", "catoni", "mcallester", "localized" or "localized-bernstein".
+        method: "kl", "catoni", "mcallester", "localized", "localized-bernstein" or "chernoff".
         loss: a name or an instance from `kpb.losses`, a list or dict of those for several outputs,
             or a function (y_true, y_pred) that returns one value in [0, 1] per example.
         predictor: "gibbs" draws new weights for each prediction. "vote" takes the plurality of
@@ -71,6 +77,8 @@ def certify(
         trained_on: for "mean", the dataset that the posterior was trained on, if it was not arrays.
         attack: for "gibbs" and "draw", certify the error rate under this attack, which sees the
             drawn weights.
+        cumulant: for "chernoff", an assumption from `kpb.chernoff`. An `Unbounded` loss needs one.
+            A bounded loss does not, and its second moment is then bounded from the rows.
         passes: how often each row is evaluated. The default makes the Monte Carlo term small.
         batch_size: rows per forward pass. The default follows the network's size.
         verbose: show a progress bar.
@@ -87,24 +95,43 @@ def certify(
     >>> certificate.n, certificate.bound > certificate.empirical_risk
     (500, True)
     """
-    model = require_stochastic(model, "certify")
-    request = check_options(locals())
-    sample, usage = audited(
-        model, lambda: read_sample(model, x, y, groups, duplicates, loss, from_logits, attack)
+    options = dict(locals())
+    require_stochastic(model, "certify")
+    request, sample, usage = prepare(options)
+    return certified(options, request, sample, usage, whole=sample)
+
+
+def with_defaults(model: Any, x: Any, y: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """All of `certify`'s arguments by name."""
+    call = inspect.signature(certify).bind(model, x, y, **options)
+    call.apply_defaults()
+    return dict(call.arguments)
+
+
+def prepare(options: Mapping[str, Any]) -> tuple[Request, Sample, Usage]:
+    request = check_options(options)
+    names = ("model", "x", "y", "groups", "duplicates", "loss", "from_logits", "attack")
+    return request, *audited(options["model"], lambda: read_sample(*(options[k] for k in names)))
+
+
+def certified(
+    options: Mapping[str, Any], request: Request, sample: Sample, usage: Usage, whole: Sample
+) -> Certificate:
+    """The certificate on `sample`, which is all or part of the audited rows `whole`."""
+    model = options["model"]
+    digest = model.digest()
+    noise = noise_for(digest, whole, request.seed)
+    job = Job(
+        model,
+        sample,
+        usage,
+        noise,
+        options["passes"],
+        options["batch_size"],
+        bool(options["verbose"]),
     )
-    digest, delta = model.digest(), request.delta / request.attempts
-    noise = noise_for(digest, sample, request.seed)
-    job = Job(model, sample, usage, noise, passes, batch_size, bool(verbose))
-    if predictor == "draw":
-        finding = draw_finding(job, delta)
-    elif predictor == "mean":
-        finding = mean_finding(job, method, delta, unlabelled, unlabelled_groups, trained_on)
-    elif predictor == "vote":
-        DecisionRule.of(sample.loss.loss, '`predictor="vote"`')
-        finding = vote_finding(job, method, delta, int(votes))
-    else:
-        finding = gibbs_finding(job, method, delta)
-    model.record.used_rows = model.record.used_rows.merged(Footprint.of(sample.census))
+    finding = _finding(job, request.delta / request.attempts, options)
+    model.record.used_rows = model.record.used_rows.merged(Footprint.of(whole.census))
     context = Context(
         assumptions.declared_prior(model),
         assumptions.about_prior(model),
@@ -114,14 +141,36 @@ def certify(
     return issue(model, finding, request, sample, context)
 
 
+def _finding(job: Job, delta: float, options: Mapping[str, Any]) -> Finding:
+    method, predictor = options["method"], options["predictor"]
+    if method == chernoff.METHOD:
+        return chernoff.chernoff_finding(job, predictor, delta, options["cumulant"])
+    if predictor == "draw":
+        return draw_finding(job, delta)
+    if predictor == "mean":
+        fresh = (options[name] for name in ("unlabelled", "unlabelled_groups", "trained_on"))
+        return mean_finding(job, method, delta, *fresh)
+    if predictor == "vote":
+        DecisionRule.of(job.sample.loss.loss, '`predictor="vote"`')
+        return vote_finding(job, method, delta, int(options["votes"]))
+    return gibbs_finding(job, method, delta)
+
+
 def check_options(options: Mapping[str, Any]) -> Request:
     """Checks those of `certify`'s arguments that need neither the model nor the rows."""
-    _arguments.choice("method", options["method"], METHODS)
+    method = _arguments.choice("method", options["method"], ALL_METHODS)
     _arguments.optional_integer("passes", options["passes"])
     _arguments.optional_integer("batch_size", options["batch_size"])
     _arguments.integer("votes", options["votes"])
     predictor = _arguments.choice("predictor", options["predictor"], PREDICTORS)
-    if predictor == "draw" and options["method"] != "kl":
+    cumulant = check_cumulant(options["cumulant"])
+    if method != chernoff.METHOD or cumulant is None:
+        require_bounded(options["loss"])
+    if method == chernoff.METHOD:
+        chernoff.check_request(cumulant, predictor, not isinstance(options["loss"], Unbounded))
+    elif cumulant:
+        raise ValueError('`cumulant` needs `method="chernoff"`.')
+    elif predictor == "draw" and method != "kl":
         raise ValueError('`predictor="draw"` has its own bound. Leave `method` out.')
     if (predictor == "mean") != (options["unlabelled"] is not None):
         raise ValueError(

@@ -1,27 +1,26 @@
 """The bound for one fixed draw of the weights."""
 
 from keras_pacbayes.bounds import predictors
-from keras_pacbayes.certification.fixed import fixed_risks
+from keras_pacbayes.certification.fixed import fixed_risk
 from keras_pacbayes.certification.gibbs import Job
 from keras_pacbayes.certification.issuing import Finding
-from keras_pacbayes.models.exact_draws import exact_draw
-from keras_pacbayes.models.plain import fixed_at
+from keras_pacbayes.models.exact_draws import ExactDraw, exact_draw
+from keras_pacbayes.models.plain import Fixed, fixed_at
 
 METHOD = "single-draw"
 
 
+def take_draw(job: Job) -> tuple[ExactDraw, Fixed, dict[str, str]]:
+    """The draw, its network, and the digests from which `export` makes it again."""
+    seed = job.noise.bytes(16).hex()
+    draw = exact_draw(job.model, int(seed, 16))
+    fixed = fixed_at(job.model, draw.values)
+    return draw, fixed, {"network": fixed.digest, "draw_seed": seed}
+
+
 def draw_finding(job: Job, delta: float) -> Finding:
-    model, seed = job.model, job.noise.bytes(16).hex()
-    values, log_ratio = exact_draw(model, int(seed, 16))
-    fixed = fixed_at(model, values)
-    risks = fixed_risks(fixed, job.sample, job.usage, job.noise, job.batch_size)
-    risk, log_priors = float(risks.max()), model.log_priors()
-    return Finding(
-        predictors.single_draw(risk, log_ratio, job.sample.n, delta, log_priors),
-        risk,
-        None,
-        METHOD,
-        {"log_ratio": log_ratio, "log_priors": log_priors},
-        {"pac_bayes": delta},
-        {"network": fixed.digest, "draw_seed": seed},
-    )
+    (draw, fixed, digests), log_priors = take_draw(job), job.model.log_priors()
+    risk = fixed_risk(fixed, job.sample, job.usage, job.noise, job.batch_size)
+    bound = predictors.single_draw(risk, draw.log_ratio, job.sample.n, delta, log_priors)
+    terms = {"log_ratio": draw.log_ratio, "log_priors": log_priors}
+    return Finding(bound, risk, None, METHOD, terms, {"pac_bayes": delta}, digests)

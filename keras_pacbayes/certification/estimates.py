@@ -14,6 +14,7 @@ from keras_pacbayes.bounds.classical import MINIMUM_ROWS, Terms
 from keras_pacbayes.certification.sample import Sample, read_sample
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.layers.sharding import run_sharded
+from keras_pacbayes.losses.unbounded import require_bounded
 from keras_pacbayes.models.inference import Outputs, slices
 from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
@@ -81,6 +82,7 @@ def estimate(
     0.0
     """
     model = require_stochastic(model, "estimate")
+    require_bounded(loss)
     formula = _FORMULAS[_arguments.choice("method", method, _FORMULAS)]
     delta = _arguments.fraction("delta", delta, 0.05)
     count = _arguments.optional_integer("shards", shards) or model.shards
@@ -104,6 +106,7 @@ def estimate(
             means = [value, risk, paper.effective_sample_size(drawn, xi * lam)]
             totals += batch.size / sample.n * np.array(means)
     value, risk, effective = totals.tolist()
+    value, risk = (each * sample.loss.loss.unit(sample.loss.shapes) for each in (value, risk))
     numbers = {"empirical_risk": risk, "kl": kl, "n": sample.n, "lambda": lam, "xi": xi}
     return Estimate(value, method, {**numbers, "shards": count, "effective_sample_size": effective})
 

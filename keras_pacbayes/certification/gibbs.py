@@ -30,29 +30,28 @@ class Job:
     def draws(self, from_prior: bool = False) -> FreshDraws:
         return FreshDraws(self.model, self.usage, from_prior, self.sample.threat)
 
+    def plan(self, draws: FreshDraws, groups: int | None = None) -> monte_carlo.Plan:
+        sizes = (self.passes, self.batch_size, groups)
+        return monte_carlo.make_plan(self.sample, self.usage, draws, *sizes)
+
     def measure(
         self,
         draws: FreshDraws,
+        plan: monte_carlo.Plan,
         title: str,
-        groups: int | None = None,
         score: monte_carlo.Score | None = None,
-    ) -> tuple[list[monte_carlo.Measured], monte_carlo.Plan]:
+    ) -> list[list[monte_carlo.Measured]]:
         """The default score is the loss."""
-        sample = self.sample
-        score = score or (lambda rows, run: sample.losses(rows, run()))
-        plan = monte_carlo.make_plan(
-            sample, self.usage, draws, self.passes, self.batch_size, groups
-        )
-        return monte_carlo.measure(
-            sample, draws, plan, self.noise, title, self.verbose, score
-        ), plan
+        score = score or (lambda rows, run: self.sample.losses(rows, run()))
+        return monte_carlo.measure(self.sample, draws, plan, self.noise, title, self.verbose, score)
 
 
 def gibbs_finding(job: Job, method: str, delta: float) -> Finding:
-    model, spent = job.model, methods.split_delta(method, delta)
-    risks, plan = job.measure(job.draws(), "Certifying")
+    model, spent, draws = job.model, methods.split_delta(method, delta), job.draws()
+    plan = job.plan(draws)
+    risks = job.measure(draws, plan, "Certifying")[0]
     recorded: dict[str, float] = {
-        "rows_per_draw": 1 if plan.per_example else plan.group_size,
+        "rows_per_draw": plan.rows_per_draw,
         "passes": plan.passes,
         "log_priors": model.log_priors(),
     }
@@ -72,6 +71,7 @@ def gibbs_finding(job: Job, method: str, delta: float) -> Finding:
 def _log_partitions(job: Job, delta: float) -> tuple[list[dict[float, float]], int]:
     """Upper bounds on log Z for each reading of the sample, and the number of prior draws."""
     wanted = localized.affordable_prior_draws(job.model.stochastic_size())
-    risks, _ = job.measure(job.draws(from_prior=True), "Localizing", wanted)
+    draws = job.draws(from_prior=True)
+    risks = job.measure(draws, job.plan(draws, wanted), "Localizing")[0]
     bounds = [localized.log_partition_bounds(risk.scale * risk.values, delta) for risk in risks]
     return bounds, len(risks[0].values)

@@ -10,10 +10,11 @@ from keras_pacbayes.certification import assumptions, auditing, checklist, fresh
 from keras_pacbayes.certification.behaviour import behaviour_problems
 from keras_pacbayes.certification.certificate import Certificate
 from keras_pacbayes.certification.exporting import fixed_predictor
-from keras_pacbayes.certification.fixed import fixed_risks
+from keras_pacbayes.certification.fixed import fixed_risk
 from keras_pacbayes.certification.issuing import Context, Finding, Request, issue, noise_for
 from keras_pacbayes.certification.sample import Sample, read_sample
 from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.losses.unbounded import require_bounded
 from keras_pacbayes.models.attack import PGD
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.models.usage import trace_usage
@@ -57,6 +58,7 @@ def holdout_bound(
     """
     if not isinstance(model, keras.Model):
         raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
+    require_bounded(loss)
     _arguments.choice("predictor", predictor, ("prior", "mean"))
     request = Request(
         predictor if isinstance(model, StochasticModel) else "network",
@@ -73,8 +75,8 @@ def holdout_bound(
         raise CertificationError(problems)
 
     digest = fixed.digest
-    risks = fixed_risks(fixed, sample, usage, noise_for(digest, sample, None))
-    finding = _finding(float(risks.max()), sample, request.delta / request.attempts)
+    risk = fixed_risk(fixed, sample, usage, noise_for(digest, sample, None))
+    finding = _finding(risk, sample, request.delta / request.attempts)
     prior, assumed = "", [assumptions.UNUSED_ROWS]
     if isinstance(model, StochasticModel):
         prior = assumptions.declared_prior(model)

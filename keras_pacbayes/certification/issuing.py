@@ -13,12 +13,13 @@ from keras_pacbayes.certification.certificate import Certificate, software_versi
 from keras_pacbayes.certification.exporting import fixed_predictor
 from keras_pacbayes.certification.loss_record import loss_config
 from keras_pacbayes.certification.sample import Sample
+from keras_pacbayes.losses import ZeroOne
 from keras_pacbayes.models.record import digest
 from keras_pacbayes.models.signature import signature
 
 
 class Finding(NamedTuple):
-    """What a method computed. The fields are those of `Certificate`."""
+    """What a method computed: fields of `Certificate`, with a bounded loss scaled to [0, 1]."""
 
     bound: float
     empirical_risk: float
@@ -71,11 +72,14 @@ def issue(
     terms, spent = dict(finding.terms), dict(finding.delta_spent)
     if request.attempts > 1:
         spent["other_attempts"] = request.delta * (1 - 1 / request.attempts)
-    if loss.is_zero_or_one(shapes):
+    unit = loss.unit(shapes)
+    if unit != 1 or not loss.is_bounded:
+        terms["loss_scale" if loss.is_bounded else "unbounded"] = unit
+    if loss.is_zero_or_one(shapes) and loss.name == ZeroOne.name:
         terms["guessing_risk"] = 1 - 1 / max(shapes[0][-1] or 2, 2)
     certificate = Certificate(
-        bound=float(finding.bound),
-        empirical_risk=float(finding.empirical_risk),
+        bound=float(finding.bound) * unit,
+        empirical_risk=float(finding.empirical_risk) * unit,
         kl=finding.kl,
         n=sample.n,
         delta=request.delta,

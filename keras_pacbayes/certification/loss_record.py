@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.model_loss import BY_NAME, ModelLoss
 
-LossConfig: TypeAlias = list[dict[str, str | float | bool | None]]
+LossConfig: TypeAlias = list[dict[str, Any]]
 
 
 def loss_config(loss: ModelLoss) -> LossConfig:

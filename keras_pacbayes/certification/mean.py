@@ -85,5 +85,5 @@ def _disagreement(job: Job, mean: Fixed, rows: Rows, rule: DecisionRule) -> floa
 
     plan = monte_carlo.make_plan(rows, job.usage, draws, 1, job.batch_size, rows.census.rows)
     title = "Comparing the mean with draws"
-    readings = monte_carlo.measure(rows, draws, plan, job.noise, title, job.verbose, differs)
+    readings = monte_carlo.measure(rows, draws, plan, job.noise, title, job.verbose, differs)[0]
     return max(reading.mean for reading in readings)

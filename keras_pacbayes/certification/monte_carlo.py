@@ -8,7 +8,6 @@ are cut into groups of equal size, and each group has a fresh draw of the weight
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -33,7 +32,7 @@ _MOST_RANDOM_NUMBERS = 3e9
 _WEIGHTS_PER_BATCH = 2**23
 
 Score = Callable[[Batch, Callable[[], Outputs]], np.ndarray]
-"""A value in [0, 1] per row, from a function that runs those rows with fresh draws."""
+"""A value per row, or several stacked, from a function that runs those rows with fresh draws."""
 
 
 @dataclass(frozen=True)
@@ -45,17 +44,29 @@ class Plan:
     groups_per_batch: int
     per_example: bool
 
+    @property
+    def rows_per_draw(self) -> int:
+        return 1 if self.per_example else self.group_size
 
-class Measured(NamedTuple):
-    """Independent values in [0, 1]. The risk is `scale` times the mean of their expectations."""
+
+@dataclass(frozen=True, eq=False)
+class Measured:
+    """Independent values. The risk is `scale` times the mean of their expectations.
+
+    All but `raw_mean` need the values to lie in [0, 1].
+    """
 
     values: np.ndarray
     scale: float
     per_example: bool
 
     @property
+    def raw_mean(self) -> float:
+        return self.scale * float(np.mean(self.values))
+
+    @property
     def mean(self) -> float:
-        return min(1.0, self.scale * float(np.mean(self.values)))
+        return min(1.0, self.raw_mean)
 
     def upper_bound(self, delta: float) -> float:
         if self.per_example:
@@ -64,14 +75,19 @@ class Measured(NamedTuple):
             bound = sampling.fixed_bets(self.values, delta)
         return round_up(self.scale * bound)
 
-    def record(self, risk_bound: float) -> dict[str, float]:
+    def record(self, risk_bound: float, prefix: str = "") -> dict[str, float]:
         """The terms from which this step can be checked."""
         return {
-            "risk_bound": risk_bound,
-            "risk_scale": self.scale,
-            "draws": len(self.values),
-            "draw_per_row": int(self.per_example),
+            f"{prefix}risk_bound": risk_bound,
+            f"{prefix}risk_scale": self.scale,
+            f"{prefix}draws": len(self.values),
+            f"{prefix}draw_per_row": int(self.per_example),
         }
+
+
+def highest(readings: list[Measured], delta: float) -> tuple[float, Measured]:
+    """The largest upper bound among a sample's readings, and the reading that has it."""
+    return max(((each.upper_bound(delta), each) for each in readings), key=lambda pair: pair[0])
 
 
 def make_plan(
@@ -107,26 +123,26 @@ def measure(
     title: str,
     verbose: bool,
     score: Score,
-) -> list[Measured]:
-    """One result for each of the sample's readings."""
+) -> list[list[Measured]]:
+    """For each of the stacked scores, one result for each of the sample's readings."""
     total_weight = plan.passes * sample.census.rows
     row_weights = total_weight * sample.shares
     repeats = np.ceil(row_weights.max(axis=0) * (1 - 1e-12)).astype(np.int64)
     weights = np.minimum(row_weights / repeats, 1.0)
-    size = 1 if plan.per_example else plan.group_size
+    size = plan.rows_per_draw
     parts = []
     with progress_bar(title, int(repeats.sum()), verbose) as advance:
         for chunk, positions in sample.chunks():
             for rows in _batches(repeats[positions], plan.group_size * plan.groups_per_batch):
                 scores = _scores(sample, chunk, rows, draws, plan, noise, score)
-                weighted = weights[:, positions[rows]] * scores
+                weighted = weights[:, positions[rows]] * scores[:, None]
                 # A short last group is filled up with zeros, which `scale` accounts for.
-                filled = np.pad(weighted, ((0, 0), (0, -len(rows) % size)))
-                parts.append(filled.reshape(len(filled), -1, size).mean(axis=2))
+                filled = np.pad(weighted, ((0, 0), (0, 0), (0, -len(rows) % size)))
+                parts.append(filled.reshape(*filled.shape[:2], -1, size).mean(axis=3))
                 advance(len(rows))
     return [
-        Measured(values, len(values) * size / total_weight, plan.per_example)
-        for values in np.concatenate(parts, axis=1)
+        [Measured(values, len(values) * size / total_weight, plan.per_example) for values in each]
+        for each in np.concatenate(parts, axis=2)
     ]
 
 
@@ -155,4 +171,5 @@ def _scores(
     layout = np.resize(rows, (plan.groups_per_batch, plan.group_size))
     batch = chunk.take(layout.ravel())
     classes = sample.attacked_classes(batch) if isinstance(sample, Sample) else None
-    return score(batch, lambda: draws(batch, plan.groups_per_batch, noise, classes))[: len(rows)]
+    scores = score(batch, lambda: draws(batch, plan.groups_per_batch, noise, classes))
+    return np.atleast_2d(scores)[:, : len(rows)]

@@ -1,12 +1,14 @@
 """Working out a certificate's bound again from the numbers that it records."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from keras_pacbayes.bounds import classical, localized, methods, predictors, sampling
+from keras_pacbayes.bounds.chernoff import clipped_tail
 from keras_pacbayes.bounds.classical import Terms
-from keras_pacbayes.certification import draw
+from keras_pacbayes.certification import chernoff, draw
 from keras_pacbayes.certification.certificate import Certificate
 
 _TOLERANCE = 1e-8
@@ -20,7 +22,10 @@ def check_arithmetic(certificate: Certificate) -> None:
     """Raises `InconsistentError` unless the bound follows from the recorded terms."""
     try:
         _check_ranges(certificate)
-        bound = _bound(certificate)
+        scale = certificate.terms.get("loss_scale", 1.0)
+        bound = scale * _bound(
+            replace(certificate, empirical_risk=certificate.empirical_risk / scale)
+        )
     except KeyError as error:
         raise InconsistentError(f"the entry {error} is missing") from None
     except InconsistentError:
@@ -34,8 +39,9 @@ def _check_ranges(c: Certificate) -> None:
     parts = list(c.delta_spent.values())
     if min(parts, default=0) <= 0 or not math.isclose(math.fsum(parts), c.delta, rel_tol=1e-9):
         raise InconsistentError("the parts of delta do not add up to delta")
-    if c.terms.get("log_priors", 0) < 0:
-        raise InconsistentError("`log_priors` is negative")
+    signed = ("log_ratio", "log_partition")
+    if negative := [name for name, value in c.terms.items() if value < 0 and name not in signed]:
+        raise InconsistentError(f"`{negative[0][:40]}` is negative")
     if "pac_bayes" in c.delta_spent and c.n < classical.MINIMUM_ROWS:
         raise InconsistentError("`n` is too small for a PAC-Bayes bound")
 
@@ -49,6 +55,8 @@ def _bound(c: Certificate) -> float:
         return sampling.clopper_pearson(errors, c.n, spent["holdout"])
     if is_fixed and c.method == "holdout-kl":
         return sampling.chernoff_kl(c.empirical_risk, c.n, spent["holdout"])
+    if c.method == chernoff.METHOD and c.predictor == ("draw" if c.kl is None else "gibbs"):
+        return _chernoff_bound(c)
     if (c.predictor, c.method) == ("draw", draw.METHOD):
         return predictors.single_draw(
             c.empirical_risk, terms["log_ratio"], c.n, spent["pac_bayes"], terms["log_priors"]
@@ -86,10 +94,33 @@ def _gibbs_bound(c: Certificate) -> float:
     return methods.LOCALIZED[c.method](terms, point, localized.GRID_SIZE)
 
 
+def _chernoff_bound(c: Certificate) -> float:
+    terms, spent = c.terms, c.delta_spent
+    _count(terms.get("chernoff_events", 1))
+    if "clip" in terms:
+        clipped = _monte_carlo_bound(c, terms["clipped_risk"], "clipped_", spent["monte_carlo"])
+        total = terms["clip"] * clipped + clipped_tail(terms["second_moment"], terms["clip"])
+        _expect("risk_bound", terms["risk_bound"], total)
+    elif c.kl is not None:
+        _monte_carlo_bound(c, c.empirical_risk, "", spent["monte_carlo"])
+    if "square_pac_bayes" in spent:
+        if c.kl is not None:
+            _monte_carlo_bound(c, terms["square_risk"], "square_", spent["square_monte_carlo"])
+        moment = chernoff.second_moment_bound(terms, c.kl, c.n, spent)
+        _expect("variance_proxy", terms["variance_proxy"], moment)
+    bound = chernoff.bound_of(c.empirical_risk, terms, c.kl, c.n, spent)
+    return bound if "unbounded" in terms else min(bound, 1.0)
+
+
 def _pac_bayes_terms(c: Certificate, mean: float, prefix: str) -> Terms:
-    """After checking the Monte Carlo step, as far as the record allows."""
+    risk_bound = _monte_carlo_bound(c, mean, prefix, c.delta_spent[f"{prefix}monte_carlo"])
+    return Terms(risk_bound, c.kl, c.n, c.delta_spent[f"{prefix}pac_bayes"], c.terms["log_priors"])
+
+
+def _monte_carlo_bound(c: Certificate, mean: float, prefix: str, delta: float) -> float:
+    """The recorded one, after checking it as far as the record allows."""
     risk_bound, scale = c.terms[f"{prefix}risk_bound"], c.terms[f"{prefix}risk_scale"]
-    draws, delta = _count(c.terms[f"{prefix}draws"]), c.delta_spent[f"{prefix}monte_carlo"]
+    draws = _count(c.terms[f"{prefix}draws"])
     if scale < 1 - _TOLERANCE:
         raise InconsistentError(f"`{prefix}risk_scale` is below 1")
     if c.terms[f"{prefix}draw_per_row"]:
@@ -101,7 +132,7 @@ def _pac_bayes_terms(c: Certificate, mean: float, prefix: str) -> Terms:
         least = sampling.fixed_bets(np.array([min(1, mean / scale)]), delta, copies=draws)
     if not min(1, scale * least) * (1 - _TOLERANCE) <= risk_bound <= 1:
         raise InconsistentError(f"`{prefix}risk_bound` is lower than its draws can prove")
-    return Terms(risk_bound, c.kl, c.n, c.delta_spent[f"{prefix}pac_bayes"], c.terms["log_priors"])
+    return risk_bound
 
 
 def _count(value: float) -> int:

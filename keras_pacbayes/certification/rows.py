@@ -1,6 +1,6 @@
 """Rows that have been counted, with or without labels."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,7 @@ from keras_pacbayes.data.census import DUPLICATES, Census, reread, take_census
 from keras_pacbayes.data.sources import Source, open_source
 from keras_pacbayes.models.adapted import base_of
 from keras_pacbayes.models.conversion import check_inputs
+from keras_pacbayes.models.inference import slices
 from keras_pacbayes.models.stochastic_model import network_of
 
 FIRST_ROWS = 16
@@ -74,6 +75,14 @@ class Rows:
         for chunk, positions in reread(self.source, self.census, self.read_labels):
             order = np.argsort(self.census.keys[positions], kind="stable")
             yield chunk.take(order), positions[order]
+
+    def means(self, score: Callable[[Batch], np.ndarray], batch_size: int) -> np.ndarray:
+        """For each of a batch's stacked scores and each reading, the mean over all rows."""
+        total = np.zeros(())
+        for chunk, positions in self.chunks():
+            scores = np.concatenate([score(rows) for rows in slices(chunk, batch_size)], axis=1)
+            total = total + scores @ self.shares[:, positions].T
+        return total
 
 
 def open_inputs(model: keras.Model, x: Any) -> Source:

@@ -1,6 +1,6 @@
 """The rows that a bound is computed on, counted and with their loss."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -11,7 +11,7 @@ from keras_pacbayes._typing import Nest
 from keras_pacbayes.certification.rows import FIRST_ROWS, Rows
 from keras_pacbayes.data.arrays import Batch, reject_non_finite
 from keras_pacbayes.data.census import DUPLICATES, take_census
-from keras_pacbayes.data.sources import Source, open_source
+from keras_pacbayes.data.sources import Filtered, Source, open_source
 from keras_pacbayes.losses.decisions import DecisionRule
 from keras_pacbayes.losses.model_loss import check_loss
 from keras_pacbayes.models.attack import PGD, Threat, check_attack
@@ -32,6 +32,19 @@ class Sample(Rows):
 
     def attacked_classes(self, rows: Batch) -> np.ndarray | None:
         return self.read_labels(rows)[0] if self.threat else None
+
+    def of_class(self, label: int) -> "Sample | None":
+        """The rows with one true class, if there are any."""
+
+        def keep(rows: Batch) -> np.ndarray:
+            return self.read_labels(rows)[0] == label
+
+        kept = np.zeros(self.census.rows, bool)
+        for chunk, positions in self.chunks():
+            kept[positions] = keep(chunk)
+        if not kept.any():
+            return None
+        return replace(self, source=Filtered(self.source, keep), census=self.census.subset(kept))
 
     def losses(self, rows: Batch, outputs: Outputs) -> np.ndarray:
         return self.loss.loss.measure(rows.y, outputs.values, outputs.masks)

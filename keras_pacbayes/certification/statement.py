@@ -1,8 +1,10 @@
 """A certificate in words."""
 
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from keras_pacbayes._text import confidence, printable, rounded_up, wrapped
+from keras_pacbayes.bounds.inversion import inflate
 
 if TYPE_CHECKING:
     from keras_pacbayes.certification.certificate import Certificate
@@ -38,6 +40,7 @@ _METHODS = {
     "localized": "Localized PAC-Bayes, Phi form",
     "localized-bernstein": "Localized PAC-Bayes, Bernstein form",
     "single-draw": "PAC-Bayes-kl for a single draw",
+    "chernoff": "PAC-Bayes-Chernoff",
     "clopper-pearson": "Hold-out bound (Clopper-Pearson)",
     "holdout-kl": "Hold-out bound (Chernoff's kl form)",
 }
@@ -52,6 +55,10 @@ _TERMS = {
     "log_partition": "Upper bound on log Z",
     "prior_draws": "Prior draws for log Z",
     "log_ratio": "Log posterior / prior (nats)",
+    "loss_scale": "Largest possible loss",
+    "clip": "Monte Carlo step clipped at",
+    "variance_proxy": "Variance proxy",
+    "psi": "Psi at the best lambda",
     "gibbs_bound": "Bound for a new draw",
     "votes": "Draws per vote, at least",
     "tandem_bound": "Bound on two draws both erring",
@@ -66,19 +73,26 @@ _DELTA_PARTS = {
     "tandem_pac_bayes": "The inequality for pairs of draws",
     "tandem_monte_carlo": "The Monte Carlo step for pairs",
     "disagreement": "The bound on disagreement",
+    "square_pac_bayes": "The inequality for the squared loss",
+    "square_monte_carlo": "The Monte Carlo step for its square",
+    "gradient_monte_carlo": "The Monte Carlo step for gradients",
+    "other_classes": "The other classes",
     "holdout": "The hold-out bound",
     "other_attempts": "The other attempts",
 }
 
-_RATES = ("zero_one", "multi_label", "expected_error")
+_RATES = ("zero_one", "multi_label", "expected_error", "outside_tolerance")
 
 
 def headline(certificate: "Certificate") -> str:
-    per_unit = "" if certificate.unit == "example" else f", per {certificate.unit},"
+    c = certificate
+    per_unit = "" if c.unit == "example" else f", per {c.unit},"
+    root = ""
+    if c.loss.endswith("squared_error") and "+" not in c.loss and "custom:" not in c.loss:
+        root = f", and its root (RMSE) at most {rounded_up(inflate(math.sqrt(c.bound)))}"
     return (
-        f"With probability at least {confidence(certificate.delta)}, the model's "
-        f"{certificate.quantity} on {certificate.population}{per_unit} is at most "
-        f"{_risk(certificate, certificate.bound)}."
+        f"With probability at least {confidence(c.delta)}, the model's {c.quantity} on "
+        f"{c.population}{per_unit} is at most {_risk(c, c.bound)}{root}."
     )
 
 
@@ -88,10 +102,11 @@ def covered(certificate: "Certificate") -> str:
 
 def advice(certificate: "Certificate") -> str | None:
     """What to try when the bound is no better than guessing."""
-    guessing = certificate.terms.get("guessing_risk", 1.0)
+    largest = math.inf if "unbounded" in certificate.terms else loss_scale(certificate)
+    guessing = certificate.terms.get("guessing_risk", largest)
     if certificate.bound < guessing:
         return None
-    verdict = "no loss can exceed it" if certificate.bound >= 1 else "guessing does as well"
+    verdict = "no loss can exceed it" if certificate.bound >= largest else "guessing does as well"
     if certificate.empirical_risk >= guessing / 2:
         remedy = "The measured loss is high: train for longer, or lower `prior_scale`."
     elif (certificate.kl or certificate.terms.get("log_ratio", 0)) > certificate.n / 10:
@@ -104,6 +119,10 @@ def advice(certificate: "Certificate") -> str | None:
     return f"This bound is vacuous: {verdict}. {remedy}"
 
 
+def loss_scale(certificate: "Certificate") -> float:
+    return certificate.terms.get("loss_scale", 1.0)
+
+
 def is_rate(certificate: "Certificate") -> bool:
     return certificate.loss in _RATES
 
@@ -112,9 +131,10 @@ def steps(certificate: "Certificate") -> list[Step]:
     """From the measured loss, through the bounds on the way, to the certified one."""
     c = certificate
     label = "Measured for new draws" if "gibbs_bound" in c.terms else "Measured on the rows"
-    bounds = [(_TERMS[k], c.terms[k]) for k in ("risk_bound", "gibbs_bound") if k in c.terms]
+    names = [name for name in ("risk_bound", "gibbs_bound") if name in c.terms]
+    bounds = [(_TERMS[name], c.terms[name] * loss_scale(c)) for name in names]
     return [
-        Step(label, c.empirical_risk, _risk(c, c.empirical_risk, "{:.3g}")),
+        Step(label, c.empirical_risk, _risk(c, c.empirical_risk, nearest=True)),
         *(Step(name, value, _risk(c, value)) for name, value in [*bounds, ("Certified", c.bound)]),
     ]
 
@@ -129,7 +149,10 @@ def sections(certificate: "Certificate") -> dict[str, Table]:
         terms.append(("KL (nats)", f"{c.kl:,.2f}"))
     for name, label in _TERMS.items():
         if value := c.terms.get(name):
-            row = (label, _risk(c, value) if name.endswith("_bound") else f"{value:,.6g}")
+            if name == "variance_proxy":
+                value *= loss_scale(c) * loss_scale(c)
+            is_risk = name.endswith("_bound")
+            row = (label, _risk(c, value * loss_scale(c)) if is_risk else f"{value:,.6g}")
             terms.insert(1 if name == "risk_bound" else len(terms), row)
     return {
         "What is covered": [
@@ -158,7 +181,7 @@ def full_text(certificate: "Certificate") -> str:
     return "\n".join(lines)
 
 
-def _risk(certificate: "Certificate", value: float, nearest: str | None = None) -> str:
-    """Rounded up, unless a format is given."""
+def _risk(certificate: "Certificate", value: float, nearest: bool = False) -> str:
+    """To three digits, and rounded up unless `nearest`."""
     scale, suffix = (100, "%") if is_rate(certificate) else (1, "")
-    return (nearest.format(value * scale) if nearest else rounded_up(value, scale)) + suffix
+    return rounded_up(float(f"{value:.3g}") if nearest else value, scale) + suffix

@@ -10,7 +10,7 @@ import numpy as np
 from keras_pacbayes._text import printable
 from keras_pacbayes.certification import auditing, exporting
 from keras_pacbayes.certification.certificate import Certificate, require_certificate
-from keras_pacbayes.certification.fixed import fixed_risks
+from keras_pacbayes.certification.fixed import fixed_risk
 from keras_pacbayes.certification.loss_record import recorded_loss
 from keras_pacbayes.certification.recomputing import InconsistentError, check_arithmetic
 from keras_pacbayes.certification.sample import Sample, read_sample
@@ -77,7 +77,7 @@ def verify(
         x: the rows that were certified, as for `certify`. They need `model`.
         y: their labels.
         groups: their group ids.
-        loss: the function, if the certificate is for a user's own loss.
+        loss: the function, or the `Unbounded`, if the certificate is for one of those.
 
     Example:
 
@@ -109,9 +109,11 @@ def verify(
         _check_rows(certificate, model, sample, found)
     else:
         raise ValueError(
-            "The certificate is for a user's own loss, without which the rows cannot be compared. "
-            "Leave the data out, or in Python pass the function to `verify` as `loss=`."
+            "The certificate is for a user's own loss or an unbounded one, which the rows need. "
+            "Leave the data out, or in Python pass it to `verify` as `loss=`."
         )
+    if "chernoff_events" in certificate.terms:
+        found.not_checked.append("The variance proxy or psi, which rest on the user's constants.")
     if "disagreement" in certificate.terms:
         found.not_checked.append("The unlabelled rows, and the disagreement measured on them.")
     found.not_checked += [
@@ -164,6 +166,11 @@ def _check_layers(c: Certificate, model: keras.Model, found: Verification) -> bo
 
 
 def _check_rows(c: Certificate, model: keras.Model, sample: Sample, found: Verification) -> None:
+    whole, unit = sample, sample.loss.loss.unit(sample.loss.shapes)
+    if "class" in c.terms:
+        sample = sample.of_class(int(c.terms["class"])) or sample
+    if not math.isclose(unit, c.terms.get("loss_scale", 1.0)):
+        found.problems.append("The recorded `loss_scale` is not that of the loss.")
     if not found._note(
         (sample.census.digest, sample.n, sample.unit) == (c.digests.get("data"), c.n, c.unit),
         "The rows, labels and groups have the recorded digest, and give the recorded n.",
@@ -171,16 +178,17 @@ def _check_rows(c: Certificate, model: keras.Model, sample: Sample, found: Verif
     ):
         return
     if isinstance(model, StochasticModel):
-        overlap = auditing.prior_overlap(model, sample)
+        overlap = auditing.prior_overlap(model, whole)
         found._note(not overlap, "The prior's record holds none of these rows.", " ".join(overlap))
     usage = trace_usage(network_of(model), sample.first_rows.x)
     if "risk_bound" in c.terms or c.attack or usage.written:
         found.not_checked.append("The measured loss: its random draws were not repeated.")
         return
     fixed, noise = exporting.fixed_predictor(model, c.predictor, c), np.random.default_rng(0)
-    risk = float(fixed_risks(fixed, sample, usage, noise).max())
+    risk = unit * fixed_risk(fixed, sample, usage, noise)
+    tolerance = _RISK_TOLERANCE * (unit if sample.loss.loss.is_bounded else risk)
     found._note(
-        abs(risk - c.empirical_risk) <= _RISK_TOLERANCE,
-        f"Measured again, the loss is as recorded, to within {_RISK_TOLERANCE:g}.",
+        abs(risk - c.empirical_risk) <= tolerance,
+        f"Measured again, the loss is as recorded, to within {tolerance:.2g}.",
         f"The certificate records a loss of {c.empirical_risk:.6g}; the model has {risk:.6g}.",
     )

@@ -6,6 +6,7 @@ import numpy as np
 
 from keras_pacbayes.bounds import methods, predictors
 from keras_pacbayes.bounds.classical import Terms
+from keras_pacbayes.certification import monte_carlo
 from keras_pacbayes.certification.gibbs import Job, gibbs_finding
 from keras_pacbayes.certification.issuing import Finding
 from keras_pacbayes.data.arrays import Batch
@@ -21,10 +22,9 @@ def vote_finding(job: Job, method: str, delta: float, votes: int) -> Finding:
         return np.minimum(sample.losses(rows, run()), sample.losses(rows, run()))
 
     gibbs, spent = gibbs_finding(job, method, delta / 2), methods.split_delta("kl", delta / 2)
-    readings, _ = job.measure(job.draws(), "Certifying pairs of draws", score=both_err)
-    risk_bound, measured = max(
-        ((each.upper_bound(spent["monte_carlo"]), each) for each in readings), key=lambda p: p[0]
-    )
+    draws = job.draws()
+    readings = job.measure(draws, job.plan(draws), "Certifying pairs of draws", both_err)[0]
+    risk_bound, measured = monte_carlo.highest(readings, spent["monte_carlo"])
     terms = Terms(risk_bound, model.kl(), sample.n, spent["pac_bayes"], model.log_priors())
     tandem = predictors.tandem(terms)
     return gibbs.extended(
@@ -32,7 +32,7 @@ def vote_finding(job: Job, method: str, delta: float, votes: int) -> Finding:
         {
             "votes": votes,
             "tandem_risk": measured.mean,
-            **{f"tandem_{name}": value for name, value in measured.record(risk_bound).items()},
+            **measured.record(risk_bound, "tandem_"),
             "tandem_bound": tandem,
         },
         {f"tandem_{name}": part for name, part in spent.items()},

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from keras_pacbayes._version import __version__
-from keras_pacbayes.bounds.methods import METHODS
-from keras_pacbayes.certification.certifying import PREDICTORS
+from keras_pacbayes.certification.certifying import ALL_METHODS, PREDICTORS
 from keras_pacbayes.data.census import DUPLICATES
 
 _STATUSES = (
@@ -58,7 +57,7 @@ def _add_certify_options(certify: argparse.ArgumentParser) -> None:
     add("-o", "--out", type=Path, default=Path("certificate.json"), help="default: %(default)s")
     add("--max-risk", type=_limit, metavar="X", help="exit with 1 if the bound is above X")
     add("--delta", type=float, default=0.05, help="default: %(default)s")
-    add("--method", choices=METHODS, default="kl")
+    add("--method", choices=ALL_METHODS, default="kl")
     add("--predictor", choices=PREDICTORS, default="gibbs")
     add("--loss", default="zero_one", help='a name, or JSON such as {"name": "dice", ...}')
     add("--duplicates", choices=DUPLICATES, default="copies")

@@ -18,7 +18,7 @@ from keras_pacbayes.certification.verifying import Verification, verify
 from keras_pacbayes.cli import files
 from keras_pacbayes.cli.arguments import parser
 from keras_pacbayes.diagnostics.training import plot_training
-from keras_pacbayes.losses.model_loss import BY_NAME
+from keras_pacbayes.losses.model_loss import BY_NAME, built_in
 from keras_pacbayes.reporting.report import write_report
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -60,7 +60,7 @@ def _certify(options: argparse.Namespace) -> None:
             raise ValueError("--export needs --predictor draw or mean, and a .keras file.")
         _check_output(options.export, "--export", [*read, options.out])
     loss = _loss(options.loss)
-    if options.max_risk is not None and options.max_risk >= 1:
+    if options.max_risk is not None and options.max_risk >= _highest(loss):
         raise ValueError("--max-risk is so high that no model could fail. For 2%, pass 0.02.")
     model = files.load_model(options.model, options)
     x, y, groups = files.load_data(options.data, model, options, labels=True)
@@ -152,6 +152,11 @@ def _loss(text: str) -> Any:
             '--loss must be a name, or JSON such as {"name": "zero_one", "ignore_label": 255}. The '
             f"names are {', '.join(BY_NAME)}."
         ) from None
+
+
+def _highest(loss: Any) -> float:
+    """At least the largest value of the loss, whatever the number of classes."""
+    return built_in(loss).scale(10**6)
 
 
 def _check_output(path: Path, flag: str, others: Sequence[Path | None]) -> None:

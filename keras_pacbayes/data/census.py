@@ -66,6 +66,10 @@ class Census:
         keys = self.keys if self.groups is None else fingerprints.combine(self.keys, self.groups)
         return hashlib.sha256(np.sort(keys).astype("<u8").tobytes()).hexdigest()
 
+    def subset(self, kept: np.ndarray) -> "Census":
+        arrays = {k: v[kept] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return replace(self, **arrays)
+
     def declared_units(self) -> np.ndarray:
         """Numbers the groups from 0, or the rows where there are no groups."""
         return np.arange(self.rows) if self.groups is None else numbered(self.groups)

@@ -109,6 +109,17 @@ class _Arrays(Source):
             yield self._rows.take(slice(start, start + step))
 
 
+class Filtered(Source):
+    """The rows of another source that pass a test of each row alone."""
+
+    def __init__(self, source: Source, keep: Callable[[Batch], np.ndarray]) -> None:
+        self._source, self._keep, self.fixed = source, keep, source.fixed
+
+    def batches(self) -> Iterator[Batch]:
+        kept = (batch.take(self._keep(batch)) for batch in self._source.batches())
+        return (batch for batch in kept if batch.size)
+
+
 class _TfData(Source):
     def __init__(self, dataset: tf.data.Dataset, needs_labels: bool) -> None:
         if _repeats_forever(dataset):

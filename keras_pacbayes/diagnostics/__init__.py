@@ -6,6 +6,7 @@ In particular, how well a risk score detects shifted or adversarial inputs is me
 from keras_pacbayes.diagnostics.adversarial import adversarial_examples
 from keras_pacbayes.diagnostics.measures import calibration_error, detection_auroc, risk_coverage
 from keras_pacbayes.diagnostics.plots import (
+    plot_rate_functions,
     plot_reliability,
     plot_risk_coverage,
     plot_risk_distributions,
@@ -16,6 +17,7 @@ __all__ = [
     "adversarial_examples",
     "calibration_error",
     "detection_auroc",
+    "plot_rate_functions",
     "plot_reliability",
     "plot_risk_coverage",
     "plot_risk_distributions",

@@ -1,4 +1,4 @@
-"""Plots of estimated risks: the paper's Figures 2 and 3."""
+"""Plots of estimated risks (the paper's Figures 2 and 3) and of rate functions."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from keras_pacbayes._text import printable
+from keras_pacbayes.certification.plug_in import CumulantEstimate
 from keras_pacbayes.diagnostics import measures
 from keras_pacbayes.prediction.classifier import Predictions
 
@@ -16,6 +17,7 @@ Named = Predictions | Mapping[str, Predictions]
 
 _LEAST_RISK = 1e-8
 _MOST_POINTS = 2000
+_HIGHEST_RATE = 0.2
 
 
 def plot_risk_distributions(clean: Predictions, others: Mapping[str, Predictions]) -> Figure:
@@ -64,6 +66,23 @@ def plot_risk_coverage(predictions: Named, y: Any, ignore_label: int | None = No
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
     _legend(axes, handles, list(_named(predictions)))
+    return figure
+
+
+def plot_rate_functions(cumulants: Mapping[str, CumulantEstimate]) -> Figure:
+    """Compares models by `chernoff.estimate_cumulant`. A higher rate means a smaller likely gap.
+
+    Measure them on rows that none of the models was trained on.
+    """
+    if not cumulants or not all(isinstance(each, CumulantEstimate) for each in cumulants.values()):
+        raise ValueError("`cumulants` must be a dict of results of `chernoff.estimate_cumulant`.")
+    figure, axes = _figure()
+    handles = []
+    for each in cumulants.values():
+        rates = np.linspace(0, 1, 21)[1:] ** 2 * _HIGHEST_RATE
+        handles += axes.plot([0, *map(each.inverse_rate, rates)], [0, *rates])
+    axes.set(xlabel="risk - empirical risk", ylabel="rate", title="Rate functions (estimates)")
+    _legend(axes, handles, list(cumulants))
     return figure
 
 

@@ -30,22 +30,25 @@ def plot_training(history: Any, certificate: Certificate | None = None) -> Figur
     """
     is_path = isinstance(history, str | os.PathLike)
     values = _read_logs(Path(history)) if is_path else getattr(history, "history", history)
-    if not isinstance(values, Mapping) or not all(len(values.get(k, ())) for k in HEADLINES):
+    if not isinstance(values, Mapping) or not all(len(values.get(k, ())) for k in ("kl", "error")):
         raise ValueError(
             "`history` holds no values of `BoundMonitor`. Train with that callback, and pass the "
             "result of `fit` or the callback's `log_dir`."
         )
     figure = Figure(figsize=(11, 3.2), layout="constrained")
-    bound, *panels = figure.subplots(1, 4, width_ratios=[2, 1, 1, 1])
+    curves, titles = (
+        {k: v for k, v in d.items() if len(values.get(k, ()))} for d in (_CURVES, _PANELS)
+    )
+    bound, *panels = figure.subplots(1, 1 + len(titles), width_ratios=[2] + [1] * len(titles))
     epochs = np.arange(1, len(values["kl"]) + 1)
     marker = "." if len(epochs) < 15 else ""
-    for name, label in _CURVES.items():
+    for name, label in curves.items():
         bound.plot(epochs, values[name], marker=marker, label=label)
     if certificate is not None:
         bound.plot(epochs[-1], certificate.bound, "k*", markersize=12, label="certificate")
     bound.set(title="Bound and error", xlabel="epoch", ylim=(0, None))
     bound.legend(ncols=2, fontsize="small")
-    for axes, (name, title) in zip(panels, _PANELS.items(), strict=True):
+    for axes, (name, title) in zip(panels, titles.items(), strict=True):
         axes.plot(epochs, values[name], marker=marker)
         axes.set(title=title, xlabel="epoch")
     for axes in (bound, *panels):

@@ -118,6 +118,16 @@ class WeightDistribution(ExposesDistributions, keras.Layer):
         scales = [self._prior_scale * ops.exp(s) for s in self._parameters(ops)[1]]
         return list(zip(self.means(), scales, strict=True))
 
+    def mean_and_variance(self, xp: Namespace) -> tuple[Tensor, Tensor]:
+        """The posterior's, as flat vectors."""
+        centres = [_read(centre, xp) for centre in self.centres()]
+        centre, shift, log_scale = (
+            xp.concatenate([xp.reshape(part, (-1,)) for part in parts])
+            for parts in (centres, *self._parameters(xp))
+        )
+        scale, family = _read(self._prior_scale, xp), FAMILIES[self.family_name]
+        return centre + scale * shift, family.variance * xp.square(scale * xp.exp(log_scale))
+
     def sample(self, key: Tensor, count: int) -> tuple[list[Tensor], Tensor]:
         """`count` posterior draws of each weight, and log prior - log posterior for each draw."""
         family = FAMILIES[self.family_name]

@@ -51,9 +51,10 @@ class RowValues(NamedTuple):
 
 
 class BoundedLoss(abc.ABC):
-    """A loss in [0, 1] for one output. Pixels or tokens are averaged within their example."""
+    """A loss for one output, divided by its `scale`. Positions are averaged within an example."""
 
     name: str
+    reads_probabilities = True
 
     def __init__(self, ignore_label: int | None = None) -> None:
         if ignore_label is not None:
@@ -78,6 +79,10 @@ class BoundedLoss(abc.ABC):
     @abc.abstractmethod
     def definition(self, classes: int) -> str:
         """Says in a sentence what is counted."""
+
+    def scale(self, classes: int) -> float:
+        """The largest value in the loss's own units. If it is infinite, nothing is divided."""
+        return 1.0
 
     def surrogate(self) -> "BoundedLoss":
         """The differentiable loss to train on."""

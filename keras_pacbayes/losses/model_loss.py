@@ -1,6 +1,7 @@
 """Applying a user's `loss=` to all the outputs of a model."""
 
 import abc
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,12 +11,30 @@ from keras import ops
 
 from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues, padded
-from keras_pacbayes.losses.classification import BoundedCrossEntropy, ExpectedError, ZeroOne
+from keras_pacbayes.losses.classification import (
+    BoundedCrossEntropy,
+    DecisionLoss,
+    ExpectedError,
+    ZeroOne,
+)
 from keras_pacbayes.losses.dice import Dice
 from keras_pacbayes.losses.multi_label import MultiLabelError
+from keras_pacbayes.losses.regression import AbsoluteError, OutsideTolerance, SquaredError
+from keras_pacbayes.losses.scoring import Brier, Cost, FlooredCrossEntropy
+from keras_pacbayes.losses.unbounded import RawLoss, Unbounded
 
+_WITHOUT_ARGUMENTS = (
+    ZeroOne,
+    BoundedCrossEntropy,
+    ExpectedError,
+    MultiLabelError,
+    Dice,
+    Brier,
+    FlooredCrossEntropy,
+)
 BY_NAME: dict[str, type[BoundedLoss]] = {
-    loss.name: loss for loss in (ZeroOne, BoundedCrossEntropy, ExpectedError, MultiLabelError, Dice)
+    loss.name: loss
+    for loss in (*_WITHOUT_ARGUMENTS, Cost, SquaredError, AbsoluteError, OutsideTolerance)
 }
 
 Masks = Mapping[int, Tensor]
@@ -35,10 +54,21 @@ class Part(NamedTuple):
 
 
 class ModelLoss(abc.ABC):
-    """One loss in [0, 1] per example, from all of a model's outputs."""
+    """One loss per example, from all of a model's outputs, divided by its `unit`."""
 
     name: str
     noun: str
+    is_bounded = True
+
+    def scale(self, shapes: Shapes) -> float:
+        """The largest value in the loss's own units."""
+        return 1.0 if self.is_bounded else math.inf
+
+    def unit(self, shapes: Shapes) -> float:
+        return self.scale(shapes) if self.is_bounded else 1.0
+
+    def is_smooth(self) -> bool:
+        return all(part.loss.surrogate() is part.loss for part in self.parts())
 
     @abc.abstractmethod
     def rows(self, y: Nest, outputs: Nest, masks: Masks, sample_weight: Nest = None) -> RowValues:
@@ -57,7 +87,8 @@ class ModelLoss(abc.ABC):
 
     def is_zero_or_one(self, shapes: Shapes) -> bool:
         """Whether no example can have any other loss."""
-        return self.name == ZeroOne.name and len(shapes) == 1 and len(shapes[0]) <= 2
+        is_event = self.name in (ZeroOne.name, OutsideTolerance.name)
+        return is_event and len(shapes) == 1 and len(shapes[0]) <= 2
 
     def surrogate(self) -> "ModelLoss":
         return self
@@ -68,13 +99,20 @@ class ModelLoss(abc.ABC):
     def measure(
         self, y: Nest, outputs: Nest, masks: Masks, allow_unscored: bool = False
     ) -> np.ndarray:
-        """Each row's loss in float64, checked to lie in [0, 1]. NaN counts as 1."""
+        """Each row's loss in float64, checked to lie in its range. A bounded NaN counts as 1."""
         values, weights = (np.asarray(part, np.float64) for part in self.rows(y, outputs, masks))
         if not allow_unscored and (weights <= 0).any():
             raise ValueError(
                 "An example has nothing to score: all of its labels are ignored or masked. "
                 "Counting it as correct would understate the error, so remove such examples."
             )
+        if not self.is_bounded:
+            if not (np.isfinite(values).all() and values.min() >= -1e-6):
+                raise ValueError(
+                    "An unbounded `loss` must be finite and not negative, but gave values from "
+                    f"{values.min():g} to {values.max():g}. For cross-entropy, output logits."
+                )
+            return np.maximum(values, 0.0)
         values = np.where(np.isnan(values), 1.0, values)
         if values.min() < -1e-6 or values.max() > 1 + 1e-6:
             raise ValueError(
@@ -86,6 +124,7 @@ class ModelLoss(abc.ABC):
 
 
 def is_custom(loss: Any) -> bool:
+    loss = loss.loss if isinstance(loss, Unbounded) else loss
     return callable(loss) and not isinstance(loss, type | keras.losses.Loss)
 
 
@@ -94,28 +133,33 @@ def check_loss(loss: Any) -> None:
     if isinstance(loss, dict | list | tuple):
         for part in loss.values() if isinstance(loss, dict) else loss:
             if part is not None:
-                _built_in(part)
-    elif not is_custom(loss):
-        _built_in(loss)
+                built_in(part)
+    elif not (is_custom(loss) or isinstance(loss, Unbounded)):
+        built_in(loss)
 
 
 def resolve_loss(
     loss: Any, names: Sequence[str], from_logits: Callable[[], Sequence[bool]]
 ) -> ModelLoss:
     """`names` are those of the model's outputs. `from_logits` is called only if it matters."""
-    if is_custom(loss):
+    if isinstance(loss, Unbounded):
+        if not isinstance(loss.loss, str):
+            return _Custom(loss.loss, is_bounded=False)
+        loss = RawLoss(loss.loss)
+    elif is_custom(loss):
         return _Custom(loss)
     parts = _per_output(loss, names, "loss") if isinstance(loss, dict | list | tuple) else None
     parts = parts or [loss] * len(names)
-    losses = {i: _built_in(part) for i, part in enumerate(parts) if part is not None}
+    losses = {i: built_in(part) for i, part in enumerate(parts) if part is not None}
     if not losses:
         raise ValueError("`loss` scores none of the model's outputs. Give at least one a loss.")
-    return _BuiltIn(losses, names, from_logits())
+    matters = any(part.reads_probabilities for part in losses.values())
+    return _BuiltIn(losses, names, from_logits() if matters else [True] * len(names))
 
 
 class _Custom(ModelLoss):
-    def __init__(self, function: Callable[[Nest, Nest], Tensor]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[[Nest, Nest], Tensor], is_bounded: bool = True) -> None:
+        self._function, self.is_bounded = function, is_bounded
         label = getattr(function, "__name__", type(function).__name__)
         self.name = f"custom:{label}"
         self.noun = f"mean loss {label!r}"
@@ -141,8 +185,9 @@ class _Custom(ModelLoss):
         return y
 
     def definition(self, shapes: Shapes) -> str:
+        limits = "lie in [0, 1]" if self.is_bounded else "be at least 0"
         return (
-            "The loss is the user's function. It must lie in [0, 1] on all future examples too, "
+            f"The loss is the user's function. It must {limits} on all future examples too, "
             "and depend on nothing but the one example."
         )
 
@@ -152,6 +197,7 @@ class _BuiltIn(ModelLoss):
         self, losses: Mapping[int, BoundedLoss], names: Sequence[str], from_logits: Sequence[bool]
     ) -> None:
         self._losses, self._names, self._from_logits = losses, names, from_logits
+        self.is_bounded = not any(isinstance(loss, RawLoss) for loss in losses.values())
         self.name = "+".join(dict.fromkeys(loss.name for loss in losses.values()))
         self.noun = " and ".join(dict.fromkeys(loss.noun for loss in losses.values()))
         if len(names) > 1:
@@ -172,6 +218,12 @@ class _BuiltIn(ModelLoss):
         ]
         if len(parts) == 1:
             return parts[0]
+        if self.is_bounded:
+            scales = self._scales([tuple(each.shape) for each in scores])
+            parts = [
+                part._replace(values=part.values * (scale / max(scales)))
+                for part, scale in zip(parts, scales, strict=True)
+            ]
         shares = ops.stack([part.weights for part in parts])
         if sample_weight is None:  # An output counts the same however much of it is padding.
             shares = ops.cast(shares > 0, "float32")
@@ -183,9 +235,10 @@ class _BuiltIn(ModelLoss):
         self, y: Nest, outputs: Nest, masks: Masks, allow_unscored: bool = False
     ) -> np.ndarray:
         scores = keras.tree.flatten(outputs)
-        for i in self._losses:
+        for i, loss in self._losses.items():
             values = np.asarray(scores[i], np.float32)
-            if not self._from_logits[i] and (np.abs(values - 0.5) > 0.5 + _ROUNDING).any():
+            is_probability = loss.reads_probabilities and not self._from_logits[i]
+            if is_probability and (np.abs(values - 0.5) > 0.5 + _ROUNDING).any():
                 raise ValueError(
                     f"Output {self._names[i]!r} is read as probabilities, but has values outside "
                     "[0, 1]. Pass `from_logits=True`."
@@ -204,7 +257,7 @@ class _BuiltIn(ModelLoss):
         for i, loss in self._losses.items():
             shape = with_class_axis(shapes[i])
             text = loss.definition(shape[-1])
-            if shape[-1] == 1 or not isinstance(loss, ZeroOne | Dice):
+            if loss.reads_probabilities and (shape[-1] == 1 or not isinstance(loss, DecisionLoss)):
                 text += f" Outputs are {'logits' if self._from_logits[i] else 'probabilities'}."
             if len(shape) > 2:
                 text += " Unmasked positions are averaged within each example."
@@ -225,6 +278,12 @@ class _BuiltIn(ModelLoss):
         losses = {i: loss.target() for i, loss in self._losses.items()}
         return _BuiltIn(losses, self._names, self._from_logits)
 
+    def scale(self, shapes: Shapes) -> float:
+        return max(self._scales(shapes))
+
+    def _scales(self, shapes: Shapes) -> list[float]:
+        return [loss.scale(with_class_axis(shapes[i])[-1]) for i, loss in self._losses.items()]
+
     def _labels(self, y: Nest) -> list[Tensor]:
         labels = _per_output(y, self._names, "y") if keras.tree.is_nested(y) else [y]
         if len(labels) != len(self._names) or any(labels[i] is None for i in self._losses):
@@ -235,15 +294,17 @@ class _BuiltIn(ModelLoss):
         return labels
 
 
-def _built_in(loss: Any) -> BoundedLoss:
+def built_in(loss: Any) -> BoundedLoss:
     if isinstance(loss, BoundedLoss):
         return loss
-    if isinstance(loss, str) and loss in BY_NAME:
+    names = [kind.name for kind in _WITHOUT_ARGUMENTS]
+    if isinstance(loss, str) and loss in names:
         return BY_NAME[loss]()
     raise ValueError(
-        f"`loss` must be one of {', '.join(map(repr, BY_NAME))}, an instance from `kpb.losses`, a "
-        "list or dict of those, or a function (y_true, y_pred) that returns one value in [0, 1] "
-        f"per example. Keras's own losses are unbounded. Received: loss={loss!r}"
+        f"`loss` must be one of {', '.join(map(repr, names))}, an instance from `kpb.losses` such "
+        "as `SquaredError(low, high)`, a list or dict of those, or a function (y_true, y_pred) "
+        "that returns one value in [0, 1] per example. Keras's own losses are unbounded; "
+        f"`kpb.losses.Unbounded` takes such a loss for all outputs. Received: loss={loss!r}"
     )
 
 

@@ -10,6 +10,7 @@ from keras_pacbayes import _graph, _internals
 from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.layers.lora import Adapter
 from keras_pacbayes.layers.sharding import Assignments, Routes
+from keras_pacbayes.layers.weight_distribution import Untracked
 
 
 @keras.saving.register_keras_serializable("keras_pacbayes")
@@ -37,15 +38,20 @@ class Adapted(keras.Model):
             Adapter(layers[number].layer, path, rank, alpha / rank, dropout)
             for number, path in targets
         ]
-        # Through `vars`, so that Keras does not track them as state.
-        vars(self)["settings"] = {
+        settings = {
             "targets": [list(target) for target in targets],
             "rank": rank,
             "alpha": alpha,
             "dropout": dropout,
             "merges_draws": merges_draws,
         }
+        self._untracked = Untracked([settings])
         self.built = True
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments after `base`."""
+        return self._untracked.items[0]
 
     @property
     def output_names(self) -> list[str]:

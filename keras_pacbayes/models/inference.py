@@ -40,7 +40,8 @@ class FixedWeights:
             result = sharding.run_draws(network, draws, stacked, key)
             return keras.tree.map_structure(lambda leaf: leaf[0], (result.outputs, result.masks))
 
-        self._run, self._threat = _backend.compiled(run, network.variables), threat
+        self.forward, self._threat = run, threat
+        self._run = _backend.compiled(run, network.variables)
         if threat:
             self.gradient = input_gradient(lambda *a: run(*a)[0], threat.rule, network.variables)
 
@@ -96,20 +97,21 @@ class FreshDraws:
         usage: Usage,
         from_prior: bool = False,
         threat: Threat | None = None,
+        whole_weights: bool = False,
     ) -> None:
         self._model, self._threat = model, threat
         self.cost = 1 + 2 * threat.attack.steps if threat else 1
-        self._local = {} if from_prior or threat else _local_layers(model, usage)
+        self._local = {} if from_prior or threat or whole_weights else _local_layers(model, usage)
         self._shared = [each for each in model.distributions if id(each) not in self._local]
         self.shared_weights = sum(each.size for each in self._shared)
         self.per_example = not (self._shared or usage.written)
         self._stretches = {
             id(each): each.prior_scale / each.initial_scale for each in self._shared if from_prior
         }
-        self._run = _backend.compiled(self._traced, model.variables)
+        self._run = _backend.compiled(self.forward, model.variables)
         if threat:
             self._gradient = input_gradient(
-                lambda *a: self._traced(*a)[0], threat.rule, model.variables
+                lambda *a: self.forward(*a)[0], threat.rule, model.variables
             )
 
     def __call__(
@@ -125,7 +127,8 @@ class FreshDraws:
             rows = Batch(perturbed(self._threat.attack, rows.x, gradient, noise), None)
         return Outputs(*_backend.to_numpy(self._run(_backend.to_tensors(rows.grouped(count)), key)))
 
-    def _traced(self, groups: Nest, key: Tensor) -> tuple[Nest, Nest]:
+    def forward(self, groups: Nest, key: Tensor) -> tuple[Nest, Nest]:
+        """On tensors shaped (groups, rows, ...). The outputs and masks have those axes joined."""
         model = self._model
         count, rows = keras.tree.flatten(groups)[0].shape[:2]
         keys = _backend.split_key(key, len(model.distributions) + 1)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import keras
 
-from keras_pacbayes._typing import Tensor
+from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.layers.sharding import Result
 
@@ -22,12 +22,16 @@ class Draws(NamedTuple):
         log_ratios: log prior - log posterior for each shard's draw.
         masks: the outputs' Keras masks by flat position.
         run_prior: runs the same batch with draws from the prior.
+        inputs: the batch.
+        run_again: runs other inputs with the same draws.
     """
 
     log_ratios: Tensor
     masks: dict[int, Tensor]
     training: bool
     run_prior: Callable[[], Result]
+    inputs: Nest
+    run_again: Callable[[Nest], Result]
 
 
 class Handoff(threading.local):

@@ -18,7 +18,8 @@ _VALUES = 24
 
 def signature(fixed: Fixed) -> list[float]:
     """Empty for a network that takes no made-up inputs, or is random in inference mode."""
-    inputs, written = made_up_inputs(fixed.network), []
+    inputs = made_up_inputs(fixed.network)
+    written: list[int] = []
     if inputs is None:
         return []
     result = run_with(

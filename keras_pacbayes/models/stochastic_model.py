@@ -163,7 +163,11 @@ class StochasticModel(keras.Model):
         samples = [each.sample(keys[i], shards) for i, each in enumerate(self.distributions)]
         live = self.live_statistics() if training else []
         draws = self.assignments(lambda i, _: samples[i][0])
-        result = sharding.run_sharded(self.network, draws, inputs, keys[-1], training, live)
+
+        def run(rows: Nest) -> sharding.Result:
+            return sharding.run_sharded(self.network, draws, rows, keys[-1], training, live)
+
+        result = run(inputs)
         for statistic, value in zip(live, result.updates, strict=True):
             statistic.assign(value)
 
@@ -172,7 +176,7 @@ class StochasticModel(keras.Model):
             return sharding.run_sharded(self.network, prior, inputs, keys[-1])
 
         log_ratios = sum(log_ratio for _, log_ratio in samples)
-        self.handoff.draws = Draws(log_ratios, result.masks, training, run_prior)
+        self.handoff.draws = Draws(log_ratios, result.masks, training, run_prior, inputs, run)
         return result.with_masks()
 
     def compile(

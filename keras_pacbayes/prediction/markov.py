@@ -22,10 +22,10 @@ def read_certificate(
 ) -> tuple[float, dict[str, Any]]:
     """The bound for a new draw, and the classifier's options that it speaks for."""
     model, c = require_stochastic(model, "from_certificate"), require_certificate(certificate)
-    if "risk_bound" not in c.terms or c.attack:
+    if "risk_bound" not in c.terms or c.attack or "class" in c.terms:
         raise CertificationError(
-            'Eq. 4 needs a certificate with `predictor="gibbs"` and no attack. For a fixed '
-            "network, use `for_error` or `for_rejection_rate`."
+            'Eq. 4 needs a certificate on all classes with `predictor="gibbs"` and no attack. For '
+            "a fixed network, use `for_error` or `for_rejection_rate`."
         )
     if problems := verify(c, model).problems:
         raise CertificationError(problems)

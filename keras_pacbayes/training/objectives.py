@@ -90,8 +90,12 @@ def evaluate(objective: str, step: Step) -> Tensor:
     value = OBJECTIVES[objective](step)
     if objective in ("localized", "algorithm1"):
         return value
-    follower = step.with_fixed_posterior()
     if objective == "catoni":
-        follower = follower._replace(lam=ops.stop_gradient(step.lam))
-    equation3 = localized(follower)
+        step = step._replace(lam=ops.stop_gradient(step.lam))
+    return with_followers(value, step)
+
+
+def with_followers(value: Tensor, step: Step) -> Tensor:
+    """`value`, with the gradient of Eq. 3 for lambda and xi."""
+    equation3 = localized(step.with_fixed_posterior())
     return value + (equation3 - ops.stop_gradient(equation3))

@@ -15,10 +15,12 @@ from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.layers.sharding import shard_membership
 from keras_pacbayes.layers.weight_distribution import Untracked
 from keras_pacbayes.losses.base import RowValues
+from keras_pacbayes.losses.cumulants import Cumulant
 from keras_pacbayes.losses.model_loss import ModelLoss, check_loss
+from keras_pacbayes.models.input_gradients import squared_gradient_norms
 from keras_pacbayes.models.objective import Draws, ModelObjective
 from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
-from keras_pacbayes.training import objectives
+from keras_pacbayes.training import chernoff, objectives
 from keras_pacbayes.training.loss_setup import check_from_logits, checked_loss, loss_for
 
 # The prior's risk is measured on this many rows at the start of training, and then kept.
@@ -31,6 +33,7 @@ _ATTACHED_BY_COMPILE: Any = object()
 class PacBayesLoss(ModelObjective):
     """Trains a stochastic model on a PAC-Bayes bound. Its value is an estimate, not a certificate.
 
+    A bounded loss is divided by its largest value, which `unit` holds once training has begun.
     Each batch is cut into shards with their own draws of the weights. Lambda and xi are trained
     with the posterior and saved with the model. Sample weights are normalised within the batch, so
     they reweight the risk and leave the KL's share alone.
@@ -39,14 +42,17 @@ class PacBayesLoss(ModelObjective):
         model: the result of `make_stochastic`.
         n: the number of independent examples, or groups, that will be certified.
         objective: "localized" (the paper's Eq. 3 with safeguards), "algorithm1" (the paper's
-            Algorithm 1, which does not restrain the KL), "kl", "quadratic", "mcallester" or
-            "catoni".
+            Algorithm 1, which does not restrain the KL), "kl", "quadratic", "mcallester", "catoni"
+            or "chernoff".
         shards: draws per batch.
         loss: as for `certify`. A loss without a gradient is replaced by its smooth surrogate.
         from_logits: whether the outputs are logits. By default this is read from the model.
         delta: the failure probability inside the objective.
         alpha: the ratio of the paper's grid for xi.
         zeta: the ratio of the paper's grid for lambda.
+        cumulant: for "chernoff", as for `certify`. `L2` and `EmpiricalInputGradient` act as
+            regularisers, with the weight that the bound gives them.
+        chernoff_lambda: fixes that bound's lambda, which is otherwise optimal at every step.
 
     Example:
 
@@ -67,11 +73,15 @@ class PacBayesLoss(ModelObjective):
         delta: float = 0.05,
         alpha: float = paper.Grid.alpha,
         zeta: float = paper.Grid.zeta,
+        cumulant: Cumulant | None = None,
+        chernoff_lambda: float | None = None,
         name: str = "pac_bayes_loss",
     ) -> None:
         super().__init__(name=name, dtype="float32")
         self.n = _arguments.integer("n", n, minimum=MINIMUM_ROWS)
-        self.objective = _arguments.choice("objective", objective, objectives.OBJECTIVES)
+        self.objective = _arguments.choice(
+            "objective", objective, [*objectives.OBJECTIVES, "chernoff"]
+        )
         self.shards = _arguments.integer("shards", shards)
         self.from_logits = check_from_logits(from_logits)
         self.delta = _arguments.fraction("delta", delta, 0.05)
@@ -81,6 +91,10 @@ class PacBayesLoss(ModelObjective):
         self.grid = paper.Grid(self.n, float(alpha), float(zeta))
         check_loss(loss)
         self.loss = loss
+        self.cumulant, self.chernoff_lambda = chernoff.checked_settings(
+            objective, loss, cumulant, chernoff_lambda
+        )
+        self.unit = 1.0
         self._owner = Untracked([])  # Keras's loading would go round the cycle for ever.
         if model is not _ATTACHED_BY_COMPILE:
             self.attach(require_stochastic(model, "PacBayesLoss"))
@@ -120,7 +134,8 @@ class PacBayesLoss(ModelObjective):
                 "`model(x, training=True)` just before it, with the model that it was made for."
             )
         loss = loss_for(model.describe_outputs(), self.loss, self.from_logits)
-        rows = _bounded(loss.surrogate().rows(y_true, y_pred, draws.masks, sample_weight))
+        self.unit = loss.unit([tuple(leaf.shape) for leaf in keras.tree.flatten(y_pred)])
+        rows = _in_range(loss.surrogate(), y_true, y_pred, draws.masks, sample_weight)
         kl = sum(each.kl() for each in model.distributions)
         prior_draws = localized.affordable_prior_draws(model.stochastic_size())
         step = objectives.Step(
@@ -132,9 +147,22 @@ class PacBayesLoss(ModelObjective):
             localized.localization_cap(prior_draws, localized.PARTITION_SHARE * self.delta),
         )
         if draws.training:
-            self._tally(step, loss.target().rows(y_true, y_pred, draws.masks))
+            self._tally(step, _in_range(loss.target(), y_true, y_pred, draws.masks))
+        if self.objective == "chernoff":
+            batch = chernoff.Batchwise(
+                step.terms,
+                self.unit,
+                _mean(rows._replace(values=ops.square(rows.values))),
+                lambda: _mean(
+                    rows._replace(values=_gradient_norms(loss.surrogate(), y_true, draws))
+                ),
+            )
+            value = chernoff.objective(model, batch, self.cumulant, self.chernoff_lambda)
+            value = objectives.with_followers(value, step)
+        else:
+            value = objectives.evaluate(self.objective, step)
         # TensorFlow sums the replicas' gradients, and each has counted the whole KL.
-        return objectives.evaluate(self.objective, step) / _backend.replica_count()
+        return value / _backend.replica_count()
 
     def call(self, y_true: Nest, y_pred: Nest) -> Tensor:
         return self(y_true, y_pred)
@@ -150,12 +178,16 @@ class PacBayesLoss(ModelObjective):
             "delta": self.delta,
             "alpha": self.grid.alpha,
             "zeta": self.grid.zeta,
+            "cumulant": keras.saving.serialize_keras_object(self.cumulant),
+            "chernoff_lambda": self.chernoff_lambda,
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "PacBayesLoss":
-        loss = keras.saving.deserialize_keras_object(config["loss"])
-        return cls(_ATTACHED_BY_COMPILE, **{**config, "loss": loss})
+        objects = {
+            k: keras.saving.deserialize_keras_object(config.get(k)) for k in ("loss", "cumulant")
+        }
+        return cls(_ATTACHED_BY_COMPILE, **{**config, **objects})
 
     def _attached(self) -> StochasticModel:
         if not self._owner.items:
@@ -168,7 +200,7 @@ class PacBayesLoss(ModelObjective):
 
         def measure_more() -> Tensor:
             outputs, masks, _ = draws.run_prior()
-            rows = _bounded(loss.rows(y, outputs, masks))
+            rows = _in_range(loss, y, outputs, masks)
             size = ops.cast(ops.shape(rows.values)[0], "float32")
             return known + size * ops.stack([_mean(rows), ops.ones_like(size)])
 
@@ -182,7 +214,7 @@ class PacBayesLoss(ModelObjective):
         step = step.with_fixed_posterior()
         means = {
             "risk": step.terms.risk,
-            "error": _mean(_bounded(errors)),
+            "error": _mean(errors),
             "log_partition": objectives.safeguarded_log_partition(step),
             "algorithm1": objectives.algorithm1(step),
             "effective_sample_size": paper.effective_sample_size(
@@ -193,10 +225,17 @@ class PacBayesLoss(ModelObjective):
         self._attached().bound_state.add_batch(rows, means)
 
 
-def _bounded(rows: RowValues) -> RowValues:
+def _in_range(loss: ModelLoss, *arguments: Any) -> RowValues:
     """Keeps a user's loss from breaking the formulas, without changing values in range."""
-    values = ops.where(rows.values < 0, 0.0, ops.where(rows.values > 1, 1.0, rows.values))
-    return rows._replace(values=values)
+    rows = loss.rows(*arguments)
+    values = ops.where(rows.values > 1, 1.0, rows.values) if loss.is_bounded else rows.values
+    return rows._replace(values=ops.where(values < 0, 0.0, values))
+
+
+def _gradient_norms(loss: ModelLoss, y: Nest, draws: Draws) -> Tensor:
+    return squared_gradient_norms(
+        lambda moved: loss.rows(y, *draws.run_again(moved)[:2]).values, draws.inputs
+    )
 
 
 def _ratio(total: Tensor, weight: Tensor) -> Tensor:

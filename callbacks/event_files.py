@@ -1,0 +1,37 @@
+"""Writing scalars for TensorBoard."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from keras_pacbayes import _files
+
+
+class EventFiles:
+    """One run in `log_dir`. With None for that, nothing is written."""
+
+    def __init__(self, log_dir: _files.FilePath | None, run: str) -> None:
+        self._folder = None if log_dir is None else os.path.join(log_dir, run)
+        self._writer: Any = None
+
+    def open(self) -> None:
+        if self._folder is None:
+            return
+        if "://" not in self._folder:
+            _files.check_writable(os.path.join(self._folder, "events"), "log_dir")
+        self._writer = tf.summary.create_file_writer(self._folder)
+
+    def write(self, scalars: Mapping[str, float], step: int, prefix: str = "") -> None:
+        if self._writer is None:
+            return
+        with self._writer.as_default(step):
+            for tag, value in scalars.items():
+                tf.summary.scalar(prefix + tag, value)
+        self._writer.flush()
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None

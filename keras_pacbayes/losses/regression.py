@@ -1,0 +1,152 @@
+"""Losses for real-valued outputs. An example's columns and positions are averaged."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_pacbayes import _arguments
+from keras_pacbayes._typing import Tensor
+from keras_pacbayes.losses import base, labels
+from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
+
+Limit = float | Sequence[float]
+
+
+class RegressionLoss(BoundedLoss):
+    reads_probabilities = False
+
+    def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
+        return read_targets(y, shape)
+
+    def rows(self, y: Tensor, output: Output) -> RowValues:
+        y = base.padded(ops.cast(y, "float32"), output.scores)
+        values = base.nan_as_error(self._positions(y, output.scores), output)
+        return base.within_rows(values, base.position_weights(ops.ones_like(values), output))
+
+    def get_config(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "ignore_label"}
+
+    @abc.abstractmethod
+    def _positions(self, y: Tensor, predicted: Tensor) -> Tensor:
+        """The loss in [0, 1] over the last axis."""
+
+
+class _InRange(RegressionLoss):
+    power: int
+
+    def __init__(self, low: Limit, high: Limit) -> None:
+        super().__init__()
+        try:
+            ends = np.broadcast_arrays(np.asarray(low, float), np.asarray(high, float))
+        except (TypeError, ValueError):
+            ends = (np.zeros((0, 0)),) * 2
+        if ends[0].ndim > 1 or not ends[0].size:
+            raise ValueError("`low` and `high` must be numbers, or lists with one for each column.")
+        for pair in zip(ends[0].flat, ends[1].flat, strict=True):
+            _arguments.interval("low, high", tuple(map(float, pair)))
+        self.low, self.high = ends[0].tolist(), ends[1].tolist()
+
+    def scale(self, classes: int) -> float:
+        return float(np.mean(np.subtract(self.high, self.low) ** self.power))
+
+    def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
+        if np.size(self.low) not in (1, shape[-1]):
+            raise ValueError(f"`low` has {np.size(self.low)} entries for {shape[-1]} columns.")
+        y = read_targets(y, shape)
+        outside = (y < np.float32(self.low)) | (y > np.float32(self.high))
+        if outside.any():
+            raise ValueError(
+                f"`y` holds {y[outside][0]:g}, outside the declared range from {self.low} to "
+                f"{self.high}. Declare one that all future targets lie in, or clip the targets."
+            )
+        return y
+
+    def definition(self, classes: int) -> str:
+        averaged = " The columns are averaged." * (classes > 1)
+        return (
+            f"Predictions are clipped to the range from {self.low} to {self.high}, in which all "
+            f"future targets must lie.{averaged}"
+        )
+
+    def _positions(self, y: Tensor, predicted: Tensor) -> Tensor:
+        low, high = (ops.array(np.float32(end)) for end in (self.low, self.high))
+        clipped = ops.stop_gradient(ops.minimum(ops.maximum(predicted, low), high))
+        # Adds exactly 0, but lets training pull back a prediction that is out of range.
+        finite = ops.where(ops.isfinite(predicted), predicted, 0.0)
+        clipped = clipped + (finite - ops.stop_gradient(finite))
+        errors = ops.abs(clipped - y) / self.scale(1) ** (1 / self.power)
+        values = ops.mean(errors * errors if self.power == 2 else errors, axis=-1)
+        return values - ops.stop_gradient(ops.maximum(values - 1, 0.0))
+
+
+@keras.saving.register_keras_serializable("keras_pacbayes")
+class SquaredError(_InRange):
+    """The squared error of predictions clipped to a range that holds every target.
+
+    Args:
+        low: the lowest possible target, or one for each column. Fix it before seeing the rows.
+        high: the highest.
+    """
+
+    name = "squared_error"
+    noun = "mean squared error, with predictions clipped,"
+    power = 2
+
+
+@keras.saving.register_keras_serializable("keras_pacbayes")
+class AbsoluteError(_InRange):
+    """The absolute error, with the arguments of `SquaredError`."""
+
+    name = "absolute_error"
+    noun = "mean absolute error, with predictions clipped,"
+    power = 1
+
+
+@keras.saving.register_keras_serializable("keras_pacbayes")
+class OutsideTolerance(RegressionLoss):
+    """Whether any column misses its target by more than `tolerance`. It needs no range.
+
+    Training uses miss / (miss + tolerance) in its place.
+    """
+
+    name = "outside_tolerance"
+
+    def __init__(self, tolerance: float) -> None:
+        super().__init__()
+        self.tolerance = _arguments.positive("tolerance", tolerance)
+
+    @property
+    def noun(self) -> str:
+        return f"chance of missing by more than {self.tolerance:g}"
+
+    def definition(self, classes: int) -> str:
+        return "A prediction misses if any of its columns does." * (classes > 1)
+
+    def surrogate(self) -> BoundedLoss:
+        return _SmoothMiss(self.tolerance)
+
+    def _positions(self, y: Tensor, predicted: Tensor) -> Tensor:
+        return ops.any(ops.abs(predicted - y) > self.tolerance, axis=-1)
+
+
+class _SmoothMiss(OutsideTolerance):
+    def _positions(self, y: Tensor, predicted: Tensor) -> Tensor:
+        miss = ops.max(ops.abs(predicted - y), axis=-1)
+        return miss / (miss + self.tolerance)
+
+
+def read_targets(y: np.ndarray, shape: tuple[Any, ...]) -> np.ndarray:
+    """Real targets, in the shape of an output whose last axis may be missing from them."""
+    y = labels.as_numbers(y).astype(np.float32)
+    if shape[-1] == 1 and y.ndim == len(shape) - 1:
+        y = y[..., None]
+    if not labels.fits(y.shape[1:], shape[1:]):
+        raise ValueError(
+            f"`y` has rows of shape {y.shape[1:]}, but the model's output has {shape[1:]}. Pass "
+            "one target for each column."
+        )
+    return y

@@ -1,0 +1,140 @@
+"""Bounded losses on class probabilities and on costs, in their own units."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_pacbayes import _arguments
+from keras_pacbayes._typing import Tensor
+from keras_pacbayes.losses import base, labels
+from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
+from keras_pacbayes.losses.classification import ClassLoss, DecisionLoss
+
+
+@keras.saving.register_keras_serializable("keras_pacbayes")
+class Brier(ClassLoss):
+    """The squared distance from the probabilities to the one-hot label.
+
+    It is at most 2, or at most 1 for a single binary output, where it is (p - y)^2.
+
+    Args:
+        ignore_label: a label whose pixels or tokens do not count.
+    """
+
+    name = "brier"
+    noun = "Brier score"
+
+    def scale(self, classes: int) -> float:
+        return 1.0 if classes == 1 else 2.0
+
+    def rows(self, y: Tensor, output: Output) -> RowValues:
+        targets, counted = labels.class_targets(y, output, self.ignore_label)
+        values = ops.sum(ops.square(labels.class_probabilities(output) - targets), axis=-1) / 2
+        weights = base.position_weights(counted, output)
+        return base.within_rows(base.nan_as_error(values, output), weights)
+
+    def definition(self, classes: int) -> str:
+        return (
+            f"The loss is {'(p - y)^2' if classes == 1 else 'the sum of (p - y)^2 over classes'}."
+        )
+
+
+@keras.saving.register_keras_serializable("keras_pacbayes")
+class FlooredCrossEntropy(ClassLoss):
+    """The cross-entropy, in nats, of (1 - smoothing) p + smoothing / classes. Deploy those.
+
+    Args:
+        smoothing: a smaller one changes the probabilities less, and loosens the bound.
+        ignore_label: a label whose pixels or tokens do not count.
+    """
+
+    name = "floored_cross_entropy"
+    noun = "cross-entropy, with probabilities floored,"
+
+    def __init__(self, smoothing: float = 0.01, ignore_label: int | None = None) -> None:
+        super().__init__(ignore_label)
+        self.smoothing = _arguments.fraction("smoothing", smoothing, 0.01)
+
+    def scale(self, classes: int) -> float:
+        return math.log(max(classes, 2) / self.smoothing)
+
+    def rows(self, y: Tensor, output: Output) -> RowValues:
+        targets, counted = labels.class_targets(y, output, self.ignore_label)
+        floor = self.smoothing / max(output.classes, 2)
+        floored = (1 - self.smoothing) * labels.class_probabilities(output) + floor
+        values = ops.clip(ops.sum(targets * ops.log(floored), axis=-1) / math.log(floor), 0.0, 1.0)
+        weights = base.position_weights(counted, output)
+        return base.within_rows(base.nan_as_error(values, output), weights)
+
+    def definition(self, classes: int) -> str:
+        return (
+            f"The loss is -log({1 - self.smoothing:g} p + {self.smoothing:g} / {max(classes, 2)}) "
+            "in nats, for the true class's probability p."
+        )
+
+
+@keras.saving.register_keras_serializable("keras_pacbayes")
+class Cost(DecisionLoss):
+    """The cost of the predicted class. Training uses its expectation under the probabilities.
+
+    Args:
+        costs: `costs[true][predicted]`, none negative. Fix them before seeing the rows.
+        threshold: for a single binary output, the probability above which it predicts 1.
+        ignore_label: a label whose pixels or tokens do not count.
+    """
+
+    name = "cost"
+    noun = "mean cost"
+
+    def __init__(
+        self,
+        costs: Sequence[Sequence[float]],
+        threshold: float = 0.5,
+        ignore_label: int | None = None,
+    ) -> None:
+        super().__init__(threshold, ignore_label)
+        try:
+            matrix = np.asarray(costs, float)
+        except (TypeError, ValueError):
+            matrix = np.zeros(1)
+        is_square = matrix.ndim == 2 and matrix.shape[0] == matrix.shape[1] > 1
+        if not (is_square and matrix.min() >= 0 and 0 < matrix.max() < math.inf):
+            raise ValueError(
+                "`costs` must be a square table of finite numbers, none negative and not all 0, "
+                f"with a row for each true class. Received: {costs!r}"
+            )
+        self.costs = matrix.tolist()
+
+    def scale(self, classes: int) -> float:
+        return float(np.max(self.costs))
+
+    def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
+        if len(self.costs) != max(shape[-1], 2):
+            raise ValueError(f"`costs` has {len(self.costs)} rows for {max(shape[-1], 2)} classes.")
+        return super().read_labels(y, shape, soft)
+
+    def rows(self, y: Tensor, output: Output) -> RowValues:
+        targets, counted = labels.class_targets(y, output, self.ignore_label)
+        costs = ops.matmul(
+            targets, ops.array(np.float32(self.costs) / np.max(self.costs), "float32")
+        )
+        values = base.nan_as_error(ops.sum(costs * self._predicted(output), axis=-1), output)
+        return base.within_rows(values, base.position_weights(counted, output))
+
+    def definition(self, classes: int) -> str:
+        return f"{self.decision_rule(classes)} The costs, by true class, are {self.costs}."
+
+    def surrogate(self) -> BoundedLoss:
+        return _ExpectedCost(self.costs, ignore_label=self.ignore_label)
+
+    def _predicted(self, output: Output) -> Tensor:
+        return labels.predicted_classes(output, self.threshold)
+
+
+class _ExpectedCost(Cost):
+    def _predicted(self, output: Output) -> Tensor:
+        return labels.class_probabilities(output)

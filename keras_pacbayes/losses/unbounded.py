@@ -1,0 +1,99 @@
+"""Losses with no upper limit, which only PAC-Bayes-Chernoff takes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_pacbayes import _arguments
+from keras_pacbayes._typing import Nest, Tensor
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.losses import base, labels
+from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
+from keras_pacbayes.losses.regression import read_targets
+
+_NOUNS = {
+    "squared_error": "mean squared error",
+    "absolute_error": "mean absolute error",
+    "cross_entropy": "cross-entropy",
+}
+
+NEEDS_CHERNOFF = (
+    "An unbounded loss has no bound without an assumption. Use `certify` with "
+    '`method="chernoff"`, or `PacBayesLoss` with `objective="chernoff"`, and a `cumulant=` from '
+    "`kpb.chernoff`. `SquaredError(low, high)` and `FlooredCrossEntropy` need no assumption."
+)
+
+
+@keras.saving.register_keras_serializable("keras_pacbayes")
+class Unbounded:
+    """A non-negative loss as it is, without clipping.
+
+    Args:
+        loss: "squared_error", "absolute_error", "cross_entropy", or a function (y_true, y_pred)
+            that returns one non-negative value per example.
+    """
+
+    def __init__(self, loss: str | Callable[[Nest, Nest], Tensor]) -> None:
+        if not callable(loss) or isinstance(loss, type | keras.losses.Loss):
+            _arguments.choice("loss", loss, _NOUNS)
+        self.loss = loss
+
+    def get_config(self) -> dict[str, Any]:
+        return {"loss": keras.saving.serialize_keras_object(self.loss)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Unbounded":
+        return cls(keras.saving.deserialize_keras_object(config["loss"]))
+
+    def __repr__(self) -> str:
+        return f"Unbounded({self.loss!r})"
+
+
+class RawLoss(BoundedLoss):
+    """One of the named losses of `Unbounded`, for one output."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.name, self._kind = f"unbounded_{kind}", kind
+        self.reads_probabilities = kind == "cross_entropy"
+
+    @property
+    def noun(self) -> str:
+        return _NOUNS[self._kind]
+
+    def scale(self, classes: int) -> float:
+        return math.inf
+
+    def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
+        if self.reads_probabilities:
+            return labels.read_classes(y, shape, None, soft)
+        return read_targets(y, shape)
+
+    def rows(self, y: Tensor, output: Output) -> RowValues:
+        if self.reads_probabilities:
+            targets, logs = labels.class_targets(y, output, None)[0], _log_probabilities(output)
+            values = -ops.sum(ops.where(targets > 0, logs, 0.0) * targets, axis=-1)
+        else:
+            errors = ops.abs(output.scores - base.padded(ops.cast(y, "float32"), output.scores))
+            values = ops.mean(errors * errors if self._kind == "squared_error" else errors, axis=-1)
+        return base.within_rows(values, base.position_weights(ops.ones_like(values), output))
+
+    def definition(self, classes: int) -> str:
+        return "Nothing is clipped."
+
+
+def _log_probabilities(output: Output) -> Tensor:
+    if not output.from_logits:
+        return ops.log(labels.class_probabilities(output))
+    if output.classes > 1:
+        return ops.log_softmax(output.scores)
+    return ops.log_sigmoid(ops.concatenate([-output.scores, output.scores], axis=-1))
+
+
+def require_bounded(loss: Any) -> None:
+    if isinstance(loss, Unbounded):
+        raise CertificationError(NEEDS_CHERNOFF)

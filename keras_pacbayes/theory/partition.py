@@ -1,0 +1,164 @@
+"""log Z(xi lambda) - log Z(lambda) as an integral of mean risks over temperatures (A.1)."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import ops
+
+from keras_pacbayes import _arguments, _backend
+from keras_pacbayes._typing import Tensor
+from keras_pacbayes.bounds import paper
+from keras_pacbayes.certification.estimates import Estimate
+from keras_pacbayes.certification.sample import Sample, read_sample
+from keras_pacbayes.distributions import FAMILIES
+from keras_pacbayes.layers.sharding import flattened, run_draws
+from keras_pacbayes.models.exact_draws import exact_draw
+from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
+from keras_pacbayes.theory.flat import flat_values, unflattened
+
+_LEAPFROG_STEPS = 7
+_MOST_NUMBERS = 2**28
+
+
+def log_partition_estimate(
+    model: StochasticModel,
+    x: Any,
+    y: Any = None,
+    *,
+    lam: float,
+    xi: float,
+    loss: Any = "bounded_cross_entropy",
+    temperatures: int = 8,
+    chains: int = 8,
+    steps: int = 300,
+    draws: int = 4,
+    from_logits: bool | None = None,
+    seed: int = 0,
+) -> Estimate:
+    """Estimates log Z(xi lam) - log Z(lam), where Z(b) is the prior's mean of exp(-b risk).
+
+    Hamiltonian Monte Carlo samples the Gibbs distribution at each temperature, with all rows in
+    every step, so this suits small models. `terms` has the standard error between chains, their
+    largest R-hat (above 1.1, raise `steps`), and the paper's biased log-sum-exp estimate.
+
+    Args:
+        lam: lambda, for the loss in its own units.
+        xi: the lower end of the integral, as a share of `lam`.
+        loss: as for `certify`. It must have a gradient, and may be `Unbounded`.
+        temperatures: Gauss-Legendre points, on a log scale.
+        chains: per temperature.
+        steps: kept per chain, after as many to tune the step size.
+        draws: posterior draws for the log-sum-exp estimate.
+    """
+    model = require_stochastic(model, "log_partition_estimate")
+    lam, xi = _arguments.positive("lam", lam), _arguments.fraction("xi", xi, 0.01)
+    nodes, weights = np.polynomial.legendre.leggauss(
+        _arguments.integer("temperatures", temperatures)
+    )
+    chains, steps = _arguments.integer("chains", chains, 2), _arguments.integer("steps", steps, 10)
+    draws, seed = _arguments.integer("draws", draws), _arguments.integer("seed", seed, minimum=0)
+    sample = read_sample(model, x, y, None, "natural", loss, from_logits)
+    risks_of = _risk_function(model, sample, temperatures * chains)
+    tilts = lam * xi ** ((1 - nodes) / 2)
+
+    risks = _sampled_risks(model, risks_of, tilts, chains, steps, seed)
+    integrals = (weights * tilts * -math.log(xi) / 2) @ risks.mean(axis=0)
+    drawn = [exact_draw(model, seed, number) for number in range(draws)]
+    flat = np.stack([np.concatenate([value.ravel() for value in each.values]) for each in drawn])
+    shards = paper.Shards(
+        np.asarray(risks_of(ops.convert_to_tensor(flat)), np.float64),
+        -np.array([each.log_ratio for each in drawn]),
+        np.ones(draws, bool),
+    )
+    cool, hot = (paper.log_partition_estimate(shards, tilt) for tilt in (xi * lam, lam))
+    within = np.maximum(risks.var(axis=0, ddof=1).mean(axis=1), 1e-300)
+    terms = {
+        "standard_error": float(integrals.std(ddof=1) / math.sqrt(chains)),
+        "largest_r_hat": float(np.sqrt(1 + risks.mean(axis=0).var(axis=1, ddof=1) / within).max()),
+        "log_sum_exp_estimate": float(cool - hot),
+    }
+    return Estimate(float(integrals.mean()), "integral", terms)
+
+
+def _risk_function(model: StochasticModel, sample: Sample, states: int) -> Callable[..., Tensor]:
+    """From weights shaped (draws, size) to each draw's risk on all rows."""
+    loss, shapes = sample.loss
+    if not loss.is_smooth():
+        raise ValueError(f"The sampler needs a loss with a gradient, and {loss.name!r} has none.")
+    per_row = sum(leaf[0].size for leaf in keras.tree.flatten(sample.first_rows.x))
+    if states * (model.stochastic_size() + sample.census.rows * per_row) > _MOST_NUMBERS:
+        raise ValueError(
+            "Every chain holds all weights and rows, and that is too large here. Use fewer rows, "
+            "`chains` or `temperatures`, or make fewer layers stochastic."
+        )
+    rows = _backend.to_tensors((*sample.source.first_rows(sample.census.rows),))
+    key = _backend.to_tensors(_backend.new_key(np.random.default_rng(0)))
+
+    def risks(flat: Tensor) -> Tensor:
+        x, y = keras.tree.map_structure(lambda a: ops.repeat(a[None], flat.shape[0], 0), rows)
+        result = run_draws(model.network, unflattened(model.centres(), flat), x, key)
+        values = loss.rows(*keras.tree.map_structure(flattened, (y, *result[:2]))).values
+        return loss.unit(shapes) * ops.mean(ops.reshape(values, (flat.shape[0], -1)), axis=1)
+
+    return risks
+
+
+def _sampled_risks(
+    model: StochasticModel,
+    risks_of: Callable[[Tensor], Tensor],
+    tilts: np.ndarray,
+    chains: int,
+    steps: int,
+    seed: int,
+) -> np.ndarray:
+    """Shaped (steps, temperatures, chains). The chains move in units of the prior's scale."""
+    from tensorflow_probability import mcmc
+
+    layers, centre = model.distributions, flat_values(model.centres())
+    sizes = [each.size for each in layers]
+    scales = np.repeat([each.prior_scale for each in layers], sizes).astype(np.float32)
+    power = np.repeat([FAMILIES[each.family_name].power for each in layers], sizes).astype("f4")
+    tensorflow_risks = _backend.for_tensorflow(risks_of, model.variables)
+    shape, tilt = (len(tilts), chains, len(centre)), tilts[:, None].astype(np.float32)
+
+    def energy(state: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(tf.abs(state) ** power / power, axis=-1)
+
+    def log_density(state: tf.Tensor) -> tf.Tensor:
+        risks = tensorflow_risks(tf.reshape(centre + scales * state, (-1, len(centre))))
+        return -energy(state) - tilt * tf.reshape(risks, shape[:2])
+
+    def sampler(step_size: tf.Tensor) -> Any:
+        return mcmc.HamiltonianMonteCarlo(log_density, step_size, _LEAPFROG_STEPS)
+
+    @tf.function(autograph=False)
+    def run(state: tf.Tensor) -> tf.Tensor:
+        keys = tf.random.experimental.stateless_split([seed, 0], 3 * steps)
+        first_step = tf.fill((shape[0], 1, 1), 0.05)
+        tuner = mcmc.DualAveragingStepSizeAdaptation(sampler(first_step), steps)
+        state, tuned = tf.foldl(
+            lambda carried, key: tuple(tuner.one_step(*carried, seed=key)),
+            keys[:steps],
+            (state, tuner.bootstrap_results(state)),
+        )
+
+        def advance(i: tf.Tensor, state: tf.Tensor, results: Any, risks: tf.TensorArray) -> Any:
+            # A fixed trajectory length could bring a chain back to where it began.
+            jitter = tf.random.stateless_uniform((*shape[:2], 1), keys[steps + i], 0.2, 1.0)
+            kernel = sampler(tuned.new_step_size * jitter)
+            state, results = kernel.one_step(state, results, seed=keys[2 * steps + i])
+            risk = -(results.accepted_results.target_log_prob + energy(state)) / tilt
+            return i + 1, state, results, risks.write(i, risk)
+
+        first = (0, state, sampler(first_step).bootstrap_results(state))
+        last = tf.while_loop(
+            lambda i, *_: i < steps, advance, (*first, tf.TensorArray("float32", steps))
+        )
+        return last[-1].stack()
+
+    start = np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+    return np.asarray(run(tf.constant(start)), np.float64)
