@@ -36,6 +36,30 @@ def new_model(seed=0, prior_rows=PRIOR_ROWS, prior_scale=0.1):
     return compiled(model, 40, shards=2, loss=kpb.losses.BoundedCrossEntropy(0.05))
 
 
+def lora_base():
+    network = mlp()
+    network.set_weights([np.arange(12).reshape(4, 3) / 8 - 0.5, np.arange(3) / 4])
+    return network
+
+
+def stream(first, count):
+    numbers = np.arange(first, first + count)[:, None]
+    return (numbers * [1, 3, 7, 11] % 1009 / 512 - 0.99).astype("float32")
+
+
+def write_deployment_files(model, folder):
+    certify(model, *ROWS, predictor="draw").save(folder / "draw.json")
+    monitor = kpb.DriftMonitor.calibrate(model, stream(0, 400), rejection_rate=0.3, draws=4)
+    monitor.update(stream(400, 50))
+    monitor.save(folder / "monitor.json")
+    monitor.classifier.save(folder / "classifier.json")
+    adapted = compiled(kpb.add_lora(lora_base(), 2, layers="head", prior_data=PRIOR_ROWS), 40)
+    train(adapted)
+    certify(adapted, *ROWS, predictor="draw").save(folder / "adapters_draw.json")
+    kpb.save_adapters(adapted, folder / "adapters.npz")
+    adapted.save(folder / "adapted.keras")
+
+
 def train(model, epochs=2, callbacks=None):
     return model.fit(
         *ROWS, batch_size=20, epochs=epochs, shuffle=False, verbose=0, callbacks=callbacks
@@ -69,3 +93,4 @@ if __name__ == "__main__":
     model.save(folder / "model.keras")
     model.save_weights(folder / "model.weights.h5")
     (folder / "state.json").write_text(json.dumps(state(model), indent=2) + "\n")
+    write_deployment_files(model, folder)

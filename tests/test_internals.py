@@ -63,3 +63,10 @@ def test_pipeline_stages():
     assert kinds == ["Take", "Batch", "Repeat", "Range"]
     assert "Square" in _internals.stage_operations(dataset.map(tf.square))
     assert not _internals.stage_operations(dataset)
+
+
+def test_is_decayed():
+    optimizer, layer = keras.optimizers.SGD(weight_decay=0.1), keras.layers.Dense(1)
+    layer.build((None, 2))
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    assert [_internals.is_decayed(optimizer, weight) for weight in layer.weights] == [True, False]

@@ -88,6 +88,26 @@ def test_format_1_still_opens():
             kpb.audit(model, *stored.PRIOR_ROWS)
 
 
+def test_format_1_of_the_files_for_deployment_still_opens():
+    folder = FIXTURES / "format_1"
+    model = keras.saving.load_model(folder / "model.keras")
+    for certified, name in [
+        (model, "draw.json"),
+        (kpb.load_adapters(stored.lora_base(), folder / "adapters.npz"), "adapters_draw.json"),
+        (keras.saving.load_model(folder / "adapted.keras"), "adapters_draw.json"),
+    ]:
+        certificate = kpb.Certificate.load(folder / name)
+        assert kpb.verify(certificate, certified, *stored.ROWS)
+        assert kpb.verify(certificate, kpb.export(certified, certificate), *stored.ROWS)
+
+    monitor = kpb.DriftMonitor.load(folder / "monitor.json", model)
+    classifier = kpb.SelectiveClassifier.load(folder / "classifier.json", model)
+    replayed = kpb.DriftMonitor(classifier, 0.01)
+    replayed.update(stored.stream(400, 50))
+    assert replayed.seen == monitor.seen == 50
+    assert replayed._state.log_wealth == pytest.approx(monitor._state.log_wealth)
+
+
 def test_a_newer_format_is_refused():
     config = {**stored.new_model().get_config(), "format_version": 99}
     with pytest.raises(ValueError, match="Upgrade keras-pacbayes"):

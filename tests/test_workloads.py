@@ -160,7 +160,7 @@ def tiny_resnet(tmp_path_factory):
     keras.utils.set_random_seed(0)
     folder = tmp_path_factory.mktemp("resnet")
     backbone = keras_hub.models.ResNetBackbone(
-        [4], [3], [64, 4, 4, 4], [1] * 4, [1, 2, 2, 2], "basic_block"
+        [64], [3], [64, 16, 16, 32], [1] * 4, [1, 2, 2, 2], "basic_block"
     )
     backbone.save_to_preset(folder)
     return folder

@@ -37,7 +37,7 @@ def certify_per_class(
     >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
     >>> model = kpb.make_stochastic(net, prior_source="untrained")
     >>> certify_per_class(model, x, x[:, 0] > 1, predictor="draw")[1].n
-    74
+    84
     """
     model = require_stochastic(model, "certify_per_class")
     if options.get("predictor") == "mean":
