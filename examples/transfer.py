@@ -17,8 +17,9 @@ from keras import layers, ops
 import keras_pacbayes as kpb
 
 PRESETS = {
-    "cpu": {"rows": 16_000, "size": 112, "prior_fraction": 0.5, "epochs": 10, "rate": 1e-3},
-    # The paper's way: all rows, and one pass from a random head.
+    # 0 rows stands for all. DINOv2 was trained at 98 and 224 pixels, and does worse in between.
+    "cpu": {"rows": 0, "size": 98, "prior_fraction": 0.5, "epochs": 10, "rate": 1e-3},
+    # The paper's way: one pass from a random head.
     "paper": {"rows": 0, "size": 224, "prior_fraction": 0.0, "epochs": 100, "rate": 1e-3},
 }
 _BATCH_SIZE = 128
@@ -60,6 +61,7 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
     parser = runs.parser(__doc__, "transfer", PRESETS["cpu"])
     parser.add_argument("--dataset", choices=DATASETS, default="cifar10")
     parser.add_argument("--backbone", default="hf://facebook/dinov2-small")
+    parser.add_argument("--tries", type=int, default=1, help="backbones and sizes tried in all")
     options = parser.parse_args(argv)
     runs.start(options, PRESETS[options.preset])
     data = load_images(options.dataset, options.data, options.tfds_dir, options.size)
@@ -76,14 +78,15 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
     def adam(rate: float, rows: int, epochs: int) -> keras.Optimizer:
         return keras.optimizers.Adam(runs.cosine(rate, epochs * rows / _BATCH_SIZE))
 
+    prior_rows = None
     if options.prior_fraction:
         prior_rows, (x, y) = kpb.split(x, y, options.prior_fraction, options.seed)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         head.compile(adam(2e-3, len(prior_rows[1]), _PRIOR_EPOCHS), loss, metrics=["accuracy"])
         runs.fit(head, "prior", options.out, *prior_rows, _BATCH_SIZE, _PRIOR_EPOCHS)
-        model = kpb.make_stochastic(head, prior_source="pretrained", prior_data=prior_rows)
-    else:
-        model = kpb.make_stochastic(head, prior_source="pretrained")
+    model = kpb.make_stochastic(
+        head, prior_source="pretrained", prior_data=prior_rows, prior_candidates=options.tries
+    )
     loss = kpb.PacBayesLoss(model, n=len(y), delta=options.delta)
     model.compile(adam(options.rate, len(y), options.epochs), loss)
     runs.fit(model, "posterior", options.out, x, y, _BATCH_SIZE, options.epochs)
