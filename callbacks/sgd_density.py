@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_pacbayes import _arguments, _backend, _files, _internals
+from keras_pacbayes import _arguments, _backend, _files, _graph, _internals
 from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.bounds import predictors
 from keras_pacbayes.certification.fixed import fixed_risk
@@ -38,7 +38,8 @@ class SGDDensityMonitor(keras.callbacks.Callback):
     When training first begins, it adds Gaussian noise to the trainable weights, so that they start
     as a draw from a known prior. A step of size s then raises the log density by
     s Tr H + s^2 Tr H^2 / 2, with the Hessian's traces from Hutchinson's estimator. That misses the
-    kinks of ReLU and all higher terms, so the result is no certificate.
+    kinks of ReLU and all higher terms, so the result is no certificate. It does not see the sample
+    or class weights given to `fit`.
 
     `log_density_gain`, `log_ratio_estimate` and `sgd_bound_estimate` reach the logs at each epoch.
 
@@ -137,12 +138,12 @@ class SGDDensityMonitor(keras.callbacks.Callback):
 
     def _hessian_times(self, flat: Tensor, vector: Tensor, x: Nest, y: Nest) -> Tensor:
         model = self.model
-        loss = keras.losses.get(model.loss)
 
         def objective(at: Tensor) -> Tensor:
             weights = unflattened(model.trainable_weights, at)
             penalty = sum(v.regularizer(value) for v, value in weights if v.regularizer)
-            return ops.mean(loss(y, run_with(model, weights, x).outputs)) + penalty
+            # Keras adds the penalty at the variables' own values, which is a constant here.
+            return model.compute_loss(x, y, run_with(model, weights, x).outputs) + penalty
 
         return _backend.gradient(
             lambda at: ops.sum(_backend.gradient(objective, at) * vector), flat
@@ -156,6 +157,8 @@ class SGDDensityMonitor(keras.callbacks.Callback):
         faults += ["weight constraints"] * any(v.constraint for v in model.trainable_weights)
         faults += ["steps_per_execution"] * (model.steps_per_execution != 1)
         faults += ["several losses"] * keras.tree.is_nested(model.loss)
+        parts = _graph.layers_of(model)
+        faults += ["activity regularizers"] * any(p.layer.activity_regularizer for p in parts)
         if type(optimizer) is not keras.optimizers.SGD:
             faults = [type(optimizer).__name__]
         if faults:

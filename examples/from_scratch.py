@@ -71,6 +71,7 @@ def main(argv: list[str] | None = None) -> kpb.Certificate | None:
 
     if options.prior_fraction:
         (prior_rows, _), (rows, _) = kpb.split(rows, None, options.prior_fraction, options.seed)
+        runs.pin_rows(options.out, "prior", prior_rows)
         # The paper does not augment CIFAR, but the prior's rows are never certified.
         batches = for_training(
             prior_rows, count(prior_rows), options.batch_size, on_cpu or is_imagenet

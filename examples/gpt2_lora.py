@@ -62,6 +62,7 @@ def load(options: runs.Options) -> tuple[Task, Texts, Texts]:
     if options.data is None:
         raise ValueError("--text-column needs a file. Pass --data.")
     texts, classes = text_data.read_texts(options.data, options.text_column, options.label_column)
+    print("Rows by label:", dict(zip(classes, np.bincount(texts.labels).tolist(), strict=True)))
     if len(options.words or classes) != len(classes):
         raise ValueError(f"--words needs one word for each of the labels {classes}, in that order.")
     prompt = ["", *["\n"] * (len(options.text_column) - 1), f"\n{options.question}"]
@@ -105,6 +106,7 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
             loss = kpb.PacBayesLoss(model, n=len(rows[1]), shards=8, delta=options.delta)
         schedule = runs.cosine(rate, epochs * len(batches)) if on_cpu else rate
         model.compile(keras.optimizers.Adam(schedule, beta_2=0.98, epsilon=1e-8), loss)
+        runs.pin_rows(options.out, stage, rows)
         rounds = runs.in_rounds(batches.shuffle(len(batches)), epochs, _STEPS_PER_CHECKPOINT)
         runs.fit(model, stage, options.out, **rounds)
 
@@ -122,6 +124,9 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
     certificate = kpb.certify(
         model, text_data.batches(x, y, 8), delta=options.delta, passes=options.passes, batch_size=32
     )
+    if options.task == "sst2" and not options.text_column:
+        # Its training rows are overlapping phrases, and only the held-out ones are whole sentences.
+        certificate = runs.about_pool(certificate, "SST-2's pool of training phrases")
     kpb.save_adapters(model, options.out / "adapters.npz")
     held_out = text_data.prompts(test.cells, task, tokenizer, options.length)
     measured = {

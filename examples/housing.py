@@ -47,6 +47,7 @@ def load_housing(path: Path | None) -> tuple[dict[str, np.ndarray], np.ndarray]:
     table = read_table(path, [*_NUMBERS, _TEXT, _TARGET])
 
     def number(column: str, line: int, cell: str) -> float:
+        cell = cell.replace("\N{MINUS SIGN}", "-")
         if cell.casefold() in _BLANKS and column != _TARGET:
             return np.nan
         if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", cell):

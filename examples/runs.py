@@ -1,6 +1,7 @@
 """What the longer examples share: presets as flags, resuming, and the closing lines."""
 
 import argparse
+import dataclasses
 import hashlib
 import json
 import math
@@ -67,6 +68,8 @@ def start(options: Options, preset: Preset) -> Options:
 
 def fit(model: keras.Model, stage: str, out: Path, *data: Any, **arguments: Any) -> None:
     """`model.fit` with logs, going on from the last finished epoch of this stage."""
+    if len(data) > 1:
+        pin_rows(out, stage, data[:2])
     on_bound = isinstance(model.loss, kpb.PacBayesLoss)
     logs = out / "logs"
     callbacks = [
@@ -77,6 +80,29 @@ def fit(model: keras.Model, stage: str, out: Path, *data: Any, **arguments: Any)
     ]
     print(f"Training the {stage}.")
     model.fit(*data, callbacks=callbacks, shuffle=len(data) > 1, verbose=2, **arguments)
+
+
+def pin_rows(out: Path, stage: str, rows: tuple[Any, ...] | tf.data.Dataset) -> None:
+    """Refuses to resume a stage on other rows, as after an edit to the split."""
+    batches = [rows] if isinstance(rows, tuple) else rows.as_numpy_iterator()
+    found = digest(np.array([digest(array) for batch in batches for array in batch]))
+    path = out / "checkpoints" / f"{stage}_rows.txt"
+    if (out / "checkpoints" / stage).exists() and path.exists() and path.read_text() != found:
+        raise ValueError(f"The {stage} in {out} was trained on other rows. Choose another --out.")
+    if not (out / "checkpoints" / stage).exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(found)
+
+
+def digest(array: np.ndarray) -> str:
+    return hashlib.sha256(array.tobytes()).hexdigest()
+
+
+def about_pool(certificate: kpb.Certificate, pool: str) -> kpb.Certificate:
+    """Rewords a certificate on rows drawn from a pool, whose sources are not independent."""
+    return dataclasses.replace(
+        certificate, population=certificate.population.replace("new data", pool)
+    )
 
 
 def in_rounds(batches: tf.data.Dataset, epochs: float, most_steps: int) -> dict[str, Any]:

@@ -105,7 +105,10 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
 
     # With half of delta each, both certificates hold together.
     certificate, dice_certificate = (
-        kpb.certify(model, x, y, delta=options.delta / 2, loss=each, passes=4)
+        runs.about_pool(
+            kpb.certify(model, x, y, delta=options.delta / 2, loss=each, passes=4),
+            "this pool of frames",
+        )
         for each in (pixel_error, dice)
     )
     dice_certificate.save(options.out / "dice_certificate.json")

@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import re
+import unicodedata
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,7 +29,12 @@ def read_table(path: Path, names: Sequence[str]) -> Table:
     rows = _rows(path, lines, first + 1, delimiter, header)
     if not rows:
         raise ValueError(f"{path} has no rows below its header.")
-    columns = {name: [row[header.index(_plain(name))] for _, row in rows] for name in names}
+    columns = {
+        name: [unicodedata.normalize("NFKC", row[header.index(_plain(name))]) for _, row in rows]
+        for name in names
+    }
+    if empty := [name for name, cells in columns.items() if not any(cells)]:
+        raise ValueError(f"{path} has nothing in its column {empty[0]!r}.")
     return Table(columns, [line for line, _ in rows])
 
 

@@ -54,7 +54,8 @@ def read_texts(
     """The rows, and the classes in the order of their numbers."""
     table = read_table(path, [*columns, label_column])
     labels = [
-        re.sub(r"^(\d+)[.,]0+$", r"\1", cell).casefold() for cell in table.columns[label_column]
+        re.sub(r"^(\d+)[.,]0+$", r"\1", cell).casefold().rstrip(".")
+        for cell in table.columns[label_column]
     ]
     classes = classes or sorted(set(labels) - {""})
     numbers = {name: number for number, name in enumerate(classes)}

@@ -4,14 +4,13 @@ python examples/transfer.py                  # CIFAR-10
 python examples/transfer.py --data photos/   # a folder of images for each class
 """
 
-import hashlib
 from pathlib import Path
 
 import keras
 import keras_hub
 import numpy as np
 import runs
-from image_data import DATASETS, as_arrays, load_images
+from image_data import as_arrays, load_images
 from keras import layers, ops
 
 import keras_pacbayes as kpb
@@ -42,16 +41,16 @@ def feature_extractor(preset: str, size: int) -> keras.Model:
 
 def features(extractor: keras.Model, images: np.ndarray, folder: Path) -> np.ndarray:
     """Computed once for each distinct image, so that copies stay copies, and kept in `folder`."""
-    keys = np.array([hashlib.sha256(image.tobytes()).hexdigest() for image in images])
+    keys = np.array([runs.digest(image) for image in images])
     _, distinct, inverse = np.unique(keys, return_index=True, return_inverse=True)
     folder.mkdir(parents=True, exist_ok=True)
     parts = []
     for start in range(0, len(distinct), _ROWS_PER_FILE):
-        path, draft = folder / f"{start}.npy", folder / "draft.npy"
+        chosen = distinct[start : start + _ROWS_PER_FILE]
+        path, draft = folder / f"{runs.digest(images[chosen])}.npy", folder / "draft.npy"
         if not path.exists():
             print(f"Features: {start:,} of {len(distinct):,}")
-            chunk = images[distinct[start : start + _ROWS_PER_FILE]]
-            np.save(draft, extractor.predict(chunk, verbose=0))
+            np.save(draft, extractor.predict(images[chosen], verbose=0))
             draft.replace(path)
         parts.append(np.load(path))
     return np.concatenate(parts)[inverse]
@@ -59,7 +58,8 @@ def features(extractor: keras.Model, images: np.ndarray, folder: Path) -> np.nda
 
 def main(argv: list[str] | None = None) -> kpb.Certificate:
     parser = runs.parser(__doc__, "transfer", PRESETS["cpu"])
-    parser.add_argument("--dataset", choices=DATASETS, default="cifar10")
+    # Not ImageNet, nor any other images that the backbone was trained on.
+    parser.add_argument("--dataset", choices=["cifar10", "cifar100"], default="cifar10")
     parser.add_argument("--backbone", default="hf://facebook/dinov2-small")
     parser.add_argument("--tries", type=int, default=1, help="backbones and sizes tried in all")
     options = parser.parse_args(argv)

@@ -8,6 +8,7 @@ from keras import layers, ops
 from support import blobs, certify, compiled, mlp, tensorflow_only, untrained
 
 import keras_pacbayes as kpb
+from keras_pacbayes.data.repeats import Counts
 
 pytestmark = pytest.mark.backend
 
@@ -294,7 +295,7 @@ def test_natural_repeats_need_attesting():
     certificate = certify(model, *rows, duplicates="natural")
     assert certificate.n == 500
     assert any("attests" in text for text in certificate.assumptions)
-    with refused("exactly the rows"):
+    with refused("are the same rows"):
         certify(model, *prior_rows, duplicates="natural")
 
 
@@ -354,3 +355,36 @@ def test_natural_repeats_do_not_excuse_a_partial_leak():
     model = kpb.make_stochastic(mlp(), prior_data=(x[:300], y[:300]))
     with pytest.raises(kpb.CertificationError, match="natural repeats would give"):
         kpb.audit(model, x[270:570], y[270:570], duplicates="natural")
+
+
+def table(rows, inputs, seed):
+    codes = np.random.default_rng(seed).integers(inputs, size=rows)
+    return (codes[:, None] // [1, 10, 100, 1000] % 10).astype("float32"), codes % 3
+
+
+@pytest.mark.parametrize("inputs", [300, 1400])
+def test_all_rows_in_place_of_one_side_are_noticed_among_natural_repeats(inputs):
+    for seed in range(3):
+        x, y = table(4000, inputs, seed)
+        parts = [(x[:1600], y[:1600]), (x[1600:2000], y[1600:2000])]
+        model = kpb.make_stochastic(mlp(), prior_data=parts)
+        kpb.audit(model, x[2000:], y[2000:], duplicates="natural")
+        for leak in (slice(4000), slice(1999)):
+            with pytest.raises(kpb.CertificationError, match="the prior saw"):
+                kpb.audit(model, x[leak], y[leak], duplicates="natural")
+
+
+def test_honest_natural_repeats_are_not_taken_for_a_leak():
+    generator = np.random.default_rng(0)
+    for _ in range(1000):
+        sizes = generator.choice([8, 30, 300, 3000], 2)
+        weights = generator.dirichlet(np.full(generator.choice([3, 40, 1000, 9000]), 0.5))
+        before, now = (generator.choice(len(weights), size, p=weights) for size in sizes)
+        assert not Counts.of(*np.unique(before, return_counts=True), now).are_too_alike()
+
+
+def test_an_exported_model_passes_its_rows_on_to_a_new_prior():
+    (x, y), model = blobs(), untrained()
+    shipped = kpb.export(model, certify(model, x, y, predictor="draw"))
+    with pytest.raises(kpb.CertificationError, match="the prior saw"):
+        kpb.audit(kpb.make_stochastic(shipped, prior_source="pretrained"), x, y)

@@ -252,3 +252,11 @@ def test_nothing_else_takes_an_unbounded_loss():
             call()
     with pytest.raises(ValueError, match="`sigma` must be"):
         chernoff.SubGaussian(-1)
+
+
+def test_a_psi_that_overflows_still_trains_and_certifies():
+    cumulant = chernoff.Custom(lambda w, lam: (20 + w.squared_norm) * (ops.exp(lam) - 1 - lam))
+    (x, y), model = rows(), regressor()
+    compiled(model, N, objective="chernoff", loss=SQUARED, cumulant=cumulant).fit(x, y, verbose=0)
+    c = by_chernoff(model, x, y, cumulant, predictor="draw")
+    assert c.bound - c.empirical_risk == pytest.approx(math.sqrt(2 * 20.4 * budget(c)), rel=0.05)

@@ -7,6 +7,7 @@ import mnist_setup
 import numpy as np
 import pandas as pd
 import pytest
+import runs
 import wide_networks
 from sklearn.datasets import load_digits
 
@@ -75,6 +76,9 @@ def test_housing_from_a_file_with_blanks_and_text(tmp_path):
     options = ["--data", str(tmp_path / "housing.csv"), "--out", str(tmp_path / "out")]
     certificate = housing.main([*options, "--prior-epochs", "15"])
     assert certificate.bound < table.median_house_value.var()
+
+    with pytest.raises(ValueError, match="trained on other rows"):
+        runs.pin_rows(tmp_path / "out", "prior", (np.ones(3), np.ones(3)))
 
     table.to_csv(tmp_path / "commas.csv", index=False, sep=";", decimal=",")
     with pytest.raises(ValueError, match=r"line 2: longitude is .* decimal point"):

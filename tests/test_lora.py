@@ -186,3 +186,36 @@ def test_dropout_acts_in_training_only():
 def test_bad_input(network, options, message):
     with pytest.raises(ValueError, match=message):
         kpb.add_lora(network(), **{"prior_source": "pretrained", **options})
+
+
+class Tied(keras.Layer):
+    def build(self, shape):
+        self.query = layers.Dense(3, name="query")
+        self.query.build(shape)
+
+    def call(self, x):
+        return ops.matmul(self.query(x), ops.transpose(self.query.kernel))
+
+
+def test_a_kernel_that_is_also_used_elsewhere_is_refused():
+    with pytest.raises(kpb.CertificationError, match="outside its layer"):
+        adapted(around(Tied()))
+
+
+def test_another_alpha_or_activation_is_another_model(tmp_path):
+    model, other = adapted(), adapted(alpha=1)
+    model.save_weights(tmp_path / "model.weights.h5")
+    other.load_weights(tmp_path / "model.weights.h5")
+    assert not kpb.verify(certify(model, X, Y), other)
+    kpb.save_adapters(adapted(around(layers.Dense(6, "relu", name="query"))), tmp_path / "a.npz")
+    base = around(layers.Dense(6, "tanh", name="query"))
+    with pytest.raises(kpb.CertificationError, match="another base model"):
+        kpb.load_adapters(base, tmp_path / "a.npz")
+
+
+def test_adapters_on_an_untrained_base_can_become_a_prior():
+    first = kpb.add_lora(attention(), prior_source="untrained")
+    with pytest.raises(ValueError, match="are kept"):
+        kpb.add_lora(first, rank=16, prior_data=(X[:60], Y[:60]))
+    second = kpb.add_lora(first, prior_data=(X[:60], Y[:60]))
+    assert certify(second, X[60:], Y[60:]).prior == "learnt on 60 rows"

@@ -203,3 +203,28 @@ def test_classes_from_a_shuffled_dataset_and_rare_ones():
         kpb.certify_per_class(model, x[:40], y[:40])
     with pytest.raises(ValueError, match="from 0 to 1"):
         kpb.certify_per_class(model, x, y, classes=[2])
+
+
+def test_large_targets_are_not_rounded_to_float32():
+    network = keras.Sequential([mlp(classes=1), layers.Rescaling(0.0, offset=1.7e9)])
+    network(X)
+    misses = np.random.default_rng(0).uniform(-60, 60, 300)
+    for loss, expected in [
+        (losses.OutsideTolerance(10), np.mean(np.abs(misses) > 10)),
+        (losses.SquaredError(1.7e9 - 100, 1.7e9 + 100), np.mean(misses**2)),
+    ]:
+        found = kpb.holdout_bound(network, X, 1.7e9 + misses, loss=loss)
+        assert found.empirical_risk == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("loss", ["brier", "floored_cross_entropy", "expected_error"])
+def test_probabilities_are_not_renormalised_in_silence(loss):
+    with pytest.raises(ValueError, match="do not add up to 1"):
+        kpb.holdout_bound(mlp(activation="sigmoid"), X, CLASSES, loss=loss)
+    assert kpb.holdout_bound(mlp(activation="softmax"), X, CLASSES, loss=loss).n == 300
+
+
+def test_an_assumption_on_all_data_is_not_applied_to_a_class():
+    cumulant = kpb.chernoff.SecondMoment(0.001)
+    with pytest.raises(kpb.CertificationError, match="within a class"):
+        kpb.certify_per_class(untrained(), X, CLASSES, method="chernoff", cumulant=cumulant)

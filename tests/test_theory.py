@@ -114,3 +114,14 @@ def test_the_kernel_of_a_two_layer_linear_network():
     assert found.linearisation_gap == pytest.approx(np.abs(x.sum(axis=1)).max() * 0.03, 1e-3)
     with pytest.raises(ValueError, match="`initial_weights`"):
         theory.ntk_diagnostics(mlp(), initial, blobs(4)[0])
+
+
+def test_the_density_follows_the_compiled_loss_and_its_weight():
+    gains = []
+    for weight in (1.0, 10.0):
+        keras.utils.set_random_seed(0)
+        model = regressor("sgd", activation="sigmoid")
+        model.compile(keras.optimizers.SGD(1e-5), "binary_crossentropy", loss_weights=[weight])
+        monitor = SGDDensityMonitor(X, Y > 0, 0.01, None)
+        gains += model.fit(X, Y > 0, callbacks=[monitor], verbose=0).history["log_density_gain"]
+    assert 0 < gains[1] == pytest.approx(10 * gains[0], rel=0.01)

@@ -27,7 +27,10 @@ def about_rows(sample: Rows) -> list[str]:
         "same one. None were kept or dropped because of the model's errors."
     ]
     if sample.duplicates == "natural":
-        found.append("Identical inputs are independent examples, not copies, as the user attests.")
+        found.append(
+            "Identical inputs are independent examples, not copies, as the user attests. No row is "
+            "itself one that must be unseen, which among such repeats cannot always be detected."
+        )
     else:
         found.append(
             "Identical inputs count once in n. No other rows are altered copies of each other or "

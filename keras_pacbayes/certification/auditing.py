@@ -15,6 +15,7 @@ from keras_pacbayes.certification.sample import Sample, read_sample
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.layers.sharding import Assignments, run_with
 from keras_pacbayes.models import training_signs
+from keras_pacbayes.models.adapted import Adapted
 from keras_pacbayes.models.conversion import non_finite_weights
 from keras_pacbayes.models.inference import Outputs, one_draw, slices
 from keras_pacbayes.models.outputs import made_up_inputs
@@ -139,7 +140,10 @@ def _non_finite(model: StochasticModel) -> list[str]:
 
 def _probed(model: StochasticModel, inputs: Nest, usage: Usage) -> list[str]:
     draw = list(zip(model.centres(), one_draw(model, np.random.default_rng(0)), strict=True))
-    return behaviour_problems(model.network, draw, inputs, usage)
+    problems = behaviour_problems(model.network, draw, inputs, usage)
+    if isinstance(model.network, Adapted):
+        problems += model.network.merging_problems(usage.shared)
+    return problems
 
 
 def _probed_without_data(model: StochasticModel) -> list[str]:

@@ -29,5 +29,5 @@ def for_holdout(model: keras.Model, predictor: str, declared_training: bool) -> 
 
 def _against_prior(model: StochasticModel) -> list[str]:
     rows = model.record.prior_rows.rows
-    text = f"The rows were compared with the {rows:,} that the prior saw, and show no leak."
+    text = f"The rows were compared with the {rows:,} that the prior saw, and no leak was detected."
     return [text] if rows else []

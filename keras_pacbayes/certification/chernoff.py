@@ -145,7 +145,7 @@ def _declared_terms(cumulant: Cumulant, evidence: Evidence, unit: float) -> dict
 
 def _checked(value: Any) -> float:
     number = float(np.asarray(value).item())
-    if number < -1e-12:
+    if number < -1e-4:  # Anything less is rounding in a function written for float32.
         raise ValueError(
             f"The cumulant's function gave {number:g}, but a bound on a cumulant is never negative."
         )

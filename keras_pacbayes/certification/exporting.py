@@ -2,12 +2,11 @@
 
 import keras
 
-from keras_pacbayes.certification import freshness
 from keras_pacbayes.certification.certificate import Certificate, require_certificate
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models.exact_draws import exact_draw
 from keras_pacbayes.models.plain import Fixed, fixed_at, plain_network
-from keras_pacbayes.models.record import weights_digest
+from keras_pacbayes.models.record import EXPORTED, Record, weights_digest
 from keras_pacbayes.models.signature import SAME_LAYERS, has_signature
 from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
 
@@ -46,8 +45,10 @@ def export(model: StochasticModel, certificate: Certificate) -> keras.Model:
         raise CertificationError(
             f"`model` has the certified weights in other layers. {SAME_LAYERS}"
         )
-    if certificate.predictor != "prior":
-        freshness.EXPORTED[network] = model.record
+    EXPORTED[network] = model.record
+    if certificate.predictor == "prior":
+        EXPORTED[network] = Record()
+        EXPORTED[network].prior_rows = model.record.prior_rows
     return network
 
 

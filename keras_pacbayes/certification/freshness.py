@@ -1,6 +1,5 @@
 """Checking that rows have had no part in shaping a posterior."""
 
-import weakref
 from typing import Any
 
 import keras
@@ -8,14 +7,10 @@ import keras
 from keras_pacbayes import _graph
 from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.prior_data import read_prior_data
-from keras_pacbayes.models.record import Record
+from keras_pacbayes.models.record import EXPORTED, Record
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
 REMEDY = "Use rows that were set aside before any training."
-
-
-# Kept apart from the exported models, whose files must hold nothing of this library.
-EXPORTED: weakref.WeakKeyDictionary[keras.Model, Record] = weakref.WeakKeyDictionary()
 
 
 def record_of(model: keras.Model) -> Record | None:

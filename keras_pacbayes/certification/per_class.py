@@ -29,7 +29,7 @@ def certify_per_class(
 
     Args:
         classes: those to certify, chosen without looking at their errors. The default is all.
-        **options: those of `certify`, except `predictor="mean"`.
+        **options: those of `certify`, except `predictor="mean"` and `cumulant`.
 
     Example:
 
@@ -43,6 +43,10 @@ def certify_per_class(
     if options.get("predictor") == "mean":
         raise ValueError(
             'Unlabelled rows have no class. Use `predictor="draw"` in place of "mean".'
+        )
+    if options.get("cumulant") is not None:
+        raise CertificationError(
+            "A `cumulant` speaks of all new data, and need not hold within a class. Leave it out."
         )
     given = certifying.with_defaults(model, x, y, options)
     request, sample, usage = certifying.prepare(given)

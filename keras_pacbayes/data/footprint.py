@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 
 from keras_pacbayes.data.census import Census
+from keras_pacbayes.data.repeats import Counts
 
 _ARRAYS = ("inputs", "counts", "rounded", "coarse", "groups")
-
-# With fewer distinct inputs, two independent samples can be equal by chance.
-_DISTINCTIVE = 16
 
 
 @dataclass(frozen=True)
@@ -50,12 +48,16 @@ class Footprint:
     def has_repeats(self) -> bool:
         return self.rows > len(self.inputs)
 
-    def merged(self, other: "Footprint") -> "Footprint":
-        """Adding the same rows a second time changes nothing."""
+    def merged(self, other: "Footprint", other_rows: bool = False) -> "Footprint":
+        """Adding the same rows a second time changes nothing. With `other_rows`, counts add up."""
+        is_same = np.array_equal(self.inputs, other.inputs) and np.array_equal(
+            self.counts, other.counts
+        )
+        combine = np.add if other_rows and not is_same else np.maximum
         inputs = np.union1d(self.inputs, other.inputs)
         counts = np.zeros(len(inputs), np.int64)
         for part in (self, other):
-            np.maximum.at(counts, np.searchsorted(inputs, part.inputs), part.counts)
+            combine.at(counts, np.searchsorted(inputs, part.inputs), part.counts)
         return Footprint(
             inputs,
             counts,
@@ -116,10 +118,14 @@ class Footprint:
             near = np.isin(theirs, ours)
             was_cast = np.array_equal(census.inputs, theirs) or np.array_equal(self.inputs, ours)
             # Rows meet by chance after rounding about as often across two sets as within one.
-            chance = 2 * (len(self.inputs) - len(ours) + 1) / len(self.inputs)
-            expected = chance * len(np.unique(census.inputs))
+            distinct = len(np.unique(census.inputs))
+            collisions = len(self.inputs) - len(ours) + 1
+            expected = 2 * max(
+                collisions * distinct / len(self.inputs),
+                (distinct - len(np.unique(theirs))) * len(self.inputs) / distinct,
+            )
             met = len(np.unique(census.inputs[near & ~same]))
-            if was_cast or met > expected + 6 * math.sqrt(expected):
+            if met > expected + (2 if was_cast else 6) * math.sqrt(expected):
                 same |= near
         return int(same.sum())
 
@@ -142,10 +148,6 @@ class Footprint:
         self, census: Census, overlap: int, seen_by: str, remedy: str
     ) -> list[str]:
         """Independent rows repeat across two samples about as often as within one (Good-Turing)."""
-        inputs, counts = np.unique(census.inputs, return_counts=True)
-        same_rows = np.array_equal(inputs, self.inputs) and np.array_equal(counts, self.counts)
-        if same_rows and len(inputs) >= _DISTINCTIVE:
-            return [f"These are exactly the rows that {seen_by}. {remedy}"]
         observed, expected = overlap / census.rows, 1 - np.sum(self.counts == 1) / self.rows
         before = len(self.groups) or self.rows
         now = int(census.declared_units().max()) + 1
@@ -157,6 +159,11 @@ class Footprint:
         )
         if observed > expected + slack:
             return [f"{comparison} {remedy}"]
+        if Counts.of(self.inputs, self.counts, census.inputs).are_too_alike():
+            return [
+                f"These rows and those that {seen_by} are more alike than natural repeats would "
+                f"give: some of them are the same rows. {remedy}"
+            ]
         if observed < expected - slack and census.groups is None:
             return [
                 f'{comparison} Either the repeats are copies, so drop `duplicates="natural"`, or '

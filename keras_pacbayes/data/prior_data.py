@@ -30,7 +30,7 @@ def read_prior_data(data: Any, argument: str = "prior_data") -> tuple[Footprint,
         except ValueError as error:
             kind = CertificationError if isinstance(error, CertificationError) else ValueError
             raise kind(f"In `{argument}`: {error}") from error
-        footprint = footprint.merged(Footprint.of(census))
+        footprint = footprint.merged(Footprint.of(census), other_rows=True)
         sample = source.first_rows(_SAMPLE_ROWS).x
     if len(grouped) > 1:
         raise ValueError(f"Only some sets in `{argument}` have groups. Give them to all.")

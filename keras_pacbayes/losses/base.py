@@ -19,11 +19,13 @@ class Output(NamedTuple):
     Attributes:
         scores: float32 logits or probabilities, shaped (rows, ..., classes).
         weights: optional weights shaped (rows, ...), which are 0 at masked positions.
+        exact: the scores in float64, where they came as a NumPy array.
     """
 
     scores: Tensor
     from_logits: bool
     weights: Tensor | None = None
+    exact: np.ndarray | None = None
 
     @property
     def classes(self) -> int:
@@ -55,6 +57,7 @@ class BoundedLoss(abc.ABC):
 
     name: str
     reads_probabilities = True
+    needs_distribution = False
 
     def __init__(self, ignore_label: int | None = None) -> None:
         if ignore_label is not None:

@@ -15,12 +15,16 @@ from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
 class ClassLoss(BoundedLoss):
     """A loss whose labels are class numbers or one-hot rows."""
 
+    needs_distribution = True
+
     def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
         return labels.read_classes(y, shape, self.ignore_label, soft)
 
 
 class DecisionLoss(ClassLoss):
     """A loss on the predicted class, which for a single output depends on a threshold."""
+
+    needs_distribution = False
 
     def __init__(self, threshold: float = 0.5, ignore_label: int | None = None) -> None:
         super().__init__(ignore_label)

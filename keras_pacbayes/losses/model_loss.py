@@ -243,6 +243,21 @@ class _BuiltIn(ModelLoss):
                     f"Output {self._names[i]!r} is read as probabilities, but has values outside "
                     "[0, 1]. Pass `from_logits=True`."
                 )
+            is_table = is_probability and values.ndim > 1 and values.shape[-1] > 1
+            if (
+                is_table
+                and loss.needs_distribution
+                and (np.abs(values.sum(-1) - 1) > _ROUNDING).any()
+            ):
+                raise ValueError(
+                    f"The probabilities of output {self._names[i]!r} do not add up to 1, which "
+                    f"{loss.name!r} needs. End the model in a softmax, or output logits."
+                )
+            if not loss.reads_probabilities and i in masks and masks[i].ndim == values.ndim > 1:
+                raise ValueError(
+                    f"Output {self._names[i]!r} is masked along its last axis, which holds "
+                    "columns. Give it a last axis of length 1."
+                )
         return super().measure(y, outputs, masks, allow_unscored)
 
     def read_labels(self, y: Nest, shapes: Shapes, soft: bool = False) -> Nest:
@@ -328,9 +343,10 @@ def with_class_axis(shape: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def as_output(scores: Tensor, from_logits: bool, mask: Tensor, sample_weight: Tensor) -> Output:
-    scores = ops.cast(scores, "float32")
     if len(scores.shape) == 1:
         scores = scores[:, None]
+    exact = scores.astype(np.float64) if isinstance(scores, np.ndarray) else None
+    scores = ops.cast(scores, "float32")
     weights = None
     for factor in (mask, sample_weight):
         if factor is not None:
@@ -339,4 +355,4 @@ def as_output(scores: Tensor, from_logits: bool, mask: Tensor, sample_weight: Te
                 factor = ops.mean(factor, axis=-1)
             factor = padded(factor, scores[..., 0])
             weights = factor if weights is None else weights * factor
-    return Output(scores, from_logits, weights)
+    return Output(scores, from_logits, weights, exact)

@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_pacbayes import _arguments
-from keras_pacbayes._typing import Tensor
+from keras_pacbayes._typing import Namespace, Tensor
 from keras_pacbayes.losses import base, labels
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
 
@@ -23,15 +23,14 @@ class RegressionLoss(BoundedLoss):
         return read_targets(y, shape)
 
     def rows(self, y: Tensor, output: Output) -> RowValues:
-        y = base.padded(ops.cast(y, "float32"), output.scores)
-        values = base.nan_as_error(self._positions(y, output.scores), output)
+        values = base.nan_as_error(self._positions(*aligned(y, output)), output)
         return base.within_rows(values, base.position_weights(ops.ones_like(values), output))
 
     def get_config(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "ignore_label"}
 
     @abc.abstractmethod
-    def _positions(self, y: Tensor, predicted: Tensor) -> Tensor:
+    def _positions(self, y: Tensor, predicted: Tensor, xp: Namespace) -> Tensor:
         """The loss in [0, 1] over the last axis."""
 
 
@@ -57,7 +56,7 @@ class _InRange(RegressionLoss):
         if np.size(self.low) not in (1, shape[-1]):
             raise ValueError(f"`low` has {np.size(self.low)} entries for {shape[-1]} columns.")
         y = read_targets(y, shape)
-        outside = (y < np.float32(self.low)) | (y > np.float32(self.high))
+        outside = (y < np.asarray(self.low, y.dtype)) | (y > np.asarray(self.high, y.dtype))
         if outside.any():
             raise ValueError(
                 f"`y` holds {y[outside][0]:g}, outside the declared range from {self.low} to "
@@ -72,15 +71,17 @@ class _InRange(RegressionLoss):
             f"future targets must lie.{averaged}"
         )
 
-    def _positions(self, y: Tensor, predicted: Tensor) -> Tensor:
-        low, high = (ops.array(np.float32(end)) for end in (self.low, self.high))
-        clipped = ops.stop_gradient(ops.minimum(ops.maximum(predicted, low), high))
-        # Adds exactly 0, but lets training pull back a prediction that is out of range.
-        finite = ops.where(ops.isfinite(predicted), predicted, 0.0)
-        clipped = clipped + (finite - ops.stop_gradient(finite))
-        errors = ops.abs(clipped - y) / self.scale(1) ** (1 / self.power)
-        values = ops.mean(errors * errors if self.power == 2 else errors, axis=-1)
-        return values - ops.stop_gradient(ops.maximum(values - 1, 0.0))
+    def _positions(self, y: Tensor, predicted: Tensor, xp: Namespace) -> Tensor:
+        low, high = (
+            np.asarray(end) if xp is np else ops.array(np.float32(end))
+            for end in (self.low, self.high)
+        )
+        clipped = xp.minimum(xp.maximum(predicted, low), high)
+        if xp is not np:  # The same value, with a gradient that pulls back what is out of range.
+            clipped = ops.stop_gradient(clipped) + (predicted - ops.stop_gradient(predicted))
+        errors = xp.abs(clipped - y) / self.scale(1) ** (1 / self.power)
+        values = xp.mean(errors * errors if self.power == 2 else errors, axis=-1)
+        return np.minimum(values, 1.0) if xp is np else values
 
 
 @keras.saving.register_keras_serializable("keras_pacbayes")
@@ -129,19 +130,26 @@ class OutsideTolerance(RegressionLoss):
     def surrogate(self) -> BoundedLoss:
         return _SmoothMiss(self.tolerance)
 
-    def _positions(self, y: Tensor, predicted: Tensor) -> Tensor:
-        return ops.any(ops.abs(predicted - y) > self.tolerance, axis=-1)
+    def _positions(self, y: Tensor, predicted: Tensor, xp: Namespace) -> Tensor:
+        return xp.any(xp.abs(predicted - y) > self.tolerance, axis=-1)
 
 
 class _SmoothMiss(OutsideTolerance):
-    def _positions(self, y: Tensor, predicted: Tensor) -> Tensor:
-        miss = ops.max(ops.abs(predicted - y), axis=-1)
+    def _positions(self, y: Tensor, predicted: Tensor, xp: Namespace) -> Tensor:
+        miss = xp.max(xp.abs(predicted - y), axis=-1)
         return miss / (miss + self.tolerance)
+
+
+def aligned(y: Tensor, output: Output) -> tuple[Tensor, Tensor, Namespace]:
+    """Targets and predictions. Outside training they are float64, or rounding could hide errors."""
+    if output.exact is not None and isinstance(y, np.ndarray):
+        return base.padded(y.astype(np.float64), output.exact), output.exact, np
+    return base.padded(ops.cast(y, "float32"), output.scores), output.scores, ops
 
 
 def read_targets(y: np.ndarray, shape: tuple[Any, ...]) -> np.ndarray:
     """Real targets, in the shape of an output whose last axis may be missing from them."""
-    y = labels.as_numbers(y).astype(np.float32)
+    y = labels.as_numbers(y)
     if shape[-1] == 1 and y.ndim == len(shape) - 1:
         y = y[..., None]
     if not labels.fits(y.shape[1:], shape[1:]):

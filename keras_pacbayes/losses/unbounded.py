@@ -13,7 +13,7 @@ from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses import base, labels
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
-from keras_pacbayes.losses.regression import read_targets
+from keras_pacbayes.losses.regression import aligned, read_targets
 
 _NOUNS = {
     "squared_error": "mean squared error",
@@ -59,7 +59,7 @@ class RawLoss(BoundedLoss):
     def __init__(self, kind: str) -> None:
         super().__init__()
         self.name, self._kind = f"unbounded_{kind}", kind
-        self.reads_probabilities = kind == "cross_entropy"
+        self.reads_probabilities = self.needs_distribution = kind == "cross_entropy"
 
     @property
     def noun(self) -> str:
@@ -78,8 +78,10 @@ class RawLoss(BoundedLoss):
             targets, logs = labels.class_targets(y, output, None)[0], _log_probabilities(output)
             values = -ops.sum(ops.where(targets > 0, logs, 0.0) * targets, axis=-1)
         else:
-            errors = ops.abs(output.scores - base.padded(ops.cast(y, "float32"), output.scores))
-            values = ops.mean(errors * errors if self._kind == "squared_error" else errors, axis=-1)
+            y, predicted, xp = aligned(y, output)
+            errors = xp.abs(predicted - y)
+            errors = errors * errors if self._kind == "squared_error" else errors
+            values = ops.cast(xp.mean(errors, axis=-1), "float32")
         return base.within_rows(values, base.position_weights(ops.ones_like(values), output))
 
     def definition(self, classes: int) -> str:

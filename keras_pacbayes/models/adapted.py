@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from keras_pacbayes import _graph, _internals
+from keras_pacbayes._text import some
 from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.layers.lora import Adapter
 from keras_pacbayes.layers.sharding import Assignments, Routes
@@ -73,6 +74,15 @@ class Adapted(keras.Model):
             return each.update(x, stacks[id(each.down)], stacks[id(each.up)], training)
 
         return [(each, functools.partial(stacked, each)) for each in self.adapters]
+
+    def merging_problems(self, shared: frozenset[int]) -> list[str]:
+        """`shared` is from `Usage`."""
+        targets = zip(self.adapters, self.settings["targets"], strict=True)
+        tied = [path for each, (_, path) in targets if id(each.target.kernel) in shared]
+        return [
+            f"The kernel of {some(tied)} is also used outside its layer, where an adapter would "
+            "not act until it is merged. Leave it out of `layers=`."
+        ] * bool(tied)
 
     def merged(self, weights: Assignments) -> Assignments:
         """The kernels of `base` that have the effect of the adapters with these weights."""

@@ -9,12 +9,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_pacbayes import _files
+from keras_pacbayes import _files, _graph
 from keras_pacbayes._text import printable
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models import conversion, lora
 from keras_pacbayes.models.adapted import Adapted
+from keras_pacbayes.models.plain import Fixed
 from keras_pacbayes.models.record import weights_digest
+from keras_pacbayes.models.signature import has_signature, signature
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
 FORMAT_VERSION = 1
@@ -30,7 +32,8 @@ def save_adapters(model: StochasticModel, path: _files.FilePath) -> None:
     header = {
         "settings": model.network.settings,
         "outputs": model.describe_outputs(),
-        "base_digest": weights_digest(model.network.base),
+        "base": _identity(model.network.base),
+        "base_signature": signature(Fixed(model.network.base)),
     }
     arrays: dict[str, Any] = {f"weight_{i}": w.numpy() for i, w in enumerate(_own_weights(model))}
     model.record.save_own_variables(arrays)
@@ -56,7 +59,8 @@ def load_adapters(base: keras.Model, path: _files.FilePath) -> StochasticModel:
         except (zipfile.BadZipFile, KeyError, ValueError, EOFError, AttributeError) as error:
             raise damaged from error
     header = _files.parse_json(text, name, "adapters file", FORMAT_VERSION)
-    if header.get("base_digest") != weights_digest(base):
+    is_same = header.get("base") == _identity(base)
+    if not (is_same and has_signature(Fixed(base), header.get("base_signature", []))):
         raise CertificationError(
             f"The adapters in {name} were made for another base model. Load the same preset, and "
             "build the same layers around it."
@@ -69,6 +73,10 @@ def load_adapters(base: keras.Model, path: _files.FilePath) -> StochasticModel:
     except (KeyError, IndexError, TypeError, AttributeError, json.JSONDecodeError) as error:
         raise damaged from error
     return model
+
+
+def _identity(base: keras.Model) -> dict[str, Any]:
+    return {"digest": weights_digest(base), "layers": len(_graph.layers_of(base))}
 
 
 def _own_weights(model: StochasticModel) -> list[keras.Variable]:

@@ -18,7 +18,7 @@ from keras_pacbayes.layers.sharding import run_with
 from keras_pacbayes.models import selection, training_signs
 from keras_pacbayes.models.copying import independent_copy
 from keras_pacbayes.models.outputs import describe_outputs, made_up_inputs
-from keras_pacbayes.models.record import Facts, frozen_digests
+from keras_pacbayes.models.record import EXPORTED, Facts, frozen_digests
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
 
@@ -98,11 +98,19 @@ def make_stochastic(
 
 def read_prior_rows(model: keras.Model, prior_data: Any) -> tuple[Footprint, Nest | None]:
     """Their footprint, and a few inputs that the model accepts, real or made up."""
+    record, known = EXPORTED.get(model), Footprint.empty()
+    if record:
+        known = record.prior_rows.merged(record.used_rows)
+        if record.facts.unseen_training and prior_data is None:
+            raise CertificationError(
+                "`model` was exported after training on rows that were not recorded. Pass them as "
+                "`prior_data`."
+            )
     if prior_data is None:
-        return Footprint.empty(), made_up_inputs(model)
+        return known, made_up_inputs(model)
     prior_rows, sample = read_prior_data(prior_data)
     check_inputs(model, sample, "prior_data")
-    return prior_rows, sample
+    return prior_rows.merged(known), sample
 
 
 def seal(model: StochasticModel, source: str | None, candidates: int, rows: Footprint) -> None:

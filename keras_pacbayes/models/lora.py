@@ -19,6 +19,7 @@ from keras_pacbayes.models import conversion, selection
 from keras_pacbayes.models.adapted import Adapted
 from keras_pacbayes.models.outputs import OutputInfo, describe_outputs
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.usage import trace_usage
 
 _QUERY_AND_VALUE = {
     f"{name}{suffix}"
@@ -78,7 +79,16 @@ def add_lora(
     earlier = model if isinstance(model, StochasticModel) else None
     if earlier:
         _check_continuation(earlier, prior_data)
-        base, prior_source = earlier.network.base, earlier.record.facts.source
+        base, source = earlier.network.base, earlier.record.facts.source
+        if (rank, alpha, dropout, layers) != (4, 32, 0.05, None) or prior_source not in (
+            None,
+            source,
+        ):
+            raise ValueError(
+                "`model` has adapters already, whose settings and `prior_source` are kept. Pass "
+                "only `prior_data`, `prior_scale`, `prior_candidates` and `seed`."
+            )
+        prior_source = source if source == "pretrained" else None
         candidates *= earlier.record.facts.candidates
     else:
         base = model
@@ -98,6 +108,10 @@ def add_lora(
         network = Adapted(base, _targets(base, layers), rank, alpha, float(dropout))
         for each in network.adapters:
             each.down.assign(generator.normal(0, each.down.shape[0] ** -0.5, each.down.shape))
+        if sample is not None and (
+            tied := network.merging_problems(trace_usage(base, sample).shared)
+        ):
+            raise CertificationError(tied)
         network.settings["merges_draws"] = _merging_is_exact(network, sample, generator)
         outputs = None if sample is None else describe_outputs(base, sample)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from keras_pacbayes import _graph
 from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes.layers.lora import Adapter
 from keras_pacbayes.layers.noise import NoiseStream
 from keras_pacbayes.layers.sharding import Assignments
 from keras_pacbayes.layers.weight_distribution import WeightDistribution
@@ -59,6 +61,10 @@ class Record(keras.Layer):
         self.facts, self.prior_rows, self.used_rows = facts, footprint("prior_rows"), used_rows
 
 
+# Kept apart from the exported models, whose files must hold nothing of this library.
+EXPORTED: weakref.WeakKeyDictionary[keras.Model, Record] = weakref.WeakKeyDictionary()
+
+
 class Facts:
     """The scalar part of a record.
 
@@ -105,6 +111,8 @@ def frozen_digests(
         if isinstance(located.layer, WeightDistribution | NoiseStream):
             continue
         found += [(f"{located.path}/{w.name}", digest([values.get(id(w), w)])) for w in weights]
+        if isinstance(located.layer, Adapter):
+            found.append((f"{located.path}/factor", digest([np.array(located.layer.factor)])))
         if hasattr(located.layer, "adapt") and hasattr(located.layer, "get_vocabulary"):
             words = json.dumps([str(word) for word in located.layer.get_vocabulary()])
             found.append((f"{located.path}/vocabulary", digest([words])))

@@ -214,7 +214,11 @@ class StochasticModel(keras.Model):
         """The objective alone: a regulariser's penalty is no part of the bound."""
         try:
             if not isinstance(self.loss, ModelObjective):
-                return super().compute_loss(x, y, y_pred, sample_weight, training)
+                # Without a gradient for lambda and xi, Keras would warn that a loss is missing.
+                unused = 0 * sum(
+                    variable.value for variable in self.bound_state.trainable_variables
+                )
+                return super().compute_loss(x, y, y_pred, sample_weight, training) + unused
             if self.handoff.draws is None:
                 y_pred = self._call_with_draws(x, training=False)
             return self.loss(y, y_pred, sample_weight)

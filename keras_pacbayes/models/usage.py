@@ -28,12 +28,14 @@ class Usage:
     Attributes:
         single_use: the Dense layers whose weights each meet an example exactly once.
         written: the variables that a prediction assigns to.
+        shared: the ids of the variables that several layers read.
         flops: roughly, the floating-point operations per row.
         activations: roughly, the numbers computed per row.
     """
 
     single_use: tuple[keras.layers.Dense, ...]
     written: tuple[keras.Variable, ...]
+    shared: frozenset[int]
     flops: float
     activations: float
 
@@ -53,7 +55,7 @@ def trace_usage(network: keras.Model, inputs: Nest) -> Usage:
         for layer, _, in_graph in _graph.layers_of(network)
         if in_graph and first.uses_once(layer) and second.uses_once(layer)
     )
-    return Usage(single_use, first.written, first.flops, first.activations)
+    return Usage(single_use, first.written, first.shared(), first.flops, first.activations)
 
 
 class _Trace:
@@ -73,6 +75,9 @@ class _Trace:
 
         repeated = keras.tree.map_structure(lambda leaf: leaf[[0] * rows], inputs)
         _backend.trace(run, _backend.to_tensors(repeated))
+
+    def shared(self) -> frozenset[int]:
+        return frozenset(variable for variable, layers in self._readers.items() if len(layers) > 1)
 
     def uses_once(self, layer: keras.Layer) -> bool:
         return (

@@ -67,10 +67,17 @@ def objective(
     budget = chernoff.complexity(terms, cumulant.events if cumulant else 1)
     evidence = Evidence(lambda: _weights(model), lambda: unit**2 * batch.gradient(), budget, ops)
     if isinstance(cumulant, Custom):
-        lambdas = _LAMBDAS[(cumulant.limit or np.inf) > _LAMBDAS] if lam is None else [lam]
-        lambdas = ops.array(lambdas, "float32")
-        psi = cumulant.expected_psi(evidence.weights(), lambdas)
-        return terms.risk + ops.min(chernoff.parametric_gap(psi, lambdas, budget)) / unit
+        weights = evidence.weights()
+
+        def gaps(lambdas: Tensor) -> Tensor:
+            return chernoff.parametric_gap(cumulant.expected_psi(weights, lambdas), lambdas, budget)
+
+        allowed = _LAMBDAS[(cumulant.limit or np.inf) > _LAMBDAS] if lam is None else [lam]
+        lambdas = ops.array(allowed, "float32")
+        # Psi may overflow at the other lambdas, which must not reach the gradient.
+        tried = ops.stop_gradient(gaps(lambdas))
+        best = ops.argmin(ops.where(ops.isfinite(tried), tried, np.inf))
+        return terms.risk + gaps(ops.take(lambdas, best)[None])[0] / unit
     if isinstance(cumulant, Quadratic):
         variance, tail = cumulant.variance_proxy(evidence) / unit**2, cumulant.tail / unit
     else:
