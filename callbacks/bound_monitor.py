@@ -31,7 +31,7 @@ HEADLINES = {
 _BOUNDED_ONLY = (
     "estimate/equation3",
     "estimate/algorithm1",
-    "equation3",
+    "terms",
     "parameters",
     "importance",
 )
@@ -112,10 +112,10 @@ class BoundMonitor(keras.callbacks.Callback):
             "estimate/certificate": self._certificate_estimate(mean["error"], kl),
             "estimate/equation3": equation3.value,
             "estimate/algorithm1": mean["algorithm1"],
-            "equation3_estimate_terms/fit": equation3.fit,
-            "equation3_estimate_terms/confidence": equation3.confidence,
-            "equation3_estimate_terms/denominator": equation3.denominator,
-            "equation3_estimate_terms/log_partition": mean["log_partition"],
+            "terms_of_equation3_estimate/fit": equation3.fit,
+            "terms_of_equation3_estimate/confidence": equation3.confidence,
+            "terms_of_equation3_estimate/denominator": equation3.denominator,
+            "terms_of_equation3_estimate/log_partition": mean["log_partition"],
             "parameters/lambda": lam,
             "parameters/xi": xi,
             "risk/error": mean["error"],

@@ -36,7 +36,7 @@ def digits(options: runs.Options) -> None:
         "vote": kpb.certify(model, x, y, delta=DELTA, predictor="vote"),
     }
     for name, certificate in certificates.items():
-        print(f"Certificate for the {name} predictor: {certificate.bound:.3%}")
+        print(f"Certificate for the {name} predictor: {certificate.bound:.4%}")
     shipped = kpb.export(model, certificates["draw"])
     shipped.save(options.out / "certified.keras")
     certificates["draw"].save(options.out / "certificate.json")

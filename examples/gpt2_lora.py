@@ -21,7 +21,7 @@ PRESETS = {
         "batch_size": 32,
         "prior_fraction": 0.65,
         "prior_epochs": 1.0,
-        "prior_rate": 1e-3,
+        "prior_rate": 6e-4,
         "epochs": 0.15,
         "rate": 1e-3,
     },

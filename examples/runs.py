@@ -129,7 +129,7 @@ def finish(certificate: kpb.Certificate, out: Path, measured: Mapping[str, float
     certificate.save(out / "certificate.json")
     print(certificate, end="\n\n")
     for name, value in {"Certificate": certificate.bound, **measured}.items():
-        print(f"{name}: {value:.4f}")
+        print(f"{name}: {value:,.5f}")
     print(f"Minutes: {(time.monotonic() - _STARTED) / 60:.1f}")
     print(f"See also: tensorboard --logdir {out / 'logs'}")
 

@@ -1,5 +1,6 @@
 """What differs between Keras's TensorFlow and JAX back ends."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -99,7 +100,8 @@ def compiled(
 ) -> Callable[..., Nest]:
     """Compiles a function of tensors that reads `variables` and assigns to none."""
     if not ON_JAX:
-        return tf.function(function, autograph=False, reduce_retracing=True)
+        # Wrapped, or TensorFlow would add up the traces of all functions with this code, and warn.
+        return tf.function(functools.partial(function), autograph=False, reduce_retracing=True)
 
     # As arguments, the weights are not baked into the program as constants.
     @jax.jit

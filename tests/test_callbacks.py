@@ -41,7 +41,7 @@ def test_monitor(tmp_path, capsys):
     assert history["error"] == pytest.approx(1 - np.array(history["accuracy"]), abs=1e-5)
     assert 1 <= last["importance_weights/effective_sample_size"] <= 4
     fit, confidence, denominator = (
-        last[f"equation3_estimate_terms/{name}"] for name in ("fit", "confidence", "denominator")
+        last[f"terms_of_equation3_estimate/{name}"] for name in ("fit", "confidence", "denominator")
     )
     assert last["estimate/equation3"] == pytest.approx((fit + confidence) / denominator, rel=1e-5)
     assert last["estimate/equation3"] == pytest.approx(history["loss"][-1], abs=0.02)

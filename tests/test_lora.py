@@ -31,7 +31,7 @@ def adapted(network=None, **options):
 
 def test_defaults_adapt_query_and_value_and_share_everything_else():
     base = attention()
-    model, before = adapted(base, prior_scale=0.01), base.get_weights()
+    model, before = adapted(base), base.get_weights()
     assert [each.layer_path for each in model.distributions] == [
         "lora.attention.query",
         "lora.attention.value",

@@ -97,6 +97,6 @@ def _named(predictions: Named) -> Mapping[str, Predictions]:
 
 def _legend(axes: Axes, handles: list[Any], labels: list[str]) -> None:
     # Set afterwards, or matplotlib would drop a name with "_" and read "$" as mathematics.
-    legend = axes.legend(handles, ["x"] * len(handles), loc="upper left")
+    legend = axes.legend(handles, ["x"] * len(handles), loc="best")
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=printable(str(label)), parse_math=False)

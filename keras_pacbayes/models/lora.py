@@ -27,8 +27,9 @@ _QUERY_AND_VALUE = {
     for suffix in ("", "_dense", "_proj", "_projection")
 }
 
-# The noise that the prior adds to a layer's output, as a share of that output.
-_NEW_ADAPTER_NOISE = 0.05
+# The noise that the prior adds to a layer's output, as a share of that output. With much less, new
+# adapters pay too much KL to learn anything.
+_NEW_ADAPTER_NOISE = 0.2
 _TRAINED_ADAPTER_NOISE = 0.01
 
 
@@ -59,7 +60,7 @@ def add_lora(
         dropout: the rate on the adapters' inputs, in training only.
         layers: the Dense or EinsumDense layers to adapt, chosen as in `make_stochastic`. The
             default is every query and value projection.
-        prior_scale: for A and B. By default the prior adds 5% of noise to each adapted layer's
+        prior_scale: for A and B. By default the prior adds 20% of noise to each adapted layer's
             output, or 1% if it was learnt.
         seed: seeds A and the training noise.
 
@@ -107,7 +108,7 @@ def add_lora(
             raise ValueError("`dropout` must be below 1. Received: dropout=1")
         network = Adapted(base, _targets(base, layers), rank, alpha, float(dropout))
         for each in network.adapters:
-            each.down.assign(generator.normal(0, each.down.shape[0] ** -0.5, each.down.shape))
+            each.down.assign(generator.normal(0, _natural_scale(each), each.down.shape))
         if sample is not None and (
             tied := network.merging_problems(trace_usage(base, sample).shared)
         ):
@@ -119,7 +120,7 @@ def add_lora(
     noise = _TRAINED_ADAPTER_NOISE if earlier else _NEW_ADAPTER_NOISE
     for each, adapter in zip(stochastic.distributions, network.adapters, strict=True):
         scale = prior_scale or noise * _natural_scale(adapter)
-        each.start_at_prior(scale, 1.0 if earlier else 1 / scale)
+        each.start_at_prior(scale, scales.optimizer_gain(scale, bool(earlier)))
     conversion.seal(stochastic, prior_source, candidates, prior_rows)
     return stochastic
 
@@ -175,9 +176,9 @@ def _adapter_weights(network: Adapted) -> list[keras.Variable]:
 
 
 def _natural_scale(adapter: Adapter) -> float:
-    """The size of B's entries at which the adapter's output is as large as its target's."""
-    fan_in, rank = adapter.down.shape
-    return scales.weight_size([adapter.target.kernel]) * math.sqrt(fan_in / rank) / adapter.factor
+    """The size of A's and B's entries at which the update is as large as the kernel."""
+    kernel, rank = scales.weight_size([adapter.target.kernel]), adapter.down.shape[1]
+    return math.sqrt(kernel / (adapter.factor * math.sqrt(rank)))
 
 
 def _merging_is_exact(network: Adapted, sample: Nest, generator: np.random.Generator) -> bool:
