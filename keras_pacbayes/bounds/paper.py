@@ -114,7 +114,7 @@ def wide_network_bound(
 def log_partition_estimate(shards: Shards, tilt: Tensor, xp: Namespace = np) -> Tensor:
     """log Z(tilt) by importance sampling. It is biased downwards, which is the unsafe side."""
     log_weights = _log_weights(shards, tilt, xp)
-    top = xp.max(log_weights)
+    top = _largest(log_weights, xp)
     draws = xp.sum(xp.where(shards.occupied, xp.ones_like(log_weights), 0.0))
     return top + xp.log(xp.sum(xp.exp(log_weights - top)) / draws)
 
@@ -131,9 +131,16 @@ def _log_weights(shards: Shards, tilt: Tensor, xp: Namespace) -> Tensor:
     return xp.where(shards.occupied, log_weights, _NEGLIGIBLE_LOG_WEIGHT)
 
 
+def _largest(values: Tensor, xp: Namespace) -> Tensor:
+    # The gradient of `max` is NaN on JAX whenever XLA computes its argument twice, differently.
+    return xp.take(values, xp.argmax(values))
+
+
 def _centred(shards: Shards, xp: Namespace) -> Shards:
     # Log ratios are near -KL, and float32 would lose the risks beside them.
-    return shards._replace(log_ratios=shards.log_ratios - xp.max(_log_weights(shards, 0.0, xp)))
+    return shards._replace(
+        log_ratios=shards.log_ratios - _largest(_log_weights(shards, 0.0, xp), xp)
+    )
 
 
 def _with_penalties(

@@ -202,7 +202,8 @@ class WeightDistribution(ExposesDistributions, keras.Layer):
         stretches = grid / _read(self._prior_scale, xp)
         logs = xp.log(stretches)
         kls = kl + energy * xp.expm1(-family.power * logs) + self.size * logs
-        return xp.min(kls), xp.take(stretches, xp.argmin(kls))
+        best = xp.argmin(kls)
+        return xp.take(kls, best), xp.take(stretches, best)
 
 
 def _read(variable: keras.Variable, xp: Namespace) -> Tensor:

@@ -136,8 +136,8 @@ class OutsideTolerance(RegressionLoss):
 
 class _SmoothMiss(OutsideTolerance):
     def _positions(self, y: Tensor, predicted: Tensor, xp: Namespace) -> Tensor:
-        miss = xp.max(xp.abs(predicted - y), axis=-1)
-        return miss / (miss + self.tolerance)
+        miss = xp.abs(predicted - y)
+        return xp.mean(miss / (miss + self.tolerance), axis=-1)
 
 
 def aligned(y: Tensor, output: Output) -> tuple[Tensor, Tensor, Namespace]:
