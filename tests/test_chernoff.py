@@ -260,3 +260,34 @@ def test_a_psi_that_overflows_still_trains_and_certifies():
     compiled(model, N, objective="chernoff", loss=SQUARED, cumulant=cumulant).fit(x, y, verbose=0)
     c = by_chernoff(model, x, y, cumulant, predictor="draw")
     assert c.bound - c.empirical_risk == pytest.approx(math.sqrt(2 * 20.4 * budget(c)), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "cumulant",
+    [
+        chernoff.L2(0.25),
+        chernoff.SubGaussian(rms_sigma),
+        chernoff.Custom(quadratic_psi),
+        chernoff.InputGradient(1.0, 290.0),
+        chernoff.EmpiricalInputGradient(1.0, sigma=1e-6, largest=400.0),
+    ],
+    ids=lambda cumulant: type(cumulant).__name__,
+)
+def test_coverage_where_a_model_dependent_psi_is_exact(cumulant):
+    """The loss 200 + x w has risk 200 and cumulant lambda^2 |w|^2 / 2, and the posterior chases
+    the sample's mean input. Half the gap, which the published L2 bound gives, does not cover."""
+    generator, model = np.random.default_rng(0), linear(np.zeros(200), 1.0)
+    loss, cumulant = (
+        Unbounded(lambda _, out: 200 + out[:, 0]),
+        dataclasses.replace(cumulant, second_moment=41e3),
+    )
+    halved_failures = 0
+    for predictor in ("draw", "draw", "draw", "draw", "gibbs"):
+        x = generator.normal(size=(100, 200)).astype("float32")
+        set_posterior_mean(
+            model.distributions[0], -5 * x.mean(axis=0) / np.linalg.norm(x.mean(axis=0))
+        )
+        c = by_chernoff(model, x, np.zeros(100), cumulant, loss=loss, predictor=predictor)
+        assert c.bound > 200
+        halved_failures += (c.empirical_risk + c.bound) / 2 < 200
+    assert halved_failures > stats.binom.ppf(0.99, 5, 0.05)

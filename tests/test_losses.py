@@ -7,7 +7,7 @@ from sklearn import metrics
 from support import certify, compiled, mlp, untrained
 
 from keras_pacbayes import losses
-from keras_pacbayes.losses.model_loss import resolve_loss
+from keras_pacbayes.losses.resolving import resolve_loss
 from keras_pacbayes.models.outputs import describe_outputs
 
 pytestmark = pytest.mark.backend

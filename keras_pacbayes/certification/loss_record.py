@@ -3,7 +3,8 @@
 from typing import Any, TypeAlias
 
 from keras_pacbayes.losses.base import BoundedLoss
-from keras_pacbayes.losses.model_loss import BY_NAME, ModelLoss
+from keras_pacbayes.losses.model_loss import ModelLoss
+from keras_pacbayes.losses.resolving import BY_NAME
 
 LossConfig: TypeAlias = list[dict[str, Any]]
 

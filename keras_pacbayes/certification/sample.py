@@ -13,7 +13,7 @@ from keras_pacbayes.data.arrays import Batch, reject_non_finite
 from keras_pacbayes.data.census import DUPLICATES, take_census
 from keras_pacbayes.data.sources import Filtered, Source, open_source
 from keras_pacbayes.losses.decisions import DecisionRule
-from keras_pacbayes.losses.model_loss import check_loss
+from keras_pacbayes.losses.resolving import check_loss
 from keras_pacbayes.models.attack import PGD, Threat, check_attack
 from keras_pacbayes.models.inference import Outputs
 from keras_pacbayes.training.loss_setup import CheckedLoss, check_from_logits, checked_loss

@@ -18,7 +18,7 @@ from keras_pacbayes.certification.verifying import Verification, verify
 from keras_pacbayes.cli import files
 from keras_pacbayes.cli.arguments import parser
 from keras_pacbayes.diagnostics.training import plot_training
-from keras_pacbayes.losses.model_loss import BY_NAME, built_in
+from keras_pacbayes.losses.resolving import BY_NAME, built_in
 from keras_pacbayes.reporting.report import write_report
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130

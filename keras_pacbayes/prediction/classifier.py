@@ -19,7 +19,7 @@ from keras_pacbayes.certification.sample import declared_from_logits, read_sampl
 from keras_pacbayes.data.arrays import Batch, reject_non_finite
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.decisions import DecisionRule
-from keras_pacbayes.losses.model_loss import check_loss
+from keras_pacbayes.losses.resolving import check_loss
 from keras_pacbayes.models.conversion import check_inputs
 from keras_pacbayes.models.inference import one_draw, slices
 from keras_pacbayes.models.outputs import made_up_inputs

@@ -16,7 +16,8 @@ from keras_pacbayes.layers.sharding import shard_membership
 from keras_pacbayes.layers.weight_distribution import Untracked
 from keras_pacbayes.losses.base import RowValues
 from keras_pacbayes.losses.cumulants import Cumulant
-from keras_pacbayes.losses.model_loss import ModelLoss, check_loss
+from keras_pacbayes.losses.model_loss import ModelLoss
+from keras_pacbayes.losses.resolving import check_loss
 from keras_pacbayes.models.input_gradients import squared_gradient_norms
 from keras_pacbayes.models.objective import Draws, ModelObjective
 from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
