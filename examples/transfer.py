@@ -17,13 +17,20 @@ import keras_pacbayes as kpb
 
 PRESETS = {
     # 0 rows stands for all. DINOv2 was trained at 98 and 224 pixels, and does worse in between.
-    "cpu": {"rows": 0, "size": 98, "prior_fraction": 0.5, "epochs": 10, "rate": 1e-3},
+    "cpu": {"rows": 0, "size": 98, "hidden": 512, "prior_fraction": 0.5, "epochs": 2, "rate": 1e-3},
     # The paper's way: one pass from a random head.
-    "paper": {"rows": 0, "size": 224, "prior_fraction": 0.0, "epochs": 100, "rate": 1e-3},
+    "paper": {
+        "rows": 0,
+        "size": 224,
+        "hidden": 0,
+        "prior_fraction": 0.0,
+        "epochs": 100,
+        "rate": 1e-3,
+    },
 }
 _BATCH_SIZE = 128
 _ROWS_PER_FILE = 1000
-_PRIOR_EPOCHS = 15
+_PRIOR_EPOCHS = 20
 
 
 def feature_extractor(preset: str, size: int) -> keras.Model:
@@ -61,7 +68,7 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
     # Not ImageNet, nor any other images that the backbone was trained on.
     parser.add_argument("--dataset", choices=["cifar10", "cifar100"], default="cifar10")
     parser.add_argument("--backbone", default="hf://facebook/dinov2-small")
-    parser.add_argument("--tries", type=int, default=1, help="backbones and sizes tried in all")
+    parser.add_argument("--tries", type=int, default=1, help="priors tried on these rows in all")
     options = parser.parse_args(argv)
     runs.start(options, PRESETS[options.preset])
     data = load_images(options.dataset, options.data, options.tfds_dir, options.size)
@@ -73,16 +80,20 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
         features(extractor, images, kept / "x"),
         features(extractor, test_images, kept / "test"),
     )
-    head = keras.Sequential([keras.Input(x.shape[1:]), layers.Dense(data.classes)])
+    stack = [keras.Input(x.shape[1:])]
+    if options.hidden:
+        stack += [layers.Dropout(0.1), layers.Dense(options.hidden, "gelu"), layers.Dropout(0.5)]
+    head = keras.Sequential([*stack, layers.Dense(data.classes)])
 
-    def adam(rate: float, rows: int, epochs: int) -> keras.Optimizer:
-        return keras.optimizers.Adam(runs.cosine(rate, epochs * rows / _BATCH_SIZE))
+    def adam(rate: float, rows: int, epochs: int, decay: float | None = None) -> keras.Optimizer:
+        schedule = runs.cosine(rate, epochs * rows / _BATCH_SIZE)
+        return keras.optimizers.Adam(schedule, weight_decay=decay)
 
     prior_rows = None
     if options.prior_fraction:
         prior_rows, (x, y) = kpb.split(x, y, options.prior_fraction, options.seed)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        head.compile(adam(2e-3, len(prior_rows[1]), _PRIOR_EPOCHS), loss, metrics=["accuracy"])
+        head.compile(adam(2e-3, len(prior_rows[1]), _PRIOR_EPOCHS, 0.3), loss, metrics=["accuracy"])
         runs.fit(head, "prior", options.out, *prior_rows, _BATCH_SIZE, _PRIOR_EPOCHS)
     model = kpb.make_stochastic(
         head, prior_source="pretrained", prior_data=prior_rows, prior_candidates=options.tries

@@ -118,6 +118,7 @@ def test_the_statement_is_in_the_losss_units():
     assert str(c).splitlines()[0].endswith(f"its root (RMSE) at most {root:,}.")
     assert c.empirical_risk == pytest.approx(1e8 / 3, rel=1e-3)
     assert "vacuous" not in str(c)
+    assert "guessing does as well" in str(certify(linear([0.0], 1.0), x, y, loss=loss))
 
 
 def test_outputs_with_different_ranges_are_averaged_in_their_own_units():

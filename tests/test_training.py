@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
+from scipy import sparse
+from sklearn.datasets import load_digits
 from support import (
     blobs,
     certify,
@@ -220,3 +222,24 @@ def test_bad_data_is_refused_before_training(spoil, options, message):
 def test_a_loss_belongs_to_one_model():
     with pytest.raises(ValueError, match="made for another model"):
         untrained().compile("adam", kpb.PacBayesLoss(untrained(), 100))
+
+
+def test_a_lone_new_head_learns_from_few_rows_with_the_defaults():
+    x, y = load_digits(return_X_y=True)
+    model = compiled(untrained(mlp(classes=10, features=64)), len(y), rate=0.02)
+    model.fit(x / 16, y, batch_size=200, epochs=40, verbose=0)
+    assert certify(model, x / 16, y, passes=20).bound < 0.6
+
+
+def test_mistakes_in_fit_name_their_remedy():
+    (x, y), model = blobs(), compiled(untrained(), 200)
+    with pytest.raises(ValueError, match=r"Add `\.batch"):
+        model.fit(tf.data.Dataset.from_tensor_slices((x, y)))
+    with pytest.raises(ValueError, match="toarray"):
+        model.fit(sparse.csr_matrix(x), y)
+    with pytest.raises(ValueError, match="For regression"):
+        model.fit(x, x[:, 0])
+    with pytest.raises(ValueError, match="`loss_weights` has no effect"):
+        model.compile("adam", model.loss, loss_weights=[2.0])
+    with pytest.raises(ValueError, match="batches already"):
+        certify(model, tf.data.Dataset.from_tensor_slices((x, y)).batch(32).batch(8))

@@ -77,6 +77,8 @@ def issue(
         terms["loss_scale" if loss.is_bounded else "unbounded"] = unit
     if loss.is_zero_or_one(shapes) and loss.name == ZeroOne.name:
         terms["guessing_risk"] = 1 - 1 / max(shapes[0][-1] or 2, 2)
+    elif len(parts := loss.parts()) == 1 and (guessing := parts[0].loss.guessing_risk()):
+        terms["guessing_risk"] = guessing
     certificate = Certificate(
         bound=float(finding.bound) * unit,
         empirical_risk=float(finding.empirical_risk) * unit,

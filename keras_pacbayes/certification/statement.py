@@ -107,9 +107,15 @@ def advice(certificate: "Certificate") -> str | None:
     if certificate.bound < guessing:
         return None
     verdict = "no loss can exceed it" if certificate.bound >= largest else "guessing does as well"
-    if certificate.empirical_risk >= guessing / 2:
-        remedy = "The measured loss is high: train for longer, or lower `prior_scale`."
-    elif (certificate.kl or certificate.terms.get("log_ratio", 0)) > certificate.n / 10:
+    divergence = certificate.kl or certificate.terms.get("log_ratio", 0)
+    if certificate.empirical_risk >= guessing / 2 and divergence <= certificate.n / 10:
+        remedy = (
+            "The measured loss is high, and the posterior is close to the prior. If the prior "
+            "network is poor, learn a better one on part of the data (`split`), train for longer, "
+            "raise `prior_scale`, or give `PacBayesLoss` a larger `n`. If it is good, lower "
+            "`prior_scale`."
+        )
+    elif divergence > certificate.n / 10:
         remedy = (
             "The KL is too large for n: learn the prior on part of the data (`split`), start "
             "from a pretrained network, make fewer layers stochastic, or raise `prior_scale`."

@@ -55,7 +55,12 @@ def _add_certify_options(certify: argparse.ArgumentParser) -> None:
     add("model", type=Path, metavar="MODEL.keras")
     add("data", type=Path, metavar="DATA.npz")
     add("-o", "--out", type=Path, default=Path("certificate.json"), help="default: %(default)s")
-    add("--max-risk", type=_limit, metavar="X", help="exit with 1 if the bound is above X")
+    add(
+        "--max-risk",
+        type=_limit,
+        metavar="X",
+        help="exit with 1 if the bound is above X, in the loss's units",
+    )
     add("--delta", type=float, default=0.05, help="default: %(default)s")
     add("--method", choices=ALL_METHODS, default="kl")
     add("--predictor", choices=PREDICTORS, default="gibbs")

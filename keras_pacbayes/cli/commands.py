@@ -6,7 +6,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from keras_pacbayes import _files
 from keras_pacbayes._text import printable, rounded_up, wrapped
@@ -18,10 +17,13 @@ from keras_pacbayes.certification.verifying import Verification, verify
 from keras_pacbayes.cli import files
 from keras_pacbayes.cli.arguments import parser
 from keras_pacbayes.diagnostics.training import plot_training
-from keras_pacbayes.losses.resolving import BY_NAME, built_in
+from keras_pacbayes.losses.base import BoundedLoss
+from keras_pacbayes.losses.resolving import BY_NAME
 from keras_pacbayes.reporting.report import write_report
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+_MOST_CLASSES = 10**6
 
 
 class _FailedError(Exception):
@@ -60,7 +62,7 @@ def _certify(options: argparse.Namespace) -> None:
             raise ValueError("--export needs --predictor draw or mean, and a .keras file.")
         _check_output(options.export, "--export", [*read, options.out])
     loss = _loss(options.loss)
-    if options.max_risk is not None and options.max_risk >= _highest(loss):
+    if options.max_risk is not None and options.max_risk >= loss.scale(_MOST_CLASSES):
         raise ValueError("--max-risk is so high that no model could fail. For 2%, pass 0.02.")
     model = files.load_model(options.model, options)
     x, y, groups = files.load_data(options.data, model, options, labels=True)
@@ -94,6 +96,7 @@ def _certify(options: argparse.Namespace) -> None:
     if options.max_risk is not None and certificate.bound > options.max_risk:
         raise _FailedError(
             f"The bound, {rounded_up(certificate.bound)}, is above --max-risk {options.max_risk:g}."
+            + " Both are squared errors, not their roots." * (loss.name == "squared_error")
             + " Nothing was exported." * bool(options.export)
         )
     if options.export:
@@ -141,22 +144,16 @@ def _verified(options: argparse.Namespace) -> Verification:
     return found
 
 
-def _loss(text: str) -> Any:
-    if not text.lstrip().startswith("{"):
-        return text
+def _loss(text: str) -> BoundedLoss:
     try:
-        settings = json.loads(text)
+        settings = json.loads(text) if text.lstrip().startswith("{") else {"name": text}
         return BY_NAME[settings.pop("name")](**settings)
     except (json.JSONDecodeError, KeyError, TypeError):
         raise ValueError(
-            '--loss must be a name, or JSON such as {"name": "zero_one", "ignore_label": 255}. The '
-            f"names are {', '.join(BY_NAME)}."
+            "--loss must be a name, or for a loss with settings JSON such as "
+            """'{"name": "squared_error", "low": 0, "high": 100}'. """
+            f"The names are {', '.join(BY_NAME)}."
         ) from None
-
-
-def _highest(loss: Any) -> float:
-    """At least the largest value of the loss, whatever the number of classes."""
-    return built_in(loss).scale(10**6)
 
 
 def _check_output(path: Path, flag: str, others: Sequence[Path | None]) -> None:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+from scipy.sparse import issparse
 
 from keras_pacbayes._typing import Nest
 
@@ -38,6 +39,8 @@ class Columns(NamedTuple):
 
 def to_batch(x: Any, y: Any) -> Batch:
     """Converts `x` and `y`, and checks that they have the same, positive number of rows."""
+    if issparse(x) or issparse(y):
+        raise ValueError("Sparse matrices are not supported. Use `.toarray()`, or a PyDataset.")
     columns = read_lists(x, y)
     batch = Batch(_convert(x, "x", columns.x), None if y is None else _convert(y, "y", columns.y))
     lengths = {

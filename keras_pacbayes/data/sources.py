@@ -94,6 +94,8 @@ def peek(dataset: Any) -> Batch | None:
         element = dataset[0]
     if not isinstance(element, tuple) or len(element) < 2:
         return None
+    if any(np.ndim(leaf) == 0 for leaf in keras.tree.flatten(element[:2])):
+        raise ValueError("`fit` needs a dataset of batches. Add `.batch(32)` to it.")
     return to_batch(element[0], element[1])
 
 
@@ -136,7 +138,15 @@ class _TfData(Source):
         self._dataset = dataset if _is_batched(dataset) else _batched(dataset)
 
     def batches(self) -> Iterator[Batch]:
-        return _converted(self._dataset.as_numpy_iterator(), self._needs_labels)
+        try:
+            yield from _converted(self._dataset.as_numpy_iterator(), self._needs_labels)
+        except tf.errors.InvalidArgumentError as error:
+            if "batch" not in error.message.partition("\n")[0].lower():
+                raise
+            raise ValueError(
+                "The dataset batches elements of different shapes. Pad them; or if they are batches "
+                "already, as those of `split` are, use `rebatch` or `unbatch`."
+            ) from error
 
 
 class _PyDataset(Source):

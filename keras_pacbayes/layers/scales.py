@@ -13,6 +13,10 @@ SCALE_MODES = ("absolute", "fan_in", "weight_size")
 _NEW_LAYER_SHARE = 0.7
 _TRAINED_LAYER_SHARE = 0.02
 
+# The noise of several new layers compounds. A lone one can be wider, which makes confident outputs
+# cheap in KL.
+_LONE_LAYER_SHARE = 3.0
+
 # Layers without a matrix (normalisation gains, say) act on activations of size about 1.
 _NEW_VECTOR_SCALE = 0.05
 
@@ -29,12 +33,13 @@ def resolve_scale(scale: float, mode: str, weights: Sequence[keras.Variable]) ->
     return scale * weight_size(weights) if mode == "weight_size" else scale
 
 
-def default_scale(weights: Sequence[keras.Variable], is_new: bool) -> float:
+def default_scale(weights: Sequence[keras.Variable], is_new: bool, is_lone: bool) -> float:
+    """`is_lone`: whether this is the model's only new layer."""
     if not is_new:
         return _TRAINED_LAYER_SHARE * weight_size(weights)
     if all(len(weight.shape) < 2 for weight in weights):
         return _NEW_VECTOR_SCALE
-    return _NEW_LAYER_SHARE * weight_size(weights)
+    return (_LONE_LAYER_SHARE if is_lone else _NEW_LAYER_SHARE) * weight_size(weights)
 
 
 def optimizer_gain(prior_scale: float, learnt_prior: bool) -> float:

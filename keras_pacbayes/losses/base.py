@@ -87,6 +87,10 @@ class BoundedLoss(abc.ABC):
         """The largest value in the loss's own units. If it is infinite, nothing is divided."""
         return 1.0
 
+    def guessing_risk(self) -> float | None:
+        """A risk, in the loss's own units, that a constant prediction is sure not to exceed."""
+        return None
+
     def surrogate(self) -> "BoundedLoss":
         """The differentiable loss to train on."""
         return self

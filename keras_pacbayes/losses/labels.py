@@ -70,7 +70,8 @@ def read_classes(
         raise ValueError(
             f"`y` holds the label {labels[~valid][0]:g}, but the model has {classes} classes, so "
             f"labels must be whole numbers from 0 to {classes - 1}. Renumber them, or name a "
-            "padding label with `loss=kpb.losses.ZeroOne(ignore_label=...)`."
+            "padding label with `loss=kpb.losses.ZeroOne(ignore_label=...)`. For regression, give "
+            "both `PacBayesLoss` and `certify` a loss such as `kpb.losses.SquaredError(low, high)`."
         )
     return labels
 

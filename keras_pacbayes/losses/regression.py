@@ -52,6 +52,9 @@ class _InRange(RegressionLoss):
     def scale(self, classes: int) -> float:
         return float(np.mean(np.subtract(self.high, self.low) ** self.power))
 
+    def guessing_risk(self) -> float:
+        return self.scale(1) / 2**self.power
+
     def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
         if np.size(self.low) not in (1, shape[-1]):
             raise ValueError(f"`low` has {np.size(self.low)} entries for {shape[-1]} columns.")

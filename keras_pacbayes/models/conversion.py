@@ -47,7 +47,8 @@ def make_stochastic(
         prior_source: "untrained" if `model` has seen no data, or "pretrained" to attest that the
             rows it saw, beyond any `prior_data`, are independent of those to be certified.
         prior_scale: one number, or a dict by layer name. The default follows each layer's weight
-            size: 2% of it for a trained layer, 70% for a new one.
+            size: 2% of it for a trained layer, 70% for a new one, and 300% if a Dense layer is the
+            only new one.
         scale_mode: "absolute"; "fan_in" divides `prior_scale` by the root of the layer's fan-in;
             "weight_size" multiplies it by the layer's root-mean-square weight.
         prior_scale_grid: scales from which each layer picks the one that suits its posterior
@@ -132,7 +133,7 @@ def check_inputs(network: keras.Model, sample: Nest, argument: str) -> None:
         shapes = keras.tree.map_structure(lambda leaf: str(leaf.shape[1:]), sample)
         raise ValueError(
             f"The model cannot run on `{argument}`, whose rows have shape {shapes}. Pass the rows "
-            "in the form that the model takes, and batch a dataset. The cause is shown above."
+            "in the form that the model takes: batch a dataset, and give one row as `row[None]`."
         ) from error
 
 

@@ -67,6 +67,8 @@ def choose_scales(
                     f"`prior_scale` names {name!r}, which is no stochastic layer. Those are "
                     f"{some([choice.path for choice in choices])}."
                 )
+    new = [layers[choice.number].layer for choice in choices if is_new(layers[choice.number].layer)]
+    is_lone = len(new) == 1 and isinstance(new[0], keras.layers.Dense)
     chosen = []
     for choice in choices:
         layer = layers[choice.number].layer
@@ -77,7 +79,7 @@ def choose_scales(
         own = _internals.own_weights(layer)
         weights = [own[position] for position in choice.positions]
         if scale is None:
-            chosen.append(scales.default_scale(weights, is_new(layer)))
+            chosen.append(scales.default_scale(weights, is_new(layer), is_lone))
         else:
             chosen.append(scales.resolve_scale(scale, mode, weights))
     return [check_scale("prior_scale", scale) for scale in chosen]

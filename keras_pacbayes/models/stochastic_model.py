@@ -183,6 +183,11 @@ class StochasticModel(keras.Model):
         self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         if isinstance(loss, ModelObjective):
+            if (args[0] if args else kwargs.get("loss_weights")) is not None:
+                raise ValueError(
+                    "`loss_weights` has no effect on `PacBayesLoss`, which averages the outputs. "
+                    "Choose among them with its `loss=`, or weight them with `sample_weight`."
+                )
             loss.attach(self)
         elif any(isinstance(part, ModelObjective) for part in keras.tree.flatten(loss)):
             raise ValueError(
