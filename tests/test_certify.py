@@ -84,7 +84,9 @@ def test_coverage_of_the_whole_procedure():
 def test_random_labels_fool_algorithm1_and_not_the_certificate():
     generator = np.random.default_rng(0)
     x, y = generator.normal(size=(400, 400)).astype("float32"), generator.integers(2, size=400)
-    model = compiled(untrained(mlp(classes=2, features=400)), 400, objective="algorithm1")
+    model = compiled(
+        untrained(mlp(classes=2, features=400), prior_scale=0.05), 400, objective="algorithm1"
+    )
     model.fit(x, y, batch_size=100, epochs=60, verbose=0)
     estimate = kpb.estimate(model, x, y, method="algorithm1")
     assert estimate.value < 0.4

@@ -1,4 +1,6 @@
 import json
+import random
+import secrets
 
 import keras
 import numpy as np
@@ -14,6 +16,11 @@ from keras_pacbayes import DriftMonitor, SelectiveClassifier
 from keras_pacbayes.models.exact_draws import exact_draw
 
 pytestmark = pytest.mark.backend
+
+
+@pytest.fixture(autouse=True)
+def _seeded_new_draws(monkeypatch):
+    monkeypatch.setattr(secrets, "randbits", random.Random(1).getrandbits)
 
 
 def calibrated(rows, seed, shape=(1,), spread=4):

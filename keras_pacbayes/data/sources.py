@@ -144,8 +144,8 @@ class _TfData(Source):
             if "batch" not in error.message.partition("\n")[0].lower():
                 raise
             raise ValueError(
-                "The dataset batches elements of different shapes. Pad them; or if they are batches "
-                "already, as those of `split` are, use `rebatch` or `unbatch`."
+                "The dataset batches elements of different shapes. Pad them; or if they are "
+                "batches already, as those of `split` are, use `rebatch` or `unbatch`."
             ) from error
 
 

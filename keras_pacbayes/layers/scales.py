@@ -23,8 +23,8 @@ _NEW_VECTOR_SCALE = 0.05
 # The weight size assumed for a layer that is all zeros.
 _TYPICAL_WEIGHT = 0.05
 
-# From this prior scale up, a new layer's weights move as they would in a plain Keras layer.
-_NATURAL_SCALE = 0.03
+# Between these prior scales, a new layer's weights move as they would in a plain Keras layer.
+_NATURAL_SCALES = (0.03, 0.125)
 
 
 def resolve_scale(scale: float, mode: str, weights: Sequence[keras.Variable]) -> float:
@@ -48,7 +48,7 @@ def optimizer_gain(prior_scale: float, learnt_prior: bool) -> float:
     Adam's usual step of 0.001 is a third of a typical learnt prior's scale. Applied to the weights
     directly, its jitter alone would cost hundreds of nats.
     """
-    return 1.0 if learnt_prior else 1 / max(prior_scale, _NATURAL_SCALE)
+    return 1.0 if learnt_prior else 1 / float(np.clip(prior_scale, *_NATURAL_SCALES))
 
 
 def weight_size(weights: Sequence[keras.Variable]) -> float:
