@@ -61,7 +61,7 @@ def test_learns_from_a_random_prior(classes, activation, labels, options):
 
 def test_keras_features(tmp_path):
     (x, y), validation = blobs(300), blobs(100, seed=1)
-    model = compiled(untrained(), 300, rate=0.05, metrics=["accuracy"])
+    model = compiled(untrained(prior_scale=0.1), 3000, rate=0.02, metrics=["accuracy"])
     assert isinstance(model.loss, keras.losses.Loss)
     path = tmp_path / "best.keras"
     stop = keras.callbacks.EarlyStopping(
