@@ -144,6 +144,17 @@ def test_two_moments_need_no_assumption_and_win_on_a_wide_range(predictor):
     assert kpb.verify(c, model, x, y)
 
 
+def test_two_moments_from_first_principles():
+    (x, y), model, loss = rows(), regressor(), kpb.losses.SquaredError(-5, 5)
+    c = by_chernoff(model, x, y, None, loss=loss, predictor="draw")
+    losses = (x @ kpb.export(model, c).get_weights()[0][:, 0] - y) ** 2 / 100
+    log_ratio = c.terms["log_ratio"]
+    price = log_ratio + math.log(2 * math.sqrt(N) / (0.05 / 3))
+    moment = inverse_kl(np.mean(losses**2), price / N)
+    gap = math.sqrt(2 * moment * (log_ratio + math.log(N / (0.1 / 3))) / (N - 1))
+    assert c.bound == pytest.approx(100 * (losses.mean() + gap), rel=1e-5)
+
+
 def test_a_measured_cumulant_gives_an_estimate_and_a_plot():
     x, _ = rows(count=5000)
     y = np.random.default_rng(1).normal(size=5000)

@@ -92,6 +92,21 @@ def test_a_vote_can_beat_the_factor_two():
     assert c.bound == pytest.approx(2 * c.terms["gibbs_bound"])
 
 
+def test_the_vote_from_first_principles():
+    """A pair of draws pays the KL twice and the choice of prior once, each bound at half delta."""
+    (x, y), model = noisy_signs(2000, noise=0), linear([-3.0], 1.0, prior_candidates=5)
+    set_posterior_mean(model.distributions[0], [1.2])
+    c = certify(model, x, y, predictor="vote", votes=64, passes=10)
+
+    def bound(risk, kl):
+        upper = inverse_kl(risk, math.log(1 / 0.005) / 20_000)
+        return inverse_kl(upper, (kl + math.log(5 * 2 * math.sqrt(2000) / 0.02)) / 2000)
+
+    kl = 4.2**2 / 2
+    gibbs, tandem = bound(c.empirical_risk, kl), bound(c.terms["tandem_risk"], 2 * kl)
+    assert c.bound == pytest.approx(4 * (63 * tandem + gibbs) / 64, rel=1e-5)
+
+
 @keras.saving.register_keras_serializable("tests")
 class Squared(keras.Layer):
     """Right for nearly every draw of its weight around 0, and wrong for 0 itself."""

@@ -13,6 +13,7 @@ from support import blobs, certify, compiled, linear, mlp, move_posterior, untra
 
 import keras_pacbayes as kpb
 from keras_pacbayes import DriftMonitor, SelectiveClassifier
+from keras_pacbayes.bounds import sequential
 from keras_pacbayes.models.exact_draws import exact_draw
 
 pytestmark = pytest.mark.backend
@@ -204,6 +205,18 @@ def test_the_monitor_is_quiet_then_alarms_and_resumes_from_a_file(monitor, tmp_p
     monitor.reset()
     assert not monitor.update(calibrated(500, 4)[0])
     assert monitor.seen == 21_200
+
+
+@pytest.mark.parametrize("false_alarm", [0.0051, 0.01, 0.5])
+def test_the_alarm_leaves_room_for_the_calibrations_delta(monitor, false_alarm):
+    watching = DriftMonitor(monitor.classifier, false_alarm, horizon=1)
+    watching.update(np.zeros((20, 1)))
+    gains = 1 + sequential.BETS * (1 / monitor.classifier.guarantee.rejection_rate - 1)
+    wealth = [
+        np.mean(sum(gains ** (seen - t) / ((t + 1) * (t + 2)) for t in range(seen)))
+        for seen in range(1, 21)
+    ]
+    assert watching.alarm_at == 1 + np.argmax(np.array(wealth) >= 1 / (false_alarm - 0.005))
 
 
 def test_a_bad_batch_leaves_the_monitor_as_it_was(monitor):

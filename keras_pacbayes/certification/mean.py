@@ -75,7 +75,7 @@ def _disagreement(job: Job, mean: Fixed, rows: Rows, rule: DecisionRule) -> floa
     means = [keras.ops.convert_to_tensor(value) for _, value in mean.weights]
 
     def differs(batch: Batch, run: Callable[[], Outputs]) -> np.ndarray:
-        size = 1 if job.usage.written else batch.size
+        size = job.usage.independent_batch_size(batch.size)
         parts = [run_fixed(means, part.x, job.noise) for part in slices(batch, size)]
         fixed = rule.read(*keras.tree.map_structure(lambda *a: np.concatenate(a), *parts))
         drawn = rule.read(*run())

@@ -76,6 +76,19 @@ def read_classes(
     return labels
 
 
+def read_columns(y: np.ndarray, shape: tuple[Any, ...]) -> np.ndarray:
+    """A target for each column of an output. For a single column, `y` may lack that axis."""
+    y = as_numbers(y)
+    if shape[-1] == 1 and y.ndim == len(shape) - 1:
+        y = y[..., None]
+    if not fits(y.shape[1:], shape[1:]):
+        raise ValueError(
+            f"`y` has rows of shape {y.shape[1:]}, but the model's output has {shape[1:]}. Pass "
+            "one target for each column."
+        )
+    return y
+
+
 def as_numbers(labels: np.ndarray) -> np.ndarray:
     if labels.dtype.kind in "OSU":
         raise ValueError(

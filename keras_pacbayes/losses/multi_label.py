@@ -44,14 +44,7 @@ class MultiLabelError(BoundedLoss):
         return shares._replace(values=ops.ceil(shares.values)) if self.exact else shares
 
     def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
-        y = labels.as_numbers(y)
-        if shape[-1] == 1 and y.ndim == len(shape) - 1:
-            y = y[..., None]
-        if not labels.fits(y.shape[1:], shape[1:]):
-            raise ValueError(
-                f"`y` has rows of shape {y.shape[1:]}, but the model's output has {shape[1:]}. "
-                "Multi-label targets need one column of 0 or 1 per label."
-            )
+        y = labels.read_columns(y, shape)
         valid = (y >= 0) & (y <= 1) if soft else (y == 0) | (y == 1)
         if self.ignore_label is not None:
             valid |= y == self.ignore_label

@@ -20,7 +20,7 @@ class RegressionLoss(BoundedLoss):
     reads_probabilities = False
 
     def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
-        return read_targets(y, shape)
+        return labels.read_columns(y, shape)
 
     def rows(self, y: Tensor, output: Output) -> RowValues:
         values = base.nan_as_error(self._positions(*aligned(y, output)), output)
@@ -58,7 +58,7 @@ class _InRange(RegressionLoss):
     def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
         if np.size(self.low) not in (1, shape[-1]):
             raise ValueError(f"`low` has {np.size(self.low)} entries for {shape[-1]} columns.")
-        y = read_targets(y, shape)
+        y = labels.read_columns(y, shape)
         outside = (y < np.asarray(self.low, y.dtype)) | (y > np.asarray(self.high, y.dtype))
         if outside.any():
             raise ValueError(
@@ -148,16 +148,3 @@ def aligned(y: Tensor, output: Output) -> tuple[Tensor, Tensor, Namespace]:
     if output.exact is not None and isinstance(y, np.ndarray):
         return base.padded(y.astype(np.float64), output.exact), output.exact, np
     return base.padded(ops.cast(y, "float32"), output.scores), output.scores, ops
-
-
-def read_targets(y: np.ndarray, shape: tuple[Any, ...]) -> np.ndarray:
-    """Real targets, in the shape of an output whose last axis may be missing from them."""
-    y = labels.as_numbers(y)
-    if shape[-1] == 1 and y.ndim == len(shape) - 1:
-        y = y[..., None]
-    if not labels.fits(y.shape[1:], shape[1:]):
-        raise ValueError(
-            f"`y` has rows of shape {y.shape[1:]}, but the model's output has {shape[1:]}. Pass "
-            "one target for each column."
-        )
-    return y

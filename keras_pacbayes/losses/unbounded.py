@@ -13,7 +13,7 @@ from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses import base, labels
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
-from keras_pacbayes.losses.regression import aligned, read_targets
+from keras_pacbayes.losses.regression import aligned
 
 _NOUNS = {
     "squared_error": "mean squared error",
@@ -71,7 +71,7 @@ class RawLoss(BoundedLoss):
     def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
         if self.reads_probabilities:
             return labels.read_classes(y, shape, None, soft)
-        return read_targets(y, shape)
+        return labels.read_columns(y, shape)
 
     def rows(self, y: Tensor, output: Output) -> RowValues:
         if self.reads_probabilities:
