@@ -4,9 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import tensorflow as tf
-
 from keras_pacbayes import _files
+from keras_pacbayes._tensorflow import tf
 
 
 class EventFiles:

@@ -12,6 +12,7 @@ from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.bounds import predictors
 from keras_pacbayes.certification.fixed import fixed_risk
 from keras_pacbayes.certification.sample import read_sample
+from keras_pacbayes.certification.work import Work
 from keras_pacbayes.data.arrays import to_batch
 from keras_pacbayes.layers.sharding import run_with
 from keras_pacbayes.losses.unbounded import require_bounded
@@ -117,7 +118,7 @@ class SGDDensityMonitor(keras.callbacks.Callback):
         sample, log_ratio = self._sample, self._gain + self._energy() - self._first_energy
         bound = math.nan
         if math.isfinite(log_ratio):
-            risk = fixed_risk(Fixed(self.model), sample, self._usage, self._noise)
+            risk = fixed_risk(Fixed(self.model), sample, self._usage, Work(self._noise))
             bound = predictors.single_draw(risk, log_ratio, sample.n, self._delta, 0.0)
         scalars = {
             "log_density_gain": float(self._gain),

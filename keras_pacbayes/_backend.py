@@ -1,14 +1,18 @@
 """What differs between Keras's TensorFlow and JAX back ends."""
 
+from __future__ import annotations
+
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import ops
 
+from keras_pacbayes._devices import ON_JAX, Resident, chosen_device
+from keras_pacbayes._tensorflow import tf
 from keras_pacbayes._typing import Nest, Tensor
 
 if keras.backend.backend() not in ("tensorflow", "jax"):
@@ -18,7 +22,6 @@ if keras.backend.backend() not in ("tensorflow", "jax"):
         "importing Keras."
     )
 
-ON_JAX = keras.backend.backend() == "jax"
 if ON_JAX:
     import jax
 
@@ -26,6 +29,9 @@ KEY_DTYPE = "uint32" if ON_JAX else "int32"
 
 # TensorFlow cannot place an int32 variable on a GPU.
 STORED_KEY_DTYPE = "uint32" if ON_JAX else "int64"
+
+# Tracing reroutes calls on layers that all threads share.
+_TRACING = threading.RLock()
 
 
 def new_key(generator: np.random.Generator) -> np.ndarray:
@@ -91,6 +97,11 @@ def to_tensors(arrays: Nest) -> Nest:
     return keras.tree.map_structure(convert, arrays)
 
 
+def read(variable: keras.Variable) -> Tensor:
+    """Its value now. Keras's own conversion can return a TensorFlow variable, to be read later."""
+    return variable.value if ON_JAX else tf.convert_to_tensor(variable.value)
+
+
 def to_numpy(tensors: Nest) -> Nest:
     return keras.tree.map_structure(lambda t: None if t is None else np.asarray(t), tensors)
 
@@ -98,18 +109,36 @@ def to_numpy(tensors: Nest) -> Nest:
 def compiled(
     function: Callable[..., Nest], variables: Sequence[keras.Variable]
 ) -> Callable[..., Nest]:
-    """Compiles a function of tensors that reads `variables` and assigns to none."""
-    if not ON_JAX:
-        # Wrapped, or TensorFlow would add up the traces of all functions with this code, and warn.
-        return tf.function(functools.partial(function), autograph=False, reduce_retracing=True)
+    """Compiles a function of tensors that reads `variables` and assigns to none.
+
+    Under `on_device` it runs there, on copies of the variables that are made once.
+    """
 
     # As arguments, the weights are not baked into the program as constants.
-    @jax.jit
     def stateless(values: list[Tensor], *args: Any) -> Nest:
-        with keras.StatelessScope(list(zip(variables, values, strict=True))):
+        with _TRACING, keras.StatelessScope(list(zip(variables, values, strict=True))):
             return function(*args)
 
-    return lambda *args: stateless([variable.value for variable in variables], *args)
+    placed, direct, copies = _jit(stateless), _jit(function), Resident(variables)
+
+    def run(*args: Any) -> Nest:
+        if chosen_device() is not None:
+            return placed(copies.here(), *args)
+        return placed([v.value for v in variables], *args) if ON_JAX else direct(*args)
+
+    return run
+
+
+def traced_once(function: Callable[..., Nest]) -> Callable[..., Nest]:
+    """While compiling, later calls with tensors of the same shapes reuse the first trace."""
+    return function if not ON_JAX and tf.executing_eagerly() else _jit(function)
+
+
+def _jit(function: Callable[..., Nest]) -> Callable[..., Nest]:
+    if ON_JAX:
+        return jax.jit(function)
+    # Wrapped, or TensorFlow would add up the traces of all functions with this code, and warn.
+    return tf.function(functools.partial(function), autograph=False, reduce_retracing=True)
 
 
 def gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
@@ -121,6 +150,13 @@ def gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
         value = function(at)
     found = tape.gradient(value, at, unconnected_gradients=tf.UnconnectedGradients.ZERO)
     return tf.convert_to_tensor(found)
+
+
+def with_gradient(
+    function: Callable[..., tuple[list[Tensor], Callable[..., Tensor]]], *arguments: Tensor
+) -> list[Tensor]:
+    """Calls a function that returns its outputs and their backward pass. JAX derives its own."""
+    return function(*arguments)[0] if ON_JAX else tf.custom_gradient(function)(*arguments)
 
 
 def for_tensorflow(
@@ -148,9 +184,28 @@ def trace(function: Callable[[Nest], None], argument: Nest) -> None:
         tf.function(function, autograph=False).get_concrete_function(argument)
 
 
+def used_arguments(function: Callable[[list[Tensor]], Nest], arguments: list[Tensor]) -> list[bool]:
+    """For each of a list of tensors, whether the function's result is computed from it."""
+    if ON_JAX:
+        program = jax.make_jaxpr(function)(arguments).jaxpr
+        needed = set(map(id, program.outvars))
+        for equation in reversed(program.eqns):
+            if not needed.isdisjoint(map(id, equation.outvars)):
+                needed.update(map(id, equation.invars))
+        return [id(variable) in needed for variable in program.invars]
+    graph = tf.function(function, autograph=False).get_concrete_function(arguments).graph
+    reached, pending = set(), [output.op for output in graph.outputs]
+    while pending:
+        if (operation := pending.pop()) not in reached:
+            reached.add(operation)
+            pending += [tensor.op for tensor in operation.inputs]
+    return [tensor.op in reached for tensor in graph.inputs[: len(arguments)]]
+
+
 def static_shape(tensor: Tensor) -> tuple[int | None, ...]:
     """The shape known while tracing, and () where not even the rank is."""
-    return () if getattr(tensor.shape, "rank", 0) is None else tuple(tensor.shape)
+    shape = getattr(tensor, "shape", ())
+    return () if getattr(shape, "rank", 0) is None else tuple(shape)
 
 
 def is_concrete(value: Any) -> bool:

@@ -44,6 +44,17 @@ def check_writable(path: FilePath, argument: str) -> None:
         )
 
 
+def check_folder(path: FilePath, argument: str) -> None:
+    """Fails now unless `path` is a folder that can be written to, or can become one."""
+    is_path = isinstance(path, str | os.PathLike)
+    target = Path(path if is_path else "").resolve()
+    nearest = next(folder for folder in (target, *target.parents) if folder.exists())
+    if not (is_path and nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise ValueError(
+            f"`{argument}` must name a folder that can be written to. Received: {path!r}"
+        )
+
+
 def write_json(path: FilePath, kind: str, version: int, content: dict[str, Any]) -> None:
     write_atomically(path, json_text(kind, version, content))
 

@@ -100,7 +100,9 @@ def test_prior_draws_are_shared_by_a_group_and_posterior_draws_of_dense_layers_a
     network, x, _ = zoo.build("Dense")
     model = untrained(network)
     usage, copies = trace_usage(model.network, x), Batch(np.tile(x[0], (6, 1)), None)
-    prior = FreshDraws(model, usage, from_prior=True)(copies, 2, np.random.default_rng(0)).values
+    prior = FreshDraws(model, usage, 1.0, whole_weights=True)(
+        copies, 2, np.random.default_rng(0)
+    ).values
     posterior = FreshDraws(model, usage)(copies, 2, np.random.default_rng(0)).values
     assert len(np.unique(prior.round(4), axis=0)) == 2
     assert len(np.unique(posterior.round(4), axis=0)) == 6

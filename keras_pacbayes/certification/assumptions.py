@@ -1,9 +1,13 @@
 """What a certificate rests on and software cannot check, in words for the reader."""
 
+from pathlib import Path
+
 import keras
 
 from keras_pacbayes.certification.freshness import record_of
+from keras_pacbayes.certification.loss_record import loss_config
 from keras_pacbayes.certification.rows import Rows
+from keras_pacbayes.certification.sample import Sample
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
 UNUSED_ROWS = (
@@ -84,6 +88,12 @@ def about_prior(model: StochasticModel) -> list[str]:
         f"loss, any scaler or vocabulary, or when the prior's training stopped. {tried} tried."
     )
     return found
+
+
+def about_checkpoint(folder: Path | None, sample: Sample) -> list[str]:
+    """A checkpoint knows a built-in loss by its settings, and any other only by a trial."""
+    is_unknown = folder is not None and not loss_config(sample.loss.loss)
+    return ["The checkpoint holds no values of another loss function."] * is_unknown
 
 
 def about_attempts(attempts: int) -> list[str]:

@@ -17,7 +17,7 @@ from keras_pacbayes.layers.sharding import Assignments, run_with
 from keras_pacbayes.models import training_signs
 from keras_pacbayes.models.adapted import Adapted
 from keras_pacbayes.models.conversion import non_finite_weights
-from keras_pacbayes.models.inference import Outputs, one_draw, slices
+from keras_pacbayes.models.inference import Outputs, probing_draw, slices
 from keras_pacbayes.models.outputs import made_up_inputs
 from keras_pacbayes.models.record import frozen_digests
 from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
@@ -139,8 +139,7 @@ def _non_finite(model: StochasticModel) -> list[str]:
 
 
 def _probed(model: StochasticModel, inputs: Nest, usage: Usage) -> list[str]:
-    draw = list(zip(model.centres(), one_draw(model, np.random.default_rng(0)), strict=True))
-    problems = behaviour_problems(model.network, draw, inputs, usage)
+    problems = behaviour_problems(model.network, probing_draw(model), inputs, usage)
     if isinstance(model.network, Adapted):
         problems += model.network.merging_problems(usage.shared)
     return problems

@@ -2,9 +2,14 @@
 
 import inspect
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from keras_pacbayes import _arguments
+import keras
+import numpy as np
+
+from keras_pacbayes import _arguments, _devices, _files
+from keras_pacbayes._version import __version__
 from keras_pacbayes.bounds.methods import METHODS
 from keras_pacbayes.certification import assumptions, checklist, chernoff
 from keras_pacbayes.certification.auditing import audited
@@ -12,9 +17,11 @@ from keras_pacbayes.certification.certificate import Certificate
 from keras_pacbayes.certification.draw import draw_finding
 from keras_pacbayes.certification.gibbs import Job, gibbs_finding
 from keras_pacbayes.certification.issuing import Context, Finding, Request, issue, noise_for
+from keras_pacbayes.certification.loss_record import loss_config
 from keras_pacbayes.certification.mean import mean_finding
 from keras_pacbayes.certification.sample import Sample, read_sample
 from keras_pacbayes.certification.vote import vote_finding
+from keras_pacbayes.certification.work import Work
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.losses.cumulants import Cumulant, check_cumulant
 from keras_pacbayes.losses.decisions import DecisionRule
@@ -49,9 +56,13 @@ def certify(
     cumulant: Cumulant | None = None,
     passes: int | None = None,
     batch_size: int | None = None,
+    checkpoint: _files.FilePath | None = None,
     verbose: bool = True,
 ) -> Certificate:
     """Proves an upper bound on the model's mean loss on new data.
+
+    Under `tf.distribute` or `keras.distribution` the work is shared out, and every process must
+    make the same call.
 
     Args:
         model: the result of `make_stochastic`.
@@ -81,6 +92,8 @@ def certify(
             A bounded loss does not, and its second moment is then bounded from the rows.
         passes: how often each row is evaluated. The default makes the Monte Carlo term small.
         batch_size: rows per forward pass. The default follows the network's size.
+        checkpoint: a folder for finished work. After an interruption, the same call goes on from
+            there to the same result.
         verbose: show a progress bar.
 
     Raises:
@@ -120,25 +133,32 @@ def certified(
     """The certificate on `sample`, which is all or part of the audited rows `whole`."""
     model = options["model"]
     digest = model.digest()
-    noise = noise_for(digest, whole, request.seed)
-    job = Job(
-        model,
-        sample,
-        usage,
-        noise,
-        options["passes"],
-        options["batch_size"],
-        bool(options["verbose"]),
-    )
+    work = _work(options, sample, digest, noise_for(digest, whole, request.seed))
+    job = Job(model, sample, usage, work, options["passes"], options["batch_size"])
     finding = _finding(job, request.delta / request.attempts, options)
     model.record.used_rows = model.record.used_rows.merged(Footprint.of(whole.census))
     context = Context(
         assumptions.declared_prior(model),
-        assumptions.about_prior(model),
+        assumptions.about_prior(model) + assumptions.about_checkpoint(work.checkpoint, sample),
         checklist.for_certify(model),
         {"model": digest},
     )
     return issue(model, finding, request, sample, context)
+
+
+def _work(
+    options: Mapping[str, Any], sample: Sample, model: str, noise: np.random.Generator
+) -> Work:
+    loss, cumulant = sample.loss.loss, options["cumulant"]
+    constants = cumulant and {k: v for k, v in vars(cumulant).items() if not callable(v)}
+    subject = (
+        *(__version__, keras.backend.backend(), model),
+        *(loss.name, loss_config(loss), str(options["attack"]), constants),
+        *(options[name] for name in ("method", "predictor", "delta", "attempts")),
+    )
+    folder = None if options["checkpoint"] is None else Path(options["checkpoint"])
+    team = _devices.team_of(options["model"])
+    return Work(noise, bool(options["verbose"]), team, folder, repr(subject))
 
 
 def _finding(job: Job, delta: float, options: Mapping[str, Any]) -> Finding:
@@ -162,6 +182,8 @@ def check_options(options: Mapping[str, Any]) -> Request:
     _arguments.optional_integer("passes", options["passes"])
     _arguments.optional_integer("batch_size", options["batch_size"])
     _arguments.integer("votes", options["votes"])
+    if options["checkpoint"] is not None:
+        _files.check_folder(options["checkpoint"], "checkpoint")
     predictor = _arguments.choice("predictor", options["predictor"], PREDICTORS)
     cumulant = check_cumulant(options["cumulant"])
     if method != chernoff.METHOD or cumulant is None:

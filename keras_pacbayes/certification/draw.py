@@ -12,7 +12,7 @@ METHOD = "single-draw"
 
 def take_draw(job: Job) -> tuple[ExactDraw, Fixed, dict[str, str]]:
     """The draw, its network, and the digests from which `export` makes it again."""
-    seed = job.noise.bytes(16).hex()
+    seed = job.work.noise.bytes(16).hex()
     draw = exact_draw(job.model, int(seed, 16))
     fixed = fixed_at(job.model, draw.values)
     return draw, fixed, {"network": fixed.digest, "draw_seed": seed}
@@ -20,7 +20,7 @@ def take_draw(job: Job) -> tuple[ExactDraw, Fixed, dict[str, str]]:
 
 def draw_finding(job: Job, delta: float) -> Finding:
     (draw, fixed, digests), log_priors = take_draw(job), job.model.log_priors()
-    risk = fixed_risk(fixed, job.sample, job.usage, job.noise, job.batch_size)
+    risk = fixed_risk(fixed, job.sample, job.usage, job.work, job.batch_size)
     bound = predictors.single_draw(risk, draw.log_ratio, job.sample.n, delta, log_priors)
     terms = {"log_ratio": draw.log_ratio, "log_priors": log_priors}
     return Finding(bound, risk, None, METHOD, terms, {"pac_bayes": delta}, digests)

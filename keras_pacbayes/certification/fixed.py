@@ -1,43 +1,62 @@
 """Measuring the loss of a network whose weights are fixed."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
-from keras import ops
 
+from keras_pacbayes._devices import Resident
+from keras_pacbayes.certification.rows import Rows
 from keras_pacbayes.certification.sample import Sample
+from keras_pacbayes.certification.work import BATCHES_PER_PART, Part, Work
 from keras_pacbayes.data.arrays import Batch
-from keras_pacbayes.models.inference import FixedWeights
+from keras_pacbayes.models.inference import FixedWeights, slices
 from keras_pacbayes.models.plain import Fixed
 from keras_pacbayes.models.usage import Usage
+
+
+def row_means(
+    rows: Rows,
+    score: Callable[[Batch, np.random.Generator], np.ndarray],
+    batch_size: int,
+    work: Work,
+    title: str,
+) -> np.ndarray:
+    """For each of a batch's stacked scores and each reading, the mean over all rows."""
+
+    def measure(block: Batch, positions: np.ndarray, noise: np.random.Generator) -> np.ndarray:
+        scores = np.concatenate([score(batch, noise) for batch in slices(block, batch_size)], 1)
+        return scores @ rows.shares[:, positions].T
+
+    parts = (
+        Part(block.size, functools.partial(measure, block, positions))
+        for block, positions in rows.blocks(BATCHES_PER_PART * batch_size)
+    )
+    return np.sum(work.run(title, rows, batch_size, parts, rows.census.rows), axis=0)
 
 
 def fixed_means(
     fixed: Fixed,
     sample: Sample,
     usage: Usage,
-    noise: np.random.Generator,
+    work: Work,
     batch_size: int | None,
     scores: Callable[[np.ndarray], list[np.ndarray]],
 ) -> np.ndarray:
-    """`Rows.means` of some functions of the loss."""
+    """`row_means` of some functions of the loss."""
     run = FixedWeights(fixed.network, [variable for variable, _ in fixed.weights], sample.threat)
-    values = [ops.convert_to_tensor(value) for _, value in fixed.weights]
+    values = Resident([value for _, value in fixed.weights])
 
-    def score(rows: Batch) -> np.ndarray:
-        outputs = run(values, rows.x, noise, sample.attacked_classes(rows))
+    def score(rows: Batch, noise: np.random.Generator) -> np.ndarray:
+        outputs = run(values.here(), rows.x, noise, sample.attacked_classes(rows))
         return np.stack(scores(sample.losses(rows, outputs)))
 
-    return sample.means(score, usage.independent_batch_size(batch_size))
+    return row_means(sample, score, usage.independent_batch_size(batch_size), work, "Measuring")
 
 
 def fixed_risk(
-    fixed: Fixed,
-    sample: Sample,
-    usage: Usage,
-    noise: np.random.Generator,
-    batch_size: int | None = None,
+    fixed: Fixed, sample: Sample, usage: Usage, work: Work, batch_size: int | None = None
 ) -> float:
     """The highest empirical risk among the sample's readings."""
-    risk = float(fixed_means(fixed, sample, usage, noise, batch_size, lambda v: [v]).max())
+    risk = float(fixed_means(fixed, sample, usage, work, batch_size, lambda v: [v]).max())
     return min(risk, 1.0) if sample.loss.loss.is_bounded else risk

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-
-import numpy as np
+from functools import cached_property
 
 from keras_pacbayes.bounds import localized, methods
 from keras_pacbayes.bounds.classical import Terms
 from keras_pacbayes.certification import monte_carlo
 from keras_pacbayes.certification.issuing import Finding
 from keras_pacbayes.certification.sample import Sample
-from keras_pacbayes.models.inference import FreshDraws
+from keras_pacbayes.certification.work import Work
+from keras_pacbayes.models.frozen_part import FrozenPart, find_frozen_part
+from keras_pacbayes.models.inference import FreshDraws, probing_draw
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.models.usage import Usage
 
@@ -22,17 +23,23 @@ class Job:
     model: StochasticModel
     sample: Sample
     usage: Usage
-    noise: np.random.Generator
+    work: Work
     passes: int | None
     batch_size: int | None
-    verbose: bool
 
-    def draws(self, from_prior: bool = False) -> FreshDraws:
-        return FreshDraws(self.model, self.usage, from_prior, self.sample.threat)
+    @cached_property
+    def frozen_part(self) -> FrozenPart | None:
+        model, sample = self.model, self.sample
+        if sample.threat or not sample.census.one_shape:
+            return None
+        return find_frozen_part(model.network, probing_draw(model), sample.first_rows.x, self.usage)
+
+    def draws(self, prior_noise: float | None = None, whole_weights: bool = False) -> FreshDraws:
+        settings = (prior_noise, self.sample.threat, whole_weights, self.frozen_part)
+        return FreshDraws(self.model, self.usage, *settings)
 
     def plan(self, draws: FreshDraws, groups: int | None = None) -> monte_carlo.Plan:
-        sizes = (self.passes, self.batch_size, groups)
-        return monte_carlo.make_plan(self.sample, self.usage, draws, *sizes)
+        return monte_carlo.make_plan(self.sample, draws, self.passes, self.batch_size, groups)
 
     def measure(
         self,
@@ -43,7 +50,7 @@ class Job:
     ) -> list[list[monte_carlo.Measured]]:
         """The default score is the loss."""
         score = score or (lambda rows, run: self.sample.losses(rows, run()))
-        return monte_carlo.measure(self.sample, draws, plan, self.noise, title, self.verbose, score)
+        return monte_carlo.measure(self.sample, draws, plan, self.work, title, score)
 
 
 def gibbs_finding(job: Job, method: str, delta: float) -> Finding:
@@ -71,7 +78,8 @@ def gibbs_finding(job: Job, method: str, delta: float) -> Finding:
 def _log_partitions(job: Job, delta: float) -> tuple[list[dict[float, float]], int]:
     """Upper bounds on log Z for each reading of the sample, and the number of prior draws."""
     wanted = localized.affordable_prior_draws(job.model.stochastic_size())
-    draws = job.draws(from_prior=True)
+    # The draws bound Z only if all of a group's rows share them.
+    draws = job.draws(prior_noise=1.0, whole_weights=True)
     risks = job.measure(draws, job.plan(draws, wanted), "Localizing")[0]
     bounds = [localized.log_partition_bounds(risk.scale * risk.values, delta) for risk in risks]
     return bounds, len(risks[0].values)

@@ -13,6 +13,7 @@ from keras_pacbayes.certification.exporting import fixed_predictor
 from keras_pacbayes.certification.fixed import fixed_risk
 from keras_pacbayes.certification.issuing import Context, Finding, Request, issue, noise_for
 from keras_pacbayes.certification.sample import Sample, read_sample
+from keras_pacbayes.certification.work import Work
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.unbounded import require_bounded
 from keras_pacbayes.models.attack import PGD
@@ -75,7 +76,7 @@ def holdout_bound(
         raise CertificationError(problems)
 
     digest = fixed.digest
-    risk = fixed_risk(fixed, sample, usage, noise_for(digest, sample, None))
+    risk = fixed_risk(fixed, sample, usage, Work(noise_for(digest, sample, None)))
     finding = _finding(risk, sample, request.delta / request.attempts)
     prior, assumed = "", [assumptions.UNUSED_ROWS]
     if isinstance(model, StochasticModel):

@@ -1,11 +1,11 @@
 """The bound for the posterior mean, through its disagreement with draws on unlabelled rows."""
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 
+from keras_pacbayes._devices import Resident
 from keras_pacbayes.bounds import predictors, sampling
 from keras_pacbayes.certification import assumptions, freshness, monte_carlo
 from keras_pacbayes.certification.behaviour import behaviour_problems
@@ -16,7 +16,7 @@ from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.decisions import NO_CLASS, DecisionRule, share_per_row
-from keras_pacbayes.models.inference import FixedWeights, Outputs, slices
+from keras_pacbayes.models.inference import FixedWeights, FreshDraws, slices
 from keras_pacbayes.models.plain import Fixed, fixed_at
 
 _DISAGREEMENT_SHARE = 0.4
@@ -71,19 +71,20 @@ def _fresh_rows(job: Job, mean: Fixed, unlabelled: Any, groups: Any, trained_on:
 
 def _disagreement(job: Job, mean: Fixed, rows: Rows, rule: DecisionRule) -> float:
     """Each row meets a draw of its own, so that the rows stay independent."""
-    draws, run_fixed = job.draws(), FixedWeights(mean.network, [v for v, _ in mean.weights])
-    means = [keras.ops.convert_to_tensor(value) for _, value in mean.weights]
+    draws = FreshDraws(job.model, job.usage)
+    run_fixed = FixedWeights(mean.network, [variable for variable, _ in mean.weights])
+    means = Resident([value for _, value in mean.weights])
 
-    def differs(batch: Batch, run: Callable[[], Outputs]) -> np.ndarray:
+    def differs(batch: Batch, run: monte_carlo.Run) -> np.ndarray:
         size = job.usage.independent_batch_size(batch.size)
-        parts = [run_fixed(means, part.x, job.noise) for part in slices(batch, size)]
+        parts = [run_fixed(means.here(), part.x, run.noise) for part in slices(batch, size)]
         fixed = rule.read(*keras.tree.map_structure(lambda *a: np.concatenate(a), *parts))
         drawn = rule.read(*run())
         differ = (fixed.classes != drawn.classes) | (fixed.classes == NO_CLASS)
         other_mask = (fixed.unmasked != drawn.unmasked).reshape(batch.size, -1).any(axis=1)
         return np.where(other_mask, 1.0, share_per_row(differ, fixed.unmasked))
 
-    plan = monte_carlo.make_plan(rows, job.usage, draws, 1, job.batch_size, rows.census.rows)
+    plan = monte_carlo.make_plan(rows, draws, 1, job.batch_size, rows.census.rows)
     title = "Comparing the mean with draws"
-    readings = monte_carlo.measure(rows, draws, plan, job.noise, title, job.verbose, differs)[0]
+    readings = monte_carlo.measure(rows, draws, plan, job.work, title, differs)[0]
     return max(reading.mean for reading in readings)

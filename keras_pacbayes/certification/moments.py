@@ -8,16 +8,17 @@ import numpy as np
 from keras import ops
 
 from keras_pacbayes import _backend
+from keras_pacbayes._devices import Resident
 from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.bounds import chernoff
 from keras_pacbayes.certification import monte_carlo
 from keras_pacbayes.certification.draw import take_draw
-from keras_pacbayes.certification.fixed import fixed_means
+from keras_pacbayes.certification.fixed import fixed_means, row_means
 from keras_pacbayes.certification.gibbs import Job
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.cumulants import Cumulant, Weights
-from keras_pacbayes.models.inference import FixedWeights, FreshDraws, Outputs
+from keras_pacbayes.models.inference import FixedWeights, FreshDraws
 from keras_pacbayes.models.input_gradients import squared_gradient_norms
 
 
@@ -62,8 +63,8 @@ class Moments(abc.ABC):
 
         compiled = _backend.compiled(traced, job.model.variables)
 
-        def norms(x: Nest, y: Nest, *more: Tensor) -> np.ndarray:
-            key = ops.convert_to_tensor(_backend.new_key(job.noise))
+        def norms(x: Nest, y: Nest, noise: np.random.Generator, *more: Tensor) -> np.ndarray:
+            key = ops.convert_to_tensor(_backend.new_key(noise))
             found = np.asarray(compiled(*_backend.to_tensors((x, y)), *more, key), np.float64)
             return np.where(np.isnan(found), np.inf, found) * loss.unit(shapes) ** 2
 
@@ -79,7 +80,7 @@ class DrawMoments(Moments):
     def losses(self, second_moment: float | None, bound_square: bool) -> dict[str, float]:
         job = self._job
         means = fixed_means(
-            self._fixed, job.sample, job.usage, job.noise, job.batch_size, lambda v: [v, v * v]
+            self._fixed, job.sample, job.usage, job.work, job.batch_size, lambda v: [v, v * v]
         )
         risk, square = means.max(axis=1).tolist()
         if bound_square:
@@ -93,9 +94,13 @@ class DrawMoments(Moments):
     def gradient(self, cumulant: Cumulant) -> float:
         job, (network, weights) = self._job, self._fixed
         norms = self._gradient_norms(FixedWeights(network, [v for v, _ in weights]).forward, 1)
-        values = [ops.convert_to_tensor(value) for _, value in weights]
+        values = Resident([value for _, value in weights])
         size = job.usage.independent_batch_size(job.batch_size)
-        return float(job.sample.means(lambda rows: norms(rows.x, rows.y, values)[None], size).max())
+
+        def score(rows: Batch, noise: np.random.Generator) -> np.ndarray:
+            return norms(rows.x, rows.y, noise, values.here())[None]
+
+        return float(row_means(job.sample, score, size, job.work, "Measuring gradients").max())
 
 
 class GibbsMoments(Moments):
@@ -110,7 +115,7 @@ class GibbsMoments(Moments):
             count = plan.passes * job.sample.census.rows // plan.rows_per_draw
             level = chernoff.clip_level(second_moment, count, delta)
 
-        def score(rows: Batch, run: Callable[[], Outputs]) -> np.ndarray:
+        def score(rows: Batch, run: monte_carlo.Run) -> np.ndarray:
             values = job.sample.losses(rows, run())
             return np.stack([np.minimum(values / level, 1), values, values * values])
 
@@ -141,8 +146,8 @@ class GibbsMoments(Moments):
         draws = FreshDraws(job.model, job.usage, whole_weights=True)
         plan, norms = job.plan(draws), self._gradient_norms(draws.forward, 2)
 
-        def score(rows: Batch, _: Callable[[], Outputs]) -> np.ndarray:
-            values = norms(rows.grouped(plan.groups_per_batch), rows.y)
+        def score(rows: Batch, run: monte_carlo.Run) -> np.ndarray:
+            values = norms(rows.grouped(plan.groups_per_batch), rows.y, run.noise)
             if values.max() > largest:
                 raise CertificationError(
                     f"The squared gradient norm was declared to be at most {largest:g}, but it "

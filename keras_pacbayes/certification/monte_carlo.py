@@ -5,20 +5,20 @@ weighted losses add up, in expectation, to a known multiple of the empirical ris
 are cut into groups of equal size, and each group has a fresh draw of the weights.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from keras_pacbayes._progress import progress_bar
 from keras_pacbayes.bounds import sampling
 from keras_pacbayes.bounds.inversion import round_up
 from keras_pacbayes.certification.rows import Rows
 from keras_pacbayes.certification.sample import Sample
+from keras_pacbayes.certification.work import BATCHES_PER_PART, Part, Work
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.models.inference import FreshDraws, Outputs
-from keras_pacbayes.models.usage import Usage
 
 # With these, the Monte Carlo term is a small part of the PAC-Bayes term, unless cost forbids it.
 _MOST_PASSES = 200
@@ -30,9 +30,29 @@ _MOST_GROUPS = 20_000
 _FEWEST_GROUPS = 1_000
 _MOST_RANDOM_NUMBERS = 3e9
 _WEIGHTS_PER_BATCH = 2**23
+_FEATURES_PER_PART = 2**26
 
-Score = Callable[[Batch, Callable[[], Outputs]], np.ndarray]
-"""A value per row, or several stacked, from a function that runs those rows with fresh draws."""
+
+@dataclass(frozen=True)
+class Run:
+    """Calling it runs a batch with fresh draws, or with those of another `FreshDraws`.
+
+    Attributes:
+        noise: for any other random numbers that a score needs.
+    """
+
+    draws: FreshDraws
+    inputs: Batch
+    groups: int
+    classes: np.ndarray | None
+    noise: np.random.Generator
+
+    def __call__(self, draws: FreshDraws | None = None) -> Outputs:
+        return (draws or self.draws)(self.inputs, self.groups, self.noise, self.classes)
+
+
+Score = Callable[[Batch, Run], np.ndarray]
+"""A value per row, or several stacked. Where the network has a frozen part, `x` holds features."""
 
 
 @dataclass(frozen=True)
@@ -92,14 +112,13 @@ def highest(readings: list[Measured], delta: float) -> tuple[float, Measured]:
 
 def make_plan(
     sample: Rows,
-    usage: Usage,
     draws: FreshDraws,
     passes: int | None,
     batch_size: int | None,
     groups: int | None = None,
 ) -> Plan:
     """Chosen from sizes alone, never from a measured loss."""
-    rows = sample.census.rows
+    rows, usage = sample.census.rows, draws.usage
     if passes is None:
         affordable = max(_MOST_FLOPS / max(usage.flops * draws.cost, 1), _FEWEST_EVALUATIONS)
         passes = math.ceil(min(_MOST_PASSES * sample.n, _MOST_EVALUATIONS, affordable) / rows)
@@ -116,33 +135,35 @@ def make_plan(
 
 
 def measure(
-    sample: Rows,
-    draws: FreshDraws,
-    plan: Plan,
-    noise: np.random.Generator,
-    title: str,
-    verbose: bool,
-    score: Score,
+    sample: Rows, draws: FreshDraws, plan: Plan, work: Work, title: str, score: Score
 ) -> list[list[Measured]]:
     """For each of the stacked scores, one result for each of the sample's readings."""
     total_weight = plan.passes * sample.census.rows
     row_weights = total_weight * sample.shares
     repeats = np.ceil(row_weights.max(axis=0) * (1 - 1e-12)).astype(np.int64)
     weights = np.minimum(row_weights / repeats, 1.0)
-    size = plan.rows_per_draw
-    parts = []
-    with progress_bar(title, int(repeats.sum()), verbose) as advance:
-        for chunk, positions in sample.chunks():
-            for rows in _batches(repeats[positions], plan.group_size * plan.groups_per_batch):
-                scores = _scores(sample, chunk, rows, draws, plan, noise, score)
-                weighted = weights[:, positions[rows]] * scores[:, None]
-                # A short last group is filled up with zeros, which `scale` accounts for.
-                filled = np.pad(weighted, ((0, 0), (0, 0), (0, -len(rows) % size)))
-                parts.append(filled.reshape(*filled.shape[:2], -1, size).mean(axis=3))
-                advance(len(rows))
+    size, batch_size = plan.rows_per_draw, plan.group_size * plan.groups_per_batch
+
+    def all_passes(block: Batch, positions: np.ndarray, noise: np.random.Generator) -> np.ndarray:
+        block, means = block._replace(x=draws.prepared(block.x)), []
+        for rows in _batches(repeats[positions], batch_size):
+            scores = _scores(sample, block, rows, draws, plan, noise, score)
+            weighted = weights[:, positions[rows]] * scores[:, None]
+            # A short last group is filled up with zeros, which `scale` accounts for.
+            filled = np.pad(weighted, ((0, 0), (0, 0), (0, -len(rows) % size)))
+            means.append(filled.reshape(*filled.shape[:2], -1, size).mean(axis=3))
+        return np.concatenate(means, axis=2)
+
+    rows = min(BATCHES_PER_PART * batch_size // plan.passes, _FEATURES_PER_PART // draws.row_size)
+    rows = max(rows // size, 1) * size
+    parts = (
+        Part(int(repeats[positions].sum()), functools.partial(all_passes, block, positions))
+        for block, positions in sample.blocks(rows)
+    )
+    measured = work.run(title, sample, (plan, rows), parts, int(repeats.sum()))
     return [
         [Measured(values, len(values) * size / total_weight, plan.per_example) for values in each]
-        for each in np.concatenate(parts, axis=2)
+        for each in np.concatenate(measured, axis=2)
     ]
 
 
@@ -171,5 +192,5 @@ def _scores(
     layout = np.resize(rows, (plan.groups_per_batch, plan.group_size))
     batch = chunk.take(layout.ravel())
     classes = sample.attacked_classes(batch) if isinstance(sample, Sample) else None
-    scores = score(batch, lambda: draws(batch, plan.groups_per_batch, noise, classes))
+    scores = score(batch, Run(draws, batch, plan.groups_per_batch, classes, noise))
     return np.atleast_2d(scores)[:, : len(rows)]

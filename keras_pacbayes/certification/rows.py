@@ -1,6 +1,6 @@
 """Rows that have been counted, with or without labels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,6 @@ from keras_pacbayes.data.census import DUPLICATES, Census, reread, take_census
 from keras_pacbayes.data.sources import Source, open_source
 from keras_pacbayes.models.adapted import base_of
 from keras_pacbayes.models.conversion import check_inputs
-from keras_pacbayes.models.inference import slices
 from keras_pacbayes.models.stochastic_model import network_of
 
 FIRST_ROWS = 16
@@ -76,13 +75,15 @@ class Rows:
             order = np.argsort(self.census.keys[positions], kind="stable")
             yield chunk.take(order), positions[order]
 
-    def means(self, score: Callable[[Batch], np.ndarray], batch_size: int) -> np.ndarray:
-        """For each of a batch's stacked scores and each reading, the mean over all rows."""
-        total = np.zeros(())
+    def blocks(self, size: int) -> Iterator[tuple[Batch, np.ndarray]]:
+        """`chunks`, cut into pieces of at most `size` rows."""
         for chunk, positions in self.chunks():
-            scores = np.concatenate([score(rows) for rows in slices(chunk, batch_size)], axis=1)
-            total = total + scores @ self.shares[:, positions].T
-        return total
+            for start in range(0, chunk.size, size):
+                yield chunk.take(slice(start, start + size)), positions[start : start + size]
+
+    def identity(self) -> list[np.ndarray]:
+        """Equal for two sets of rows only if they are measured and counted alike."""
+        return [self.census.keys.view(np.int64), *self.readings]
 
 
 def open_inputs(model: keras.Model, x: Any) -> Source:

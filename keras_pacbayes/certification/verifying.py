@@ -14,6 +14,7 @@ from keras_pacbayes.certification.fixed import fixed_risk
 from keras_pacbayes.certification.loss_record import recorded_loss
 from keras_pacbayes.certification.recomputing import InconsistentError, check_arithmetic
 from keras_pacbayes.certification.sample import Sample, read_sample
+from keras_pacbayes.certification.work import Work
 from keras_pacbayes.models.exact_draws import exact_draw
 from keras_pacbayes.models.record import weights_digest
 from keras_pacbayes.models.signature import has_signature
@@ -185,7 +186,7 @@ def _check_rows(c: Certificate, model: keras.Model, sample: Sample, found: Verif
         found.not_checked.append("The measured loss: its random draws were not repeated.")
         return
     fixed, noise = exporting.fixed_predictor(model, c.predictor, c), np.random.default_rng(0)
-    risk = unit * fixed_risk(fixed, sample, usage, noise)
+    risk = unit * fixed_risk(fixed, sample, usage, Work(noise))
     tolerance = _RISK_TOLERANCE * (unit if sample.loss.loss.is_bounded else risk)
     found._note(
         abs(risk - c.empirical_risk) <= tolerance,

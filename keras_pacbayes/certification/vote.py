@@ -1,7 +1,5 @@
 """The bound for a vote of fresh draws."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from keras_pacbayes.bounds import methods, predictors
@@ -10,14 +8,13 @@ from keras_pacbayes.certification import monte_carlo
 from keras_pacbayes.certification.gibbs import Job, gibbs_finding
 from keras_pacbayes.certification.issuing import Finding
 from keras_pacbayes.data.arrays import Batch
-from keras_pacbayes.models.inference import Outputs
 
 
 def vote_finding(job: Job, method: str, delta: float, votes: int) -> Finding:
     """The better of twice the Gibbs bound and the tandem bound, each at half of delta."""
     sample, model = job.sample, job.model
 
-    def both_err(rows: Batch, run: Callable[[], Outputs]) -> np.ndarray:
+    def both_err(rows: Batch, run: monte_carlo.Run) -> np.ndarray:
         # For pixels or tokens, the smaller error rate is at least the share at which both err.
         return np.minimum(sample.losses(rows, run()), sample.losses(rows, run()))
 

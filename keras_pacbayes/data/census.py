@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import keras
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
@@ -45,6 +46,7 @@ class Census:
         magnitudes: largest absolute input values.
         groups: fingerprints of the group ids, if any were given.
         ordered: whether every pass gives the rows in this order.
+        one_shape: whether all rows have inputs of the same shape.
     """
 
     inputs: np.ndarray
@@ -55,6 +57,7 @@ class Census:
     layout: str
     groups: np.ndarray | None = None
     ordered: bool = True
+    one_shape: bool = True
 
     @property
     def rows(self) -> int:
@@ -152,7 +155,7 @@ def reread(
 
 def _scan(source: Source, read_labels: LabelReader, finite: bool) -> Census:
     parts: list[tuple[np.ndarray, ...]] = []
-    rows, next_check, layout = 0, _FIRST_CHECK, ""
+    rows, next_check, layout, shapes = 0, _FIRST_CHECK, "", set()
     for batch in source.pieces():
         if finite:
             reject_non_finite(batch.x, "x", rows)
@@ -162,13 +165,14 @@ def _scan(source: Source, read_labels: LabelReader, finite: bool) -> Census:
         keys = _keys(batch, read_labels, inputs)
         parts.append((inputs, *halves, keys, fingerprints.magnitudes(batch.x)))
         rows, layout = rows + batch.size, fingerprints.layout(batch.x)
+        shapes.add(tuple(leaf.shape[1:] for leaf in keras.tree.flatten(batch.x)))
         if not source.known_to_end and rows >= next_check:
             _reject_endless(np.concatenate([part[3] for part in parts]))
             next_check = min(2 * rows, _MOST_ROWS)
     if not parts:
         raise ValueError("`x` is empty. Pass at least one example.")
     inputs, rounded, coarse, keys, magnitudes = map(np.concatenate, zip(*parts, strict=True))
-    return Census(inputs, rounded, coarse, keys, magnitudes, layout)
+    return Census(inputs, rounded, coarse, keys, magnitudes, layout, one_shape=len(shapes) == 1)
 
 
 def _reject_endless(keys: np.ndarray) -> None:

@@ -1,14 +1,16 @@
 """One way to stream rows from arrays, `tf.data.Dataset` and `keras.utils.PyDataset`."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_pacbayes import _internals
+from keras_pacbayes._tensorflow import is_tf_dataset, tf
 from keras_pacbayes.data.arrays import Batch, to_batch
 from keras_pacbayes.errors import CertificationError
 
@@ -60,7 +62,7 @@ class Source(abc.ABC):
 
 
 def is_dataset(data: Any) -> bool:
-    return isinstance(data, tf.data.Dataset | keras.utils.PyDataset)
+    return is_tf_dataset(data) or isinstance(data, keras.utils.PyDataset)
 
 
 def open_source(x: Any, y: Any, needs_labels: bool = True) -> Source:
@@ -75,14 +77,14 @@ def open_source(x: Any, y: Any, needs_labels: bool = True) -> Source:
         return _Arrays(to_batch(x, y))
     if y is not None:
         raise ValueError("`y` must be None when `x` is a dataset, which yields its own labels.")
-    if isinstance(x, tf.data.Dataset):
+    if is_tf_dataset(x):
         return _TfData(x, needs_labels)
     return _PyDataset(x, needs_labels)
 
 
 def peek(dataset: Any) -> Batch | None:
     """The first batch of a training dataset, where it is dense and reading it takes nothing."""
-    if isinstance(dataset, tf.data.Dataset):
+    if is_tf_dataset(dataset):
         dense = all(type(s) is tf.TensorSpec for s in keras.tree.flatten(dataset.element_spec))
         # A generator function may hand out one shared iterator, whose first batch would be lost.
         generated = any(

@@ -1,14 +1,16 @@
 """Splitting data into rows for the prior and rows for the bound."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_pacbayes import _arguments
+from keras_pacbayes._tensorflow import tf
 from keras_pacbayes.data.arrays import read_lists, select_rows
 from keras_pacbayes.data.census import DUPLICATES, Census, has_common_input, reread, take_census
 from keras_pacbayes.data.sources import Source, is_dataset, open_source

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from keras_pacbayes._tensorflow import tf
 from keras_pacbayes.callbacks.bound_monitor import HEADLINES, RUN
 from keras_pacbayes.certification.certificate import Certificate
 

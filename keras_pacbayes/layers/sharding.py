@@ -145,9 +145,13 @@ def run_sharded(
     key: Tensor,
     training: bool = False,
     updatable: Sequence[keras.Variable] = (),
+    routed: tuple[Routes, int] | None = None,
 ) -> Result:
-    """Runs row r of a batch with draw r mod K, for K draws and a batch of any size."""
-    count = draws[0][1].shape[0]
+    """Runs row r of a batch with draw r mod K, for K draws and a batch of any size.
+
+    `routed` stands in for `draws`: routes that give draw k the k-th part of a batch, and K.
+    """
+    count = routed[1] if routed else draws[0][1].shape[0]
     rows = ops.shape(keras.tree.flatten(inputs)[0])[0]
     per_shard = (rows + count - 1) // count
     # Wrapping around pads the last shards with real rows, whose outputs are dropped below.
@@ -160,9 +164,34 @@ def run_sharded(
         return flattened(ops.swapaxes(stacked, 0, 1))[:rows]
 
     shards = keras.tree.map_structure(cut, inputs)
-    result = run_draws(layer, draws, shards, key, training, updatable)
+    if routed:
+        result = _run_merged(layer, routed[0], shards, _graph.seed_states(layer), key, training)
+    else:
+        result = run_draws(layer, draws, shards, key, training, updatable)
     outputs, masks = keras.tree.map_structure(join, (result.outputs, result.masks))
     return Result(outputs, masks, [ops.mean(update, axis=0) for update in result.updates])
+
+
+def call_by_shard(
+    layer: keras.Layer, draws: Assignments, call: Callable[..., Tensor], inputs: Tensor, **more: Any
+) -> Tensor:
+    """A route for a layer without sublayers: draw k meets the k-th of equal parts of the batch."""
+    count, drawn = draws[0][1].shape[0], {id(variable) for variable, _ in draws}
+    fixed = [variable for variable in layer.variables if id(variable) not in drawn]
+    variables = [*(variable for variable, _ in draws), *fixed]
+    tensors = {"inputs": inputs, **{name: v for name, v in more.items() if ops.is_tensor(v)}}
+
+    @_backend.traced_once
+    def one_shard(values: list[Tensor], parts: list[Tensor]) -> Tensor:
+        with _internals.Substitution(zip(variables, values, strict=True)):
+            return call(**{**more, **dict(zip(tensors, parts, strict=True))})
+
+    weights = zip(*(ops.unstack(values) for _, values in draws), strict=True)
+    parts = zip(*(ops.split(tensor, count) for tensor in tensors.values()), strict=True)
+    shared = [_backend.read(variable) for variable in fixed]
+    return ops.concatenate(
+        [one_shard([*own, *shared], [*part]) for own, part in zip(weights, parts, strict=True)]
+    )
 
 
 def shard_membership(rows: Tensor, count: int) -> Tensor:

@@ -1,8 +1,8 @@
 """Compiled forward passes with chosen or drawn weights."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -11,9 +11,9 @@ from keras import ops
 from keras_pacbayes import _backend
 from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.data.arrays import Batch
-from keras_pacbayes.layers import sharding
-from keras_pacbayes.layers.weight_distribution import WeightDistribution
+from keras_pacbayes.layers import dense_noise, sharding
 from keras_pacbayes.models.attack import Threat, input_gradient, perturbed
+from keras_pacbayes.models.frozen_part import FrozenPart
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.models.usage import Usage
 
@@ -77,42 +77,59 @@ def one_draw(model: StochasticModel, noise: np.random.Generator) -> list[Tensor]
     ]
 
 
+def probing_draw(model: StochasticModel) -> sharding.Assignments:
+    """Weights to try a network with: a branch that starts at zero hides what it does."""
+    return list(zip(model.centres(), one_draw(model, np.random.default_rng(0)), strict=True))
+
+
 class FreshDraws:
     """Runs groups of rows, each group with a fresh draw of the weights.
 
     Where a Gaussian weight meets an example once, drawing the layer's activations instead has the
-    same law for each example, and is independent between examples. That must not be done for the
-    prior's draws, which bound Z only if all of a group's rows share them, nor under attack, where
-    the weights meet an example at every step.
+    same law for each example, and is independent between examples. That must not be done under
+    attack, where the weights meet an example at every step, and `whole_weights` forbids it.
 
     Attributes:
         shared_weights: how many weights are drawn once per group.
         per_example: whether rows share no randomness at all.
         cost: roughly, the forward passes that one call is worth.
+        usage: that of the layers which a call runs.
+        row_size: the number of values that `prepared` keeps for a row, beyond its inputs.
     """
 
     def __init__(
         self,
         model: StochasticModel,
         usage: Usage,
-        from_prior: bool = False,
+        prior_noise: float | None = None,
         threat: Threat | None = None,
         whole_weights: bool = False,
+        frozen: FrozenPart | None = None,
     ) -> None:
-        self._model, self._threat = model, threat
+        """With `prior_noise`, draws are the prior's, and their noise is multiplied by it."""
+        self._model, self._threat, self._frozen = model, threat, frozen
+        self._network = frozen.rest if frozen else model.network
+        self.usage = usage = frozen.usage if frozen else usage
+        self.row_size = frozen.row_size if frozen else 1
         self.cost = 1 + 2 * threat.attack.steps if threat else 1
-        self._local = {} if from_prior or threat or whole_weights else _local_layers(model, usage)
+        self._local = {} if threat or whole_weights else _local_layers(model, usage)
         self._shared = [each for each in model.distributions if id(each) not in self._local]
         self.shared_weights = sum(each.size for each in self._shared)
         self.per_example = not (self._shared or usage.written)
         self._stretches = {
-            id(each): each.prior_scale / each.initial_scale for each in self._shared if from_prior
+            id(each): prior_noise * each.prior_scale / each.initial_scale
+            for each in model.distributions
+            if prior_noise is not None
         }
         self._run = _backend.compiled(self.forward, model.variables)
         if threat:
             self._gradient = input_gradient(
                 lambda *a: self.forward(*a)[0], threat.rule, model.variables
             )
+
+    def prepared(self, inputs: Nest) -> Nest:
+        """What a call takes in place of the inputs. It can serve any number of calls."""
+        return self._frozen(inputs) if self._frozen else inputs
 
     def __call__(
         self, rows: Batch, count: int, noise: np.random.Generator, classes: np.ndarray | None = None
@@ -135,45 +152,28 @@ class FreshDraws:
         draws: list[tuple[keras.Variable, Tensor]] = []
         overrides = {}
         for position, each in enumerate(model.distributions):
+            stretch = self._stretches.get(id(each))
             if layer := self._local.get(id(each)):
-                moments = dict(zip(map(id, each.centres()), each.moments(), strict=True))
-                noise = _backend.normal(keys[position], (count, rows, layer.units))
-                overrides[layer] = (functools.partial(_noisy_dense, layer, moments), noise)
+                moments = each.moments() if stretch is None else each.prior_moments(stretch)
+                route = functools.partial(dense_noise.noisy_activations, layer, moments)
+                overrides[layer] = (
+                    route,
+                    _backend.normal(keys[position], (count, rows, layer.units)),
+                )
                 continue
-            if self._stretches:
-                values = each.sample_prior(keys[position], count, self._stretches[id(each)])
-            else:
+            if stretch is None:
                 values = each.sample(keys[position], count)[0]
+            else:
+                values = each.sample_prior(keys[position], count, stretch)
             draws += zip(each.centres(), values, strict=True)
-        result = sharding.run_draws(model.network, draws, groups, keys[-1], overrides=overrides)
+        result = sharding.run_draws(self._network, draws, groups, keys[-1], overrides=overrides)
         return keras.tree.map_structure(sharding.flattened, (result.outputs, result.masks))
 
 
 def _local_layers(model: StochasticModel, usage: Usage) -> dict[int, keras.layers.Dense]:
-    def is_all_of(layer: keras.layers.Dense, each: WeightDistribution) -> bool:
-        return set(map(id, each.centres())) == set(map(id, layer.weights))
-
     return {
         id(each): layer
         for each in model.distributions
         for layer in usage.single_use
-        if each.family_name == "normal" and is_all_of(layer, each)
+        if dense_noise.has_gaussian_weights(layer, each)
     }
-
-
-def _noisy_dense(
-    layer: keras.layers.Dense,
-    moments: dict[int, tuple[Tensor, Tensor]],
-    noise: Tensor,
-    _call: Callable[..., Tensor],
-    inputs: Tensor,
-    **_: Any,
-) -> Tensor:
-    inputs = ops.cast(inputs, "float32")
-    location, scale = moments[id(layer.kernel)]
-    mean, variance = ops.matmul(inputs, location), ops.matmul(inputs * inputs, scale * scale)
-    if layer.bias is not None:
-        location, scale = moments[id(layer.bias)]
-        mean, variance = mean + location, variance + scale * scale
-    # Reshaping fails where broadcasting would hide that the rows are not examples.
-    return layer.activation(mean + ops.sqrt(variance) * ops.reshape(noise, ops.shape(mean)))

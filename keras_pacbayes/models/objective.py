@@ -27,6 +27,7 @@ class Draws(NamedTuple):
     """
 
     log_ratios: Tensor
+    kl: Tensor
     masks: dict[int, Tensor]
     training: bool
     run_prior: Callable[[], Result]

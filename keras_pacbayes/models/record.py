@@ -121,7 +121,8 @@ def frozen_digests(
             found.append((f"{located.path}/bin_boundaries", digest([edges])))
     for each in distributions:
         scales = np.array([each.initial_scale, *each.scale_grid])
-        found.append((f"{each.layer_path}/prior_scale", digest([each.family_name, scales])))
+        prior: list[np.ndarray | str] = [each.family_name, scales, *each.prior_shape()]
+        found.append((f"{each.layer_path}/prior_scale", digest(prior)))
     return found
 
 

@@ -10,14 +10,14 @@ import keras
 import numpy as np
 from rich.console import Console
 
-from keras_pacbayes import _graph, _internals
+from keras_pacbayes import _backend, _graph, _internals
 from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.layers import sharding
 from keras_pacbayes.layers.noise import NoiseStream
 from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.layers.weight_distribution import WeightDistribution
-from keras_pacbayes.models import record
+from keras_pacbayes.models import record, training_draws
 from keras_pacbayes.models.bound_state import BoundState
 from keras_pacbayes.models.copying import serialize_network
 from keras_pacbayes.models.fit_checks import inspect_training_data
@@ -62,6 +62,7 @@ class StochasticModel(keras.Model):
         self.record = record.Record()
         self.handoff = Handoff()
         self.shards = 4
+        self.sampling = training_draws.SHARDS
         self.built = True
 
     # The network is frozen by these four, not by its flags, which its owner may reset or share.
@@ -160,12 +161,14 @@ class StochasticModel(keras.Model):
             self.record.facts.unseen_training = True
         count, shards = len(self.distributions), self.shards
         keys = self.noise.next_keys(2 * count + 1)
-        samples = [each.sample(keys[i], shards) for i, each in enumerate(self.distributions)]
         live = self.live_statistics() if training else []
-        draws = self.assignments(lambda i, _: samples[i][0])
+        sites = None if live else self._sites(inputs)
+        drawn = training_draws.draw(self.distributions, sites, keys, shards, self.sampling)
 
         def run(rows: Nest) -> sharding.Result:
-            return sharding.run_sharded(self.network, draws, rows, keys[-1], training, live)
+            routed = (drawn.routes, shards) if drawn.routes else None
+            arguments = (drawn.weights, rows, keys[-1], training, live, routed)
+            return sharding.run_sharded(self.network, *arguments)
 
         result = run(inputs)
         for statistic, value in zip(live, result.updates, strict=True):
@@ -175,9 +178,17 @@ class StochasticModel(keras.Model):
             prior = self.assignments(lambda i, each: each.sample_prior(keys[count + i], shards))
             return sharding.run_sharded(self.network, prior, inputs, keys[-1])
 
-        log_ratios = sum(log_ratio for _, log_ratio in samples)
-        self.handoff.draws = Draws(log_ratios, result.masks, training, run_prior, inputs, run)
+        self.handoff.draws = Draws(
+            drawn.log_ratios, drawn.kl, result.masks, training, run_prior, inputs, run
+        )
         return result.with_masks()
+
+    def _sites(self, inputs: Nest) -> list[training_draws.Site] | None:
+        known = self._settings.sites
+        shapes = repr([_backend.static_shape(leaf)[1:] for leaf in keras.tree.flatten(inputs)])
+        if shapes not in known:
+            known[shapes] = training_draws.find_sites(self.network, self.distributions, inputs)
+        return known[shapes]
 
     def compile(
         self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any
@@ -316,6 +327,7 @@ class _Settings:
         self.train_batch_norm = train_batch_norm
         self.outputs: list[OutputInfo] | None = None
         self.rows_are_recorded = False
+        self.sites: dict[str, list[training_draws.Site] | None] = {}
 
     def distributions_for(self, network: keras.Model) -> list[WeightDistribution]:
         layers = _graph.layers_of(network)

@@ -4,29 +4,40 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_pacbayes import _backend, _graph, _internals
+from keras_pacbayes import _backend, _devices, _graph, _internals
 from keras_pacbayes._typing import Nest
 from keras_pacbayes.layers.sharding import run_with
 
 # Two sizes, so that an axis cannot pass for the batch by having its length.
-_TRACED_BATCH_SIZES = (2, 3)
+TRACED_BATCH_SIZES = (2, 3)
 
 _ACTIVATIONS_PER_BATCH = 2**25
 _LARGEST_BATCH = 4096
+_ACCELERATOR_FACTOR = 16
+
+_ROW_WISE = tuple(
+    getattr(keras.layers, name)
+    for name in (
+        *("Dense", "Embedding", "Conv1D", "Conv2D", "Conv3D", "Conv2DTranspose"),
+        *("DepthwiseConv2D", "SeparableConv2D"),
+        *("BatchNormalization", "LayerNormalization", "GroupNormalization"),
+    )
+)
 
 
 @dataclass(frozen=True)
 class Usage:
-    """What a trace of the network in inference mode showed.
+    """What a trace of the network showed.
 
     Attributes:
         single_use: the Dense layers whose weights each meet an example exactly once.
+        row_wise: the layers that keep their weights to themselves and treat each row alone.
         written: the variables that a prediction assigns to.
         shared: the ids of the variables that several layers read.
         flops: roughly, the floating-point operations per row.
@@ -34,6 +45,7 @@ class Usage:
     """
 
     single_use: tuple[keras.layers.Dense, ...]
+    row_wise: tuple[keras.Layer, ...]
     written: tuple[keras.Variable, ...]
     shared: frozenset[int]
     flops: float
@@ -41,25 +53,32 @@ class Usage:
 
     @property
     def batch_size(self) -> int:
-        return int(np.clip(_ACTIVATIONS_PER_BATCH // max(self.activations, 1), 1, _LARGEST_BATCH))
+        room = _ACTIVATIONS_PER_BATCH * (_ACCELERATOR_FACTOR if _devices.has_accelerator() else 1)
+        return int(np.clip(room // max(self.activations, 1), 1, _LARGEST_BATCH))
+
+    def with_more_activations(self, count: int) -> "Usage":
+        return replace(self, activations=self.activations + count)
 
     def independent_batch_size(self, wanted: int | None = None) -> int:
         """Rows of one batch could share a layer's own noise, and would not be independent."""
         return 1 if self.written else wanted or self.batch_size
 
 
-def trace_usage(network: keras.Model, inputs: Nest) -> Usage:
-    first, second = (_Trace(network, inputs, rows) for rows in _TRACED_BATCH_SIZES)
-    single_use = tuple(
-        layer
-        for layer, _, in_graph in _graph.layers_of(network)
-        if in_graph and first.uses_once(layer) and second.uses_once(layer)
+def trace_usage(network: keras.Model, inputs: Nest, training: bool = False) -> Usage:
+    first, second = (_Trace(network, inputs, rows, training) for rows in TRACED_BATCH_SIZES)
+    layers = [layer for layer, _, in_graph in _graph.layers_of(network) if in_graph]
+    return Usage(
+        tuple(layer for layer in layers if first.uses_once(layer) and second.uses_once(layer)),
+        tuple(layer for layer in layers if first.is_row_wise(layer) and second.is_row_wise(layer)),
+        first.written,
+        first.shared(),
+        first.flops,
+        first.activations,
     )
-    return Usage(single_use, first.written, first.shared(), first.flops, first.activations)
 
 
 class _Trace:
-    def __init__(self, network: keras.Model, inputs: Nest, rows: int) -> None:
+    def __init__(self, network: keras.Model, inputs: Nest, rows: int, training: bool) -> None:
         self.written: tuple[keras.Variable, ...] = ()
         self.flops = self.activations = 0.0
         self._rows = rows
@@ -71,7 +90,7 @@ class _Trace:
         def run(tensors: Nest) -> None:
             routes = ((layer, functools.partial(self._call, layer)) for layer in layers)
             with _internals.intercept(routes):
-                run_with(network, [], tensors, observe=self._observe, on_read=self._read)
+                run_with(network, [], tensors, training, observe=self._observe, on_read=self._read)
 
         repeated = keras.tree.map_structure(lambda leaf: leaf[[0] * rows], inputs)
         _backend.trace(run, _backend.to_tensors(repeated))
@@ -85,6 +104,14 @@ class _Trace:
             and not (layer.lora_enabled or layer.quantization_mode)
             and layer.compute_dtype == "float32"
             and self._output_shapes[id(layer)] == [(self._rows, layer.units)]
+            and self.is_row_wise(layer)
+        )
+
+    def is_row_wise(self, layer: keras.Layer) -> bool:
+        return (
+            _internals.is_stock(layer)
+            and isinstance(layer, _ROW_WISE)
+            and all(shape[:1] == (self._rows,) for shape in self._output_shapes[id(layer)])
             and all(self._readers[id(weight)] <= {id(layer)} for weight in layer.weights)
         )
 

@@ -1,15 +1,17 @@
 """log Z(xi lambda) - log Z(lambda) as an integral of mean risks over temperatures (A.1)."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import ops
 
 from keras_pacbayes import _arguments, _backend
+from keras_pacbayes._tensorflow import tf
 from keras_pacbayes._typing import Tensor
 from keras_pacbayes.bounds import paper
 from keras_pacbayes.certification.estimates import Estimate

@@ -15,9 +15,10 @@ from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.layers.sharding import shard_membership
 from keras_pacbayes.layers.weight_distribution import Untracked
 from keras_pacbayes.losses.base import RowValues
-from keras_pacbayes.losses.cumulants import Cumulant
+from keras_pacbayes.losses.cumulants import Cumulant, EmpiricalInputGradient
 from keras_pacbayes.losses.model_loss import ModelLoss
 from keras_pacbayes.losses.resolving import check_loss
+from keras_pacbayes.models import training_draws
 from keras_pacbayes.models.input_gradients import squared_gradient_norms
 from keras_pacbayes.models.objective import Draws, ModelObjective
 from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
@@ -46,6 +47,9 @@ class PacBayesLoss(ModelObjective):
             Algorithm 1, which does not restrain the KL), "kl", "quadratic", "mcallester", "catoni"
             or "chernoff".
         shards: draws per batch.
+        sampling: with "local", each Gaussian Dense layer that meets an example once draws its
+            outputs instead of its weights. That is the fastest, and gives every row its own draw.
+            Such a layer adds its mean log ratio to the estimate of Z.
         loss: as for `certify`. A loss without a gradient is replaced by its smooth surrogate.
         from_logits: whether the outputs are logits. By default this is read from the model.
         delta: the failure probability inside the objective.
@@ -69,6 +73,7 @@ class PacBayesLoss(ModelObjective):
         objective: str = "localized",
         shards: int = 4,
         *,
+        sampling: str = "shards",
         loss: Any = "zero_one",
         from_logits: bool | None = None,
         delta: float = 0.05,
@@ -84,6 +89,7 @@ class PacBayesLoss(ModelObjective):
             "objective", objective, [*objectives.OBJECTIVES, "chernoff"]
         )
         self.shards = _arguments.integer("shards", shards)
+        self.sampling = _arguments.choice("sampling", sampling, ("shards", "local"))
         self.from_logits = check_from_logits(from_logits)
         self.delta = _arguments.fraction("delta", delta, 0.05)
         for argument, ratio in (("alpha", alpha), ("zeta", zeta)):
@@ -116,7 +122,10 @@ class PacBayesLoss(ModelObjective):
                 "This `PacBayesLoss` was made for another model. Create one for each model."
             )
         self._owner = Untracked([model])
-        model.shards = self.shards
+        model.shards, model.sampling = self.shards, self.sampling
+        # One needs the log ratios' gradient, and the other the input's gradient for real weights.
+        if self.objective == "algorithm1" or isinstance(self.cumulant, EmpiricalInputGradient):
+            model.sampling = training_draws.WEIGHTS
 
     def label_check(self, sample: Batch) -> Callable[[Batch], object]:
         checked = checked_loss(self._attached(), self.loss, self.from_logits, sample, soft=True)
@@ -137,10 +146,9 @@ class PacBayesLoss(ModelObjective):
         loss = loss_for(model.describe_outputs(), self.loss, self.from_logits)
         self.unit = loss.unit([tuple(leaf.shape) for leaf in keras.tree.flatten(y_pred)])
         rows = _in_range(loss.surrogate(), y_true, y_pred, draws.masks, sample_weight)
-        kl = sum(each.kl() for each in model.distributions)
         prior_draws = localized.affordable_prior_draws(model.stochastic_size())
         step = objectives.Step(
-            self.terms(_mean(rows), kl),
+            self.terms(_mean(rows), draws.kl),
             _shards(rows, draws.log_ratios),
             *model.bound_state.lambda_and_xi(self.grid),
             self.grid,
@@ -174,6 +182,7 @@ class PacBayesLoss(ModelObjective):
             "n": self.n,
             "objective": self.objective,
             "shards": self.shards,
+            "sampling": self.sampling,
             "loss": keras.saving.serialize_keras_object(self.loss),
             "from_logits": self.from_logits,
             "delta": self.delta,

@@ -1,0 +1,71 @@
+"""The finished parts of a long measurement, kept in a folder."""
+
+import io
+import time
+import uuid
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from keras_pacbayes import _files
+from keras_pacbayes._text import printable
+
+FORMAT_VERSION = 1
+
+_SECONDS_BETWEEN_FILES = 10.0
+
+Parts = dict[int, np.ndarray]
+
+
+class Journal:
+    """Each file holds some parts of the measurement called `name`. Any process may add one.
+
+    `probe` is the first part, measured in this run. A name cannot capture a user's function or a
+    layer's code, so files that were written with another probe are passed over.
+    """
+
+    def __init__(self, folder: Path, name: str, probe: np.ndarray) -> None:
+        self._folder, self._name, self._probe = folder, name, probe
+        self._unsaved: Parts = {}
+        self._saved_at = time.monotonic()
+
+    def read(self) -> Parts:
+        found: Parts = {}
+        for path in sorted(self._folder.glob(f"{self._name}.*.npz")):
+            try:
+                parts = unpacked(path.read_bytes())
+                probe = parts[0]
+            except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+                raise ValueError(
+                    f"{printable(str(path))} in `checkpoint` is damaged or from a newer "
+                    "keras-pacbayes. Delete that file, and its part is measured again."
+                ) from error
+            if probe.shape == self._probe.shape and np.allclose(probe, self._probe, 1e-5, 1e-6):
+                found |= parts
+        return found
+
+    def add(self, number: int, part: np.ndarray) -> None:
+        self._unsaved[number] = part
+        if time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_FILES:
+            self.save()
+
+    def save(self) -> None:
+        if self._unsaved:
+            path = self._folder / f"{self._name}.{uuid.uuid4().hex}.npz"
+            _files.write_atomically(path, packed({**self._unsaved, 0: self._probe}))
+        self._unsaved, self._saved_at = {}, time.monotonic()
+
+
+def packed(parts: Mapping[int, np.ndarray]) -> bytes:
+    arrays = {"format_version": np.array(FORMAT_VERSION), **{str(k): v for k, v in parts.items()}}
+    np.savez_compressed(file := io.BytesIO(), allow_pickle=False, **arrays)
+    return file.getvalue()
+
+
+def unpacked(content: bytes) -> Parts:
+    with np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False) as file:
+        if file["format_version"].tolist() != FORMAT_VERSION:
+            raise ValueError("unknown format")
+        return {int(name): file[name] for name in file.files if name != "format_version"}
