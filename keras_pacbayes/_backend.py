@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,6 +31,8 @@ KEY_DTYPE = "uint32" if ON_JAX else "int32"
 # TensorFlow cannot place an int32 variable on a GPU.
 STORED_KEY_DTYPE = "uint32" if ON_JAX else "int64"
 
+_FEWEST_TRANSFORMED = 8192
+
 # Tracing reroutes calls on layers that all threads share.
 _TRACING = threading.RLock()
 
@@ -49,7 +52,13 @@ def split_key(key: Tensor, count: int) -> Tensor:
 def normal(key: Tensor, shape: Sequence[Any]) -> Tensor:
     if ON_JAX:
         return jax.random.normal(key, shape, "float32")
-    return tf.random.stateless_normal(shape, key)
+    size = math.prod(shape) if all(isinstance(length, int) for length in shape) else 0
+    if size < _FEWEST_TRANSFORMED:
+        return tf.random.stateless_normal(shape, key)
+    # TensorFlow's own Box-Muller transform is not vectorised, and takes twice as long.
+    first, second = tf.unstack(uniform(key, (2, (size + 1) // 2)))
+    radius, angle = tf.sqrt(-2 * tf.math.log(1 - first)), 2 * math.pi * second
+    return tf.reshape(tf.concat([radius * tf.cos(angle), radius * tf.sin(angle)], 0)[:size], shape)
 
 
 def uniform(key: Tensor, shape: Sequence[Any]) -> Tensor:
