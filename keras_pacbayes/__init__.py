@@ -7,6 +7,8 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from keras_pacbayes import chernoff, diagnostics, layers, losses, theory
 from keras_pacbayes._version import __version__
+from keras_pacbayes.automatic.fitting import fit_and_certify
+from keras_pacbayes.bounds.planning import rows_needed
 from keras_pacbayes.certification.auditing import audit
 from keras_pacbayes.certification.certificate import Certificate
 from keras_pacbayes.certification.certifying import certify
@@ -21,6 +23,7 @@ from keras_pacbayes.models.adapter_files import load_adapters, save_adapters
 from keras_pacbayes.models.attack import PGD
 from keras_pacbayes.models.conversion import make_stochastic
 from keras_pacbayes.models.lora import add_lora
+from keras_pacbayes.models.stages import next_stage
 from keras_pacbayes.prediction.classifier import SelectiveClassifier
 from keras_pacbayes.prediction.monitor import DriftMonitor
 from keras_pacbayes.prediction.sampling import sample_predictions
@@ -44,11 +47,14 @@ __all__ = [
     "diagnostics",
     "estimate",
     "export",
+    "fit_and_certify",
     "holdout_bound",
     "layers",
     "load_adapters",
     "losses",
     "make_stochastic",
+    "next_stage",
+    "rows_needed",
     "sample_predictions",
     "save_adapters",
     "split",

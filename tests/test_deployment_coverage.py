@@ -26,14 +26,15 @@ def overfitted(generator, hypotheses=20_000, n=60, risk=0.5):
     return risks, softmax(-2 * n * risks)
 
 
-def test_single_draw():
+@pytest.mark.parametrize("mixed", [False, True])
+def test_single_draw(mixed):
     generator, found = np.random.default_rng(0), []
     for _ in range(150):
         risks, posterior = overfitted(generator)
         drawn = generator.choice(len(risks), p=posterior)
         log_ratio = math.log(posterior[drawn] * len(risks))
         found.append(
-            [predictors.single_draw(risks[drawn], r, 60, DELTA, 0) for r in (log_ratio, 0)]
+            [predictors.single_draw(risks[drawn], r, 60, DELTA, 0, mixed) for r in (log_ratio, 0)]
         )
     assert_coverage(*(np.array(found) < 0.5).T)
 

@@ -17,7 +17,7 @@ LEVELS = [
     {"models"},
     {"training"},
     {"certification"},
-    {"prediction", "theory", "chernoff"},
+    {"automatic", "prediction", "theory", "chernoff"},
     {"callbacks"},
     {"diagnostics", "reporting"},
     {"cli"},

@@ -4,15 +4,18 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import logsumexp
 
 from keras_pacbayes._typing import Namespace, Tensor
-from keras_pacbayes.bounds.inversion import kl_inverse, round_up
+from keras_pacbayes.bounds.inversion import kl_inverse, largest_risk, round_up
 
 MINIMUM_ROWS = 8
 """Maurer's constant 2 sqrt(n) is proved from this sample size on."""
 
 TEMPERATURES = tuple(0.01 * 1.25**k for k in range(28))
 """The grid of lambda / n, fixed before any data are seen."""
+
+_MIXED_TEMPERATURES = 128
 
 
 @dataclass(frozen=True)
@@ -80,3 +83,15 @@ def catoni_formula(
 def catoni(terms: Terms) -> float:
     complexity = terms.complexity(len(TEMPERATURES))
     return round_up(catoni_formula(terms.risk, complexity, np.array(TEMPERATURES)).min())
+
+
+def mixture(terms: Terms) -> float:
+    """Catoni's inequality averaged over lambda, which costs less than a union."""
+    temperatures = np.geomspace(4 / math.sqrt(terms.n), 8, _MIXED_TEMPERATURES)
+    budget = terms.kl + terms.confidence_cost(len(temperatures))
+
+    def is_plausible(risk: float) -> bool:
+        exponents = -np.log1p(risk * np.expm1(-temperatures)) - temperatures * terms.risk
+        return bool(logsumexp(terms.n * exponents) <= budget)
+
+    return largest_risk(is_plausible, low=terms.risk)

@@ -7,9 +7,13 @@ from keras_pacbayes.bounds.classical import Terms
 from keras_pacbayes.bounds.inversion import round_up
 
 
-def single_draw(risk: float, log_ratio: float, n: int, delta: float, log_priors: float) -> float:
+def single_draw(
+    risk: float, log_ratio: float, n: int, delta: float, log_priors: float, mixed: bool = False
+) -> float:
     """For one draw, from its own empirical risk and its log posterior - log prior."""
     terms = Terms(risk, log_ratio, n, delta, log_priors)
+    if mixed:
+        return classical.mixture(terms)
     return classical.pac_bayes_kl(replace(terms, kl=max(log_ratio, -terms.entry_cost)))
 
 

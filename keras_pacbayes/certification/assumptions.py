@@ -1,15 +1,17 @@
 """What a certificate rests on and software cannot check, in words for the reader."""
 
-from pathlib import Path
-
 import keras
 
 from keras_pacbayes.certification.freshness import record_of
-from keras_pacbayes.certification.loss_record import loss_config
 from keras_pacbayes.certification.rows import Rows
-from keras_pacbayes.certification.sample import Sample
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
+NEW_DATA = "new data"
+
+PREVIOUS_HOLDS = (
+    "The assumptions of the earlier certificate hold too, and its rows come from the same "
+    "distribution as these."
+)
 UNUSED_ROWS = (
     "These rows had no part in training, tuning or choosing the network, or in fitting any scaler "
     "or vocabulary."
@@ -57,7 +59,7 @@ def population(model: keras.Model, sample: Rows) -> str:
     record = record_of(model)
     if record and record.prior_rows.has_repeats and sample.duplicates == "copies":
         return "new data with no input that the prior saw"
-    return "new data"
+    return NEW_DATA
 
 
 def about_prior_training(model: StochasticModel) -> list[str]:
@@ -80,20 +82,15 @@ def about_prior_training(model: StochasticModel) -> list[str]:
     return found
 
 
-def about_prior(model: StochasticModel) -> list[str]:
+def about_prior(model: StochasticModel, attempts: int) -> list[str]:
     facts, found = model.record.facts, about_prior_training(model)
     tried = f"At most {facts.candidates:,} priors were" if facts.candidates > 1 else "One prior was"
     found.append(
         "These rows had no part in choosing the architecture, the prior's scale, the split, the "
-        f"loss, any scaler or vocabulary, or when the prior's training stopped. {tried} tried."
+        f"loss, any scaler or vocabulary, or when the prior's training stopped. {tried} tried"
+        f"{' for each attempt' * (attempts > 1)}."
     )
     return found
-
-
-def about_checkpoint(folder: Path | None, sample: Sample) -> list[str]:
-    """A checkpoint knows a built-in loss by its settings, and any other only by a trial."""
-    is_unknown = folder is not None and not loss_config(sample.loss.loss)
-    return ["The checkpoint holds no values of another loss function."] * is_unknown
 
 
 def about_attempts(attempts: int) -> list[str]:

@@ -9,7 +9,7 @@ import keras
 
 from keras_pacbayes import _files
 from keras_pacbayes._version import __version__
-from keras_pacbayes.certification import statement
+from keras_pacbayes.certification import breakdown, statement
 from keras_pacbayes.certification.loss_record import LossConfig
 
 FORMAT_VERSION = 1
@@ -84,6 +84,13 @@ class Certificate:
         shown = ("bound", "empirical_risk", "kl", "n", "delta", "method", "loss", "predictor")
         return f"Certificate({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
+    def breakdown(self) -> dict[str, float]:
+        """The bound's parts: "measured", "monte_carlo", "rows", "kl" and "predictor".
+
+        They add up to the bound. How the gap is divided between "rows" and "kl" is approximate.
+        """
+        return breakdown.parts(self)
+
     def save(self, path: _files.FilePath) -> None:
         """Writes JSON, atomically."""
         _files.write_json(path, "certificate", FORMAT_VERSION, dataclasses.asdict(self))
@@ -95,10 +102,10 @@ class Certificate:
         return _files.checked_record(cls, content, path, _out_of_range)
 
 
-def require_certificate(certificate: Any) -> Certificate:
+def require_certificate(certificate: Any, argument: str = "certificate") -> Certificate:
     if not isinstance(certificate, Certificate):
         raise ValueError(
-            "`certificate` must be the result of `certify` or of `Certificate.load`. "
+            f"`{argument}` must be the result of `certify` or of `Certificate.load`. "
             f"Received: an object of type {type(certificate).__name__}"
         )
     return certificate

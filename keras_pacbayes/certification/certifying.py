@@ -11,18 +11,19 @@ import numpy as np
 from keras_pacbayes import _arguments, _devices, _files
 from keras_pacbayes._version import __version__
 from keras_pacbayes.bounds.methods import METHODS
-from keras_pacbayes.certification import assumptions, checklist, chernoff
+from keras_pacbayes.certification import assumptions, checklist, chernoff, draw, recursive
 from keras_pacbayes.certification.auditing import audited
-from keras_pacbayes.certification.certificate import Certificate
-from keras_pacbayes.certification.draw import draw_finding
+from keras_pacbayes.certification.certificate import Certificate, require_certificate
 from keras_pacbayes.certification.gibbs import Job, gibbs_finding
 from keras_pacbayes.certification.issuing import Context, Finding, Request, issue, noise_for
 from keras_pacbayes.certification.loss_record import loss_config
 from keras_pacbayes.certification.mean import mean_finding
+from keras_pacbayes.certification.recomputing import InconsistentError, check_arithmetic
 from keras_pacbayes.certification.sample import Sample, read_sample
 from keras_pacbayes.certification.vote import vote_finding
 from keras_pacbayes.certification.work import Work
 from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.cumulants import Cumulant, check_cumulant
 from keras_pacbayes.losses.decisions import DecisionRule
 from keras_pacbayes.losses.unbounded import Unbounded, require_bounded
@@ -54,6 +55,7 @@ def certify(
     trained_on: Any = None,
     attack: PGD | None = None,
     cumulant: Cumulant | None = None,
+    previous: Certificate | None = None,
     passes: int | None = None,
     batch_size: int | None = None,
     checkpoint: _files.FilePath | None = None,
@@ -70,7 +72,8 @@ def certify(
             have trained on them. Pass the original rows, without augmentation.
         y: labels; None with a dataset.
         delta: the whole probability that the certificate is false.
-        method: "kl", "catoni", "mcallester", "localized", "localized-bernstein" or "chernoff".
+        method: "kl", "mixture" (tighter at a small KL), "catoni", "mcallester", "localized",
+            "localized-bernstein" or "chernoff".
         loss: a name or an instance from `kpb.losses`, a list or dict of those for several outputs,
             or a function (y_true, y_pred) that returns one value in [0, 1] per example.
         predictor: "gibbs" draws new weights for each prediction. "vote" takes the plurality of
@@ -90,10 +93,12 @@ def certify(
             drawn weights.
         cumulant: for "chernoff", an assumption from `kpb.chernoff`. An `Unbounded` loss needs one.
             A bounded loss does not, and its second moment is then bounded from the rows.
+        previous: for Recursive PAC-Bayes, the Gibbs certificate of the model given to
+            `next_stage`, or a `holdout_bound` on the prior network. Its delta is part of `delta`.
         passes: how often each row is evaluated. The default makes the Monte Carlo term small.
         batch_size: rows per forward pass. The default follows the network's size.
         checkpoint: a folder for finished work. After an interruption, the same call goes on from
-            there to the same result.
+            there to the same result. It needs a built-in, bounded loss.
         verbose: show a progress bar.
 
     Raises:
@@ -135,11 +140,17 @@ def certified(
     digest = model.digest()
     work = _work(options, sample, digest, noise_for(digest, whole, request.seed))
     job = Job(model, sample, usage, work, options["passes"], options["batch_size"])
-    finding = _finding(job, request.delta / request.attempts, options)
+    if previous := options["previous"]:
+        if problems := recursive.mismatches(model, sample, previous):
+            raise CertificationError(problems)
+        left = (request.delta - previous.delta) / request.attempts
+        finding = recursive.recursive_finding(job, options["method"], left, previous)
+    else:
+        finding = _finding(job, request.delta / request.attempts, options)
     model.record.used_rows = model.record.used_rows.merged(Footprint.of(whole.census))
     context = Context(
         assumptions.declared_prior(model),
-        assumptions.about_prior(model) + assumptions.about_checkpoint(work.checkpoint, sample),
+        assumptions.about_prior(model, request.attempts),
         checklist.for_certify(model),
         {"model": digest},
     )
@@ -150,10 +161,16 @@ def _work(
     options: Mapping[str, Any], sample: Sample, model: str, noise: np.random.Generator
 ) -> Work:
     loss, cumulant = sample.loss.loss, options["cumulant"]
+    if options["checkpoint"] is not None and not loss_config(loss):
+        raise CertificationError(
+            "`checkpoint` needs a bounded loss from `kpb.losses`: a change to any other between "
+            "two runs could go unnoticed. Leave `checkpoint` out."
+        )
     constants = cumulant and {k: v for k, v in vars(cumulant).items() if not callable(v)}
     subject = (
         *(__version__, keras.backend.backend(), model),
         *(loss.name, loss_config(loss), str(options["attack"]), constants),
+        options["previous"] and options["previous"].predictor,
         *(options[name] for name in ("method", "predictor", "delta", "attempts")),
     )
     folder = None if options["checkpoint"] is None else Path(options["checkpoint"])
@@ -166,7 +183,7 @@ def _finding(job: Job, delta: float, options: Mapping[str, Any]) -> Finding:
     if method == chernoff.METHOD:
         return chernoff.chernoff_finding(job, predictor, delta, options["cumulant"])
     if predictor == "draw":
-        return draw_finding(job, delta)
+        return draw.draw_finding(job, method, delta)
     if predictor == "mean":
         fresh = (options[name] for name in ("unlabelled", "unlabelled_groups", "trained_on"))
         return mean_finding(job, method, delta, *fresh)
@@ -192,8 +209,10 @@ def check_options(options: Mapping[str, Any]) -> Request:
         chernoff.check_request(cumulant, predictor, not isinstance(options["loss"], Unbounded))
     elif cumulant:
         raise ValueError('`cumulant` needs `method="chernoff"`.')
-    elif predictor == "draw" and method != "kl":
-        raise ValueError('`predictor="draw"` has its own bound. Leave `method` out.')
+    elif predictor == "draw" and method not in draw.METHODS:
+        raise ValueError(
+            '`predictor="draw"` has its own bound. Leave `method` out, or use "mixture".'
+        )
     if (predictor == "mean") != (options["unlabelled"] is not None):
         raise ValueError(
             '`predictor="mean"` and `unlabelled=` go together: the mean is compared with draws on '
@@ -204,9 +223,26 @@ def check_options(options: Mapping[str, Any]) -> Request:
             f"An attack on the {predictor} depends on the posterior, which no PAC-Bayes bound "
             'allows. Use `predictor="draw"`, or `holdout_bound(..., attack=...)`.'
         )
+    delta = _arguments.fraction("delta", options["delta"], 0.05)
+    if options["previous"] is not None:
+        _check_previous(options["previous"], method, predictor, delta)
     return Request(
         predictor,
-        _arguments.fraction("delta", options["delta"], 0.05),
+        delta,
         _arguments.integer("attempts", options["attempts"]),
         _arguments.optional_integer("seed", options["seed"], minimum=0),
     )
+
+
+def _check_previous(previous: Any, method: str, predictor: str, delta: float) -> None:
+    if predictor != "gibbs" or method not in recursive.METHODS:
+        raise ValueError('`previous` needs `predictor="gibbs"`, and `method="kl"` or "mixture".')
+    try:
+        check_arithmetic(require_certificate(previous, "previous"))
+    except InconsistentError as error:
+        raise CertificationError(f"`previous` is inconsistent: {error}. Issue it again.") from None
+    if delta <= previous.delta:
+        raise CertificationError(
+            f"`delta={delta:g}` is the total, and `previous` has spent {previous.delta:g} already. "
+            "Raise `delta`. To leave room for updates, give each stage a share of the total."
+        )

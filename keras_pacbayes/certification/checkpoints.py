@@ -22,8 +22,8 @@ Parts = dict[int, np.ndarray]
 class Journal:
     """Each file holds some parts of the measurement called `name`. Any process may add one.
 
-    `probe` is the first part, measured in this run. A name cannot capture a user's function or a
-    layer's code, so files that were written with another probe are passed over.
+    `probe` is the first part, measured in this run. A name cannot capture the layers' code, so
+    files that were written with another probe are passed over.
     """
 
     def __init__(self, folder: Path, name: str, probe: np.ndarray) -> None:

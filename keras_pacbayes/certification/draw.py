@@ -7,7 +7,7 @@ from keras_pacbayes.certification.issuing import Finding
 from keras_pacbayes.models.exact_draws import ExactDraw, exact_draw
 from keras_pacbayes.models.plain import Fixed, fixed_at
 
-METHOD = "single-draw"
+METHODS = {"kl": "single-draw", "mixture": "single-draw-mixture"}
 
 
 def take_draw(job: Job) -> tuple[ExactDraw, Fixed, dict[str, str]]:
@@ -18,9 +18,11 @@ def take_draw(job: Job) -> tuple[ExactDraw, Fixed, dict[str, str]]:
     return draw, fixed, {"network": fixed.digest, "draw_seed": seed}
 
 
-def draw_finding(job: Job, delta: float) -> Finding:
+def draw_finding(job: Job, method: str, delta: float) -> Finding:
     (draw, fixed, digests), log_priors = take_draw(job), job.model.log_priors()
     risk = fixed_risk(fixed, job.sample, job.usage, job.work, job.batch_size)
-    bound = predictors.single_draw(risk, draw.log_ratio, job.sample.n, delta, log_priors)
+    bound = predictors.single_draw(
+        risk, draw.log_ratio, job.sample.n, delta, log_priors, method == "mixture"
+    )
     terms = {"log_ratio": draw.log_ratio, "log_priors": log_priors}
-    return Finding(bound, risk, None, METHOD, terms, {"pac_bayes": delta}, digests)
+    return Finding(bound, risk, None, METHODS[method], terms, {"pac_bayes": delta}, digests)

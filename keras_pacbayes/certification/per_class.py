@@ -29,7 +29,7 @@ def certify_per_class(
 
     Args:
         classes: those to certify, chosen without looking at their errors. The default is all.
-        **options: those of `certify`, except `predictor="mean"` and `cumulant`.
+        **options: those of `certify`, except `predictor="mean"`, `cumulant` and `previous`.
 
     Example:
 
@@ -44,6 +44,8 @@ def certify_per_class(
         raise ValueError(
             'Unlabelled rows have no class. Use `predictor="draw"` in place of "mean".'
         )
+    if options.get("previous") is not None:
+        raise CertificationError("`previous` speaks of all new data, not of a class. Leave it out.")
     if options.get("cumulant") is not None:
         raise CertificationError(
             "A `cumulant` speaks of all new data, and need not hold within a class. Leave it out."

@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from keras_pacbayes.bounds import classical, localized, methods, predictors, sampling
+from keras_pacbayes.bounds import recursive as split_kl
 from keras_pacbayes.bounds.chernoff import clipped_tail
 from keras_pacbayes.bounds.classical import Terms
-from keras_pacbayes.certification import chernoff, draw
+from keras_pacbayes.certification import chernoff, draw, recursive
 from keras_pacbayes.certification.certificate import Certificate
 
 _TOLERANCE = 1e-8
@@ -57,10 +58,11 @@ def _bound(c: Certificate) -> float:
         return sampling.chernoff_kl(c.empirical_risk, c.n, spent["holdout"])
     if c.method == chernoff.METHOD and c.predictor == ("draw" if c.kl is None else "gibbs"):
         return _chernoff_bound(c)
-    if (c.predictor, c.method) == ("draw", draw.METHOD):
-        return predictors.single_draw(
-            c.empirical_risk, terms["log_ratio"], c.n, spent["pac_bayes"], terms["log_priors"]
-        )
+    if c.predictor == "draw" and c.method in draw.METHODS.values():
+        known = (c.empirical_risk, terms["log_ratio"], c.n, spent["pac_bayes"], terms["log_priors"])
+        return predictors.single_draw(*known, mixed=c.method == draw.METHODS["mixture"])
+    if c.predictor == "gibbs" and c.method in recursive.METHODS.values():
+        return _recursive_bound(c)
     if c.method not in methods.METHODS or c.predictor not in ("gibbs", "vote", "mean"):
         raise InconsistentError(
             f"the method {c.method[:40]!r} for the predictor {c.predictor[:40]!r} is not one that "
@@ -92,6 +94,18 @@ def _gibbs_bound(c: Certificate) -> float:
     if point.log_partition < (-cap - _TOLERANCE if point.tilt else 0):
         raise InconsistentError("`log_partition` is lower than the prior's draws can prove")
     return methods.LOCALIZED[c.method](terms, point, localized.GRID_SIZE)
+
+
+def _recursive_bound(c: Certificate) -> float:
+    formula = methods.CLASSICAL[c.method.removeprefix("recursive-")]
+    means = [c.empirical_risk, *(c.terms[f"{prefix}risk"] for prefix in recursive.PREFIXES[1:])]
+    known = map(_pac_bayes_terms, [c] * len(means), means, recursive.PREFIXES)
+    bounds, previous = split_kl.SplitBounds(*map(formula, known)), c.terms["previous_bound"]
+    if "previous" not in c.delta_spent:
+        raise InconsistentError("the earlier certificate's delta is not counted")
+    _expect("direct_bound", c.terms["direct_bound"], bounds.loss)
+    _expect("excess_bound", c.terms["excess_bound"], split_kl.through_previous(bounds, previous))
+    return split_kl.recursive(bounds, previous)
 
 
 def _chernoff_bound(c: Certificate) -> float:

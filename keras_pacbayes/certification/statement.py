@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from keras_pacbayes._text import confidence, printable, rounded_up, wrapped
 from keras_pacbayes.bounds.inversion import inflate
+from keras_pacbayes.certification import breakdown
 
 if TYPE_CHECKING:
     from keras_pacbayes.certification.certificate import Certificate
@@ -35,6 +36,10 @@ _PREDICTORS = {
 
 _METHODS = {
     "kl": "PAC-Bayes-kl",
+    "mixture": "Catoni's bound, averaged over lambda",
+    "recursive-kl": "Recursive PAC-Bayes, split-kl",
+    "recursive-mixture": "Recursive PAC-Bayes, with Catoni's bound averaged over lambda",
+    "single-draw-mixture": "Catoni's bound averaged over lambda, for a single draw",
     "catoni": "Catoni's bound, on a fixed grid",
     "mcallester": "McAllester's bound",
     "localized": "Localized PAC-Bayes, Phi form",
@@ -59,6 +64,9 @@ _TERMS = {
     "clip": "Monte Carlo step clipped at",
     "variance_proxy": "Variance proxy",
     "psi": "Psi at the best lambda",
+    "previous_bound": "The earlier certificate",
+    "excess_bound": "That, with the excess loss",
+    "direct_bound": "From these rows alone",
     "gibbs_bound": "Bound for a new draw",
     "votes": "Draws per vote, at least",
     "tandem_bound": "Bound on two draws both erring",
@@ -76,6 +84,11 @@ _DELTA_PARTS = {
     "square_pac_bayes": "The inequality for the squared loss",
     "square_monte_carlo": "The Monte Carlo step for its square",
     "gradient_monte_carlo": "The Monte Carlo step for gradients",
+    "previous": "The earlier certificate",
+    "worse_pac_bayes": "The inequality for added loss",
+    "worse_monte_carlo": "The Monte Carlo step for it",
+    "not_better_pac_bayes": "The inequality for saved loss",
+    "not_better_monte_carlo": "The Monte Carlo step for that",
     "other_classes": "The other classes",
     "holdout": "The hold-out bound",
     "other_attempts": "The other attempts",
@@ -169,6 +182,14 @@ def sections(certificate: "Certificate") -> dict[str, Table]:
             ("Method", _METHODS.get(c.method, c.method)),
         ],
         "Terms": terms,
+        "Where the bound comes from": [
+            *(
+                (breakdown.LABELS[name], _risk(c, part, nearest=True))
+                for name, part in breakdown.parts(c).items()
+                if part > 0
+            ),
+            ("Most to blame", breakdown.blame(c) or ""),
+        ],
         f"How the failure probability of {c.delta:g} is spent": [
             (_DELTA_PARTS.get(name, name), f"{part:.4g}") for name, part in c.delta_spent.items()
         ],

@@ -115,6 +115,8 @@ def verify(
         )
     if "chernoff_events" in certificate.terms:
         found.not_checked.append("The variance proxy or psi, which rest on the user's constants.")
+    if "previous_bound" in certificate.terms:
+        found.not_checked.append("The earlier certificate, whose bound and delta are recorded.")
     if "disagreement" in certificate.terms:
         found.not_checked.append("The unlabelled rows, and the disagreement measured on them.")
     found.not_checked += [

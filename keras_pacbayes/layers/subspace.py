@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from keras import ops
@@ -30,7 +31,7 @@ class Subspace:
 
     def spread(self, values: Tensor, xp: Namespace, signed: bool = True) -> list[Tensor]:
         """One value for each weight, from one for each coordinate on the last axis."""
-        take = np.take if xp is np else ops.take
+        take: Any = np.take if xp is np else ops.take
         taken = [take(values, each, axis=len(values.shape) - 1) for each in self._coordinates]
         return [t * s for t, s in zip(taken, self._signs, strict=True)] if signed else taken
 

@@ -177,11 +177,9 @@ class WeightDistribution(ExposesDistributions, keras.Layer):
         """Only outside a subspace."""
         gain, unit = _read(self._gain, ops), _read(self._prior_scale, ops)
         units = self._widened([unit] * len(self._shifts), ops)
-        stored = zip(self.centres(), self._shifts, self._log_scales, strict=True)
-        return [
-            RawWeight(*(_read(variable, ops) for variable in variables), gain, own_unit)
-            for variables, own_unit in zip(stored, units, strict=True)
-        ]
+        stored = (self.centres(), self._shifts, self._log_scales)
+        values = ([_read(variable, ops) for variable in part] for part in stored)
+        return list(map(RawWeight, *values, [gain] * len(units), units))
 
     def sample(self, key: Tensor, count: int) -> tuple[list[Tensor], Tensor]:
         """`count` posterior draws of each weight, and log prior - log posterior for each draw."""

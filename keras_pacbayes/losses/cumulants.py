@@ -22,6 +22,7 @@ _register = keras.saving.register_keras_serializable("keras_pacbayes")
 class Weights(NamedTuple):
     """The mean and variance of each stochastic weight, as flat vectors. A draw has variance 0.
 
+    In a subspace the weights are not independent.
     They are float64 NumPy arrays in `certify`, and tensors in training.
     """
 

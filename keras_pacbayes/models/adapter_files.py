@@ -31,6 +31,7 @@ def save_adapters(model: StochasticModel, path: _files.FilePath) -> None:
         raise ValueError("`model` must be the result of `add_lora`. Others have `model.save`.")
     header = {
         "settings": model.network.settings,
+        "inherits": model.record.facts.parent is not None,
         "outputs": model.describe_outputs(),
         "base": _identity(model.network.base),
         "base_signature": signature(Fixed(model.network.base)),
@@ -67,6 +68,8 @@ def load_adapters(base: keras.Model, path: _files.FilePath) -> StochasticModel:
         )
     try:
         model = lora.around(Adapted(base, **header["settings"]), header["outputs"])
+        if header.get("inherits"):
+            model = model.successor(model.network, None)
         weights = _own_weights(model)
         conversion.assign_all(weights, [arrays[f"weight_{i}"] for i in range(len(weights))])
         model.record.load_own_variables(arrays)

@@ -33,6 +33,7 @@ def make_stochastic(
     prior_candidates: int = 1,
     distribution: str = "normal",
     layers: Any = None,
+    subspace: int | None = None,
     train_batch_norm: bool = False,
     seed: int | None = None,
 ) -> StochasticModel:
@@ -58,6 +59,8 @@ def make_stochastic(
         distribution: "normal" or "laplace".
         layers: which layers become stochastic, with all inside them: a name, a type, a layer, a
             function from a layer to a bool, or a list of those. The default is all trainable ones.
+        subspace: confines prior and posterior to a random subspace of about this dimension, shared
+            out between the layers.
         train_batch_norm: let BatchNormalization update its statistics. `certify` then refuses.
         seed: seeds the training noise.
 
@@ -77,6 +80,8 @@ def make_stochastic(
     seed = _arguments.optional_integer("seed", seed, minimum=0)
     grid = _checked_grid(prior_scale_grid)
     choices = selection.choose_weights(model, layers)
+    subspace = _arguments.optional_integer("subspace", subspace)
+    dimensions = selection.choose_dimensions(model, choices, subspace)
     learnt = prior_data is not None
     is_new = selection.newness(prior_source, learnt)
     prior_scales = selection.choose_scales(model, choices, prior_scale, scale_mode, is_new)
@@ -85,7 +90,14 @@ def make_stochastic(
     network = independent_copy(model, sample)
     outputs = None if sample is None else describe_outputs(network, sample)
     stochastic = StochasticModel(
-        network, choices, distribution, grid, bool(train_batch_norm), outputs, seed
+        network,
+        choices,
+        distribution,
+        grid,
+        bool(train_batch_norm),
+        outputs,
+        seed,
+        subspace=dimensions,
     )
     for each, scale, choice in zip(stochastic.distributions, prior_scales, choices, strict=True):
         if not choice.positions:  # Built by hand, and perhaps trained since.

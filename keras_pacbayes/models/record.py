@@ -73,6 +73,8 @@ class Facts:
         candidates: the number of priors that this one was picked from.
         digests: from `frozen_digests`, at conversion.
         unseen_training: whether the posterior trained on rows that could not be fingerprinted.
+        parent: after `next_stage`, the digest of the model whose posterior is this prior.
+        parent_signature: the signature that its Gibbs certificates have.
     """
 
     def __init__(
@@ -81,11 +83,15 @@ class Facts:
         candidates: int = 1,
         digests: Sequence[str] = (),
         unseen_training: bool = False,
+        parent: str | None = None,
+        parent_signature: Sequence[float] = (),
     ) -> None:
         self.source = source
         self.candidates = candidates
         self.digests = list(digests)
         self.unseen_training = unseen_training
+        self.parent = parent
+        self.parent_signature = list(parent_signature)
 
 
 def check_format_version(version: int) -> None:

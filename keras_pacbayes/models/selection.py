@@ -11,6 +11,7 @@ from keras_pacbayes._graph import Located
 from keras_pacbayes._text import some
 from keras_pacbayes.layers import scales
 from keras_pacbayes.layers.stochastic import Stochastic
+from keras_pacbayes.layers.subspace import share_dimensions
 from keras_pacbayes.models.training_signs import looks_new
 
 
@@ -83,6 +84,22 @@ def choose_scales(
         else:
             chosen.append(scales.resolve_scale(scale, mode, weights))
     return [check_scale("prior_scale", scale) for scale in chosen]
+
+
+def choose_dimensions(
+    network: keras.Model, choices: Sequence[Choice], total: int | None
+) -> list[int]:
+    """The dimension of each choice's subspace."""
+    if total is None:
+        return []
+    if not all(choice.positions for choice in choices):
+        raise ValueError("`subspace` does not apply to `kpb.layers`. Use plain Keras layers.")
+    layers = _graph.layers_of(network)
+    sizes = [
+        sum(math.prod(_internals.own_weights(layers[number].layer)[i].shape) for i in positions)
+        for number, _, positions in choices
+    ]
+    return share_dimensions(total, sizes)
 
 
 def newness(source: str | None, has_prior_data: bool) -> Callable[[keras.Layer], bool]:

@@ -35,9 +35,12 @@ def signature(fixed: Fixed) -> list[float]:
 
 
 def has_signature(fixed: Fixed, recorded: list[float]) -> bool:
-    found = signature(fixed)
+    return same_signature(fixed.network, signature(fixed), recorded)
+
+
+def same_signature(network: keras.Model, found: list[float], recorded: list[float]) -> bool:
     if not recorded or len(found) != len(recorded):
         return not recorded
     # Wide enough for the reduced precision of matrix products on a GPU.
-    tolerance = 0.02 if _graph.runs_in_float32(fixed.network) else 0.2
+    tolerance = 0.02 if _graph.runs_in_float32(network) else 0.2
     return bool(np.abs(np.subtract(found, recorded)).max() <= tolerance * np.abs(recorded).max())

@@ -23,7 +23,7 @@ from keras_pacbayes.models.copying import serialize_network
 from keras_pacbayes.models.fit_checks import inspect_training_data
 from keras_pacbayes.models.objective import Draws, Handoff, ModelObjective
 from keras_pacbayes.models.outputs import OutputInfo, describe_outputs
-from keras_pacbayes.models.selection import Choice
+from keras_pacbayes.models.settings import Settings
 from keras_pacbayes.models.summary import summary_table
 
 
@@ -49,12 +49,13 @@ class StochasticModel(keras.Model):
         outputs: Sequence[Sequence[Any]] | None,
         seed: int | None = None,
         name: str | None = None,
+        subspace: Sequence[int] = (),
+        inherits: bool = False,
     ) -> None:
         super().__init__(name=name or f"stochastic_{network.name}", dtype="float32", autocast=False)
-        self._settings = _Settings(
-            [Choice(*choice) for choice in choices], distribution, scale_grid, train_batch_norm
+        self._settings = Settings(
+            choices, distribution, scale_grid, train_batch_norm, outputs, subspace, inherits
         )
-        self._settings.outputs = [OutputInfo(*output) for output in outputs] if outputs else None
         self.network = network
         self.distributions = self._settings.distributions_for(network)
         self.bound_state = BoundState()
@@ -148,6 +149,11 @@ class StochasticModel(keras.Model):
             for position, each in enumerate(self.distributions)
             for pair in zip(each.centres(), values(position, each), strict=True)
         ]
+
+    def successor(self, network: keras.Model, seed: int | None) -> "StochasticModel":
+        """A model of the same form around a copy of the network, ready to inherit a prior."""
+        config: dict[str, Any] = self._settings.config() | {"scale_grid": (), "inherits": True}
+        return StochasticModel(network, **config, seed=seed)
 
     def call(self, inputs: Nest, training: bool = False) -> Nest:
         if training or self.handoff.evaluating:
@@ -288,16 +294,11 @@ class StochasticModel(keras.Model):
         print_fn(captured.get().rstrip())
 
     def get_config(self) -> dict[str, Any]:
-        settings = self._settings
         return {
             "format_version": record.FORMAT_VERSION,
             "name": self.name,
             "network": serialize_network(self.network),
-            "choices": [[index, path, list(at)] for index, path, at in settings.choices],
-            "distribution": settings.distribution,
-            "scale_grid": list(settings.scale_grid),
-            "train_batch_norm": settings.train_batch_norm,
-            "outputs": settings.outputs and [list(output) for output in settings.outputs],
+            **self._settings.config(),
         }
 
     @classmethod
@@ -309,46 +310,6 @@ class StochasticModel(keras.Model):
 
     def get_build_config(self) -> None:
         """The constructor builds everything."""
-
-
-class _Settings:
-    """Plain data, kept apart because Keras would track and save a model's lists."""
-
-    def __init__(
-        self,
-        choices: list[Choice],
-        distribution: str,
-        scale_grid: Sequence[float],
-        train_batch_norm: bool,
-    ) -> None:
-        self.choices = choices
-        self.distribution = distribution
-        self.scale_grid = tuple(scale_grid)
-        self.train_batch_norm = train_batch_norm
-        self.outputs: list[OutputInfo] | None = None
-        self.rows_are_recorded = False
-        self.sites: dict[str, list[training_draws.Site] | None] = {}
-
-    def distributions_for(self, network: keras.Model) -> list[WeightDistribution]:
-        layers = _graph.layers_of(network)
-        distributions = []
-        for index, path, positions in self.choices:
-            layer = layers[index].layer
-            if isinstance(layer, Stochastic):
-                layer.weight_distribution.layer_path = path
-                distributions.append(layer.weight_distribution)
-                continue
-            own = _internals.own_weights(layer)
-            if max(positions) >= len(own):
-                raise ValueError(
-                    f"Layer {path!r} has no weights after loading. Give its model a `build` "
-                    "method that creates them, or convert again and use `load_weights`."
-                )
-            centres = [own[position] for position in positions]
-            distributions.append(
-                WeightDistribution(centres, path, self.distribution, self.scale_grid)
-            )
-        return distributions
 
 
 def _callback_rank(callback: Any) -> int:

@@ -57,6 +57,8 @@ def log_partition_estimate(
         draws: posterior draws for the log-sum-exp estimate.
     """
     model = require_stochastic(model, "log_partition_estimate")
+    if any(each.prior_shape() for each in model.distributions):
+        raise ValueError("`model` must have a plain prior, without `subspace` or `next_stage`.")
     lam, xi = _arguments.positive("lam", lam), _arguments.fraction("xi", xi, 0.01)
     nodes, weights = np.polynomial.legendre.leggauss(
         _arguments.integer("temperatures", temperatures)

@@ -1,0 +1,1 @@
+"""From a network and data to a certificate in one call."""

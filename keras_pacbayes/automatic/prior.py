@@ -1,0 +1,129 @@
+"""Training a prior network, and choosing its noise. Only the prior's own rows are read."""
+
+import math
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_pacbayes import _backend, _graph, _internals
+from keras_pacbayes._typing import Nest, Tensor
+from keras_pacbayes.data.arrays import to_batch
+from keras_pacbayes.data.sources import is_dataset, open_source
+from keras_pacbayes.layers import scales
+from keras_pacbayes.layers.sharding import run_with
+from keras_pacbayes.losses import BoundedCrossEntropy, ZeroOne
+from keras_pacbayes.losses.model_loss import ModelLoss
+from keras_pacbayes.models import selection
+
+_SHUFFLED_BATCHES = 256
+
+# So low a floor leaves plain cross-entropy, which learns faster from a random start.
+_FLOOR = 1e-7
+
+# Noise raises the error with its square, so this much costs almost nothing.
+_OUTPUT_NOISE = 0.02
+_TRIAL_SHARE = 0.02
+_TRIAL_ROWS = 64
+_TRIAL_DRAWS = 4
+
+
+class Training(NamedTuple):
+    """Some rows, as `split` returns them, and how to pass over them."""
+
+    rows: tuple[Any, ...]
+    size: int
+    epochs: int
+    batch_size: int
+
+    def adam(self, rate: float, **options: Any) -> keras.Optimizer:
+        steps = self.epochs * math.ceil(self.size / self.batch_size)
+        return keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(rate, steps), **options)
+
+    def run(self, model: keras.Model, verbose: bool, callbacks: Any = None) -> None:
+        x, y = self.rows[:2]
+        options = {"epochs": self.epochs, "verbose": 2 * verbose, "callbacks": callbacks}
+        if not is_dataset(x):
+            model.fit(*to_batch(x, y), batch_size=self.batch_size, **options)
+        elif isinstance(x, keras.utils.PyDataset):
+            model.fit(x, **options)
+        else:
+            model.fit(x.shuffle(_SHUFFLED_BATCHES), shuffle=False, **options)
+
+
+def prior_loss(loss: Any) -> Any:
+    """What to train a prior on, for a loss that will be certified."""
+    loss = ZeroOne() if isinstance(loss, str) and loss == ZeroOne.name else loss
+    return BoundedCrossEntropy(_FLOOR, loss.ignore_label) if type(loss) is ZeroOne else loss
+
+
+def trainable(network: keras.Model, loss: ModelLoss, optimizer: keras.Optimizer) -> keras.Model:
+    """A compiled model whose `fit` trains `network` on the smooth form of `loss`."""
+    trainer = _Trainer(network, loss.surrogate())
+    trainer.compile(optimizer)
+    return trainer
+
+
+class _Trainer(keras.Model):
+    def __init__(self, network: keras.Model, loss: ModelLoss) -> None:
+        super().__init__(name="trainer", dtype="float32", autocast=False)
+        self.network, self._rows = network, loss.rows
+        # Undoes the loss's division by its largest value, which would favour any regularisers.
+        floors = [getattr(part.loss, "floor", None) for part in loss.parts()]
+        self._scale = -math.log(_FLOOR) if _FLOOR in floors else 1.0
+        self.built = True
+
+    def call(self, inputs: Nest, training: bool = False) -> Nest:
+        return self.network(inputs, training=training)
+
+    def compute_loss(
+        self, x: Nest = None, y: Nest = None, y_pred: Nest = None, *_: Any, **__: Any
+    ) -> Tensor:
+        masks = enumerate(map(_internals.get_mask, keras.tree.flatten(y_pred)))
+        values, weights = self._rows(y, y_pred, {i: m for i, m in masks if m is not None})
+        mean = ops.divide_no_nan(ops.sum(values * weights), ops.sum(weights))
+        return (self._scale * mean + sum(self.losses)) / _backend.replica_count()
+
+
+def last_layer(network: keras.Model) -> keras.Layer:
+    """The last layer with a trainable matrix, or else with any trainable weight."""
+    parts, choices = _graph.layers_of(network), selection.choose_weights(network, None)
+
+    def has_matrix(choice: selection.Choice) -> bool:
+        return any(len(weight.shape) > 1 for weight in parts[choice.number].layer.weights)
+
+    return parts[[*choices, *filter(has_matrix, choices)][-1].number].layer
+
+
+def noise_share(network: keras.Model, layers: Any, rows: tuple[Any, ...]) -> float:
+    """The prior scale, as a share of each layer's weights, that moves the outputs by 2%."""
+    parts, generator = _graph.layers_of(network), np.random.default_rng(0)
+    chosen = [
+        [_internals.own_weights(parts[number].layer)[position] for position in positions]
+        for number, _, positions in selection.choose_weights(network, layers)
+    ]
+    inputs = _backend.to_tensors(open_source(*rows[:2]).first_rows(_TRIAL_ROWS).x)
+
+    def outputs(share: float) -> np.ndarray:
+        weights = [
+            (weight, weight.numpy() + generator.normal(0, share * size, weight.shape))
+            for own in chosen
+            for size in [scales.weight_size(own)] * bool(own)
+            for weight in own
+        ]
+        leaves = keras.tree.flatten(run_with(network, weights, inputs).outputs)
+        return np.concatenate([_on_a_linear_scale(leaf) for leaf in leaves], axis=1)
+
+    exact = outputs(0)
+    changes = [np.mean(np.square(outputs(_TRIAL_SHARE) - exact)) for _ in range(_TRIAL_DRAWS)]
+    with np.errstate(all="ignore"):
+        factor = _OUTPUT_NOISE * np.sqrt(exact.var(axis=0).mean() / np.mean(changes))
+    return _TRIAL_SHARE * float(np.clip(np.nan_to_num(factor, nan=1), 0.01, 10))
+
+
+def _on_a_linear_scale(outputs: Tensor) -> np.ndarray:
+    """Confident probabilities hide any change in the logits."""
+    values = np.asarray(outputs, np.float64).reshape(outputs.shape[0], -1)
+    is_probability = values.min() >= 0 and values.max() <= 1
+    return np.log(np.maximum(values, 1e-30)) if is_probability else values

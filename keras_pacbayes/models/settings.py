@@ -1,0 +1,83 @@
+"""How a stochastic model was set up."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_pacbayes import _graph, _internals
+from keras_pacbayes.layers.stochastic import Stochastic
+from keras_pacbayes.layers.weight_distribution import WeightDistribution
+from keras_pacbayes.models.outputs import OutputInfo
+from keras_pacbayes.models.selection import Choice
+from keras_pacbayes.models.training_draws import Site
+
+
+class Settings:
+    """Plain data, kept apart because Keras would track and save a model's lists.
+
+    Attributes:
+        subspace: for each choice, its subspace's dimension or 0. Empty stands for all 0.
+        inherits: whether the prior is an earlier posterior.
+        sites: what `find_sites` gave, by the inputs' shapes.
+    """
+
+    def __init__(
+        self,
+        choices: Sequence[Sequence[Any]],
+        distribution: str,
+        scale_grid: Sequence[float],
+        train_batch_norm: bool,
+        outputs: Sequence[Sequence[Any]] | None,
+        subspace: Sequence[int],
+        inherits: bool,
+    ) -> None:
+        self.choices = [Choice(*choice) for choice in choices]
+        self.distribution = distribution
+        self.scale_grid = tuple(scale_grid)
+        self.train_batch_norm = train_batch_norm
+        self.outputs = [OutputInfo(*output) for output in outputs] if outputs else None
+        self.subspace = tuple(subspace)
+        self.inherits = inherits
+        self.rows_are_recorded = False
+        self.sites: dict[str, list[Site] | None] = {}
+
+    def config(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        return {
+            "choices": [[index, path, list(at)] for index, path, at in self.choices],
+            "distribution": self.distribution,
+            "scale_grid": list(self.scale_grid),
+            "train_batch_norm": self.train_batch_norm,
+            "outputs": self.outputs and [list(output) for output in self.outputs],
+            "subspace": list(self.subspace),
+            "inherits": self.inherits,
+        }
+
+    def distributions_for(self, network: keras.Model) -> list[WeightDistribution]:
+        layers = _graph.layers_of(network)
+        dimensions = self.subspace or [0] * len(self.choices)
+        distributions = []
+        for (index, path, positions), dimension in zip(self.choices, dimensions, strict=True):
+            layer = layers[index].layer
+            if isinstance(layer, Stochastic):
+                layer.weight_distribution.layer_path = path
+                distributions.append(layer.weight_distribution)
+                continue
+            own = _internals.own_weights(layer)
+            if max(positions) >= len(own):
+                raise ValueError(
+                    f"Layer {path!r} has no weights after loading. Give its model a `build` "
+                    "method that creates them, or convert again and use `load_weights`."
+                )
+            distributions.append(
+                WeightDistribution(
+                    [own[position] for position in positions],
+                    path,
+                    self.distribution,
+                    self.scale_grid,
+                    subspace_dimension=dimension,
+                    inherits=self.inherits,
+                )
+            )
+        return distributions

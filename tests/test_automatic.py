@@ -1,0 +1,149 @@
+"""`fit_and_certify`, and what a certificate says about its own looseness."""
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+from keras import layers
+from scipy import stats
+from support import blobs, certify, inverse_kl, linear, mlp, noisy_signs, set_posterior_mean
+
+import keras_pacbayes as kpb
+from keras_pacbayes.automatic import prior
+from keras_pacbayes.callbacks import BoundMonitor
+
+
+def fitted(network, *data, source="untrained", **options):
+    options = {"prior_source": source, "epochs": 25, "verbose": False, **options}
+    return kpb.fit_and_certify(network, *data, **options)
+
+
+def gibbs_error(model, x, y):
+    return np.mean(kpb.sample_predictions(model, x, 30, seed=0, batch_size=5000).argmax(-1) != y)
+
+
+@pytest.mark.backend
+def test_the_default_learns_a_prior_and_comes_near_the_hold_out_bound(tmp_path):
+    network, (x, y) = mlp(layers.Dense(16, "relu"), layers.BatchNormalization()), blobs(1000)
+    before = network.get_weights()
+    model, certificate = fitted(network, x, y, callbacks=[BoundMonitor(tmp_path)])
+    assert all(map(np.array_equal, before, network.get_weights()))
+    assert (certificate.n, certificate.prior) == (500, "learnt on 500 rows")
+    assert certificate.terms["log_priors"] == 0
+    assert any(tmp_path.rglob("events*"))
+    rows = kpb.split(x, y, 0.5, seed=0)[1]
+    assert gibbs_error(model, *blobs(5000, seed=1)) < certificate.bound < 0.1
+    assert certificate.bound < kpb.holdout_bound(model, *rows).bound + 0.025
+    assert kpb.verify(certificate, model, *rows)
+    with pytest.raises(kpb.CertificationError, match="the prior saw"):
+        certify(model, x, y)
+
+
+def test_the_bounds_rows_do_not_shape_the_prior():
+    x, y = blobs(200)
+    in_bound = np.isin(x[:, 0], kpb.split(x, y, 0.5, seed=0)[1][0][:, 0])
+    digests = []
+    for rows in [(x, y), (np.where(in_bound[:, None], 1.5 * x, x), np.where(in_bound, 0, y))]:
+        keras.utils.set_random_seed(0)
+        digests.append(fitted(mlp(), *rows, epochs=2)[0].record.facts.digests)
+    assert digests[0] == digests[1]
+
+
+def test_random_labels_are_not_certified():
+    x = np.random.default_rng(0).normal(size=(300, 40))
+    y = np.random.default_rng(1).integers(2, size=300)
+    assert fitted(mlp(layers.Dense(64, "relu"), classes=2, features=40), x, y)[1].bound > 0.5
+
+
+@pytest.mark.backend
+def test_without_a_split_the_scales_are_learnt_and_paid_for():
+    model, certificate = fitted(mlp(layers.Dense(4)), *blobs(600), prior_fraction=0)
+    assert (certificate.n, certificate.prior) == (600, "untrained")
+    assert certificate.terms["log_priors"] == pytest.approx(2 * np.log(128))
+    assert gibbs_error(model, *blobs(5000, seed=1)) < certificate.bound < 0.3
+
+
+@pytest.mark.parametrize(("weight", "n"), [(1.0, 400), (-0.3, 200)])
+def test_a_trained_network_is_split_for_only_if_that_helps(weight, n):
+    network = keras.Sequential([keras.Input((1,)), layers.Dense(1, use_bias=False)])
+    network.set_weights([np.full((1, 1), weight)])
+    network.compile(keras.optimizers.SGD(0.5), keras.losses.BinaryCrossentropy(from_logits=True))
+    _, certificate = fitted(network, *noisy_signs(400), source="pretrained", epochs=3)
+    assert (certificate.n, certificate.terms["log_priors"]) == (n, pytest.approx(np.log(2)))
+    assert 0.1 < certificate.bound < 0.25
+
+
+def test_groups_in_a_table_and_a_draw_to_export():
+    (x, y), groups = blobs(400), np.arange(400) // 4
+    options = {
+        "groups": groups,
+        "predictor": "draw",
+        "attempts": 2,
+        "prior_data": blobs(50, seed=2),
+    }
+    model, certificate = fitted(mlp(), pd.DataFrame(x), pd.Series(y), source=None, **options)
+    assert (certificate.unit, certificate.delta_spent["pac_bayes"]) == ("group", 0.025)
+    assert (certificate.n, certificate.prior) == (50, "learnt on 250 rows")
+    assert kpb.verify(certificate, kpb.export(model, certificate))
+
+
+def test_a_dataset_and_a_regression_loss():
+    x = np.random.default_rng(0).uniform(-1, 1, (600, 4)).astype("float32")
+    dataset = tf.data.Dataset.from_tensor_slices((x, x[:, 0])).batch(50)
+    _, certificate = fitted(mlp(classes=1), dataset, loss=kpb.losses.SquaredError(-1, 1), epochs=60)
+    assert certificate.n == 300
+    assert certificate.bound < np.var(x[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"source": None}, "Say what the network has seen"),
+        ({"source": None, "prior_data": blobs()}, "the prior saw"),
+        ({"loss": kpb.losses.Unbounded("squared_error")}, "Unbounded|unbounded"),
+        ({"loss": "mse"}, "`loss` must be"),
+        ({"predictor": "mean"}, "`predictor` must be"),
+        ({"predictor": "vote", "loss": "brier"}, "vote"),
+        ({"prior_fraction": 0.99}, "leaves fewer than 8"),
+        ({"layers": "missing"}, "matches no layer"),
+        ({"delta": 5}, "`delta` must be"),
+        ({"epochs": 0}, "`epochs` must be"),
+    ],
+)
+def test_bad_input_is_refused_before_any_training(options, message, monkeypatch):
+    monkeypatch.delattr(prior.Training, "run")
+    with pytest.raises(ValueError, match=message):
+        fitted(mlp(), *blobs(), **options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "shift", "options", "blamed"),
+    [
+        (50, 0, {"passes": 200}, "The number of rows"),
+        (2000, 30, {}, "The KL"),
+        (2000, 0, {"passes": 1, "method": "mixture", "delta": 1e-30}, "Monte Carlo"),
+        (2000, 0, {"predictor": "vote"}, "The choice of predictor"),
+    ],
+)
+def test_a_loose_certificate_names_the_term_to_blame(rows, shift, options, blamed):
+    model = linear([5.0], 1.0)
+    set_posterior_mean(model.distributions[0], 5.0 + shift)
+    certificate = certify(model, *noisy_signs(rows), **options)
+    parts = certificate.breakdown()
+    assert sum(parts.values()) == pytest.approx(certificate.bound)
+    assert parts["measured"] == certificate.empirical_risk
+    assert blamed in str(certificate).partition("Most to blame")[2].splitlines()[0]
+    if shift:
+        sampled = certificate.terms["risk_bound"]
+        at_zero = inverse_kl(sampled, np.log(2 * np.sqrt(rows) / 0.04) / rows)
+        assert parts["kl"] == pytest.approx(certificate.bound - at_zero, rel=0.01)
+
+
+def test_a_tight_certificate_blames_nothing_and_the_planner_foresees_it():
+    n = kpb.rows_needed(0.33, expected_loss=0.3)
+    x = stats.norm.ppf((np.arange(n) + 0.5) / n)[:, None]
+    y = (x[:, 0] > 0) != (np.arange(n) % 10 < 3)
+    certificate = certify(linear([9.0], 1.0), x, y, method="mixture", passes=100)
+    assert certificate.bound == pytest.approx(0.33, abs=0.001)
+    assert "Most to blame" not in str(certificate)
