@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-jax lint
+.PHONY: demo test test-jax lint docs benchmark
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,19 @@ lint: .venv/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/installed-test
+	$(BIN)/mkdocs build --strict
+
+# Without MNIST=mnist.npz, certifying is left out.
+benchmark: .venv/installed-test .peers/installed
+	$(BIN)/python benchmarks/speed --peers .peers/bin/python $(if $(MNIST),--data $(MNIST))
+
+.peers/installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .peers
+	.peers/bin/pip install --quiet -c constraints.txt -r benchmarks/peers.txt
+	.peers/bin/pip install --quiet --no-deps bayesian-torch==0.5.0 pacbb==0.1.2
+	touch $@
 
 .venv/installed-%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

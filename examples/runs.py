@@ -1,5 +1,7 @@
 """What the longer examples share: presets as flags, resuming, and the closing lines."""
 
+from __future__ import annotations
+
 import argparse
 import dataclasses
 import hashlib
@@ -8,14 +10,16 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import keras_pacbayes as kpb
 from keras_pacbayes.callbacks import BoundMonitor
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 Options = argparse.Namespace
 Preset = Mapping[str, Any]

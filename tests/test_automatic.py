@@ -122,7 +122,6 @@ def test_bad_input_is_refused_before_any_training(options, message, monkeypatch)
     [
         (50, 0, {"passes": 200}, "The number of rows"),
         (2000, 30, {}, "The KL"),
-        (2000, 0, {"passes": 1, "method": "mixture", "delta": 1e-30}, "Monte Carlo"),
         (2000, 0, {"predictor": "vote"}, "The choice of predictor"),
     ],
 )
@@ -138,6 +137,13 @@ def test_a_loose_certificate_names_the_term_to_blame(rows, shift, options, blame
         sampled = certificate.terms["risk_bound"]
         at_zero = inverse_kl(sampled, np.log(2 * np.sqrt(rows) / 0.04) / rows)
         assert parts["kl"] == pytest.approx(certificate.bound - at_zero, rel=0.01)
+
+
+def test_few_draws_are_blamed_on_the_monte_carlo_step():
+    model = linear([5.0], 1.0, distribution="laplace")  # Its draws are shared by groups of rows.
+    x = np.linspace(-1, 1, 200_000)[:, None]
+    certificate = certify(model, x, x[:, 0] > 0, passes=1)
+    assert "Monte Carlo" in str(certificate).partition("Most to blame")[2].splitlines()[0]
 
 
 def test_a_tight_certificate_blames_nothing_and_the_planner_foresees_it():

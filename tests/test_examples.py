@@ -1,4 +1,3 @@
-import re
 
 import demo
 import deployment
@@ -12,7 +11,6 @@ import pytest
 import runs
 import wide_networks
 from sklearn.datasets import load_digits
-from support import ROOT
 
 import keras_pacbayes as kpb
 
@@ -94,24 +92,3 @@ def test_housing_from_scikit_learns_columns(monkeypatch):
     x, y = housing.load_housing(None)
     assert x["numbers"].tolist() == [[-122.2, 37.9, 41, 8, 120, 840, 120, 300]]
     assert y.tolist() == [housing.HIGHEST_VALUE]
-
-
-def test_the_readmes_example(tmp_path, monkeypatch, capsys):
-    code, shown = re.findall(
-        r"```(?:python|text)\n(.*?)```", (ROOT / "README.md").read_text(), re.S
-    )
-    monkeypatch.chdir(tmp_path)
-    exec(code, {})
-    statements = [text.splitlines()[0].rpartition(" ") for text in (capsys.readouterr().out, shown)]
-    assert statements[0][0] == statements[1][0]
-    found, documented = (float(parts[2].rstrip("%.")) for parts in statements)
-    assert found == pytest.approx(documented, abs=2)
-
-
-def test_links_in_the_docs():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [
-        page.parent / to for page in pages for to in re.findall(r"]\(([^)#]+)", page.read_text())
-    ]
-    assert [link for link in links if not link.exists()] == []
-    assert set(pages[1:]) <= set(links)

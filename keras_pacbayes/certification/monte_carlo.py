@@ -23,6 +23,7 @@ from keras_pacbayes.models.inference import FreshDraws, Outputs
 # With these, the Monte Carlo term is a small part of the PAC-Bayes term, unless cost forbids it.
 _MOST_PASSES = 200
 _MOST_EVALUATIONS = 600_000
+_MOST_CHEAP_EVALUATIONS, _CHEAP_FLOPS = 4_000_000, 5e4
 _FEWEST_EVALUATIONS = 4096
 _MOST_FLOPS = 3e12
 
@@ -121,7 +122,9 @@ def make_plan(
     rows, usage = sample.census.rows, draws.usage
     if passes is None:
         affordable = max(_MOST_FLOPS / max(usage.flops * draws.cost, 1), _FEWEST_EVALUATIONS)
-        passes = math.ceil(min(_MOST_PASSES * sample.n, _MOST_EVALUATIONS, affordable) / rows)
+        is_cheap = draws.per_example and usage.flops * draws.cost <= _CHEAP_FLOPS
+        most = _MOST_CHEAP_EVALUATIONS if is_cheap else _MOST_EVALUATIONS
+        passes = math.ceil(min(_MOST_PASSES * sample.n, most, affordable) / rows)
     evaluations = passes * rows
     batch_size = min(batch_size or usage.batch_size, evaluations)
     if draws.per_example:

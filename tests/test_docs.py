@@ -1,0 +1,83 @@
+"""The README and the manual: their code runs, and their links lead somewhere."""
+
+import re
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from support import ROOT, blobs, mlp, untrained
+
+import keras_pacbayes as kpb
+
+PAGES = sorted((ROOT / "docs").glob("*.md"))
+
+
+def samples(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+
+
+def separable(rows, seed):
+    x, y = blobs(rows, seed)
+    return x + 9 * np.eye(3, 4, dtype="float32")[y], y
+
+
+def names_for(page):
+    """What a page's samples take as given."""
+    (x, y), (x_new, y_new) = blobs(120), blobs(60, seed=1)
+    names = {"net": mlp(layers.Dense(4)), "x": x, "y": y, "x_new": x_new, "y_new": y_new}
+    if page == "deployment":
+        trained = mlp()
+        trained.set_weights([np.eye(4, 3), np.zeros(3)])
+        names["model"] = kpb.make_stochastic(trained, prior_source="pretrained")
+        names["x_held"], names["y_held"] = separable(2500, seed=2)
+        names["x_unlabelled"] = blobs(1000, seed=3)[0]
+    elif page == "fine-tuning":
+        names["net"] = mlp(layers.Dense(4, name="query"))
+    elif page == "regression":
+        names |= {"model": untrained(mlp(classes=1)), "y": np.abs(x[:, 0])}
+    return {"keras": keras, "kpb": kpb, "tf": tf, **names}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=[pytest.mark.backend] * (page.stem == "scale"))
+        for page in PAGES
+        if samples(page)
+    ],
+)
+def test_code_samples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = names_for(page.stem)
+    other_backend = "# TensorFlow" if keras.backend.backend() == "jax" else "# JAX"
+    for sample in samples(page):
+        if not sample.startswith(other_backend):
+            exec(sample, names)
+    assert "model" in names
+
+
+def test_the_readmes_example(tmp_path, monkeypatch, capsys):
+    (code,), (shown,) = (samples(ROOT / "README.md", language) for language in ("python", "text"))
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
+    statements = [text.splitlines()[0].rpartition(" ") for text in (capsys.readouterr().out, shown)]
+    assert statements[0][0] == statements[1][0]
+    found, documented = (float(parts[2].rstrip("%.")) for parts in statements)
+    assert found == pytest.approx(documented, abs=2)
+
+
+def test_links():
+    links = [
+        page.parent / to
+        for page in (ROOT / "README.md", *PAGES)
+        for to in re.findall(r"]\(([^)#]+)", page.read_text())
+    ]
+    assert [link for link in links if not link.exists()] == []
+    assert set(PAGES) <= set(links)
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r"^::: keras_pacbayes\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)
+    assert sorted([*listed, "__version__"]) == sorted(kpb.__all__)
