@@ -61,6 +61,12 @@ def team_of(model: keras.Model) -> Team:
     return _tensorflow_team(tf.distribute.get_strategy() if in_scope else model.distribute_strategy)
 
 
+def trains_on_others_rows() -> bool:
+    """Whether other processes may bring rows to `fit` that this one is not given."""
+    distribution = keras.distribution.distribution() if ON_JAX else None
+    return bool(distribution and jax.process_count() > 1 and not distribution.auto_shard_dataset)
+
+
 def has_accelerator() -> bool:
     if ON_JAX:
         return jax.default_backend() != "cpu"

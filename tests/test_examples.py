@@ -1,4 +1,3 @@
-
 import demo
 import deployment
 import housing

@@ -6,7 +6,7 @@ import pytest
 import zoo
 from keras import layers, ops
 from scipy import stats
-from support import blobs, compiled, mlp, move_posterior, untrained
+from support import blobs, certify, compiled, mlp, move_posterior, untrained
 
 import keras_pacbayes as kpb
 from keras_pacbayes import _backend
@@ -148,6 +148,20 @@ def test_algorithm1_keeps_the_gradient_of_its_log_ratios():
         return (ops.sum(outputs(model, x, sites, model.sampling, seed)[1].log_ratios),)
 
     assert np.all(np.asarray(with_gradient(model, log_ratio)(key())[1]) != 0)
+
+
+@pytest.mark.parametrize(("policy", "jit"), [("float32", True), ("mixed_bfloat16", False)])
+def test_convolutions_and_wide_layers_learn_with_xla_and_mixed_precision(policy, jit):
+    keras.config.set_dtype_policy(policy)
+    body = [
+        layers.Reshape((4, 1)),
+        layers.Conv1D(24, 2),
+        layers.Flatten(),
+        layers.Dense(64, "relu"),
+    ]
+    model = compiled(untrained(mlp(*body), prior_scale=0.03), 10**5, jit_compile=jit)
+    model.fit(*blobs(300), batch_size=50, epochs=6, verbose=0)
+    assert certify(model, *blobs(300)).empirical_risk < 0.15
 
 
 def test_large_normal_tensors_are_standard_and_uncorrelated():

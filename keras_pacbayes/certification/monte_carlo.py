@@ -25,7 +25,7 @@ _MOST_PASSES = 200
 _MOST_EVALUATIONS = 600_000
 _MOST_CHEAP_EVALUATIONS, _CHEAP_FLOPS = 4_000_000, 5e4
 _FEWEST_EVALUATIONS = 4096
-_MOST_FLOPS = 3e12
+_MOST_FLOPS = 2e12
 
 _MOST_GROUPS = 20_000
 _FEWEST_GROUPS = 1_000
@@ -121,8 +121,8 @@ def make_plan(
     """Chosen from sizes alone, never from a measured loss."""
     rows, usage = sample.census.rows, draws.usage
     if passes is None:
-        affordable = max(_MOST_FLOPS / max(usage.flops * draws.cost, 1), _FEWEST_EVALUATIONS)
-        is_cheap = draws.per_example and usage.flops * draws.cost <= _CHEAP_FLOPS
+        affordable = max(_MOST_FLOPS / max(draws.flops, 1), _FEWEST_EVALUATIONS)
+        is_cheap = draws.per_example and draws.flops <= _CHEAP_FLOPS
         most = _MOST_CHEAP_EVALUATIONS if is_cheap else _MOST_EVALUATIONS
         passes = math.ceil(min(_MOST_PASSES * sample.n, most, affordable) / rows)
     evaluations = passes * rows

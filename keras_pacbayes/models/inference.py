@@ -1,6 +1,7 @@
 """Compiled forward passes with chosen or drawn weights."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -93,6 +94,7 @@ class FreshDraws:
         shared_weights: how many weights are drawn once per group.
         per_example: whether rows share no randomness at all.
         cost: roughly, the forward passes that one call is worth.
+        flops: roughly, the floating-point operations for a row.
         usage: that of the layers which a call runs.
         row_size: the number of values that `prepared` keeps for a row, beyond its inputs.
     """
@@ -113,6 +115,8 @@ class FreshDraws:
         self.row_size = frozen.row_size if frozen else 1
         self.cost = 1 + 2 * threat.attack.steps if threat else 1
         self._local = {} if threat or whole_weights else _local_layers(model, usage)
+        variances = sum(2 * math.prod(layer.kernel.shape) for layer in self._local.values())
+        self.flops = self.cost * usage.flops + variances
         self._shared = [each for each in model.distributions if id(each) not in self._local]
         self.shared_weights = sum(each.size for each in self._shared)
         self.per_example = not (self._shared or usage.written)

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from rich.console import Console
 
-from keras_pacbayes import _backend, _graph, _internals
+from keras_pacbayes import _backend, _devices, _graph, _internals
 from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.layers import sharding
@@ -278,6 +278,7 @@ class StochasticModel(keras.Model):
         loss = getattr(self, "loss", None)
         label_check = loss.label_check if isinstance(loss, ModelObjective) else None
         footprints = [inspect_training_data(x, y, label_check) for x, y in sets]
+        self.record.facts.unseen_training |= _devices.trains_on_others_rows()
         for footprint in footprints:
             self.record.facts.unseen_training |= footprint is None
             self.record.used_rows = self.record.used_rows.merged(footprint or Footprint.empty())
