@@ -8,7 +8,8 @@ import keras
 from keras_pacbayes import _files
 from keras_pacbayes.certification.auditing import audit
 from keras_pacbayes.certification.certificate import Certificate
-from keras_pacbayes.certification.certifying import certify, check_options, with_defaults
+from keras_pacbayes.certification.certifying import certify, with_defaults
+from keras_pacbayes.certification.options import check_options
 
 
 class CertifyOnEnd(keras.callbacks.Callback):

@@ -1,39 +1,28 @@
 """`fit_and_certify`."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_pacbayes import _arguments, _graph
-from keras_pacbayes.automatic import prior
+from keras_pacbayes import _arguments
+from keras_pacbayes.automatic.recipe import Recipe
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
 from keras_pacbayes.certification.auditing import audited
 from keras_pacbayes.certification.certificate import Certificate
 from keras_pacbayes.certification.certifying import certify
-from keras_pacbayes.certification.holdout import holdout_bound
-from keras_pacbayes.certification.sample import Sample, read_sample
+from keras_pacbayes.certification.sample import read_sample
 from keras_pacbayes.data.splitting import split
 from keras_pacbayes.losses.decisions import DecisionRule
 from keras_pacbayes.losses.unbounded import require_bounded
-from keras_pacbayes.models import conversion, selection
-from keras_pacbayes.models.copying import faithful_copy
+from keras_pacbayes.models import conversion
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.training.loss_setup import resolved_loss
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
 _FEWEST_TO_SPLIT = 20
-_FEWEST_STEPS = 1500
-_FEWEST_FOR_LARGE_BATCHES = 5000
-_EPOCHS, _MOST_EPOCHS = 30, 200
 _POSTERIOR_EPOCHS = 2
-
-_NEW_RATE, _TUNING_RATE, _POSTERIOR_RATE, _UNSPLIT_RATE = 3e-3, 1e-4, 1e-3, 5e-3
-_WEIGHT_DECAY = 0.05
-
-_SCALE_GRID = tuple(np.geomspace(1e-4, 30, 128))
+_POSTERIOR_RATE, _UNSPLIT_RATE = 1e-3, 5e-3
 
 
 def fit_and_certify(
@@ -121,7 +110,7 @@ def fit_and_certify(
     if predictor == "vote":
         DecisionRule.of(sample.loss.loss, '`predictor="vote"`')
     fraction = _prior_fraction(prior_fraction, sample.n)
-    recipe = _Recipe(net, given, sample, declared, reading, layers, batch_size, bool(verbose))
+    recipe = Recipe(net, given, sample, declared, reading, layers, batch_size, bool(verbose))
 
     whole: tuple[Any, ...] = (x, y, groups)
     if not fraction:
@@ -142,88 +131,6 @@ def fit_and_certify(
     training.run(model, verbose, callbacks)
     options = {"method": "mixture", "predictor": predictor, "attempts": attempts, **reading}
     return model, certify(model, *rows[:2], delta=delta, groups=rows[2], verbose=verbose, **options)
-
-
-@dataclass(frozen=True)
-class _Recipe:
-    """`given` is `net` converted as it is. Of `sample`, only sizes and shapes are read."""
-
-    net: keras.Model
-    given: StochasticModel
-    sample: Sample
-    declared: dict[str, Any]
-    reading: dict[str, Any]
-    layers: Any
-    batch_size: int | None
-    verbose: bool
-
-    @property
-    def has_new_layers(self) -> bool:
-        return any(self._newness())
-
-    def training(self, rows: tuple[Any, ...], share: float, epochs: int | None) -> prior.Training:
-        count = max(round(share * self.sample.census.rows), 1)
-        size = self.batch_size or (32 if count < _FEWEST_FOR_LARGE_BATCHES else 128)
-        enough = max(_EPOCHS, math.ceil(_FEWEST_STEPS / math.ceil(count / size)))
-        return prior.Training(rows, count, epochs or min(enough, _MOST_EPOCHS), size)
-
-    def unsplit(self, candidates: int = 1) -> StochasticModel:
-        """The model whose prior is `net` as it is."""
-        return conversion.make_stochastic(
-            self.net,
-            **self.declared,
-            prior_scale_grid=_SCALE_GRID if self.has_new_layers else None,
-            prior_candidates=candidates,
-            layers=self.layers,
-        )
-
-    def learnt(
-        self, rows: tuple[Any, ...], share: float, epochs: int | None, candidates: int
-    ) -> StochasticModel:
-        """The model whose prior is a copy of `net` trained on `rows`."""
-        network = faithful_copy(self.net, self.sample.first_rows.x)
-        training = self.training(rows, share, epochs)
-        training.run(self._compiled(network, training), self.verbose)
-        chosen = [prior.last_layer(network)]
-        if self.layers is not None:
-            parts, choices = (
-                _graph.layers_of(network),
-                selection.choose_weights(self.net, self.layers),
-            )
-            chosen = [parts[choice.number].layer for choice in choices]
-        source = self.declared["prior_source"]
-        model = conversion.make_stochastic(
-            network,
-            prior_source=source if source == "pretrained" else None,
-            prior_data=rows,
-            prior_scale=prior.noise_share(network, chosen, rows),
-            scale_mode="weight_size",
-            prior_candidates=candidates,
-            layers=chosen,
-            seed=self.declared["seed"],
-        )
-        earlier = self.given.record.prior_rows
-        model.record.prior_rows = model.record.prior_rows.merged(earlier, other_rows=True)
-        return model
-
-    def held_out(self, model: StochasticModel, rows: tuple[Any, ...]) -> float:
-        return holdout_bound(model, *rows[:2], groups=rows[2], **self.reading).bound
-
-    def _newness(self) -> list[bool]:
-        source, data = self.declared["prior_source"], self.declared["prior_data"]
-        is_new, parts = selection.newness(source, data is not None), _graph.layers_of(self.net)
-        return [is_new(parts[c.number].layer) for c in selection.choose_weights(self.net, None)]
-
-    def _compiled(self, network: keras.Model, training: prior.Training) -> keras.Model:
-        own = getattr(self.net, "optimizer", None)
-        if own is not None and self.net.loss is not None:
-            network.compile(type(own).from_config(own.get_config()), self.net.loss)
-            return network
-        is_pretrained = self.declared["prior_source"] == "pretrained"
-        rate = _TUNING_RATE if is_pretrained and not all(self._newness()) else _NEW_RATE
-        loss, from_logits = prior.prior_loss(self.reading["loss"]), self.reading["from_logits"]
-        resolved = resolved_loss(self.given, loss, from_logits, self.sample.first_rows.x)
-        return prior.trainable(network, resolved, training.adam(rate, weight_decay=_WEIGHT_DECAY))
 
 
 def _prior_fraction(wanted: Any, n: int) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from keras_pacbayes._version import __version__
-from keras_pacbayes.certification.certifying import ALL_METHODS, PREDICTORS
+from keras_pacbayes.certification.options import ALL_METHODS, PREDICTORS
 from keras_pacbayes.data.census import DUPLICATES
 
 _STATUSES = (
@@ -69,6 +69,7 @@ def _add_certify_options(certify: argparse.ArgumentParser) -> None:
     add("--seed", type=int)
     add("--attempts", type=int, default=1, help="how many certificates you may choose among")
     add("--passes", type=int, help="evaluations of each row")
+    add("--checkpoint", type=Path, metavar="FOLDER", help="keep finished work, to resume from")
     add("--votes", type=int, default=32, help="for --predictor vote")
     add("--unlabelled", type=Path, metavar="FRESH.npz", help="for --predictor mean")
     add("--trained-on", type=Path, metavar="TRAIN.npz", help="if training used a dataset")

@@ -78,6 +78,7 @@ def _certify(options: argparse.Namespace) -> None:
         "attempts",
         "passes",
         "votes",
+        "checkpoint",
     )
     certificate = certify(
         model,

@@ -1,0 +1,106 @@
+"""The stochastic models that `fit_and_certify` can start from."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes import _graph
+from keras_pacbayes.automatic import prior
+from keras_pacbayes.certification.holdout import holdout_bound
+from keras_pacbayes.certification.sample import Sample
+from keras_pacbayes.models import conversion, selection
+from keras_pacbayes.models.copying import faithful_copy
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.training.loss_setup import resolved_loss
+
+_FEWEST_STEPS = 1500
+_FEWEST_FOR_LARGE_BATCHES = 5000
+_EPOCHS, _MOST_EPOCHS = 30, 200
+_NEW_RATE, _TUNING_RATE = 3e-3, 1e-4
+_WEIGHT_DECAY = 0.05
+_SCALE_GRID = tuple(np.geomspace(1e-4, 30, 128))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`given` is `net` converted as it is. Of `sample`, only sizes and shapes are read."""
+
+    net: keras.Model
+    given: StochasticModel
+    sample: Sample
+    declared: dict[str, Any]
+    reading: dict[str, Any]
+    layers: Any
+    batch_size: int | None
+    verbose: bool
+
+    @property
+    def has_new_layers(self) -> bool:
+        return any(self._newness())
+
+    def training(self, rows: tuple[Any, ...], share: float, epochs: int | None) -> prior.Training:
+        count = max(round(share * self.sample.census.rows), 1)
+        size = self.batch_size or (32 if count < _FEWEST_FOR_LARGE_BATCHES else 128)
+        enough = max(_EPOCHS, math.ceil(_FEWEST_STEPS / math.ceil(count / size)))
+        return prior.Training(rows, count, epochs or min(enough, _MOST_EPOCHS), size)
+
+    def unsplit(self, candidates: int = 1) -> StochasticModel:
+        """The model whose prior is `net` as it is."""
+        return conversion.make_stochastic(
+            self.net,
+            **self.declared,
+            prior_scale_grid=_SCALE_GRID if self.has_new_layers else None,
+            prior_candidates=candidates,
+            layers=self.layers,
+        )
+
+    def learnt(
+        self, rows: tuple[Any, ...], share: float, epochs: int | None, candidates: int
+    ) -> StochasticModel:
+        """The model whose prior is a copy of `net` trained on `rows`."""
+        network = faithful_copy(self.net, self.sample.first_rows.x)
+        training = self.training(rows, share, epochs)
+        training.run(self._compiled(network, training), self.verbose)
+        chosen = [prior.last_layer(network)]
+        if self.layers is not None:
+            parts, choices = (
+                _graph.layers_of(network),
+                selection.choose_weights(self.net, self.layers),
+            )
+            chosen = [parts[choice.number].layer for choice in choices]
+        source = self.declared["prior_source"]
+        model = conversion.make_stochastic(
+            network,
+            prior_source=source if source == "pretrained" else None,
+            prior_data=rows,
+            prior_scale=prior.noise_share(network, chosen, rows),
+            scale_mode="weight_size",
+            prior_candidates=candidates,
+            layers=chosen,
+            seed=self.declared["seed"],
+        )
+        earlier = self.given.record.prior_rows
+        model.record.prior_rows = model.record.prior_rows.merged(earlier, other_rows=True)
+        return model
+
+    def held_out(self, model: StochasticModel, rows: tuple[Any, ...]) -> float:
+        return holdout_bound(model, *rows[:2], groups=rows[2], **self.reading).bound
+
+    def _newness(self) -> list[bool]:
+        source, data = self.declared["prior_source"], self.declared["prior_data"]
+        is_new, parts = selection.newness(source, data is not None), _graph.layers_of(self.net)
+        return [is_new(parts[c.number].layer) for c in selection.choose_weights(self.net, None)]
+
+    def _compiled(self, network: keras.Model, training: prior.Training) -> keras.Model:
+        own = getattr(self.net, "optimizer", None)
+        if own is not None and self.net.loss is not None:
+            network.compile(type(own).from_config(own.get_config()), self.net.loss)
+            return network
+        is_pretrained = self.declared["prior_source"] == "pretrained"
+        rate = _TUNING_RATE if is_pretrained and not all(self._newness()) else _NEW_RATE
+        loss, from_logits = prior.prior_loss(self.reading["loss"]), self.reading["from_logits"]
+        resolved = resolved_loss(self.given, loss, from_logits, self.sample.first_rows.x)
+        return prior.trainable(network, resolved, training.adam(rate, weight_decay=_WEIGHT_DECAY))
