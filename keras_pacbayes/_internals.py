@@ -57,6 +57,16 @@ def is_decayed(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
     return optimizer._use_weight_decay(variable)
 
 
+def loss_weights(model: keras.Model) -> Any:
+    """What a compiled model was given as that argument."""
+    return model._compile_config.config.get("loss_weights")
+
+
+def was_given_vocabulary(lookup: keras.Layer) -> bool:
+    """Whether a lookup layer's constructor had a `vocabulary`."""
+    return bool(getattr(lookup, "_has_input_vocabulary", True))
+
+
 def get_mask(tensor: Tensor) -> Tensor | None:
     return private_backend.get_keras_mask(tensor)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from support import certify, compiled, mlp
+from support import certify, compiled, mlp, move_posterior, untrained
 
 import keras_pacbayes as kpb
 from keras_pacbayes.models.record import digest
@@ -60,6 +60,18 @@ def write_deployment_files(model, folder):
     adapted.save(folder / "adapted.keras")
 
 
+def write_stage(folder):
+    """Pins the subspace and the inherited prior."""
+    first = compiled(untrained(subspace=6), 40)
+    train(first)
+    stage = move_posterior(kpb.next_stage(first))
+    previous = certify(first, *ROWS, delta=0.02)
+    previous.save(folder / "previous.json")
+    certify(stage, *PRIOR_ROWS, previous=previous).save(folder / "recursive.json")
+    certify(stage, *PRIOR_ROWS, predictor="draw", method="mixture").save(folder / "stage_draw.json")
+    stage.save(folder / "stage.keras")
+
+
 def train(model, epochs=2, callbacks=None):
     return model.fit(
         *ROWS, batch_size=20, epochs=epochs, shuffle=False, verbose=0, callbacks=callbacks
@@ -94,3 +106,4 @@ if __name__ == "__main__":
     model.save_weights(folder / "model.weights.h5")
     (folder / "state.json").write_text(json.dumps(state(model), indent=2) + "\n")
     write_deployment_files(model, folder)
+    write_stage(folder)

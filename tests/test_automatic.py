@@ -36,6 +36,8 @@ def test_the_default_learns_a_prior_and_comes_near_the_hold_out_bound(tmp_path):
     assert gibbs_error(model, *blobs(5000, seed=1)) < certificate.bound < 0.1
     assert certificate.bound < kpb.holdout_bound(model, *rows).bound + 0.025
     assert kpb.verify(certificate, model, *rows)
+    assert kpb.verify(certificate, model, x, y)
+    assert not kpb.verify(certificate, model, x[1:], y[1:])
     with pytest.raises(kpb.CertificationError, match="the prior saw"):
         certify(model, x, y)
 
@@ -80,12 +82,56 @@ def test_groups_in_a_table_and_a_draw_to_export():
         "groups": groups,
         "predictor": "draw",
         "attempts": 2,
-        "prior_data": blobs(50, seed=2),
+        "prior_data": (*blobs(50, seed=2), 1000 + np.arange(50)),
     }
     model, certificate = fitted(mlp(), pd.DataFrame(x), pd.Series(y), source=None, **options)
     assert (certificate.unit, certificate.delta_spent["pac_bayes"]) == ("group", 0.025)
     assert (certificate.n, certificate.prior) == (50, "learnt on 250 rows")
     assert kpb.verify(certificate, kpb.export(model, certificate))
+
+
+@pytest.mark.parametrize(
+    ("make", "rows"),
+    [
+        (lambda **given: layers.TextVectorization(output_mode="count", **given), ["a b", "b c"]),
+        (lambda **given: layers.StringLookup(output_mode="one_hot", **given), ["a", "b"]),
+    ],
+)
+def test_a_vocabulary_adapted_on_unknown_rows_is_refused(make, rows, monkeypatch):
+    def network(lookup):
+        return keras.Sequential([keras.Input((), dtype="string"), lookup, layers.Dense(2)])
+
+    assert kpb.make_stochastic(network(make(vocabulary=["a"])), prior_source="untrained").kl() == 0
+    (adapted := make()).adapt(rows)
+    with pytest.raises(kpb.CertificationError, match="has a vocabulary"):
+        fitted(network(adapted), rows, [0, 1])
+    with (
+        pytest.warns(UserWarning, match="adapted on any"),
+        pytest.raises(ValueError, match="from 8"),
+    ):
+        fitted(network(adapted), rows, [0, 1], source="pretrained")
+
+
+def test_a_frozen_network_trains_the_layers_that_are_named():
+    network = mlp(layers.Dense(8))
+    network.trainable = False
+    assert fitted(network, *blobs(400), layers="head", epochs=40)[1].bound < 0.3
+
+
+def test_several_outputs_with_the_networks_own_loss_weights():
+    rows, (x, y) = keras.Input((4,)), blobs()
+    network = keras.Model(
+        rows, {name: layers.Dense(3, "softmax", name=name)(rows) for name in "pq"}
+    )
+    network.compile("sgd", dict.fromkeys("pq", "categorical_crossentropy"))
+    with pytest.raises(ValueError, match="its loss cannot score"):
+        fitted(network, x, {"p": y, "q": y})
+    losses = dict.fromkeys("pq", "sparse_categorical_crossentropy")
+    network.compile("sgd", losses, loss_weights={"p": 1.0, "q": 0.0})
+    model, _ = fitted(network, x, {"p": y, "q": y}, epochs=1)
+    assert sorted(each.layer_path for each in model.distributions) == ["p", "q"]
+    kernels = [[n.get_layer(name).kernel for n in (network, model.network)] for name in "pq"]
+    assert [np.array_equal(*pair) for pair in kernels] == [False, True]
 
 
 def test_a_dataset_and_a_regression_loss():

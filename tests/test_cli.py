@@ -43,9 +43,10 @@ def run(originals, tmp_path, monkeypatch, capsys):
 
 
 def test_certify_is_a_release_gate_and_agrees_with_the_library(run):
-    line = "certify model.keras data.npz --passes 2 --max-risk"
+    line = "certify model.keras data.npz --passes 2 --checkpoint parts --max-risk"
     assert run(f"{line} 0.5")[0] == 0
     assert kpb.Certificate.load("certificate.json") == kpb.Certificate.load("cert.json")
+    assert any(Path("parts").iterdir())
     status, text = run(f"{line} 0.01 --out strict.json")
     assert (status, "above --max-risk" in text, Path("strict.json").exists()) == (1, True, True)
 

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import ROOT, blobs, certify, linear, move_posterior, run_python, untrained
+from support import ROOT, blobs, certify, linear, mlp, move_posterior, run_python, untrained
 
 import keras_pacbayes as kpb
 from keras_pacbayes.certification.sample import Sample
@@ -118,6 +118,17 @@ def test_a_checkpoint_of_anything_else_is_passed_over(tmp_path):
     model.network.layers[-1].activation = keras.ops.negative
     kept = certify(model, x, y, batch_size=4, checkpoint=tmp_path)
     assert kept == certify(model, x, y, batch_size=4)
+
+
+def test_a_checkpoint_tells_apart_networks_with_the_same_weights(tmp_path):
+    x, y = blobs(400)
+    for offset in (0.0, 0.3):
+        keras.utils.set_random_seed(0)
+        model = untrained(mlp(keras.layers.Rescaling(1.0, offset)))
+        options = {"predictor": "draw", "batch_size": 1}
+        assert certify(model, x, y, checkpoint=tmp_path, **options) == certify(
+            model, x, y, **options
+        )
 
 
 def test_bad_checkpoints(tmp_path):

@@ -8,7 +8,9 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from scipy import stats
+from stored import PRIOR_ROWS
 from support import (
+    ROOT,
     blobs,
     certify,
     compiled,
@@ -70,7 +72,7 @@ def test_the_excess_loss_is_measured_against_the_certified_predictor(earlier):
         model = linear([0.5], 1.0)
         previous = kpb.holdout_bound(model, x, y, delta=0.02)
     set_posterior_mean(model.distributions[0], 1.5)
-    found = certify(model, x, y, previous=previous, passes=200, attempts=2)
+    found = certify(model, x, y, previous=previous, passes=200, attempts=2, delta=0.1)
     new = row_risks(x, y, stats.norm.cdf(-1.5))
     old = row_risks(x, y, stats.norm.cdf(-0.5) if earlier == "gibbs" else 0.0)
     assert found.kl == pytest.approx(0.5)
@@ -78,7 +80,7 @@ def test_the_excess_loss_is_measured_against_the_certified_predictor(earlier):
     assert found.terms["worse_risk"] == pytest.approx(np.mean(new * (1 - old)), abs=0.004)
     assert 1 - found.terms["not_better_risk"] == pytest.approx(np.mean(old * (1 - new)), abs=0.005)
     assert found.delta_spent["previous"] == 0.02
-    assert found.delta_spent["worse_pac_bayes"] == pytest.approx(0.8 * 0.03 / 2 / 3)
+    assert found.delta_spent["worse_pac_bayes"] == pytest.approx(0.8 * (0.1 / 2 - 0.02) / 3)
     assert kpb.verify(found, model, x, y)
     for name in ("previous_bound", "worse_risk_bound"):
         forged = dataclasses.replace(found, terms={**found.terms, name: found.terms[name] / 2})
@@ -121,6 +123,31 @@ def test_a_previous_certificate_for_anything_else_is_refused():
     refused("`previous` must be", "certificate.json")
     refused("the prior saw", model=kpb.next_stage(first), rows=old)
     refused(start, certify(move_posterior(first, seed=5), *old, delta=0.02))
+
+
+def test_the_earlier_delta_is_paid_for_each_prior_tried():
+    x, y = blobs()
+    first = untrained(prior_candidates=20)
+    for model, previous, tried in [
+        (first, kpb.holdout_bound(first, x, y, delta=0.002), 20),
+        (kpb.next_stage(first, prior_candidates=5), certify(first, x, y, delta=0.002), 5),
+    ]:
+        found = certify(model, x, y, previous=previous)
+        assert found.delta_spent["previous"] == pytest.approx(0.002 * tried)
+        assert kpb.verify(found)
+        with pytest.raises(kpb.CertificationError, match=f"each of the {tried} priors"):
+            certify(model, x, y, previous=previous, delta=0.01)
+
+
+def test_a_stage_needs_the_groups_that_fit_did_not_record():
+    (x, y), groups, first = blobs(), np.arange(200) % 50, compiled(untrained(), 100)
+    first.fit(x[:100], y[:100], verbose=0)
+    with pytest.raises(kpb.CertificationError, match="have no group id"):
+        certify(kpb.next_stage(first), x[100:], y[100:], groups=groups[100:])
+    declared = kpb.next_stage(first, prior_data=(x[:100], y[:100], groups[:100]))
+    with pytest.raises(kpb.CertificationError, match="of groups that the prior saw"):
+        certify(declared, x[100:], y[100:], groups=groups[100:])
+    assert certify(declared, x[100:], y[100:], groups=groups[100:] + 50).n == 50
 
 
 def test_a_stage_knows_every_row_that_shaped_its_prior():
@@ -190,3 +217,15 @@ def test_hand_built_layers_take_neither():
         untrained(network, subspace=5)
     with pytest.raises(ValueError, match="plain Keras layers"):
         kpb.next_stage(untrained(network))
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(ROOT.glob("tests/fixtures/*")), ids=lambda path: path.name
+)
+def test_stored_stages_open_whole(folder):
+    stage = keras.saving.load_model(folder / "stage.keras")
+    names = ("previous", "recursive", "stage_draw")
+    previous, recursive, draw = (kpb.Certificate.load(folder / f"{name}.json") for name in names)
+    assert kpb.verify(recursive, stage, *PRIOR_ROWS)
+    assert kpb.verify(draw, kpb.export(stage, draw), *PRIOR_ROWS)
+    assert certify(stage, *PRIOR_ROWS, previous=previous).kl == recursive.kl

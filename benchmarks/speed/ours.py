@@ -33,7 +33,7 @@ def timed(action: Callable[[], object]) -> Round:
 def compiled(model: keras.Model, contender: str, batch_size: int) -> keras.Model:
     options = {"sampling": "local"} if contender == "local" else {"shards": int(contender[2:])}
     # The prior's risk is measured during the first n rows, or 2,048. Here that is the first step.
-    model.compile("adam", kpb.PacBayesLoss(model, batch_size, **options))  # type: ignore[arg-type]
+    model.compile("adam", kpb.PacBayesLoss(model, batch_size, **options))
     return model
 
 

@@ -1,12 +1,15 @@
 """`fit_and_certify`."""
 
+import dataclasses
 import math
+import warnings
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_pacbayes import _arguments
+from keras_pacbayes._text import some
 from keras_pacbayes.automatic.recipe import Recipe
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
 from keras_pacbayes.certification.auditing import audited
@@ -17,7 +20,9 @@ from keras_pacbayes.data.splitting import split
 from keras_pacbayes.losses.decisions import DecisionRule
 from keras_pacbayes.losses.unbounded import require_bounded
 from keras_pacbayes.models import conversion
+from keras_pacbayes.models.copying import faithful_copy
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.training_signs import adapted_lookups
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
 _FEWEST_TO_SPLIT = 20
@@ -51,11 +56,12 @@ def fit_and_certify(
 
     It splits the rows, trains the prior on one part, puts noise on the last layer, trains the
     posterior on the other part, and certifies that by `method="mixture"`. If `net` is trained
-    already, it is also tried as it is on all rows, and the choice is paid for. If `net` is
-    compiled, the prior trains with its loss and a copy of its optimizer.
+    already, it is also tried as it is, on all rows and with noise on all layers, and the choice is
+    paid for. If `net` is compiled, the prior trains with its loss and a copy of its optimizer.
 
     Args:
-        net: a built Keras model. It is left as it was.
+        net: a built Keras model, which is left as it was. No scaler or vocabulary in it, or
+            before it, may have been fitted on `x`.
         x: inputs, or a batched dataset of (inputs, labels). Put any augmentation into `net`, as
             Keras's `Random...` layers.
         y: labels; None with a dataset.
@@ -80,7 +86,8 @@ def fit_and_certify(
         verbose: print the progress.
 
     Returns:
-        The stochastic model and its certificate.
+        The stochastic model and its certificate. After a split, `terms` has the "prior_fraction"
+        and "split_seed" with which `split` gives the certified rows again.
 
     Example:
 
@@ -91,18 +98,28 @@ def fit_and_certify(
     (200, True)
     """
     conversion.check_model(net)
+    if isinstance(y, str):
+        raise ValueError(f"`y` is {y!r}. With a dataset, write `prior_source={y!r}`.")
     conversion.check_declaration(net, prior_data, prior_source)
+    if prior_data is None and (adapted := adapted_lookups(net)):
+        warnings.warn(
+            f"If {some(adapted)} was adapted on any of `x`, the certificate will be void. Adapt it "
+            "on other rows, and pass those as `prior_data`.",
+            stacklevel=2,
+        )
     require_bounded(loss)
     delta = _arguments.fraction("delta", delta, 0.05)
     _arguments.choice("predictor", predictor, ("gibbs", "draw", "vote"))
     attempts = _arguments.integer("attempts", attempts)
     epochs = _arguments.optional_integer("epochs", epochs)
     batch_size = _arguments.optional_integer("batch_size", batch_size)
-    seed = _arguments.integer("seed", seed, minimum=0)
+    seed = _arguments.integer("seed", seed, minimum=0) % 2**53  # Certificates hold floats.
     reading = {"loss": loss, "duplicates": duplicates, "from_logits": from_logits}
     declared = {"prior_source": prior_source, "prior_data": prior_data, "seed": seed}
 
     # Whatever can be refused is refused before any training.
+    if prior_fraction != 0:  # Where the conversion would only warn.
+        faithful_copy(net, None)
     given = conversion.make_stochastic(net, **declared, layers=layers)
     sample, _ = audited(
         given, lambda: read_sample(given, x, y, groups, duplicates, loss, from_logits)
@@ -118,19 +135,21 @@ def fit_and_certify(
     else:
         first, second = split(x, y, fraction, seed, groups, duplicates=duplicates)
         may_be_ready = prior_fraction is None and not recipe.has_new_layers
-        model, rows = recipe.learnt(first, fraction, epochs, 1 + may_be_ready), (*second, None)[:3]
+        model, rows = recipe.learnt(first, epochs, 1 + may_be_ready), (*second, None)[:3]
         # Both priors were fixed without their own rows, and each pays for the other.
         if may_be_ready and recipe.held_out(given, whole) <= recipe.held_out(model, rows):
             model, rows, fraction = recipe.unsplit(candidates=2), whole, 0.0
 
     learns_all = not fraction and (prior_fraction == 0 or recipe.has_new_layers)
-    training = recipe.training(rows, 1 - fraction, epochs if learns_all else _POSTERIOR_EPOCHS)
+    training = recipe.training(rows, epochs if learns_all else _POSTERIOR_EPOCHS)
     n, scoring = round((1 - fraction) * sample.n), {"loss": loss, "from_logits": from_logits}
     objective = PacBayesLoss(model, n, "kl", sampling="local", delta=delta, **scoring)
     model.compile(training.adam(_UNSPLIT_RATE if learns_all else _POSTERIOR_RATE), objective)
     training.run(model, verbose, callbacks)
     options = {"method": "mixture", "predictor": predictor, "attempts": attempts, **reading}
-    return model, certify(model, *rows[:2], delta=delta, groups=rows[2], verbose=verbose, **options)
+    found = certify(model, *rows[:2], delta=delta, groups=rows[2], verbose=verbose, **options)
+    how_split = {"prior_fraction": fraction, "split_seed": seed} if fraction else {}
+    return model, dataclasses.replace(found, terms={**found.terms, **how_split})
 
 
 def _prior_fraction(wanted: Any, n: int) -> float:

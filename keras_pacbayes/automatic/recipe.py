@@ -7,10 +7,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_pacbayes import _graph
+from keras_pacbayes import _backend, _graph, _internals
 from keras_pacbayes.automatic import prior
 from keras_pacbayes.certification.holdout import holdout_bound
 from keras_pacbayes.certification.sample import Sample
+from keras_pacbayes.data.arrays import Batch
+from keras_pacbayes.data.sources import open_source
+from keras_pacbayes.layers.sharding import run_with
 from keras_pacbayes.models import conversion, selection
 from keras_pacbayes.models.copying import faithful_copy
 from keras_pacbayes.models.stochastic_model import StochasticModel
@@ -26,7 +29,7 @@ _SCALE_GRID = tuple(np.geomspace(1e-4, 30, 128))
 
 @dataclass(frozen=True)
 class Recipe:
-    """`given` is `net` converted as it is. Of `sample`, only sizes and shapes are read."""
+    """`given` is `net` converted as it is. Of `sample`, only shapes are read."""
 
     net: keras.Model
     given: StochasticModel
@@ -41,8 +44,8 @@ class Recipe:
     def has_new_layers(self) -> bool:
         return any(self._newness())
 
-    def training(self, rows: tuple[Any, ...], share: float, epochs: int | None) -> prior.Training:
-        count = max(round(share * self.sample.census.rows), 1)
+    def training(self, rows: tuple[Any, ...], epochs: int | None) -> prior.Training:
+        count = sum(batch.size for batch in open_source(*rows[:2]).batches())
         size = self.batch_size or (32 if count < _FEWEST_FOR_LARGE_BATCHES else 128)
         enough = max(_EPOCHS, math.ceil(_FEWEST_STEPS / math.ceil(count / size)))
         return prior.Training(rows, count, epochs or min(enough, _MOST_EPOCHS), size)
@@ -57,20 +60,21 @@ class Recipe:
             layers=self.layers,
         )
 
-    def learnt(
-        self, rows: tuple[Any, ...], share: float, epochs: int | None, candidates: int
-    ) -> StochasticModel:
+    def learnt(self, rows: tuple[Any, ...], epochs: int | None, candidates: int) -> StochasticModel:
         """The model whose prior is a copy of `net` trained on `rows`."""
         network = faithful_copy(self.net, self.sample.first_rows.x)
-        training = self.training(rows, share, epochs)
-        training.run(self._compiled(network, training), self.verbose)
-        chosen = [prior.last_layer(network)]
+        training = self.training(rows, epochs)
+        chosen: Any = None  # With several outputs, no one layer is the last.
         if self.layers is not None:
-            parts, choices = (
-                _graph.layers_of(network),
-                selection.choose_weights(self.net, self.layers),
-            )
-            chosen = [parts[choice.number].layer for choice in choices]
+            parts = _graph.layers_of(network)
+            chosen = [
+                parts[c.number].layer for c in selection.choose_weights(self.net, self.layers)
+            ]
+            for layer in chosen:
+                layer.trainable = True
+        elif len(self.sample.loss.shapes) == 1:
+            chosen = prior.last_layer(network)
+        training.run(self._compiled(network, training), self.verbose)
         source = self.declared["prior_source"]
         model = conversion.make_stochastic(
             network,
@@ -92,15 +96,31 @@ class Recipe:
     def _newness(self) -> list[bool]:
         source, data = self.declared["prior_source"], self.declared["prior_data"]
         is_new, parts = selection.newness(source, data is not None), _graph.layers_of(self.net)
-        return [is_new(parts[c.number].layer) for c in selection.choose_weights(self.net, None)]
+        choices = selection.choose_weights(
+            self.net, None if self.net.trainable_weights else self.layers
+        )
+        return [is_new(parts[choice.number].layer) for choice in choices]
 
     def _compiled(self, network: keras.Model, training: prior.Training) -> keras.Model:
         own = getattr(self.net, "optimizer", None)
         if own is not None and self.net.loss is not None:
-            network.compile(type(own).from_config(own.get_config()), self.net.loss)
+            optimizer = type(own).from_config(own.get_config())
+            network.compile(optimizer, self.net.loss, _internals.loss_weights(self.net))
+            _check_own_loss(network, self.sample.first_rows)
             return network
         is_pretrained = self.declared["prior_source"] == "pretrained"
         rate = _TUNING_RATE if is_pretrained and not all(self._newness()) else _NEW_RATE
         loss, from_logits = prior.prior_loss(self.reading["loss"]), self.reading["from_logits"]
         resolved = resolved_loss(self.given, loss, from_logits, self.sample.first_rows.x)
         return prior.trainable(network, resolved, training.adam(rate, weight_decay=_WEIGHT_DECAY))
+
+
+def _check_own_loss(network: keras.Model, rows: Batch) -> None:
+    x, y = _backend.to_tensors((*rows,))
+    try:
+        network.compute_loss(x, y, run_with(network, [], x).outputs)
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            "`net` is compiled, and its loss cannot score these labels. Compile it with one that "
+            "can, or pass it without compiling."
+        ) from error

@@ -75,9 +75,9 @@ def about_prior_training(model: StochasticModel) -> list[str]:
     if seen.rows:
         found.append(
             f"The prior network was trained on no {'further ' * bool(facts.source)}rows but the "
-            f"{seen.rows:,} declared as `prior_data`."
+            f"{seen.rows:,} recorded for it."
         )
-    if seen.rows and not len(seen.groups):
+    if len(seen.ungrouped):
         found.append("No source, such as a patient or a document, is on both sides of the split.")
     return found
 

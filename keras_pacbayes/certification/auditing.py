@@ -89,12 +89,21 @@ def audited(model: StochasticModel, read: Callable[[], Sample]) -> tuple[Sample,
 
 
 def prior_overlap(model: StochasticModel, sample: Sample) -> list[str]:
-    return model.record.prior_rows.problems(
+    seen = model.record.prior_rows
+    problems = seen.problems(
         sample.census,
         sample.duplicates,
         seen_by="the prior saw",
         remedy="Certify only the second part of `split`, and train the prior only on the first.",
     )
+    # `fit` records no groups. A user who declared none at all is told so by the certificate.
+    lost_groups = len(seen.ungrouped) and (len(seen.groups) or model.record.facts.parent)
+    if sample.census.groups is not None and lost_groups:
+        problems.append(
+            f"{len(seen.ungrouped):,} of the inputs that the prior saw have no group id, so a "
+            "shared group could not be detected. Pass them as `prior_data=(x, y, groups)`."
+        )
+    return problems
 
 
 def weight_problems(model: StochasticModel) -> list[str]:

@@ -26,6 +26,8 @@ from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.cumulants import Cumulant
 from keras_pacbayes.losses.decisions import DecisionRule
 from keras_pacbayes.models.attack import PGD
+from keras_pacbayes.models.inference import FixedWeights, probing_draw
+from keras_pacbayes.models.signature import sampled
 from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
 from keras_pacbayes.models.usage import Usage
 
@@ -89,7 +91,8 @@ def certify(
         cumulant: for "chernoff", an assumption from `kpb.chernoff`. An `Unbounded` loss needs one.
             A bounded loss does not, and its second moment is then bounded from the rows.
         previous: for Recursive PAC-Bayes, the Gibbs certificate of the model given to
-            `next_stage`, or a `holdout_bound` on the prior network. Its delta is part of `delta`.
+            `next_stage`, or a `holdout_bound` on the prior network. Its delta is part of `delta`,
+            once for each attempt and each prior tried.
         passes: how often each row is evaluated. The default makes the Monte Carlo term small.
         batch_size: rows per forward pass. The default follows the network's size.
         checkpoint: a folder for finished work. After an interruption, the same call goes on from
@@ -135,13 +138,7 @@ def certified(
     digest = model.digest()
     work = _work(options, sample, digest, noise_for(digest, whole, request.seed))
     job = Job(model, sample, usage, work, options["passes"], options["batch_size"])
-    if previous := options["previous"]:
-        if problems := recursive.mismatches(model, sample, previous):
-            raise CertificationError(problems)
-        left = (request.delta - previous.delta) / request.attempts
-        finding = recursive.recursive_finding(job, options["method"], left, previous)
-    else:
-        finding = _finding(job, request.delta / request.attempts, options)
+    finding = _finding(job, request.delta / request.attempts, options)
     model.record.used_rows = model.record.used_rows.merged(Footprint.of(whole.census))
     context = Context(
         assumptions.declared_prior(model),
@@ -170,11 +167,26 @@ def _work(
     )
     folder = None if options["checkpoint"] is None else Path(options["checkpoint"])
     team = _devices.team_of(options["model"])
-    return Work(noise, bool(options["verbose"]), team, folder, repr(subject))
+    return Work(
+        noise, bool(options["verbose"]), team, folder, repr(subject), _trial(options, sample)
+    )
+
+
+def _trial(options: Mapping[str, Any], sample: Sample) -> tuple[float, ...]:
+    if options["checkpoint"] is None:
+        return ()
+    model = options["model"]
+    run, values = FixedWeights(model.network, model.centres()), [v for _, v in probing_draw(model)]
+    outputs = run(values, sample.first_rows.x, np.random.default_rng(0)).values
+    return tuple(value for leaf in keras.tree.flatten(outputs) for value in sampled(leaf, 512))
 
 
 def _finding(job: Job, delta: float, options: Mapping[str, Any]) -> Finding:
     method, predictor = options["method"], options["predictor"]
+    if previous := options["previous"]:
+        if problems := recursive.mismatches(job.model, job.sample, previous):
+            raise CertificationError(problems)
+        return recursive.recursive_finding(job, method, delta, previous)
     if method == chernoff.METHOD:
         return chernoff.chernoff_finding(job, predictor, delta, options["cumulant"])
     if predictor == "draw":

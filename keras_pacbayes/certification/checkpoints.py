@@ -15,6 +15,7 @@ from keras_pacbayes._text import printable
 FORMAT_VERSION = 1
 
 _SECONDS_BETWEEN_FILES = 10.0
+_PROBE = -1
 
 Parts = dict[int, np.ndarray]
 
@@ -22,8 +23,8 @@ Parts = dict[int, np.ndarray]
 class Journal:
     """Each file holds some parts of the measurement called `name`. Any process may add one.
 
-    `probe` is the first part, measured in this run. A name cannot capture the layers' code, so
-    files that were written with another probe are passed over.
+    A name cannot capture the layers' code, so each file also holds `probe`, some of their outputs.
+    Files with another one are passed over.
     """
 
     def __init__(self, folder: Path, name: str, probe: np.ndarray) -> None:
@@ -36,13 +37,15 @@ class Journal:
         for path in sorted(self._folder.glob(f"{self._name}.*.npz")):
             try:
                 parts = unpacked(path.read_bytes())
-                probe = parts[0]
+                probe = parts.pop(_PROBE)
             except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
                 raise ValueError(
                     f"{printable(str(path))} in `checkpoint` is damaged or from a newer "
                     "keras-pacbayes. Delete that file, and its part is measured again."
                 ) from error
-            if probe.shape == self._probe.shape and np.allclose(probe, self._probe, 1e-5, 1e-6):
+            if probe.shape == self._probe.shape and np.allclose(
+                probe, self._probe, 1e-5, 1e-6, True
+            ):
                 found |= parts
         return found
 
@@ -54,7 +57,7 @@ class Journal:
     def save(self) -> None:
         if self._unsaved:
             path = self._folder / f"{self._name}.{uuid.uuid4().hex}.npz"
-            _files.write_atomically(path, packed({**self._unsaved, 0: self._probe}))
+            _files.write_atomically(path, packed({**self._unsaved, _PROBE: self._probe}))
         self._unsaved, self._saved_at = {}, time.monotonic()
 
 

@@ -71,9 +71,7 @@ def issue(
     loss, shapes = sample.loss
     terms, spent = dict(finding.terms), dict(finding.delta_spent)
     if request.attempts > 1:
-        spent["other_attempts"] = (request.delta - spent.get("previous", 0)) * (
-            1 - 1 / request.attempts
-        )
+        spent["other_attempts"] = request.delta * (1 - 1 / request.attempts)
     unit = loss.unit(shapes)
     if unit != 1 or not loss.is_bounded:
         terms["loss_scale" if loss.is_bounded else "unbounded"] = unit

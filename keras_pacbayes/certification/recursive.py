@@ -14,6 +14,7 @@ from keras_pacbayes.certification.issuing import Finding
 from keras_pacbayes.certification.loss_record import loss_config
 from keras_pacbayes.certification.sample import Sample
 from keras_pacbayes.data.arrays import Batch
+from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models.record import digest
 from keras_pacbayes.models.signature import has_signature, same_signature
 from keras_pacbayes.models.stochastic_model import StochasticModel
@@ -25,8 +26,17 @@ PREFIXES = ("", "worse_", "not_better_")
 
 
 def recursive_finding(job: Job, method: str, delta: float, previous: Certificate) -> Finding:
-    """`delta` is what is left after `previous` has had its own."""
+    """`delta` includes that of `previous`."""
     model, sample = job.model, job.sample
+    # Each prior that was tried has an earlier certificate of its own, and any may be the lucky one.
+    facts = model.record.facts
+    tried = facts.parents_tried if previous.predictor == "gibbs" else facts.candidates
+    if (carried := tried * previous.delta) >= delta:
+        raise CertificationError(
+            f"`delta` is the total and gives each attempt {delta:g}, but `previous` has spent "
+            f"{previous.delta:g} for each of the {tried:,} priors tried. Raise `delta`, or issue "
+            "the earlier certificate with a smaller one."
+        )
     draws, earlier = job.draws(), job.draws(prior_noise=float(previous.predictor == "gibbs"))
 
     def split_losses(rows: Batch, run: monte_carlo.Run) -> np.ndarray:
@@ -35,10 +45,10 @@ def recursive_finding(job: Job, method: str, delta: float, previous: Certificate
 
     plan, kl = job.plan(draws), model.kl()
     measured = job.measure(draws, plan, "Certifying", split_losses)
-    each = methods.split_delta(method, delta / len(PREFIXES))
+    each = methods.split_delta(method, (delta - carried) / len(PREFIXES))
     numbers = {"rows_per_draw": plan.rows_per_draw, "passes": plan.passes}
     terms: dict[str, float] = {**numbers, "log_priors": model.log_priors()}
-    spent, bounds, means = {"previous": previous.delta}, [], []
+    spent, bounds, means = {"previous": carried}, [], []
     for prefix, readings in zip(PREFIXES, measured, strict=True):
         risk_bound, worst = monte_carlo.highest(readings, each["monte_carlo"])
         known = Terms(risk_bound, kl, sample.n, each["pac_bayes"], model.log_priors())

@@ -15,6 +15,7 @@ from keras_pacbayes.certification.loss_record import recorded_loss
 from keras_pacbayes.certification.recomputing import InconsistentError, check_arithmetic
 from keras_pacbayes.certification.sample import Sample, read_sample
 from keras_pacbayes.certification.work import Work
+from keras_pacbayes.data.splitting import split
 from keras_pacbayes.models.exact_draws import exact_draw
 from keras_pacbayes.models.record import weights_digest
 from keras_pacbayes.models.signature import has_signature
@@ -75,7 +76,8 @@ def verify(
     Args:
         certificate: the certificate to check.
         model: the stochastic model that was certified, or the exported network.
-        x: the rows that were certified, as for `certify`. They need `model`.
+        x: the rows that were certified, as for `certify`, or all that `fit_and_certify` had. They
+            need `model`.
         y: their labels.
         groups: their group ids.
         loss: the function, or the `Unbounded`, if the certificate is for one of those.
@@ -107,6 +109,11 @@ def verify(
     elif certificate.loss_config or loss is not None:
         loss, from_logits = recorded_loss(certificate.loss_config) if loss is None else (loss, None)
         sample = read_sample(model, x, y, groups, certificate.duplicates, loss, from_logits)
+        if "prior_fraction" in certificate.terms and sample.census.rows != certificate.rows:
+            fraction, seed = (certificate.terms.get(k, 0) for k in ("prior_fraction", "split_seed"))
+            rows = split(x, y, fraction, int(seed), groups, duplicates=certificate.duplicates)[1]
+            x, y, groups = (*rows, None)[:3]
+            sample = read_sample(model, x, y, groups, certificate.duplicates, loss, from_logits)
         _check_rows(certificate, model, sample, found)
     else:
         raise ValueError(

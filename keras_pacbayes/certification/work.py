@@ -39,6 +39,7 @@ class Work:
     Attributes:
         subject: identifies the model, the loss and anything else that the values depend on.
         checkpoint: a folder for finished parts.
+        trial: a few of the network's outputs, which tell apart layers with the same weights.
     """
 
     noise: np.random.Generator
@@ -46,6 +47,7 @@ class Work:
     team: _devices.Team = field(default_factory=_devices.Team)
     checkpoint: Path | None = None
     subject: str = ""
+    trial: tuple[float, ...] = ()
 
     def run(
         self, title: str, rows: Rows, layout: object, parts: Iterable[Part], total: int
@@ -90,7 +92,9 @@ class Work:
         advance: Callable[[int], None],
     ) -> int:
         """Fills `done` with this process's parts, and returns the number of all parts."""
-        journal, count = None, 0
+        journal = self.checkpoint and Journal(self.checkpoint, name, np.array(self.trial))
+        count = 0
+        done.update(journal.read() if journal else {})
 
         def noise(number: int) -> np.random.Generator:
             return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(number,)))
@@ -102,15 +106,11 @@ class Work:
                 journal.add(number, values)
 
         with contextlib.ExitStack() as stack:
-            stack.callback(lambda: journal and journal.save())
+            if journal:
+                stack.callback(journal.save)
             submit = stack.enter_context(_spread(self.team.devices, finish))
             for number, part in enumerate(parts):
                 count += 1
-                if self.checkpoint and not number:
-                    with _devices.on_device(self.team.devices[0]):
-                        done[0] = part.measure(noise(0))
-                    journal = Journal(self.checkpoint, name, done[0])
-                    done.update(journal.read() | done)
                 if number in done or number % self.team.size not in self.team.replicas:
                     advance(part.size)
                 else:

@@ -10,13 +10,14 @@ import numpy as np
 from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.repeats import Counts
 
-_ARRAYS = ("inputs", "counts", "rounded", "coarse", "groups")
+_ARRAYS = ("inputs", "counts", "rounded", "coarse", "groups", "ungrouped")
 
 
 @dataclass(frozen=True)
 class Footprint:
     """Sorted, distinct fingerprints. `counts` has the number of rows for each of `inputs`.
 
+    `ungrouped` are those of `inputs` that never came with a group id.
     `scales` holds, for each data set added, the 10th and 90th percentile of its rows' magnitudes.
     """
 
@@ -25,20 +26,22 @@ class Footprint:
     rounded: np.ndarray
     coarse: np.ndarray
     groups: np.ndarray
+    ungrouped: np.ndarray
     layouts: tuple[str, ...] = ()
     scales: tuple[tuple[float, float], ...] = ()
 
     @classmethod
     def empty(cls) -> "Footprint":
         nothing = np.empty(0, np.uint64)
-        return cls(nothing, np.empty(0, np.int64), nothing, nothing, nothing)
+        return cls(nothing, np.empty(0, np.int64), nothing, nothing, nothing, nothing)
 
     @classmethod
     def of(cls, census: Census) -> "Footprint":
         inputs, counts = np.unique(census.inputs, return_counts=True)
         groups = inputs[:0] if census.groups is None else np.unique(census.groups)
         rounded, coarse = np.unique(census.rounded), np.unique(census.coarse)
-        return cls(inputs, counts, rounded, coarse, groups, (census.layout,), (_scale(census),))
+        arrays = (inputs, counts, rounded, coarse, groups, inputs[: 0 if len(groups) else None])
+        return cls(*arrays, (census.layout,), (_scale(census),))
 
     @property
     def rows(self) -> int:
@@ -58,12 +61,14 @@ class Footprint:
         counts = np.zeros(len(inputs), np.int64)
         for part in (self, other):
             combine.at(counts, np.searchsorted(inputs, part.inputs), part.counts)
+        grouped = [np.setdiff1d(part.inputs, part.ungrouped, True) for part in (self, other)]
         return Footprint(
             inputs,
             counts,
             np.union1d(self.rounded, other.rounded),
             np.union1d(self.coarse, other.coarse),
             np.union1d(self.groups, other.groups),
+            np.setdiff1d(inputs, np.concatenate(grouped)),
             tuple(sorted({*self.layouts, *other.layouts})),
             tuple(sorted({*self.scales, *other.scales})),
         )
@@ -74,17 +79,10 @@ class Footprint:
 
     @classmethod
     def from_parts(cls, read_array: Callable[[str], Any], notes: dict[str, Any]) -> "Footprint":
-        inputs, counts, rounded, coarse, groups = (np.asarray(read_array(name)) for name in _ARRAYS)
+        arrays = {name: np.asarray(read_array(name)) for name in _ARRAYS}
+        arrays["counts"] = arrays["counts"].astype(np.int64)
         scales = tuple((low, high) for low, high in notes["scales"])
-        return cls(
-            inputs,
-            counts.astype(np.int64),
-            rounded,
-            coarse,
-            groups,
-            tuple(notes["layouts"]),
-            scales,
-        )
+        return cls(**arrays, layouts=tuple(notes["layouts"]), scales=scales)
 
     def problems(self, census: Census, duplicates: str, seen_by: str, remedy: str) -> list[str]:
         """Why `census` is not fresh. `seen_by` completes "rows that ..."."""

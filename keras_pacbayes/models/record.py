@@ -74,6 +74,7 @@ class Facts:
         digests: from `frozen_digests`, at conversion.
         unseen_training: whether the posterior trained on rows that could not be fingerprinted.
         parent: after `next_stage`, the digest of the model whose posterior is this prior.
+        parents_tried: the number of models that it was picked from.
         parent_signature: the signature that its Gibbs certificates have.
     """
 
@@ -84,6 +85,7 @@ class Facts:
         digests: Sequence[str] = (),
         unseen_training: bool = False,
         parent: str | None = None,
+        parents_tried: int = 1,
         parent_signature: Sequence[float] = (),
     ) -> None:
         self.source = source
@@ -91,6 +93,7 @@ class Facts:
         self.digests = list(digests)
         self.unseen_training = unseen_training
         self.parent = parent
+        self.parents_tried = parents_tried
         self.parent_signature = list(parent_signature)
 
 

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from keras_pacbayes import _backend, _graph
+from keras_pacbayes._typing import Tensor
 from keras_pacbayes.layers.sharding import run_with
 from keras_pacbayes.models.outputs import made_up_inputs
 from keras_pacbayes.models.plain import Fixed
@@ -25,13 +26,16 @@ def signature(fixed: Fixed) -> list[float]:
     result = run_with(
         *fixed, _backend.to_tensors(inputs), observe=lambda scope: written.extend(scope.updates)
     )
-    values = []
-    for leaf in keras.tree.flatten(result.outputs):
-        flat = np.nan_to_num(np.asarray(leaf, np.float32).ravel()).astype(np.float64)
-        if flat.min() >= 0 and flat.max() <= 1:  # Confident probabilities hide their logits.
-            flat = np.log(np.maximum(flat, 1e-20))
-        values += flat[np.unique(np.linspace(0, len(flat) - 1, _VALUES).astype(int))].tolist()
+    values = [value for leaf in keras.tree.flatten(result.outputs) for value in sampled(leaf)]
     return [] if written else [float(f"{value:.6g}") for value in values]
+
+
+def sampled(output: Tensor, count: int = _VALUES) -> list[float]:
+    """Evenly spaced entries."""
+    flat = np.nan_to_num(np.asarray(output, np.float32).ravel()).astype(np.float64)
+    if flat.min() >= 0 and flat.max() <= 1:  # Confident probabilities hide their logits.
+        flat = np.log(np.maximum(flat, 1e-20))
+    return flat[np.unique(np.linspace(0, len(flat) - 1, count).astype(int))].tolist()
 
 
 def has_signature(fixed: Fixed, recorded: list[float]) -> bool:

@@ -58,6 +58,7 @@ def next_stage(
     source = None if source == "untrained" and rows.rows else source
     conversion.seal(stage, source, candidates * record.facts.candidates, rows)
     stage.record.facts.parent = model.digest()
+    stage.record.facts.parents_tried = candidates
     stage.record.facts.parent_signature = signature(
         fixed_at(model, [c.value for c in model.centres()])
     )

@@ -3,13 +3,13 @@
 import keras
 import numpy as np
 
-from keras_pacbayes import _graph
+from keras_pacbayes import _graph, _internals
 from keras_pacbayes._text import some
 from keras_pacbayes.layers.weight_distribution import WeightDistribution
 
 REMEDY = (
-    'Pass the rows that it was trained on as `prior_data=`, or `prior_source="pretrained"` if '
-    "none of them will be certified."
+    "Pass the rows that it was trained or adapted on as `prior_data=`, and certify others. If they "
+    'come from other data altogether, pass `prior_source="pretrained"`.'
 )
 
 
@@ -24,7 +24,21 @@ def signs_of_training(network: keras.Model) -> list[str]:
     moved = [part.path for part in layers if _has_left_initial_state(part.layer)]
     if moved:
         signs.append(f"has weights that no longer match their initialisers in {some(moved, 3)}")
+    if adapted := adapted_lookups(network):
+        signs.append(f"has a vocabulary or bins from outside the constructor in {some(adapted, 3)}")
     return signs
+
+
+def adapted_lookups(network: keras.Model) -> list[str]:
+    """The paths of layers whose vocabulary or bins seem to come from `adapt`."""
+
+    def is_adapted(layer: keras.Layer) -> bool:
+        if isinstance(layer, keras.layers.Discretization):
+            return layer.num_bins is not None
+        is_lookup = hasattr(layer, "adapt") and hasattr(layer, "get_vocabulary")
+        return is_lookup and not _internals.was_given_vocabulary(layer)
+
+    return [part.path for part in _graph.layers_of(network) if is_adapted(part.layer)]
 
 
 def looks_new(layer: keras.Layer) -> bool:
