@@ -36,7 +36,7 @@ def names_for(page):
     elif page == "fine-tuning":
         names["net"] = mlp(layers.Dense(4, name="query"))
     elif page == "regression":
-        names |= {"model": untrained(mlp(classes=1)), "y": np.abs(x[:, 0])}
+        names |= {"model": untrained(mlp(classes=1)), "x": x / 5, "y": np.abs(x[:, 0] / 5)}
     return {"keras": keras, "kpb": kpb, "tf": tf, **names}
 
 

@@ -14,6 +14,7 @@ from keras_pacbayes.certification.sample import Sample
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.sources import open_source
 from keras_pacbayes.layers.sharding import run_with
+from keras_pacbayes.losses import ZeroOne
 from keras_pacbayes.models import conversion, selection
 from keras_pacbayes.models.copying import faithful_copy
 from keras_pacbayes.models.stochastic_model import StochasticModel
@@ -112,7 +113,20 @@ class Recipe:
         rate = _TUNING_RATE if is_pretrained and not all(self._newness()) else _NEW_RATE
         loss, from_logits = prior.prior_loss(self.reading["loss"]), self.reading["from_logits"]
         resolved = resolved_loss(self.given, loss, from_logits, self.sample.first_rows.x)
-        return prior.trainable(network, resolved, training.adam(rate, weight_decay=_WEIGHT_DECAY))
+        is_new_classifier = all(self._newness()) and self.sample.loss.loss.name == ZeroOne.name
+        decay = (
+            _new_classifiers_decay(network, training.size) if is_new_classifier else _WEIGHT_DECAY
+        )
+        return prior.trainable(network, resolved, training.adam(rate, weight_decay=decay))
+
+
+def _new_classifiers_decay(network: keras.Model, rows: int) -> float:
+    """Few rows are fitted before the random start is forgotten, unless the decay is strong.
+
+    It also holds weights below its inverse, which only a layer with many inputs can afford.
+    """
+    fan_ins = [math.prod(w.shape[:-1]) for w in network.trainable_weights if len(w.shape) > 1]
+    return max(min(2000 / rows, math.sqrt(min(fan_ins, default=0)) / 6), _WEIGHT_DECAY)
 
 
 def _check_own_loss(network: keras.Model, rows: Batch) -> None:
