@@ -28,7 +28,7 @@ Rows = tuple[np.ndarray, np.ndarray]
 
 DELTA = 0.05
 _POOL = 16_000
-_OURS = {"fit_and_certify": None, "the same, no split": 0.0}
+_OURS = "fit_and_certify"
 _TRAINING_SHARES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
 
 # Chosen on images outside the pool.
@@ -51,15 +51,14 @@ def load_features(folder: Path, out: Path) -> tuple[Rows, Rows]:
 
 def compare(rows: Rows, test: Rows, seed: int) -> dict[str, list[float]]:
     """Each method's bound and test error."""
-    (x, y), found = rows, {}
-    for name, fraction in _OURS.items():
-        keras.utils.set_random_seed(seed)
-        head = keras.Sequential([keras.Input(x.shape[1:]), keras.layers.Dense(10)])
-        model, certificate = kpb.fit_and_certify(
-            head, x, y, "pretrained", DELTA, prior_fraction=fraction, seed=seed, verbose=False
-        )
-        outputs = kpb.sample_predictions(model, test[0], 32, seed=0, batch_size=len(test[1]))
-        found[name] = [certificate.bound, float(np.mean(outputs.argmax(-1) != test[1]))]
+    x, y = rows
+    keras.utils.set_random_seed(seed)
+    head = keras.Sequential([keras.Input(x.shape[1:]), keras.layers.Dense(10)])
+    model, certificate = kpb.fit_and_certify(
+        head, x, y, "pretrained", DELTA, seed=seed, verbose=False
+    )
+    outputs = kpb.sample_predictions(model, test[0], 8, seed=0, batch_size=len(test[1]))
+    found = {_OURS: [certificate.bound, float(np.mean(outputs.argmax(-1) != test[1]))]}
     for share in _TRAINING_SHARES:
         cut = round(share * len(y))
         rival = LogisticRegression(C=_INVERSE_PENALTY, max_iter=500).fit(x[:cut], y[:cut])
@@ -77,14 +76,14 @@ def summarise(results: dict[int, list[dict[str, list[float]]]], path: Path) -> N
     print(f"{'Labels':>7}  {'Method':26}{'Bound':>16}{'Test error':>16}")
     for labels, repeats in results.items():
         values = {name: np.array([each[name] for each in repeats]) for name in repeats[0]}
-        best = min(values.keys() - _OURS.keys(), key=lambda name: values[name][:, 0].mean())
-        table[labels] = [values[name] for name in (*_OURS, best)]
-        for name in (*_OURS, best):
+        best = min(values.keys() - {_OURS}, key=lambda name: values[name][:, 0].mean())
+        table[labels] = [values[name] for name in (_OURS, best)]
+        for name in (_OURS, best):
             pairs = zip(values[name].mean(axis=0), values[name].std(axis=0), strict=True)
             print(f"{labels:7}  {name:26}", *(f"{m:7.2%} +-{100 * s:5.2f}" for m, s in pairs))
     figure, stacked = Figure(figsize=(9, 3.4), layout="constrained"), np.array([*table.values()])
     for column, axes in enumerate(figure.subplots(1, 2)):
-        for row, name in enumerate([*_OURS, "hold-out at its best split"]):
+        for row, name in enumerate([_OURS, "hold-out at its best split"]):
             repeated = stacked[:, row, :, column]
             axes.errorbar([*table], repeated.mean(1), repeated.std(1), label=name, marker="o")
         axes.set(

@@ -62,6 +62,7 @@ def work(processes, rank):
     scope = (jax_scope if on_jax else tensorflow_scope)(processes, rank)
     import keras
     import numpy as np
+    import tensorflow as tf
     from support import blobs, certify, mlp, move_posterior
 
     import keras_pacbayes as kpb
@@ -91,7 +92,7 @@ def work(processes, rank):
         model = new_model(1e-4)
         model.compile(keras.optimizers.SGD(1e-2), kpb.PacBayesLoss(model, 64))
         before = model.distributions[1].trainable_variables[0].numpy()
-        model.fit(x[:64], y[:64], batch_size=64, shuffle=False, verbose=0)
+        model.fit(tf.data.Dataset.from_tensor_slices((x[:64], y[:64])).batch(64), verbose=0)
         return (model.distributions[1].trainable_variables[0].numpy() - before).ravel().tolist()
 
     def results(context):

@@ -150,7 +150,7 @@ def test_algorithm1_keeps_the_gradient_of_its_log_ratios():
     assert np.all(np.asarray(with_gradient(model, log_ratio)(key())[1]) != 0)
 
 
-@pytest.mark.parametrize(("policy", "jit"), [("float32", True), ("mixed_bfloat16", False)])
+@pytest.mark.parametrize(("policy", "jit"), [("float32", True), ("mixed_bfloat16", "auto")])
 def test_convolutions_and_wide_layers_learn_with_xla_and_mixed_precision(policy, jit):
     keras.config.set_dtype_policy(policy)
     body = [

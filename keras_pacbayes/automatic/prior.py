@@ -18,6 +18,7 @@ from keras_pacbayes.losses.model_loss import ModelLoss
 from keras_pacbayes.models import selection
 
 _SHUFFLED_BATCHES = 256
+_SHORTEST_EPOCH = 4096
 
 # So low a floor leaves plain cross-entropy, which learns faster from a random start.
 _FLOOR = 1e-7
@@ -40,6 +41,14 @@ class Training(NamedTuple):
     def adam(self, rate: float, **options: Any) -> keras.Optimizer:
         steps = self.epochs * math.ceil(self.size / self.batch_size)
         return keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(rate, steps), **options)
+
+    def in_longer_epochs(self) -> "Training":
+        """Keras takes as long to start an epoch as for many small steps. This repeats few rows."""
+        copies = min(_SHORTEST_EPOCH // self.size, self.epochs // 10)
+        if copies < 2 or is_dataset(self.rows[0]):
+            return self
+        repeated = to_batch(*self.rows[:2]).take(np.tile(np.arange(self.size), copies))
+        return Training((*repeated,), copies * self.size, self.epochs // copies, self.batch_size)
 
     def run(self, model: keras.Model, verbose: bool, callbacks: Any = None) -> None:
         x, y = self.rows[:2]

@@ -75,7 +75,8 @@ class Recipe:
                 layer.trainable = True
         elif len(self.sample.loss.shapes) == 1:
             chosen = prior.last_layer(network)
-        training.run(self._compiled(network, training), self.verbose)
+        longer = training.in_longer_epochs()
+        longer.run(self._compiled(network, longer, training.size), self.verbose)
         source = self.declared["prior_source"]
         model = conversion.make_stochastic(
             network,
@@ -102,7 +103,7 @@ class Recipe:
         )
         return [is_new(parts[choice.number].layer) for choice in choices]
 
-    def _compiled(self, network: keras.Model, training: prior.Training) -> keras.Model:
+    def _compiled(self, network: keras.Model, training: prior.Training, rows: int) -> keras.Model:
         own = getattr(self.net, "optimizer", None)
         if own is not None and self.net.loss is not None:
             optimizer = type(own).from_config(own.get_config())
@@ -114,9 +115,7 @@ class Recipe:
         loss, from_logits = prior.prior_loss(self.reading["loss"]), self.reading["from_logits"]
         resolved = resolved_loss(self.given, loss, from_logits, self.sample.first_rows.x)
         is_new_classifier = all(self._newness()) and self.sample.loss.loss.name == ZeroOne.name
-        decay = (
-            _new_classifiers_decay(network, training.size) if is_new_classifier else _WEIGHT_DECAY
-        )
+        decay = _new_classifiers_decay(network, rows) if is_new_classifier else _WEIGHT_DECAY
         return prior.trainable(network, resolved, training.adam(rate, weight_decay=decay))
 
 
