@@ -90,7 +90,7 @@ def summarise(results: dict[int, list[dict[str, list[float]]]], path: Path) -> N
             xscale="log", xlabel="Labels", title=("Bound", "Test error")[column], ylim=(0, None)
         )
         axes.set_xticks([*table], [f"{labels:,}" for labels in table])
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=1))
     axes.legend()
     figure.savefig(path, dpi=100)
 
