@@ -112,6 +112,15 @@ def test_a_vocabulary_adapted_on_unknown_rows_is_refused(make, rows, monkeypatch
         fitted(network(adapted), rows, [0, 1], source="pretrained")
 
 
+def test_text_with_a_vocabulary_from_other_rows():
+    y = np.arange(240) % 2
+    x = np.array([f"{('bad', 'good')[label]} w{row}" for row, label in enumerate(y)])
+    (words := layers.TextVectorization(output_mode="count")).adapt(x[:20])
+    network = keras.Sequential([keras.Input((), dtype="string"), words, layers.Dense(2)])
+    options = {"source": None, "prior_data": (x[:20], y[:20]), "epochs": 60, "prior_fraction": 0.5}
+    assert fitted(network, x[20:], y[20:], **options)[1].bound < 0.2
+
+
 def test_a_frozen_network_trains_the_layers_that_are_named():
     network = mlp(layers.Dense(8))
     network.trainable = False

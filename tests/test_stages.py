@@ -25,6 +25,7 @@ from support import (
 from tensorflow_probability import distributions as tfd
 
 import keras_pacbayes as kpb
+from keras_pacbayes.bounds.predictors import single_draw
 from keras_pacbayes.layers.subspace import Subspace, share_dimensions
 from keras_pacbayes.models.exact_draws import exact_draw
 from keras_pacbayes.models.inference import one_draw
@@ -203,6 +204,20 @@ def test_a_subspace_model_learns_and_its_certificates_cover_new_data():
     exported = kpb.export(model, draw)
     assert np.mean(np.argmax(exported(new_x), -1) != new_y) < draw.bound
     assert kpb.verify(draw, model, x, y)
+
+
+def test_a_subspace_that_memorises_random_labels_is_covered():
+    """The risk is 1/2. Leaving out the log ratio would certify far less."""
+    model, generator, found = linear(np.zeros(60), 1.0, subspace=30), np.random.default_rng(0), []
+    each, basis = model.distributions[0], Subspace([(60, 1)], 30).spread(np.eye(30), np)[0][..., 0]
+    for _ in range(12):
+        x, y = generator.normal(size=(24, 60)), generator.integers(2, size=24)
+        fitting = np.linalg.lstsq(x @ basis.T, 8.0 * (2 * y - 1))[0]
+        each._shifts[0].assign(fitting / float(each._gain.numpy()))
+        c = certify(model, x, y, predictor="draw", method="mixture")
+        found.append([c.bound, single_draw(c.empirical_risk, 0, 24, 0.05, 0, mixed=True)])
+    failures, wrong_failures = np.sum(np.array(found) < 0.5, axis=0)
+    assert failures <= stats.binom.ppf(0.999, 12, 0.05) < wrong_failures
 
 
 def test_small_layers_stay_whole_and_leave_their_dimensions_to_the_others():

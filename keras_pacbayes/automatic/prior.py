@@ -54,7 +54,11 @@ class Training(NamedTuple):
         x, y = self.rows[:2]
         options = {"epochs": self.epochs, "verbose": 2 * verbose, "callbacks": callbacks}
         if not is_dataset(x):
-            model.fit(*to_batch(x, y), batch_size=self.batch_size, **options)
+            # Keras takes text only as objects.
+            arrays = keras.tree.map_structure(
+                lambda a: a.astype(object) if a.dtype.kind in "SU" else a, (*to_batch(x, y),)
+            )
+            model.fit(*arrays, batch_size=self.batch_size, **options)
         elif isinstance(x, keras.utils.PyDataset):
             model.fit(x, **options)
         else:
