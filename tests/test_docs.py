@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from support import ROOT, blobs, mlp, untrained
+from support import ROOT, blobs, linear, mlp
 
 import keras_pacbayes as kpb
 
@@ -36,7 +36,7 @@ def names_for(page):
     elif page == "fine-tuning":
         names["net"] = mlp(layers.Dense(4, name="query"))
     elif page == "regression":
-        names |= {"model": untrained(mlp(classes=1)), "x": x / 5, "y": np.abs(x[:, 0] / 5)}
+        names |= {"model": linear([0.0] * 4, 0.1), "x": x / 5, "y": np.abs(x[:, 0] / 5)}
     return {"keras": keras, "kpb": kpb, "tf": tf, **names}
 
 
