@@ -228,7 +228,7 @@ def test_a_lone_new_head_learns_from_few_rows_with_the_defaults():
     x, y = load_digits(return_X_y=True)
     model = compiled(untrained(mlp(classes=10, features=64)), len(y), rate=0.02)
     model.fit(x / 16, y, batch_size=200, epochs=40, verbose=0)
-    assert certify(model, x / 16, y, passes=20).bound < 0.6
+    assert certify(model, x / 16, y, passes=200).bound < 0.6
 
 
 def test_mistakes_in_fit_name_their_remedy():
