@@ -16,7 +16,7 @@ from keras_pacbayes.certification.auditing import audited
 from keras_pacbayes.certification.certificate import Certificate
 from keras_pacbayes.certification.certifying import certify
 from keras_pacbayes.certification.sample import read_sample
-from keras_pacbayes.data.splitting import split
+from keras_pacbayes.data import splitting
 from keras_pacbayes.losses.decisions import DecisionRule
 from keras_pacbayes.losses.unbounded import require_bounded
 from keras_pacbayes.models import conversion
@@ -133,7 +133,7 @@ def fit_and_certify(
     if not fraction:
         model, rows = recipe.unsplit(), whole
     else:
-        first, second = split(x, y, fraction, seed, groups, duplicates=duplicates)
+        first, second = splitting.split(x, y, fraction, seed, groups, duplicates=duplicates)
         may_be_ready = prior_fraction is None and not recipe.has_new_layers
         model, rows = recipe.learnt(first, epochs, 1 + may_be_ready), (*second, None)[:3]
         # Both priors were fixed without their own rows, and each pays for the other.
@@ -148,7 +148,9 @@ def fit_and_certify(
     training.run(model, verbose, callbacks)
     options = {"method": "mixture", "predictor": predictor, "attempts": attempts, **reading}
     found = certify(model, *rows[:2], delta=delta, groups=rows[2], verbose=verbose, **options)
-    how_split = {"prior_fraction": fraction, "split_seed": seed} if fraction else {}
+    if not fraction:
+        return model, found
+    how_split = {"prior_fraction": fraction, "split_seed": seed, "split_version": splitting.VERSION}
     return model, dataclasses.replace(found, terms={**found.terms, **how_split})
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from keras import ops
 
 from keras_pacbayes import _backend, _graph, _internals
+from keras_pacbayes._streams import private_generator
 from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.data.arrays import to_batch
 from keras_pacbayes.data.sources import is_dataset, open_source
@@ -111,7 +112,7 @@ def last_layer(network: keras.Model) -> keras.Layer:
 
 def noise_share(network: keras.Model, layers: Any, rows: tuple[Any, ...]) -> float:
     """The prior scale, as a share of each layer's weights, that moves the outputs by 2%."""
-    parts, generator = _graph.layers_of(network), np.random.default_rng(0)
+    parts, generator = _graph.layers_of(network), private_generator("prior scale")
     chosen = [
         [_internals.own_weights(parts[number].layer)[position] for position in positions]
         for number, _, positions in selection.choose_weights(network, layers)

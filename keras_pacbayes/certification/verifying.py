@@ -111,7 +111,9 @@ def verify(
         sample = read_sample(model, x, y, groups, certificate.duplicates, loss, from_logits)
         if "prior_fraction" in certificate.terms and sample.census.rows != certificate.rows:
             fraction, seed = (certificate.terms.get(k, 0) for k in ("prior_fraction", "split_seed"))
-            rows = split(x, y, fraction, int(seed), groups, duplicates=certificate.duplicates)[1]
+            version = int(certificate.terms.get("split_version", 1))
+            options = {"duplicates": certificate.duplicates, "version": version}
+            rows = split(x, y, fraction, int(seed), groups, **options)[1]
             x, y, groups = (*rows, None)[:3]
             sample = read_sample(model, x, y, groups, certificate.duplicates, loss, from_logits)
         _check_rows(certificate, model, sample, found)

@@ -10,10 +10,13 @@ import keras
 import numpy as np
 
 from keras_pacbayes import _arguments
+from keras_pacbayes._streams import private_permutation
 from keras_pacbayes._tensorflow import tf
 from keras_pacbayes.data.arrays import read_lists, select_rows
 from keras_pacbayes.data.census import DUPLICATES, Census, has_common_input, reread, take_census
 from keras_pacbayes.data.sources import Source, is_dataset, open_source
+
+VERSION = 2
 
 _BATCH_SIZE = 32
 
@@ -26,11 +29,12 @@ def split(
     groups: Any = None,
     *,
     duplicates: str = "copies",
+    version: int = VERSION,
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """Splits data at random, without looking at the labels, for a learnt prior.
 
-    Trying several seeds and keeping the best certificate voids it, unless `make_stochastic` is
-    told so with `prior_candidates`.
+    Trying several seeds and keeping the best certificate voids it, unless `certify` is told so
+    with `attempts`.
 
     Args:
         x: inputs, or a dataset of (inputs, labels).
@@ -40,6 +44,8 @@ def split(
         groups: one id per row. A group's rows all land on one side.
         duplicates: with "copies", identical inputs land on one side. "natural" attests that
             they are independent examples, and treats them like any others.
+        version: 1 gives the split that release 0.1 made, for the rows of a model stored then. Do
+            not use it for new work: it undoes a shuffle by `np.random.default_rng(seed)`.
 
     Returns:
         The prior's part and the bound's part: two `(x, y)` pairs, or `(x, y, groups)` triples.
@@ -56,12 +62,14 @@ def split(
     prior_fraction = _arguments.fraction("prior_fraction", prior_fraction, 0.7)
     seed = _arguments.integer("seed", seed, minimum=0)
     _arguments.choice("duplicates", duplicates, DUPLICATES)
+    if _arguments.integer("version", version) > VERSION:
+        raise ValueError(f"`version` must be 1 or {VERSION}. Received: version={version}")
     source = open_source(x, y)
     if source.fixed:  # Labels and blanks are not ours to judge here.
         census = take_census(source, groups, read_labels=lambda _: None, finite=False)
     else:
         census = take_census(source, groups, finite=False)
-    in_prior = _choose(census, duplicates, prior_fraction, seed)
+    in_prior = _choose(census, duplicates, prior_fraction, seed, version)
     counts = np.unique(census.inputs, return_counts=True)[1]
     if duplicates == "copies" and has_common_input(counts):
         warnings.warn(
@@ -83,7 +91,9 @@ def split(
     return side(in_prior), side(~in_prior)
 
 
-def _choose(census: Census, duplicates: str, prior_fraction: float, seed: int) -> np.ndarray:
+def _choose(
+    census: Census, duplicates: str, prior_fraction: float, seed: int, version: int
+) -> np.ndarray:
     units = census.units(duplicates)
     count = int(units.max()) + 1
     if not census.ordered:
@@ -100,7 +110,11 @@ def _choose(census: Census, duplicates: str, prior_fraction: float, seed: int) -
             f"hold {count:,} independent examples, counting a group or identical inputs once. "
             'Change the fraction, add data, or pass `duplicates="natural"` if that is true.'
         )
-    return np.random.default_rng(seed).permutation(count)[units] < wanted
+    if version == 1:
+        ranks = np.random.default_rng(seed).permutation(count)
+    else:
+        ranks = private_permutation("split", seed, count)
+    return ranks[units] < wanted
 
 
 def _filtered(source: Source, census: Census, chosen: np.ndarray) -> tf.data.Dataset:

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_pacbayes import _arguments, _backend, _graph
+from keras_pacbayes._streams import private_generator
 from keras_pacbayes._text import some
 from keras_pacbayes._typing import Nest
 from keras_pacbayes.errors import CertificationError
@@ -96,7 +97,7 @@ def add_lora(
         conversion.check_model(base)
         conversion.check_declaration(base, prior_data, prior_source)
     prior_rows, sample = conversion.read_prior_rows(base, prior_data)
-    generator = np.random.default_rng(random.getrandbits(63) if seed is None else seed)
+    generator = private_generator("adapters", random.getrandbits(63) if seed is None else seed)
 
     if earlier:
         network, outputs = Adapted(base, **earlier.network.settings), earlier.describe_outputs()
