@@ -68,6 +68,10 @@ class BoundMonitor(keras.callbacks.Callback):
         self._written_totals = np.zeros(len(TOTALS))
         self._batches_written = 0
 
+    def check_early(self) -> None:
+        """`fit_and_certify` calls this before it trains the prior."""
+        self._files.check()
+
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         model = require_stochastic(self.model, "BoundMonitor")
         if not isinstance(model.loss, PacBayesLoss):

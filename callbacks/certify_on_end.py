@@ -55,7 +55,14 @@ class CertifyOnEnd(keras.callbacks.Callback):
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         self.certificate = certify(self.model, self._x, self._y, **self._options)
-        if self._path is not None:
-            self.certificate.save(self._path)
-        if self.params.get("verbose"):
+        is_verbose = self.params.get("verbose")
+        if is_verbose:
             print(self.certificate)
+        try:
+            if self._path is not None:
+                self.certificate.save(self._path)
+        except OSError as error:
+            if not is_verbose:
+                print(self.certificate)
+            error.add_note("The certificate is printed above, and kept in the callback.")
+            raise

@@ -15,12 +15,14 @@ class EventFiles:
         self._folder = None if log_dir is None else os.path.join(log_dir, run)
         self._writer: Any = None
 
-    def open(self) -> None:
-        if self._folder is None:
-            return
-        if "://" not in self._folder:
+    def check(self) -> None:
+        if self._folder is not None and "://" not in self._folder:
             _files.check_writable(os.path.join(self._folder, "events"), "log_dir")
-        self._writer = tf.summary.create_file_writer(self._folder)
+
+    def open(self) -> None:
+        self.check()
+        if self._folder is not None:
+            self._writer = tf.summary.create_file_writer(self._folder)
 
     def write(self, scalars: Mapping[str, float], step: int, prefix: str = "") -> None:
         if self._writer is None:

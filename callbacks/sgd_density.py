@@ -73,7 +73,11 @@ class SGDDensityMonitor(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         require_bounded(loss)
-        self._rows, self._loss, self._files = to_batch(x, y), loss, EventFiles(log_dir, "sgd")
+        self._rows, self._loss, self._files = (
+            to_batch(x, y).dense(),
+            loss,
+            EventFiles(log_dir, "sgd"),
+        )
         self._scale = _arguments.positive("prior_scale", prior_scale)
         self._delta = _arguments.fraction("delta", delta, 0.05)
         self._batch_size = min(_arguments.integer("batch_size", batch_size), self._rows.size)
@@ -86,7 +90,7 @@ class SGDDensityMonitor(keras.callbacks.Callback):
         model = self.model
         self._check_model(model)
         self._sample = read_sample(model, *self._rows, None, "natural", self._loss, None)
-        self._usage = trace_usage(model, self._sample.first_rows.x)
+        self._usage = trace_usage(model, self._sample.probe.x)
         self._curvature = _backend.compiled(self._hessian_times, model.variables)
         self._files.open()
         variables, optimizer = model.trainable_weights, model.optimizer

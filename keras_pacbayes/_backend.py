@@ -106,6 +106,16 @@ def to_tensors(arrays: Nest) -> Nest:
     return keras.tree.map_structure(convert, arrays)
 
 
+def dense(tensors: Nest) -> Nest:
+    """Rows of a sparse tensor cannot be dealt out to shards."""
+
+    def convert(tensor: Tensor) -> Tensor:
+        is_sparse = type(tensor).__name__ in ("SparseTensor", "BCOO")
+        return ops.convert_to_tensor(tensor, sparse=False) if is_sparse else tensor
+
+    return keras.tree.map_structure(convert, tensors)
+
+
 def read(variable: keras.Variable) -> Tensor:
     """Its value now. Keras's own conversion can return a TensorFlow variable, to be read later."""
     return variable.value if ON_JAX else tf.convert_to_tensor(variable.value)

@@ -1,11 +1,12 @@
 """Writing files atomically, and reading versioned JSON from untrusted hands."""
 
+import contextlib
 import json
 import math
 import os
 import typing
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,16 +20,25 @@ _LARGEST_JSON = 2**22
 
 
 def write_atomically(path: FilePath, content: str | bytes) -> None:
-    """Leaves either the old file or the whole new one, whatever happens."""
+    with replacing(path) as draft:
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+@contextlib.contextmanager
+def replacing(path: FilePath, suffix: str = ".tmp") -> Iterator[Path]:
+    """Yields a draft to write. `path` is either the old file or the whole new one, at any time."""
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    draft = target.with_name(f".{uuid.uuid4().hex}{suffix}")
     try:
-        with draft.open("xb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
+        yield draft
+        with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.replace(target)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, os.strerror(error.errno), os.fspath(path)) from error
     finally:
         draft.unlink(missing_ok=True)
 
@@ -64,14 +74,14 @@ def json_text(kind: str, version: int, content: dict[str, Any]) -> str:
     return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
 
-def read_json(path: FilePath, kind: str, newest_version: int) -> dict[str, Any]:
-    """The content that `write_json` stored, or a one-line `ValueError`."""
+def read_json(path: FilePath, kind: str, newest_version: int) -> tuple[dict[str, Any], int]:
+    """The content that `write_json` stored and its version, or a one-line `ValueError`."""
     with open(path, "rb") as file:
         raw = file.read(_LARGEST_JSON + 1)
     return parse_json(raw, printable(os.fspath(path)), kind, newest_version)
 
 
-def parse_json(raw: bytes, name: str, kind: str, newest_version: int) -> dict[str, Any]:
+def parse_json(raw: bytes, name: str, kind: str, newest_version: int) -> tuple[dict[str, Any], int]:
     if len(raw) > _LARGEST_JSON:
         raise ValueError(f"{name} is over {_LARGEST_JSON >> 20} MB, too large for a {kind}.")
     try:
@@ -91,7 +101,7 @@ def parse_json(raw: bytes, name: str, kind: str, newest_version: int) -> dict[st
             f"{name} is in format {version}, and this keras-pacbayes reads formats up to "
             f"{newest_version}. Upgrade keras-pacbayes."
         )
-    return document
+    return document, version
 
 
 def checked_record(

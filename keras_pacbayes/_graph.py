@@ -1,5 +1,6 @@
 """Finding the layers and weights of a network, and naming them by path."""
 
+import inspect
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -58,6 +59,21 @@ def seed_states(network: keras.Layer) -> list[keras.Variable]:
     """The states of the network's own random generators, such as those of dropout."""
     weights = set(map(id, network.weights))
     return list({id(v): v for v in network.variables if id(v) not in weights}.values())
+
+
+def only_submodel(model: keras.Model) -> keras.Model | None:
+    inside = _internals.sublayers(model)
+    return inside[0] if len(inside) == 1 and isinstance(inside[0], keras.Model) else None
+
+
+def has_users_code(network: keras.Layer) -> bool:
+    """Whether it may compute with more than its weights and its config, such as a global."""
+    libraries = ("keras.", "keras_hub.", "keras_pacbayes.")
+    for layer, _, _ in layers_of(network):
+        functions = [value for value in vars(layer).values() if inspect.isfunction(value)]
+        if any(not (part.__module__ or "").startswith(libraries) for part in (layer, *functions)):
+            return True
+    return False
 
 
 def runs_in_float32(network: keras.Layer) -> bool:

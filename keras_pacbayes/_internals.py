@@ -7,6 +7,7 @@ from typing import Any
 import keras
 from keras.src import backend as private_backend
 from keras.src.models.functional import Functional
+from keras.src.utils import python_utils
 
 from keras_pacbayes._typing import Nest, Tensor
 
@@ -53,6 +54,11 @@ def graph_inputs(model: keras.Model) -> Nest | None:
     return graph._inputs_struct if isinstance(graph, Functional) else None
 
 
+def graph_outputs(model: keras.Model) -> Nest | None:
+    graph = model._functional if isinstance(model, keras.Sequential) else model
+    return graph._outputs_struct if isinstance(graph, Functional) else None
+
+
 def is_decayed(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
     return optimizer._use_weight_decay(variable)
 
@@ -65,6 +71,25 @@ def loss_weights(model: keras.Model) -> Any:
 def was_given_vocabulary(lookup: keras.Layer) -> bool:
     """Whether a lookup layer's constructor had a `vocabulary`."""
     return bool(getattr(lookup, "_has_input_vocabulary", True))
+
+
+def lora_weights(layer: keras.Layer, name: str) -> list[keras.Variable]:
+    """After `enable_lora`, the frozen "kernel" or "embeddings" and its two factors."""
+    return [getattr(layer, each) for each in (f"_{name}", f"lora_{name}_a", f"lora_{name}_b")]
+
+
+def lambdas_by_reference() -> contextlib.AbstractContextManager[None]:
+    """Inside the block, a lambda that is saved loads as the same object, with its globals."""
+    functions: list[Callable[..., Any]] = []
+
+    def dump(function: Callable[..., Any]) -> tuple[int, None, None]:
+        functions.append(function)
+        return len(functions) - 1, None, None
+
+    def load(code: Any, **_: Any) -> Callable[..., Any]:
+        return functions[code if isinstance(code, int) else code[0]]
+
+    return shadow([(python_utils, "func_dump", dump), (python_utils, "func_load", load)])
 
 
 def get_mask(tensor: Tensor) -> Tensor | None:

@@ -1,5 +1,6 @@
 """Formatting shared by messages and statements."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
@@ -20,6 +21,16 @@ def some(names: Sequence[str], most: int = 8) -> str:
     """Lists the first few names and counts the rest."""
     listed = ", ".join(repr(name) for name in names[:most])
     return listed if len(names) <= most else f"{listed} and {len(names) - most} more"
+
+
+def first_cause(error: BaseException) -> str:
+    """The innermost error's first line, as a short sentence."""
+    while (inner := error.__cause__ or error.__context__) is not None:
+        error = inner
+    # Keras sets the cause in bold, below a line that names the layer.
+    bold = re.search(r"\x1b\[1m(.+)", str(error))
+    line = (bold[1] if bold else str(error).strip()).partition("\n")[0].partition("\x1b")[0]
+    return (line[:200] or type(error).__name__).rstrip(".") + "."
 
 
 def rounded_up(value: float, scale: int = 1) -> str:

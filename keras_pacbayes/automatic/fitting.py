@@ -1,6 +1,7 @@
 """`fit_and_certify`."""
 
 import dataclasses
+import functools
 import math
 import warnings
 from typing import Any
@@ -10,13 +11,16 @@ import numpy as np
 
 from keras_pacbayes import _arguments
 from keras_pacbayes._text import some
-from keras_pacbayes.automatic.recipe import Recipe
+from keras_pacbayes.automatic import early_checks, rates
+from keras_pacbayes.automatic.recipe import Recipe, has_own_training
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
 from keras_pacbayes.certification.auditing import audited
 from keras_pacbayes.certification.certificate import Certificate
 from keras_pacbayes.certification.certifying import certify
+from keras_pacbayes.certification.freshness import Role
+from keras_pacbayes.certification.remedies import ONE_CALL
 from keras_pacbayes.certification.sample import read_sample
-from keras_pacbayes.data import splitting
+from keras_pacbayes.data.splitting import Labelled, SplitRule, split_rows
 from keras_pacbayes.losses.decisions import DecisionRule
 from keras_pacbayes.losses.unbounded import require_bounded
 from keras_pacbayes.models import conversion
@@ -57,7 +61,8 @@ def fit_and_certify(
     It splits the rows, trains the prior on one part, puts noise on the last layer, trains the
     posterior on the other part, and certifies that by `method="mixture"`. If `net` is trained
     already, it is also tried as it is, on all rows and with noise on all layers, and the choice is
-    paid for. If `net` is compiled, the prior trains with its loss and a copy of its optimizer.
+    paid for. If `net` is compiled, the prior trains with its loss, its `train_step` and a copy of
+    its optimizer. Whatever would be refused is refused before any training.
 
     Args:
         net: a built Keras model, which is left as it was. No scaler or vocabulary in it, or
@@ -81,13 +86,14 @@ def fit_and_certify(
         groups: one id per row, where rows share a source.
         duplicates: as for `certify`.
         from_logits: whether the outputs are logits. By default this is read from the model.
-        callbacks: for the posterior's `fit`, such as `BoundMonitor`.
+        callbacks: for the posterior's `fit`, such as `BoundMonitor`. Keras's
+            `LearningRateScheduler` and `ReduceLROnPlateau` also steer the prior's training.
         seed: seeds the split and the posterior's noise.
         verbose: print the progress.
 
     Returns:
-        The stochastic model and its certificate. After a split, `terms` has the "prior_fraction"
-        and "split_seed" with which `split` gives the certified rows again.
+        The stochastic model and its certificate. After a split, `terms` has the "prior_fraction",
+        "split_seed" and "split_version" with which `split` gives the certified rows again.
 
     Example:
 
@@ -114,6 +120,7 @@ def fit_and_certify(
     epochs = _arguments.optional_integer("epochs", epochs)
     batch_size = _arguments.optional_integer("batch_size", batch_size)
     seed = _arguments.integer("seed", seed, minimum=0) % 2**53  # Certificates hold floats.
+    callbacks = rates.checked_callbacks(callbacks)
     reading = {"loss": loss, "duplicates": duplicates, "from_logits": from_logits}
     declared = {"prior_source": prior_source, "prior_data": prior_data, "seed": seed}
 
@@ -121,37 +128,48 @@ def fit_and_certify(
     if prior_fraction != 0:  # Where the conversion would only warn.
         faithful_copy(net, None)
     given = conversion.make_stochastic(net, **declared, layers=layers)
-    sample, _ = audited(
-        given, lambda: read_sample(given, x, y, groups, duplicates, loss, from_logits)
-    )
+    rows = Labelled.of(x, y, groups)
+    read = functools.partial(read_sample, given, *rows, **reading)
+    sample, audit = audited(given, read, Role.PAC_BAYES)
     if predictor == "vote":
         DecisionRule.of(sample.loss.loss, '`predictor="vote"`')
-    fraction = _prior_fraction(prior_fraction, sample.n)
-    recipe = Recipe(net, given, sample, declared, reading, layers, batch_size, bool(verbose))
+    early_checks.check_scoring(given, sample, audit.usage)
+    rule = SplitRule(_prior_fraction(prior_fraction, sample.n), seed)
+    settings = (layers, batch_size, callbacks, bool(verbose))
+    recipe = Recipe(net, given, sample, declared, reading, *settings)
 
-    whole: tuple[Any, ...] = (x, y, groups)
-    if not fraction:
-        model, rows = recipe.unsplit(), whole
-    else:
-        first, second = splitting.split(x, y, fraction, seed, groups, duplicates=duplicates)
+    n, is_split = sample.n, rule.prior_fraction > 0
+    if is_split:
+        first, second = split_rows(rows, rule, duplicates, given.input_form())
+        second_n = early_checks.check_split(given, first, second, reading)
         may_be_ready = prior_fraction is None and not recipe.has_new_layers
-        model, rows = recipe.learnt(first, epochs, 1 + may_be_ready), (*second, None)[:3]
+        model = recipe.learnt(first, epochs, candidates=2 if may_be_ready else 1)
         # Both priors were fixed without their own rows, and each pays for the other.
-        if may_be_ready and recipe.held_out(given, whole) <= recipe.held_out(model, rows):
-            model, rows, fraction = recipe.unsplit(candidates=2), whole, 0.0
+        if may_be_ready and recipe.held_out(given, rows, 2) <= recipe.held_out(model, second):
+            model, is_split = recipe.unsplit(candidates=2), False
+        else:
+            rows, n = second, second_n
+    else:
+        model = recipe.unsplit()
 
-    learns_all = not fraction and (prior_fraction == 0 or recipe.has_new_layers)
-    training = recipe.training(rows, epochs if learns_all else _POSTERIOR_EPOCHS)
-    n, scoring = round((1 - fraction) * sample.n), {"loss": loss, "from_logits": from_logits}
+    learns_all = not is_split and (prior_fraction == 0 or recipe.has_new_layers)
+    if learns_all and has_own_training(net):
+        warnings.warn(
+            f"Without a split, {net.name!r} trains on the bound alone, and not by its own "
+            "`train_step` or `compute_loss`. With a `prior_fraction`, they train the prior.",
+            stacklevel=2,
+        )
+    training = recipe.training(rows, epochs if learns_all else _POSTERIOR_EPOCHS, callbacks)
+    scoring = {"loss": loss, "from_logits": from_logits}
     objective = PacBayesLoss(model, n, "kl", sampling="local", delta=delta, **scoring)
     model.compile(training.adam(_UNSPLIT_RATE if learns_all else _POSTERIOR_RATE), objective)
-    training.run(model, verbose, callbacks)
+    training.run(model, verbose)
     options = {"method": "mixture", "predictor": predictor, "attempts": attempts, **reading}
-    found = certify(model, *rows[:2], delta=delta, groups=rows[2], verbose=verbose, **options)
-    if not fraction:
-        return model, found
-    how_split = {"prior_fraction": fraction, "split_seed": seed, "split_version": splitting.VERSION}
-    return model, dataclasses.replace(found, terms={**found.terms, **how_split})
+    found = certify(
+        model, rows.x, rows.y, delta=delta, groups=rows.groups, verbose=verbose, **options
+    )
+    route = rule._asdict() if is_split else {ONE_CALL: 1}
+    return model, dataclasses.replace(found, terms={**found.terms, **route})
 
 
 def _prior_fraction(wanted: Any, n: int) -> float:

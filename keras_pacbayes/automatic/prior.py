@@ -10,8 +10,13 @@ from keras import ops
 from keras_pacbayes import _backend, _graph, _internals
 from keras_pacbayes._streams import private_generator
 from keras_pacbayes._typing import Nest, Tensor
-from keras_pacbayes.data.arrays import to_batch
-from keras_pacbayes.data.sources import is_dataset, open_source
+from keras_pacbayes.automatic import rates
+from keras_pacbayes.data import pipelines
+from keras_pacbayes.data.arrays import Batch, to_batch
+from keras_pacbayes.data.feeding import with_text_as_objects
+from keras_pacbayes.data.forms import InputForm
+from keras_pacbayes.data.sources import is_dataset
+from keras_pacbayes.data.splitting import Labelled
 from keras_pacbayes.layers import scales
 from keras_pacbayes.layers.sharding import run_with
 from keras_pacbayes.losses import BoundedCrossEntropy, ZeroOne
@@ -32,38 +37,45 @@ _TRIAL_DRAWS = 4
 
 
 class Training(NamedTuple):
-    """Some rows, as `split` returns them, and how to pass over them."""
+    """Some rows, and how to pass over them."""
 
-    rows: tuple[Any, ...]
+    rows: Labelled
+    form: InputForm
     size: int
     epochs: int
     batch_size: int
+    callbacks: rates.Callbacks
 
     def adam(self, rate: float, **options: Any) -> keras.Optimizer:
+        if rates.may_set_the_rate(self.callbacks):
+            return keras.optimizers.Adam(rate, **options)
         steps = self.epochs * math.ceil(self.size / self.batch_size)
         return keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(rate, steps), **options)
 
     def in_longer_epochs(self) -> "Training":
         """Keras takes as long to start an epoch as for many small steps. This repeats few rows."""
         copies = min(_SHORTEST_EPOCH // self.size, self.epochs // 10)
-        if copies < 2 or is_dataset(self.rows[0]):
+        if copies < 2 or is_dataset(self.rows.x) or self.callbacks:  # Those count epochs.
             return self
-        repeated = to_batch(*self.rows[:2]).take(np.tile(np.arange(self.size), copies))
-        return Training((*repeated,), copies * self.size, self.epochs // copies, self.batch_size)
+        x, y = self._arrays().take(np.tile(np.arange(self.size), copies))
+        rows = Labelled(x, y, None)
+        return self._replace(rows=rows, size=copies * self.size, epochs=self.epochs // copies)
 
-    def run(self, model: keras.Model, verbose: bool, callbacks: Any = None) -> None:
-        x, y = self.rows[:2]
+    def run(self, model: keras.Model, verbose: bool) -> None:
+        x, callbacks = self.rows.x, rates.with_decay(self.callbacks, self.epochs)
         options = {"epochs": self.epochs, "verbose": 2 * verbose, "callbacks": callbacks}
         if not is_dataset(x):
-            # Keras takes text only as objects.
-            arrays = keras.tree.map_structure(
-                lambda a: a.astype(object) if a.dtype.kind in "SU" else a, (*to_batch(x, y),)
-            )
-            model.fit(*arrays, batch_size=self.batch_size, **options)
+            x, y = with_text_as_objects((*self._arrays(),))
+            model.fit(x, y, batch_size=self.batch_size, **options)
         elif isinstance(x, keras.utils.PyDataset):
             model.fit(x, **options)
         else:
+            if not pipelines.is_batched(x, self.form):
+                x = pipelines.in_batches(x, self.batch_size)
             model.fit(x.shuffle(_SHUFFLED_BATCHES), shuffle=False, **options)
+
+    def _arrays(self) -> Batch:
+        return to_batch(self.rows.x, self.rows.y, self.form)
 
 
 def prior_loss(loss: Any) -> Any:
@@ -89,7 +101,7 @@ class _Trainer(keras.Model):
         self.built = True
 
     def call(self, inputs: Nest, training: bool = False) -> Nest:
-        return self.network(inputs, training=training)
+        return self.network(_backend.dense(inputs), training=training)
 
     def compute_loss(
         self, x: Nest = None, y: Nest = None, y_pred: Nest = None, *_: Any, **__: Any
@@ -110,14 +122,14 @@ def last_layer(network: keras.Model) -> keras.Layer:
     return parts[[*choices, *filter(has_matrix, choices)][-1].number].layer
 
 
-def noise_share(network: keras.Model, layers: Any, rows: tuple[Any, ...]) -> float:
+def noise_share(network: keras.Model, layers: Any, rows: Batch) -> float:
     """The prior scale, as a share of each layer's weights, that moves the outputs by 2%."""
     parts, generator = _graph.layers_of(network), private_generator("prior scale")
     chosen = [
         [_internals.own_weights(parts[number].layer)[position] for position in positions]
         for number, _, positions in selection.choose_weights(network, layers)
     ]
-    inputs = _backend.to_tensors(open_source(*rows[:2]).first_rows(_TRIAL_ROWS).x)
+    inputs = _backend.to_tensors(rows.take(slice(_TRIAL_ROWS)).x)
 
     def outputs(share: float) -> np.ndarray:
         weights = [

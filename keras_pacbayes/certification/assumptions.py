@@ -1,12 +1,8 @@
 """What a certificate rests on and software cannot check, in words for the reader."""
 
-import keras
-
-from keras_pacbayes.certification.freshness import record_of
+from keras_pacbayes._text import some
 from keras_pacbayes.certification.rows import Rows
 from keras_pacbayes.models.stochastic_model import StochasticModel
-
-NEW_DATA = "new data"
 
 PREVIOUS_HOLDS = (
     "The assumptions of the earlier certificate hold too, and its rows come from the same "
@@ -24,6 +20,8 @@ ONE_ATTACK = (
     "The attack was fixed without looking at these rows. The bound covers this attack alone, and "
     "another may cause more errors."
 )
+
+_MOST_COLUMNS = 100
 
 
 def about_rows(sample: Rows) -> list[str]:
@@ -51,15 +49,10 @@ def about_rows(sample: Rows) -> list[str]:
             f"The {sample.census.rows:,} rows count as {sample.n:,} because of identical inputs. "
             "How often a row was copied has nothing to do with its loss."
         )
+    columns = sample.census.columns
+    if columns != tuple(map(str, range(len(columns)))):
+        found.append(f"New rows have these columns, in this order: {some(columns, _MOST_COLUMNS)}.")
     return found
-
-
-def population(model: keras.Model, sample: Rows) -> str:
-    """What the bound speaks of. An input that repeats in the prior's rows is missing here."""
-    record = record_of(model)
-    if record and record.prior_rows.has_repeats and sample.duplicates == "copies":
-        return "new data with no input that the prior saw"
-    return NEW_DATA
 
 
 def about_prior_training(model: StochasticModel) -> list[str]:
@@ -82,6 +75,16 @@ def about_prior_training(model: StochasticModel) -> list[str]:
     return found
 
 
+def about_candidates(candidates: int) -> list[str]:
+    """For a bound from held-out rows."""
+    if candidates == 1:
+        return [UNUSED_ROWS]
+    return [
+        f"These rows at most picked the network from {candidates:,} that were fixed without them. "
+        "They had no other part in training or tuning it, or in fitting any scaler or vocabulary."
+    ]
+
+
 def about_prior(model: StochasticModel, attempts: int) -> list[str]:
     facts, found = model.record.facts, about_prior_training(model)
     tried = f"At most {facts.candidates:,} priors were" if facts.candidates > 1 else "One prior was"
@@ -95,8 +98,8 @@ def about_prior(model: StochasticModel, attempts: int) -> list[str]:
 
 def about_attempts(attempts: int) -> list[str]:
     if attempts == 1:
-        return ["This result was not picked as the best of several seeds, methods or checkpoints."]
-    return [f"This result was picked from at most {attempts:,} seeds, methods or checkpoints."]
+        return ["This result was not picked as the best of several certificates."]
+    return [f"This result was picked from at most {attempts:,} certificates."]
 
 
 def declared_prior(model: StochasticModel) -> str:

@@ -1,33 +1,57 @@
-"""Every check that software can make of what a certificate assumes."""
+"""The one audit behind every guarantee: all that software can check of what it assumes."""
 
-from collections.abc import Callable
-from typing import Any
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import keras
-import numpy as np
 
-from keras_pacbayes import _backend, _graph
-from keras_pacbayes._text import some
 from keras_pacbayes._typing import Nest
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
+from keras_pacbayes.certification import freshness, weight_checks
 from keras_pacbayes.certification.behaviour import behaviour_problems
+from keras_pacbayes.certification.deployed import deployment_problems
+from keras_pacbayes.certification.freshness import Role, Seen
+from keras_pacbayes.certification.padding_checks import PaddingFindings, check_padding
+from keras_pacbayes.certification.rows import Rows
 from keras_pacbayes.certification.sample import Sample, read_sample
+from keras_pacbayes.certification.scope import Scope, label_cautions, scope_of
+from keras_pacbayes.data.census import Census
+from keras_pacbayes.data.prior_data import read_declared
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.layers.sharding import Assignments, run_with
-from keras_pacbayes.models import training_signs
-from keras_pacbayes.models.adapted import Adapted
-from keras_pacbayes.models.conversion import non_finite_weights
-from keras_pacbayes.models.inference import Outputs, probing_draw, slices
+from keras_pacbayes.layers.sharding import Assignments
+from keras_pacbayes.models.adapted import Adapted, base_of
+from keras_pacbayes.models.conversion import reject_preprocessor
+from keras_pacbayes.models.inference import probing_draw
 from keras_pacbayes.models.outputs import made_up_inputs
-from keras_pacbayes.models.record import frozen_digests
-from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
+from keras_pacbayes.models.stochastic_model import (
+    StochasticModel,
+    form_of,
+    network_of,
+    record_of,
+    require_stochastic,
+)
 from keras_pacbayes.models.usage import Usage, trace_usage
 
-# A network declared untrained may not beat this many shuffled copies of itself by such margins.
-_SHUFFLED_COPIES = 24
-_SUSPICIOUS_LEAD = 0.15
-_SUSPICIOUS_DEVIATIONS = 5
-_COMPARED_ROWS = 128
+AnyRows = TypeVar("AnyRows", bound=Rows)
+
+
+@dataclass(frozen=True)
+class Audit:
+    """What an audit that found no problem hands on.
+
+    Attributes:
+        usage: how the network runs on the rows.
+        scope: which data a bound on them speaks of.
+        candidates: the number of priors that the model may have been picked from.
+        checks: what was checked, in words.
+    """
+
+    usage: Usage
+    scope: Scope
+    candidates: int
+    checks: list[str]
 
 
 def audit(
@@ -39,6 +63,7 @@ def audit(
     groups: Any = None,
     duplicates: str = "copies",
     from_logits: bool | None = None,
+    trained_on: Any = None,
 ) -> None:
     """Runs the checks of `certify` without computing a bound, so that they can precede training.
 
@@ -54,131 +79,134 @@ def audit(
     >>> audit(kpb.make_stochastic(net, prior_source="untrained"))
     """
     model = require_stochastic(model, "audit")
+
+    def read() -> Sample:
+        return read_sample(model, x, y, groups, duplicates, loss, from_logits)
+
     if x is not None:
-        audited(model, lambda: read_sample(model, x, y, groups, duplicates, loss, from_logits))
-    elif problems := weight_problems(model) + _probed_without_data(model):
+        audited(model, read, Role.PAC_BAYES, trained_on)
+        return
+    reject_preprocessor(base_of(model.network))
+    if problems := weight_checks.weight_problems(model) + _probed_without_data(model):
         raise CertificationError(problems)
 
 
-def audited(model: StochasticModel, read: Callable[[], Sample]) -> tuple[Sample, Usage]:
-    """The rows to certify and how the model runs on them, if nothing stands in the way."""
-    problems = weight_problems(model)
+def audited(
+    model: keras.Model,
+    read: Callable[[], AnyRows],
+    role: Role,
+    trained_on: Any = None,
+    certified: Census | None = None,
+) -> tuple[AnyRows, Audit]:
+    """Reads rows for a guarantee about `model`, or lists all that stands in its way.
+
+    Args:
+        read: gives the rows. Its own refusals are listed with the others.
+        trained_on: as for `holdout_bound`.
+        certified: other rows that the same call certifies on.
+    """
+    network, is_declared = network_of(model), trained_on is not None
+    reject_preprocessor(base_of(network))
+    problems = _weight_problems(model, role, is_declared)
     try:
-        sample = read()
+        rows = read()
     except CertificationError as error:
-        raise CertificationError(
-            [*problems, *_probed_without_data(model), *error.problems]
-        ) from None
-    usage = trace_usage(model.network, sample.first_rows.x)
-    problems += _probed(model, sample.first_rows.x, usage)
-    problems += prior_overlap(model, sample)
-    if sample.n < MINIMUM_ROWS:
-        problems.append(
-            f"The {sample.census.rows:,} rows count as {sample.n} independent {sample.unit}s, and "
-            f"the bound is proved from {MINIMUM_ROWS} on. Add data. If identical inputs are "
-            'independent examples, pass `duplicates="natural"`.'
-        )
-    if model.record.facts.source == "untrained" and _knows_the_labels(model, sample, usage):
-        problems.append(
-            '`prior_source="untrained"` was declared, but the prior predicts these labels far '
-            f"better than the same weights shuffled. {training_signs.REMEDY}"
-        )
+        problems += [*_probed_without_data(model), *error.problems]
+        raise CertificationError(problems) from None
+
+    usage, draw = trace_usage(network, rows.probe.x), _draw(model)
+    behaviour = _behaviour_problems(model, draw, rows.probe.x, usage)
+    # Only a function of the row alone can be compared between two runs.
+    is_comparable = not (behaviour or usage.written)
+    padding = check_padding(network, draw, rows) if is_comparable else PaddingFindings()
+    problems += [*behaviour, *padding.problems]
+    if is_comparable:
+        problems += deployment_problems(model, draw, rows.probe.x)
+
+    declared = read_declared(trained_on, form_of(model), "trained_on") if is_declared else []
+    seen = freshness.seen_rows(model, role, declared, certified)
+    for each in seen:
+        problems += each.problems(rows.census, rows.duplicates)
+    problems += freshness.record_problems(model, role, rows.census, is_declared)
+    if role is Role.PAC_BAYES:
+        problems += too_few_problems(rows)
+    if isinstance(model, StochasticModel) and isinstance(rows, Sample):
+        problems += weight_checks.untrained_problems(model, rows, usage)
     if problems:
-        raise CertificationError(problems)
-    return sample, usage
+        raise CertificationError(list(dict.fromkeys(problems)))
 
-
-def prior_overlap(model: StochasticModel, sample: Sample) -> list[str]:
-    seen = model.record.prior_rows
-    problems = seen.problems(
-        sample.census,
-        sample.duplicates,
-        seen_by="the prior saw",
-        remedy="Certify only the second part of `split`, and train the prior only on the first.",
+    scope, shifts = scope_of(rows, seen, role), label_cautions(rows, seen)
+    for caution in shifts:
+        warnings.warn(caution, stacklevel=3)
+    scope = replace(
+        scope, provisos=(*scope.provisos, *padding.provisos), cautions=(*shifts, *scope.cautions)
     )
-    # `fit` records no groups. A user who declared none at all is told so by the certificate.
-    lost_groups = len(seen.ungrouped) and (len(seen.groups) or model.record.facts.parent)
-    if sample.census.groups is not None and lost_groups:
-        problems.append(
-            f"{len(seen.ungrouped):,} of the inputs that the prior saw have no group id, so a "
-            "shared group could not be detected. Pass them as `prior_data=(x, y, groups)`."
-        )
-    return problems
+    record = record_of(model)
+    found = Audit(
+        usage, scope, record.facts.candidates if record else 1, _checks(model, role, seen)
+    )
+    return replace(rows, once_weight=scope.once_weight), found
 
 
-def weight_problems(model: StochasticModel) -> list[str]:
-    problems = []
-    live = set(map(id, model.live_statistics()))
-    training_norms = [
-        part.path
-        for part, weights in _graph.weights_of(model.network)
-        if any(id(weight) in live for weight in weights)
+def too_few_problems(rows: Rows) -> list[str]:
+    if rows.n >= MINIMUM_ROWS:
+        return []
+    return [
+        f"The {rows.census.rows:,} rows count as {rows.n} independent {rows.unit}s, and the bound "
+        f"is proved from {MINIMUM_ROWS} on. Add data. If identical inputs are independent "
+        'examples, pass `duplicates="natural"`.'
     ]
-    if training_norms:
+
+
+def _weight_problems(model: keras.Model, role: Role, is_declared: bool) -> list[str]:
+    if not isinstance(model, StochasticModel):
+        return []
+    if role is not Role.HELD_OUT:
+        return weight_checks.weight_problems(model)
+    problems = weight_checks.non_finite_problems(model)
+    if not is_declared and weight_checks.changed_parts(model):
         problems.append(
-            f"With `train_batch_norm=True`, the statistics of {some(training_norms)} are fitted "
-            "to the bound's rows, which the KL does not pay for. Learn them on a prior split and "
-            "leave the option off, or use GroupNormalization."
+            "A frozen weight or the prior changed after `make_stochastic`, on rows that were not "
+            "recorded. Pass them as `trained_on=`, to show that these are fresh."
         )
-    if broken := _non_finite(model):
-        problems.append(
-            f"There are NaN or infinite weights in {some(broken)}. Train again with a lower "
-            "learning rate, or load an earlier checkpoint."
-        )
-    now, then = frozen_digests(model.network, model.distributions), model.record.facts.digests
-    changed = [
-        path
-        for position, (path, digest) in enumerate(now)
-        if [digest] != then[position : position + 1]
-        and path.rpartition("/")[0] not in training_norms
+    return problems
+
+
+def _draw(model: keras.Model) -> Assignments:
+    return probing_draw(model) if isinstance(model, StochasticModel) else []
+
+
+def _behaviour_problems(
+    model: keras.Model, draw: Assignments, inputs: Nest, usage: Usage
+) -> list[str]:
+    network = network_of(model)
+    problems = behaviour_problems(network, draw, inputs, usage)
+    if isinstance(network, Adapted):
+        problems += network.merging_problems(usage.shared)
+    return problems
+
+
+def _probed_without_data(model: keras.Model) -> list[str]:
+    network = network_of(model)
+    if (inputs := made_up_inputs(network)) is None:
+        return []
+    return _behaviour_problems(model, _draw(model), inputs, trace_usage(network, inputs))
+
+
+def _checks(model: keras.Model, role: Role, seen: Sequence[Seen]) -> list[str]:
+    checks = [
+        f"The rows were compared with the {each.rows.rows:,} that {each.by}, and no leak was "
+        "detected."
+        for each in seen
     ]
-    if changed or len(now) != len(then):
-        problems.append(
-            f"{some(changed or [model.network.name])} changed after `make_stochastic`. The prior "
-            "and all frozen weights and statistics must stay as they were, or they could learn "
-            "the bound's rows unpaid. Make them stochastic with `layers=`, or finish training "
-            "them on the prior's rows and then convert again."
-        )
-    return problems
-
-
-def _non_finite(model: StochasticModel) -> list[str]:
-    posteriors = [each.layer_path for each in model.distributions if non_finite_weights(each)]
-    return [*non_finite_weights(model.network), *posteriors]
-
-
-def _probed(model: StochasticModel, inputs: Nest, usage: Usage) -> list[str]:
-    problems = behaviour_problems(model.network, probing_draw(model), inputs, usage)
-    if isinstance(model.network, Adapted):
-        problems += model.network.merging_problems(usage.shared)
-    return problems
-
-
-def _probed_without_data(model: StochasticModel) -> list[str]:
-    inputs = made_up_inputs(model.network)
-    return [] if inputs is None else _probed(model, inputs, trace_usage(model.network, inputs))
-
-
-def _knows_the_labels(model: StochasticModel, sample: Sample, usage: Usage) -> bool:
-    """Catches trained weights that were copied into a new network, where no other trace is left."""
-    rows = sample.source.first_rows(_COMPARED_ROWS)
-    matrices = [weight for weight in model.centres() if len(weight.shape) > 1]
-    generator = np.random.default_rng(0)
-
-    def risk(weights: Assignments) -> float:
-        total = 0.0
-        for batch in slices(rows, usage.batch_size):
-            result = run_with(model.network, weights, _backend.to_tensors(batch.x))
-            total += sample.losses(batch, Outputs(*_backend.to_numpy(result[:2]))).sum()
-        return total / rows.size
-
-    def shuffled(weight: keras.Variable) -> np.ndarray:
-        values = generator.permutation(weight.numpy().ravel()).reshape(weight.shape)
-        return values * generator.choice(np.array([-1, 1], values.dtype), values.shape)
-
-    own, others = risk([]), []
-    for _ in range(_SHUFFLED_COPIES):
-        others.append(risk([(weight, shuffled(weight)) for weight in matrices]))
-        if others[-1] < own + _SUSPICIOUS_LEAD:
-            return False
-    return bool(np.mean(others) - own > _SUSPICIOUS_DEVIATIONS * np.std(others))
+    if isinstance(model, StochasticModel) and role is not Role.HELD_OUT:
+        checks.append("The prior and all frozen weights and statistics are as at conversion.")
+    if isinstance(model, StochasticModel) and model.record.facts.source == "untrained":
+        checks.append("The prior network shows no sign of training.")
+    return [
+        *checks,
+        "The rows are one finite set, the same on every pass, with valid labels and no blanks that "
+        "the model leaves unfilled.",
+        "On rows from across the data, no output depended on batch mates, earlier rows or unseeded "
+        "noise, and none differed from that of `predict`.",
+    ]

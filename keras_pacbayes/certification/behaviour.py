@@ -1,5 +1,6 @@
 """Probing a network for behaviour that no bound on independent examples covers."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,10 +12,12 @@ from keras_pacbayes import _backend, _graph, _internals
 from keras_pacbayes._text import some
 from keras_pacbayes._typing import Nest
 from keras_pacbayes.layers.sharding import Assignments, run_with
+from keras_pacbayes.models import tolerance
 from keras_pacbayes.models.usage import Usage
 
 _ROWS = 7
 _KEPT = 3
+_LOUDNESS = 16
 
 Activations = list[tuple[str, np.ndarray]]
 
@@ -35,10 +38,14 @@ def behaviour_problems(
             f"Each prediction changes {some(state)}, so it depends on earlier rows. Remove "
             "`stateful=True`, and any fixed `training=True` on a normalisation layer."
         )
+    if usage.foreign:
+        problems.append(
+            f"The network reads {some(usage.foreign)}, which is none of its own weights, and so "
+            "can change unnoticed. Use that layer in the model itself, not inside a Lambda."
+        )
     probe = _Probe(network, weights, inputs)
     is_global = any(id(v) not in paths and id(v) not in seeds for v in usage.written)
-    rows = np.arange(_ROWS)
-    if (where := probe.first_change(rows, rows, _ROWS)) or is_global:
+    if (where := probe.first_change(probe.batch(np.arange(_ROWS)), _ROWS)) or is_global:
         problems.append(
             f"Layer {where or network.name!r} is random in inference mode, from a source that "
             "cannot be given fresh noise. Give the layer its own `keras.random.SeedGenerator`, and "
@@ -56,38 +63,44 @@ def behaviour_problems(
 class _Probe:
     def __init__(self, network: keras.Model, weights: Assignments, inputs: Nest) -> None:
         self._network, self._weights, self._inputs = network, weights, inputs
-        self._tolerance = 1e-3 if _graph.runs_in_float32(network) else 0.1
+        self._tolerance = tolerance.rounding_tolerance(network)
+        self._outputs, self._inside = self._run(self.batch(np.arange(_ROWS)))
+
+    def batch(self, rows: np.ndarray) -> Nest:
+        return keras.tree.map_structure(lambda a: a[rows % len(a)], self._inputs)
 
     def batch_dependence(self, is_random: bool) -> str | None:
         """The layer at which the same rows first come out differently in another batch."""
         rows = np.arange(_ROWS)
         others = [np.where(rows < _KEPT, rows, 0), np.where(rows < _KEPT, rows, rows + _ROWS)]
-        changes = [self.first_change(rows, other, _KEPT) for other in others]
+        changes = [self.first_change(self.batch(other), _KEPT) for other in others]
+        with contextlib.suppress(Exception):  # Floats that are token ids go out of range.
+            louder = keras.tree.map_structure(_with_louder_mates, self.batch(rows))
+            changes.append(self.first_change(louder, _KEPT))
         if not is_random:  # Seeded noise rightly depends on the batch's shape.
-            changes.append(self.first_change(rows, rows[:1], 1))
-            changes.append(self.first_change(rows, rows[::-1], _ROWS, order=-1))
+            changes.append(self.first_change(self.batch(rows[:1]), 1))
+            changes.append(self.first_change(self.batch(rows[::-1]), _ROWS, order=-1))
         return next(filter(None, changes), None)
 
-    def first_change(
-        self, rows: np.ndarray, other_rows: np.ndarray, kept: int, order: int = 1
-    ) -> str | None:
-        """None if the first `kept` outputs agree, with the second batch's read in `order`."""
-        outputs, inside = self._run(rows)
-        other_outputs, other_inside = self._run(other_rows)
+    def first_change(self, batch: Nest, kept: int, order: int = 1) -> str | None:
+        """None if the first `kept` outputs of `batch`, read in `order`, are those of the rows."""
+        outputs, inside = self._run(batch)
+        size = len(keras.tree.flatten(batch)[0])
 
         def differ(first: np.ndarray, second: np.ndarray) -> bool:
-            return self._differ(first[:kept], second[::order][:kept])
+            largest = 0.0 if first.dtype.kind in "OSU" else tolerance.largest_value(first)
+            return tolerance.differ(first[:kept], second[::order][:kept], self._tolerance, largest)
 
-        if not any(map(differ, outputs, other_outputs)):
+        if not any(map(differ, self._outputs, outputs)):
             return None
         changed = (
             path
-            for (path, first), (_, second) in zip(inside, other_inside, strict=False)
-            if (len(first), len(second)) == (len(rows), len(other_rows)) and differ(first, second)
+            for (path, first), (_, second) in zip(self._inside, inside, strict=False)
+            if (len(first), len(second)) == (_ROWS, size) and differ(first, second)
         )
         return next(changed, self._network.name)
 
-    def _run(self, rows: np.ndarray) -> tuple[Sequence[np.ndarray], Activations]:
+    def _run(self, batch: Nest) -> tuple[Sequence[np.ndarray], Activations]:
         inside: Activations = []
 
         def noting(path: str, call: Callable[..., Nest], *args: Any, **kwargs: Any) -> Nest:
@@ -99,18 +112,14 @@ class _Probe:
                 inside.append((path, flat[:, :: max(1, flat.shape[1] // 512)].copy()))
             return outputs
 
-        batch = keras.tree.map_structure(lambda a: a[rows % len(a)], self._inputs)
         layers = _graph.layers_of(self._network)
         with _internals.intercept((p.layer, functools.partial(noting, p.path)) for p in layers):
             outputs = run_with(self._network, self._weights, _backend.to_tensors(batch)).outputs
         return _backend.to_numpy(keras.tree.flatten(outputs)), inside
 
-    def _differ(self, first: np.ndarray, second: np.ndarray) -> bool:
-        if first.shape != second.shape or first.dtype.kind in "OSU":
-            return not np.array_equal(first, second)
-        pair = np.nan_to_num(np.stack([first, second]).astype(np.float64), posinf=0, neginf=0)
-        is_softmax = pair.min(initial=0) >= 0 and np.allclose(pair.sum(axis=-1), 1)
-        if is_softmax:  # Confident probabilities hide any change in the logits.
-            pair = np.log(np.maximum(pair, 1e-30))
-        size = np.abs(pair).max(initial=0)
-        return bool(np.abs(pair[0] - pair[1]).max(initial=0) > self._tolerance * size)
+
+def _with_louder_mates(leaf: np.ndarray) -> np.ndarray:
+    """Lifts a weak dependence on them above the tolerance for rounding."""
+    if leaf.dtype.kind != "f":
+        return leaf
+    return np.concatenate([leaf[:_KEPT], _LOUDNESS * leaf[_KEPT:].astype(np.float32)])

@@ -16,16 +16,6 @@ LABELS = {
     "predictor": "The choice of predictor",
 }
 
-_REMEDIES = {
-    "monte_carlo": 'Raise `passes`, or use `predictor="draw"`, which has no such term.',
-    "rows": "Add rows: `rows_needed` estimates how many.",
-    "kl": (
-        "Learn the prior on part of the data, as `fit_and_certify` does, or make fewer weights "
-        "stochastic."
-    ),
-    "predictor": '`predictor="draw"` is one fixed network, and has no such term.',
-}
-
 
 def parts(c: "Certificate") -> dict[str, float]:
     """In the loss's own units. They add up to the bound."""
@@ -38,13 +28,12 @@ def parts(c: "Certificate") -> dict[str, float]:
     return dict(zip(LABELS, values, strict=True))
 
 
-def blame(c: "Certificate") -> str | None:
+def most_to_blame(c: "Certificate") -> str | None:
     """For a bound that is more than a quarter above the measured loss, its largest other part."""
     found = parts(c)
     if c.bound <= 1.25 * found.pop("measured"):
         return None
-    largest = max(found, key=found.__getitem__)
-    return f"{LABELS[largest]}. {_REMEDIES[largest]}"
+    return max(found, key=found.__getitem__)
 
 
 def _share_without_kl(c: "Certificate", risk: float) -> float:

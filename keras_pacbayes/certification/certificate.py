@@ -1,7 +1,7 @@
 """`Certificate` and its file format."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
@@ -11,8 +11,9 @@ from keras_pacbayes import _files
 from keras_pacbayes._version import __version__
 from keras_pacbayes.certification import breakdown, statement
 from keras_pacbayes.certification.loss_record import LossConfig
+from keras_pacbayes.certification.scope import from_format_1
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -39,6 +40,8 @@ class Certificate:
         loss_config: a built-in loss's settings, for each output that it scores.
         attack: the attack that the loss was measured under, if any.
         population: the data that the bound speaks of.
+        provisos: the conditions that the statement itself names.
+        cautions: signs that it may say less than it seems to.
         unit: what `n` counts.
         duplicates: how identical inputs were read.
         rows: the number of rows given.
@@ -67,6 +70,8 @@ class Certificate:
     loss_config: LossConfig
     attack: str
     population: str
+    provisos: list[str] = field(default_factory=list)
+    cautions: list[str] = field(default_factory=list)
     unit: str
     duplicates: str
     rows: int
@@ -98,7 +103,9 @@ class Certificate:
     @classmethod
     def load(cls, path: _files.FilePath) -> "Certificate":
         """Reads a file written by `save`. This checks its form, not its truth."""
-        content = _files.read_json(path, "certificate", FORMAT_VERSION)
+        content, version = _files.read_json(path, "certificate", FORMAT_VERSION)
+        if version == 1:
+            content = from_format_1(content)
         return _files.checked_record(cls, content, path, _out_of_range)
 
 

@@ -1,5 +1,6 @@
 """`certify`."""
 
+import functools
 import inspect
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,9 +11,10 @@ import numpy as np
 
 from keras_pacbayes import _devices, _files
 from keras_pacbayes._version import __version__
-from keras_pacbayes.certification import assumptions, checklist, chernoff, draw, recursive
-from keras_pacbayes.certification.auditing import audited
+from keras_pacbayes.certification import assumptions, chernoff, draw, recursive
+from keras_pacbayes.certification.auditing import Audit, audited
 from keras_pacbayes.certification.certificate import Certificate
+from keras_pacbayes.certification.freshness import Role
 from keras_pacbayes.certification.gibbs import Job, gibbs_finding
 from keras_pacbayes.certification.issuing import Context, Finding, Request, issue, noise_for
 from keras_pacbayes.certification.loss_record import loss_config
@@ -29,7 +31,6 @@ from keras_pacbayes.models.attack import PGD
 from keras_pacbayes.models.inference import FixedWeights, probing_draw
 from keras_pacbayes.models.signature import sampled
 from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
-from keras_pacbayes.models.usage import Usage
 
 
 def certify(
@@ -76,7 +77,8 @@ def certify(
         predictor: "gibbs" draws new weights for each prediction. "vote" takes the plurality of
             `votes` new draws. "draw" is one fixed draw and "mean" the posterior mean; `export`
             gives either as a plain model. "vote" and "mean" need the error rate of one output.
-        groups: one id per row, where rows share a source. The bound is then per group.
+        groups: one id per row, where rows share a source. The bound is then on the mean over
+            new groups.
         seed: changes the Monte Carlo noise, which otherwise follows from the model and the rows.
         attempts: how many certificates you may choose among. Each is computed at delta / attempts.
         duplicates: with "copies", identical inputs count once. "natural" attests that they are
@@ -86,6 +88,7 @@ def certify(
         unlabelled: for "mean", inputs that nothing was trained or certified on.
         unlabelled_groups: their group ids, where `groups` is given.
         trained_on: for "mean", the dataset that the posterior was trained on, if it was not arrays.
+            As `(x, y, groups)`, it also gives their groups to rows that were recorded without.
         attack: for "gibbs" and "draw", certify the error rate under this attack, which sees the
             drawn weights.
         cumulant: for "chernoff", an assumption from `kpb.chernoff`. An `Unbounded` loss needs one.
@@ -113,8 +116,8 @@ def certify(
     """
     options = dict(locals())
     require_stochastic(model, "certify")
-    request, sample, usage = prepare(options)
-    return certified(options, request, sample, usage, whole=sample)
+    request, sample, audit = prepare(options)
+    return certified(options, request, sample, audit, whole=sample)
 
 
 def with_defaults(model: Any, x: Any, y: Any, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -124,26 +127,27 @@ def with_defaults(model: Any, x: Any, y: Any, options: Mapping[str, Any]) -> dic
     return dict(call.arguments)
 
 
-def prepare(options: Mapping[str, Any]) -> tuple[Request, Sample, Usage]:
+def prepare(options: Mapping[str, Any]) -> tuple[Request, Sample, Audit]:
     request = check_options(options)
     names = ("model", "x", "y", "groups", "duplicates", "loss", "from_logits", "attack")
-    return request, *audited(options["model"], lambda: read_sample(*(options[k] for k in names)))
+    read = functools.partial(read_sample, *(options[name] for name in names))
+    return request, *audited(options["model"], read, Role.PAC_BAYES, options["trained_on"])
 
 
 def certified(
-    options: Mapping[str, Any], request: Request, sample: Sample, usage: Usage, whole: Sample
+    options: Mapping[str, Any], request: Request, sample: Sample, audit: Audit, whole: Sample
 ) -> Certificate:
     """The certificate on `sample`, which is all or part of the audited rows `whole`."""
     model = options["model"]
     digest = model.digest()
     work = _work(options, sample, digest, noise_for(digest, whole, request.seed))
-    job = Job(model, sample, usage, work, options["passes"], options["batch_size"])
-    finding = _finding(job, request.delta / request.attempts, options)
+    job = Job(model, sample, audit.usage, work, options["passes"], options["batch_size"])
+    finding = _finding(job, request.delta / request.attempts, options, audit)
     model.record.used_rows = model.record.used_rows.merged(Footprint.of(whole.census))
     context = Context(
+        audit,
         assumptions.declared_prior(model),
         assumptions.about_prior(model, request.attempts),
-        checklist.for_certify(model),
         {"model": digest},
     )
     return issue(model, finding, request, sample, context)
@@ -177,14 +181,14 @@ def _trial(options: Mapping[str, Any], sample: Sample) -> tuple[float, ...]:
         return ()
     model = options["model"]
     run, values = FixedWeights(model.network, model.centres()), [v for _, v in probing_draw(model)]
-    outputs = run(values, sample.first_rows.x, np.random.default_rng(0)).values
+    outputs = run(values, sample.probe.x, np.random.default_rng(0)).values
     return tuple(value for leaf in keras.tree.flatten(outputs) for value in sampled(leaf, 512))
 
 
-def _finding(job: Job, delta: float, options: Mapping[str, Any]) -> Finding:
+def _finding(job: Job, delta: float, options: Mapping[str, Any], audit: Audit) -> Finding:
     method, predictor = options["method"], options["predictor"]
     if previous := options["previous"]:
-        if problems := recursive.mismatches(job.model, job.sample, previous):
+        if problems := recursive.mismatches(job.model, job.sample, audit.scope, previous):
             raise CertificationError(problems)
         return recursive.recursive_finding(job, method, delta, previous)
     if method == chernoff.METHOD:

@@ -6,6 +6,7 @@ import uuid
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -62,8 +63,10 @@ class Journal:
 
 
 def packed(parts: Mapping[int, np.ndarray]) -> bytes:
-    arrays = {"format_version": np.array(FORMAT_VERSION), **{str(k): v for k, v in parts.items()}}
-    np.savez_compressed(file := io.BytesIO(), allow_pickle=False, **arrays)
+    arrays: dict[str, Any] = {str(number): part for number, part in parts.items()}
+    arrays["format_version"] = np.array(FORMAT_VERSION)
+    # Before NumPy 2.2, `allow_pickle=` would be stored as one more array.
+    np.savez_compressed(file := io.BytesIO(), **arrays)
     return file.getvalue()
 
 

@@ -11,6 +11,7 @@ from keras_pacbayes.bounds.inversion import inflate, round_up
 from keras_pacbayes.certification.gibbs import Job
 from keras_pacbayes.certification.issuing import Finding
 from keras_pacbayes.certification.moments import DrawMoments, GibbsMoments, Moments
+from keras_pacbayes.certification.scope import DECLARED_TAILS
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.cumulants import (
     Cumulant,
@@ -60,7 +61,10 @@ def chernoff_finding(job: Job, predictor: str, delta: float, cumulant: Cumulant 
         numbers["variance_proxy"] = second_moment_bound(numbers, moments.kl, job.sample.n, spent)
     bound = bound_of(risk, numbers, moments.kl, job.sample.n, spent)
     bound = round_up(bound) if is_bounded else inflate(bound)
-    return Finding(bound, risk, moments.kl, METHOD, numbers, spent, moments.digests, claims)
+    provisos = [DECLARED_TAILS] if cumulant else []
+    return Finding(
+        bound, risk, moments.kl, METHOD, numbers, spent, moments.digests, claims, provisos
+    )
 
 
 def budget_of(terms: dict[str, float], kl: float | None, n: int, spent: dict[str, float]) -> float:

@@ -15,7 +15,7 @@ def take_draw(job: Job) -> tuple[ExactDraw, Fixed, dict[str, str]]:
     seed = job.work.noise.bytes(16).hex()
     draw = exact_draw(job.model, int(seed, 16))
     fixed = fixed_at(job.model, draw.values)
-    return draw, fixed, {"network": fixed.digest, "draw_seed": seed}
+    return draw, fixed, {**fixed.digests, "draw_seed": seed}
 
 
 def draw_finding(job: Job, method: str, delta: float) -> Finding:

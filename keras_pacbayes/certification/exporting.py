@@ -3,21 +3,35 @@
 import keras
 
 from keras_pacbayes.certification.certificate import Certificate, require_certificate
+from keras_pacbayes.certification.loss_record import recorded_loss
 from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.losses.model_loss import Part
+from keras_pacbayes.models.adapted import base_of
+from keras_pacbayes.models.conversion import reject_preprocessor
 from keras_pacbayes.models.exact_draws import exact_draw
+from keras_pacbayes.models.finishing import finished
+from keras_pacbayes.models.outputs import output_names
 from keras_pacbayes.models.plain import Fixed, fixed_at, plain_network
-from keras_pacbayes.models.record import EXPORTED, Record, weights_digest
+from keras_pacbayes.models.record import EXPORTED, Record, digest, weights_digest
 from keras_pacbayes.models.signature import SAME_LAYERS, has_signature
-from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
+from keras_pacbayes.models.stochastic_model import (
+    StochasticModel,
+    network_of,
+    record_of,
+    require_stochastic,
+)
 
-FIXED_PREDICTORS = ("draw", "mean", "prior")
+FIXED_PREDICTORS = ("draw", "mean", "prior", "network")
 
 
-def export(model: StochasticModel, certificate: Certificate) -> keras.Model:
+def export(model: keras.Model, certificate: Certificate) -> keras.Model:
     """The network that `certificate` covers, as a plain Keras model that needs no part of this.
 
+    On the certified rows, its `predict` has the certificate's measured loss. So it clips its
+    outputs for `SquaredError` and `AbsoluteError`, and floors them for `FlooredCrossEntropy`.
+
     Args:
-        model: the stochastic model, as it was when it was certified.
+        model: the model as it was when it was certified: stochastic, or plain for `holdout_bound`.
         certificate: from `certify` with `predictor="draw"` or `"mean"`, or from `holdout_bound`.
 
     Example:
@@ -29,14 +43,17 @@ def export(model: StochasticModel, certificate: Certificate) -> keras.Model:
     >>> type(export(model, certificate)).__name__
     'Sequential'
     """
-    model = require_stochastic(model, "export")
-    if require_certificate(certificate).predictor not in FIXED_PREDICTORS:
+    predictor = require_certificate(certificate).predictor
+    if predictor != "network" or not isinstance(model, keras.Model):
+        model = require_stochastic(model, "export")
+    if predictor not in FIXED_PREDICTORS:
         raise CertificationError(
-            f"This certificate is for the predictor {certificate.predictor!r}, which is not one "
-            'fixed network of this model. Certify with `predictor="draw"` or `predictor="mean"`.'
+            f"This certificate is for the predictor {predictor!r}, which is not one fixed network "
+            'of this model. Certify with `predictor="draw"` or `predictor="mean"`.'
         )
-    network = plain_network(fixed_predictor(model, certificate.predictor, certificate))
-    if weights_digest(network) != certificate.digests.get("network"):
+    reject_preprocessor(base_of(network_of(model)))
+    network = plain_network(fixed_predictor(model, predictor, certificate))
+    if not has_certified_weights(network, certificate):
         raise CertificationError(
             "`certificate` was issued for other weights than `model` has. Load the model that was "
             "certified, or certify this one."
@@ -45,11 +62,49 @@ def export(model: StochasticModel, certificate: Certificate) -> keras.Model:
         raise CertificationError(
             f"`model` has the certified weights in other layers. {SAME_LAYERS}"
         )
-    EXPORTED[network] = model.record
-    if certificate.predictor == "prior":
-        EXPORTED[network] = Record()
-        EXPORTED[network].prior_rows = model.record.prior_rows
+    if parts := altering_parts(certificate, base_of(network_of(model))):
+        network = finished(network, parts, exported_name(certificate))
+    if record := record_of(model):
+        EXPORTED[network] = _of_the_prior(record) if predictor == "prior" else record
     return network
+
+
+def has_certified_weights(network: keras.Model, certificate: Certificate) -> bool:
+    return weights_digest(network) in map(certificate.digests.get, ("network", "saved_network"))
+
+
+def alters_outputs(certificate: Certificate) -> bool:
+    losses, _ = recorded_loss(certificate.loss_config)
+    return any(loss.alters_outputs for loss in losses.values())
+
+
+def altering_parts(certificate: Certificate, network: keras.Model) -> list[Part]:
+    """The certificate's losses that clip or floor an output of `network`."""
+    if not alters_outputs(certificate):
+        return []
+    losses, _ = recorded_loss(certificate.loss_config)
+    names = output_names(network) or []
+    names = names if len(names) > 1 else list(losses)
+    flags = {entry["output"]: entry["from_logits"] for entry in certificate.loss_config}
+    if not set(losses) <= set(names):
+        raise CertificationError(f"`model` has other outputs than were certified. {SAME_LAYERS}")
+    return [
+        Part(names.index(name), name, flags[name], loss)
+        for name, loss in losses.items()
+        if loss.alters_outputs
+    ]
+
+
+def exported_name(certificate: Certificate) -> str:
+    """Tells a model that `export` wrapped for this certificate from one that was certified so."""
+    return f"certified_{digest([certificate.digests.get('data', '')])[:8]}"
+
+
+def _of_the_prior(record: Record) -> Record:
+    """What the posterior met has no bearing on the prior's network."""
+    own = Record()
+    own.prior_rows, own.facts.candidates = record.prior_rows, record.facts.candidates
+    return own
 
 
 def fixed_predictor(

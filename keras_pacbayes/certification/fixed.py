@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from keras_pacbayes import _graph
 from keras_pacbayes._devices import Resident
 from keras_pacbayes.certification.rows import Rows
 from keras_pacbayes.certification.sample import Sample
@@ -12,7 +13,10 @@ from keras_pacbayes.certification.work import BATCHES_PER_PART, Part, Work
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.models.inference import FixedWeights, slices
 from keras_pacbayes.models.plain import Fixed
+from keras_pacbayes.models.tolerance import rounding_tolerance
 from keras_pacbayes.models.usage import Usage
+
+_ROUNDING_TRIALS = 2
 
 
 def row_means(
@@ -60,3 +64,35 @@ def fixed_risk(
     """The highest empirical risk among the sample's readings."""
     risk = float(fixed_means(fixed, sample, usage, work, batch_size, lambda v: [v]).max())
     return min(risk, 1.0) if sample.loss.loss.is_bounded else risk
+
+
+def rounding_slack(fixed: Fixed, sample: Sample, usage: Usage, work: Work) -> float:
+    """How far other hardware may move `fixed_risk`.
+
+    It is the mean change in a row's loss when each weight of a matrix moves by the tolerance.
+    """
+    values = {id(variable): value for variable, value in fixed.weights}
+    weights = [
+        weight
+        for part, own in _graph.weights_of(fixed.network)
+        for weight in _graph.parameters_among(part.layer, own)
+    ]
+    centres = [np.asarray(values.get(id(weight), weight)) for weight in weights]
+    run, tolerance = FixedWeights(fixed.network, weights), rounding_tolerance(fixed.network)
+
+    def trial() -> float:
+        changes = [
+            (tolerance * work.noise.choice([-1, 1], centre.shape) * centre).astype(centre.dtype)
+            if centre.ndim > 1
+            else np.zeros_like(centre)
+            for centre in centres
+        ]
+        up, down = (Resident([*map(move, centres, changes)]) for move in (np.add, np.subtract))
+
+        def score(rows: Batch, noise: np.random.Generator) -> np.ndarray:
+            high, low = (sample.losses(rows, run(end.here(), rows.x, noise)) for end in (up, down))
+            return np.abs(high - low)[None]
+
+        return float(row_means(sample, score, usage.batch_size, work, "Measuring").max())
+
+    return max(trial() for _ in range(_ROUNDING_TRIALS))

@@ -1,43 +1,96 @@
-"""Checking that rows have had no part in shaping a posterior."""
+"""Whether rows are new to whatever must not have seen them."""
 
-from typing import Any
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import keras
+import numpy as np
 
 from keras_pacbayes import _graph
 from keras_pacbayes.data.census import Census
-from keras_pacbayes.data.prior_data import read_prior_data
-from keras_pacbayes.models.record import EXPORTED, Record
-from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes.data.prior_data import footprint_of
+from keras_pacbayes.models.stochastic_model import StochasticModel, record_of
 
-REMEDY = "Use rows that were set aside before any training."
-
-
-def record_of(model: keras.Model) -> Record | None:
-    return model.record if isinstance(model, StochasticModel) else EXPORTED.get(model)
+_SET_ASIDE = "Use rows that were set aside before any training."
+_SECOND_PART = "Certify only the second part of `split`, and train the prior only on the first."
 
 
-def stale_rows(model: keras.Model, census: Census, duplicates: str, trained_on: Any) -> list[str]:
-    """`trained_on` declares training rows that the model's record could not take in."""
+class Role(enum.Enum):
+    """What rows are for, which decides who may have seen them."""
+
+    PAC_BAYES = enum.auto()
+    """The posterior may have trained on them, and the prior may not."""
+
+    HELD_FROM_PRIOR = enum.auto()
+    """They test the prior's network."""
+
+    HELD_OUT = enum.auto()
+    """They test the model as it is now, so nothing may have seen them."""
+
+
+class Seen(NamedTuple):
+    """Rows that must not come again. `by` completes "rows that ..."."""
+
+    rows: Footprint
+    by: str
+    remedy: str
+
+    def problems(self, census: Census, duplicates: str) -> list[str]:
+        found = self.rows.problems(census, duplicates, self.by, self.remedy)
+        if census.groups is not None and len(self.rows.ungrouped):
+            found.append(
+                f"{len(self.rows.ungrouped):,} of the inputs that {self.by} have no group id, so a "
+                "shared group could not be detected. Declare those rows with their ids, as "
+                "`prior_data=(x, y, groups)` for a prior, or here as `trained_on=(x, y, groups)`."
+            )
+        return found
+
+
+def seen_rows(
+    model: keras.Model, role: Role, trained_on: Sequence[Census], certified: Census | None = None
+) -> list[Seen]:
+    """All that is known of the rows that may not be among those in this role.
+
+    Args:
+        trained_on: what the user declares. `fit` records no groups, so it also supplies those.
+        certified: rows that the same call certifies on.
+    """
+    found, known = [], [*trained_on, *([certified] if certified else [])]
+    if record := record_of(model):
+        remedy = _SET_ASIDE if role is Role.HELD_OUT else _SECOND_PART
+        found.append(Seen(_with_groups(record.prior_rows, known), "the prior saw", remedy))
+    if record and role is Role.HELD_OUT:
+        used = _with_groups(record.used_rows, known)
+        found.append(Seen(used, "the posterior was trained or certified on", _SET_ASIDE))
+    if role is not Role.PAC_BAYES:
+        found.append(Seen(footprint_of(trained_on), "are in `trained_on`", _SET_ASIDE))
+    if certified:
+        found.append(Seen(Footprint.of(certified), "are being certified", _SET_ASIDE))
+    return [each for each in found if each.rows.rows]
+
+
+def record_problems(model: keras.Model, role: Role, census: Census, declared: bool) -> list[str]:
+    """What else the model's record shows. `declared`: whether `trained_on` was given."""
     record = record_of(model)
     if record is None:
-        problems = declared_overlap(census, duplicates, trained_on)
         if any(isinstance(part.layer, StochasticModel) for part in _graph.layers_of(model)):
-            problems.append("`model` wraps a stochastic model. Pass that itself, with its record.")
-        return problems
-    problems = record.prior_rows.problems(census, duplicates, "the prior saw", REMEDY)
-    seen_by = "the posterior was trained or certified on"
-    problems += record.used_rows.problems(census, duplicates, seen_by, REMEDY)
-    if record.facts.unseen_training and trained_on is None:
-        problems.append(
+            return ["`model` wraps a stochastic model. Pass that itself, with its record."]
+        return []
+    if role is not Role.HELD_OUT:
+        return record.used_rows.column_problems(census, "the posterior was trained or certified on")
+    if record.facts.unseen_training and not declared:
+        return [
             "The posterior was trained on a dataset, in a custom loop or in another model, so its "
             "rows were not recorded. Pass them as `trained_on=`, to show that these are fresh."
-        )
-    return problems + declared_overlap(census, duplicates, trained_on)
+        ]
+    return []
 
 
-def declared_overlap(census: Census, duplicates: str, trained_on: Any) -> list[str]:
-    if trained_on is None:
-        return []
-    footprint, _ = read_prior_data(trained_on, "trained_on")
-    return footprint.problems(census, duplicates, "are in `trained_on`", REMEDY)
+def _with_groups(rows: Footprint, known: Sequence[Census]) -> Footprint:
+    for census in known:
+        named = np.isin(census.inputs, rows.ungrouped)
+        if census.groups is not None and named.any():
+            rows = rows.merged(Footprint.of(census.subset(named)))
+    return rows

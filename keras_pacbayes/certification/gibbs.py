@@ -32,7 +32,7 @@ class Job:
         model, sample = self.model, self.sample
         if sample.threat or not sample.census.one_shape:
             return None
-        return find_frozen_part(model.network, probing_draw(model), sample.first_rows.x, self.usage)
+        return find_frozen_part(model.network, probing_draw(model), sample.probe.x, self.usage)
 
     def draws(self, prior_noise: float | None = None, whole_weights: bool = False) -> FreshDraws:
         settings = (prior_noise, self.sample.threat, whole_weights, self.frozen_part)

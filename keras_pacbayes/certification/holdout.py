@@ -1,24 +1,24 @@
 """`holdout_bound`, the plain rival to a PAC-Bayes certificate."""
 
+import functools
 from typing import Any
 
 import keras
 
 from keras_pacbayes import _arguments
 from keras_pacbayes.bounds import sampling
-from keras_pacbayes.certification import assumptions, auditing, checklist, freshness
-from keras_pacbayes.certification.behaviour import behaviour_problems
+from keras_pacbayes.certification import assumptions
+from keras_pacbayes.certification.auditing import audited
 from keras_pacbayes.certification.certificate import Certificate
 from keras_pacbayes.certification.exporting import fixed_predictor
 from keras_pacbayes.certification.fixed import fixed_risk
+from keras_pacbayes.certification.freshness import Role
 from keras_pacbayes.certification.issuing import Context, Finding, Request, issue, noise_for
 from keras_pacbayes.certification.sample import Sample, read_sample
 from keras_pacbayes.certification.work import Work
-from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.unbounded import require_bounded
 from keras_pacbayes.models.attack import PGD
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.models.usage import trace_usage
 
 
 def holdout_bound(
@@ -46,7 +46,8 @@ def holdout_bound(
             the rows given to `certify` are held out. "mean" is the trained posterior's mean, which
             needs rows that were neither trained nor certified on.
         trained_on: training rows that `model` has no record of, in any form that `prior_data`
-            takes. They are checked against `x`.
+            takes. They are checked against `x`. With `groups`, every row that the model trained
+            on needs its group, which `fit` does not record: pass `(x, y, groups)`.
 
     The other arguments are those of `certify`.
 
@@ -67,42 +68,32 @@ def holdout_bound(
         _arguments.integer("attempts", attempts),
         seed=None,
     )
-    sample = read_sample(model, x, y, groups, duplicates, loss, from_logits, attack)
-    fixed = fixed_predictor(model, request.predictor)
-    usage = trace_usage(fixed.network, sample.first_rows.x)
-    problems = behaviour_problems(fixed.network, fixed.weights, sample.first_rows.x, usage)
-    problems += _history_problems(model, request.predictor, sample, trained_on)
-    if problems:
-        raise CertificationError(problems)
+    read = functools.partial(
+        read_sample, model, x, y, groups, duplicates, loss, from_logits, attack
+    )
+    role = Role.HELD_FROM_PRIOR if request.predictor == "prior" else Role.HELD_OUT
+    sample, audit = audited(model, read, role, trained_on)
 
-    digest = fixed.digest
-    risk = fixed_risk(fixed, sample, usage, Work(noise_for(digest, sample, None)))
-    finding = _finding(risk, sample, request.delta / request.attempts)
-    prior, assumed = "", [assumptions.UNUSED_ROWS]
+    fixed = fixed_predictor(model, request.predictor)
+    digests = fixed.digests
+    risk = fixed_risk(fixed, sample, audit.usage, Work(noise_for(digests["network"], sample, None)))
+    finding = _finding(risk, sample, request.delta / request.attempts, audit.candidates)
+    prior, assumed = "", assumptions.about_candidates(audit.candidates)
     if isinstance(model, StochasticModel):
         prior = assumptions.declared_prior(model)
         assumed = [*assumptions.about_prior_training(model), *assumed]
-    checks = checklist.for_holdout(model, request.predictor, trained_on is not None)
-    return issue(
-        model, finding, request, sample, Context(prior, assumed, checks, {"network": digest})
-    )
+    return issue(model, finding, request, sample, Context(audit, prior, assumed, digests))
 
 
-def _history_problems(
-    model: keras.Model, predictor: str, sample: Sample, trained_on: Any
-) -> list[str]:
-    census, duplicates = sample.census, sample.duplicates
-    if predictor != "prior":
-        return freshness.stale_rows(model, census, duplicates, trained_on)
-    problems = freshness.declared_overlap(census, duplicates, trained_on)
-    return problems + auditing.weight_problems(model) + auditing.prior_overlap(model, sample)
-
-
-def _finding(risk: float, sample: Sample, delta: float) -> Finding:
-    loss, shapes = sample.loss
+def _finding(risk: float, sample: Sample, delta: float, candidates: int) -> Finding:
+    """The rows may have picked the network from `candidates`, so each of those gets its share."""
+    (loss, shapes), share = sample.loss, delta / candidates
     if loss.is_zero_or_one(shapes) and sample.unit == "example":
         method = "clopper-pearson"
-        bound = sampling.clopper_pearson(round(risk * sample.n), sample.n, delta)
+        bound = sampling.clopper_pearson(round(risk * sample.n), sample.n, share)
     else:
-        method, bound = "holdout-kl", sampling.chernoff_kl(risk, sample.n, delta)
-    return Finding(bound, risk, None, method, {}, {"holdout": delta})
+        method, bound = "holdout-kl", sampling.chernoff_kl(risk, sample.n, share)
+    if candidates == 1:
+        return Finding(bound, risk, None, method, {}, {"holdout": delta})
+    spent = {"holdout": share, "other_candidates": delta - share}
+    return Finding(bound, risk, None, method, {"candidates": candidates}, spent)

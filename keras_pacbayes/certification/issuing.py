@@ -9,11 +9,13 @@ import keras
 import numpy as np
 
 from keras_pacbayes.certification import assumptions
+from keras_pacbayes.certification.auditing import Audit
+from keras_pacbayes.certification.baseline import baseline_terms
 from keras_pacbayes.certification.certificate import Certificate, software_versions
 from keras_pacbayes.certification.exporting import fixed_predictor
 from keras_pacbayes.certification.loss_record import loss_config
 from keras_pacbayes.certification.sample import Sample
-from keras_pacbayes.losses import ZeroOne
+from keras_pacbayes.losses import Dice
 from keras_pacbayes.models.record import digest
 from keras_pacbayes.models.signature import signature
 
@@ -29,6 +31,7 @@ class Finding(NamedTuple):
     delta_spent: dict[str, float]
     digests: Mapping[str, str] = MappingProxyType({})
     assumptions: Sequence[str] = ()
+    provisos: Sequence[str] = ()
 
     def extended(
         self, bound: float, terms: dict[str, float], delta_spent: dict[str, float]
@@ -42,11 +45,11 @@ class Finding(NamedTuple):
 
 
 class Context(NamedTuple):
-    """What is known of the model. The fields are those of `Certificate`."""
+    """What is known of the model. All but `audit` are fields of `Certificate`."""
 
+    audit: Audit
     prior: str
     assumptions: list[str]
-    checks: list[str]
     digests: dict[str, str]
 
 
@@ -75,10 +78,10 @@ def issue(
     unit = loss.unit(shapes)
     if unit != 1 or not loss.is_bounded:
         terms["loss_scale" if loss.is_bounded else "unbounded"] = unit
-    if loss.is_zero_or_one(shapes) and loss.name == ZeroOne.name:
-        terms["guessing_risk"] = 1 - 1 / max(shapes[0][-1] or 2, 2)
-    elif len(parts := loss.parts()) == 1 and (guessing := parts[0].loss.guessing_risk()):
-        terms["guessing_risk"] = guessing
+    terms |= baseline_terms(sample)
+    if sample.unseen_shares is not None:
+        terms["once_weight"] = sample.once_weight
+    scope = context.audit.scope
     certificate = Certificate(
         bound=float(finding.bound) * unit,
         empirical_risk=float(finding.empirical_risk) * unit,
@@ -97,16 +100,18 @@ def issue(
         ],
         terms=terms,
         delta_spent=spent,
-        quantity=loss.noun + " under attack" * bool(sample.threat),
+        quantity=_quantity(sample),
         loss_definition=loss.definition(shapes),
         loss_config=loss_config(loss),
         attack=str(sample.threat.attack) if sample.threat else "",
-        population=assumptions.population(model, sample),
+        population=scope.population,
+        provisos=list(dict.fromkeys([*scope.provisos, *finding.provisos])),
+        cautions=list(scope.cautions),
         unit=sample.unit,
         duplicates=sample.duplicates,
         rows=sample.census.rows,
         prior=context.prior,
-        checks=context.checks,
+        checks=context.audit.checks,
         seed=request.seed,
         digests={**context.digests, **finding.digests, "data": sample.census.digest},
         signature=[],
@@ -114,3 +119,21 @@ def issue(
     )
     fixed = fixed_predictor(model, request.predictor, certificate)
     return dataclasses.replace(certificate, signature=signature(fixed))
+
+
+def _quantity(sample: Sample) -> str:
+    """The loss in words, with every setting that the statement would be false without."""
+    (loss, shapes), settings = sample.loss, []
+    for part in loss.parts():
+        if getattr(part.loss, "threshold", 0.5) != 0.5:
+            settings.append(f"at a threshold of {vars(part.loss)['threshold']:g}")
+        if part.loss.ignore_label is not None:
+            settings.append(f"not counting the label {part.loss.ignore_label}")
+        if len(shapes[part.position]) > 2 and not isinstance(part.loss, Dice):
+            settings.append("averaged within each example")
+    quantity = loss.noun
+    if sample.threat:
+        quantity += f" under attack ({sample.threat.attack})"
+    if not settings:
+        return quantity
+    return f"{quantity.rstrip(',')}, {', '.join(dict.fromkeys(settings))},"

@@ -1,5 +1,6 @@
 """The bound for the posterior mean, through its disagreement with draws on unlabelled rows."""
 
+import functools
 from typing import Any
 
 import keras
@@ -7,13 +8,13 @@ import numpy as np
 
 from keras_pacbayes._devices import Resident
 from keras_pacbayes.bounds import predictors, sampling
-from keras_pacbayes.certification import assumptions, freshness, monte_carlo
-from keras_pacbayes.certification.behaviour import behaviour_problems
+from keras_pacbayes.certification import assumptions, monte_carlo
+from keras_pacbayes.certification.auditing import Audit, audited
+from keras_pacbayes.certification.freshness import Role
 from keras_pacbayes.certification.gibbs import Job, gibbs_finding
 from keras_pacbayes.certification.issuing import Finding
 from keras_pacbayes.certification.rows import Rows, read_unlabelled
 from keras_pacbayes.data.arrays import Batch
-from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.decisions import NO_CLASS, DecisionRule, share_per_row
 from keras_pacbayes.models.inference import FixedWeights, FreshDraws, slices
@@ -33,7 +34,7 @@ def mean_finding(
             'positions count. Use `predictor="draw"`.'
         )
     mean = fixed_at(model, model.means())
-    rows = _fresh_rows(job, mean, unlabelled, groups, trained_on)
+    rows, audit = _fresh_rows(job, unlabelled, groups, trained_on)
     spent = _DISAGREEMENT_SHARE * delta
     gibbs = gibbs_finding(job, method, delta - spent)
     disagreement = _disagreement(job, mean, rows, rule)
@@ -42,31 +43,26 @@ def mean_finding(
     return gibbs.extended(
         predictors.mean_network(gibbs.bound, upper), terms, {"disagreement": spent}
     )._replace(
-        digests={"network": mean.digest, "unlabelled": rows.census.digest},
+        digests={**mean.digests, "unlabelled": rows.census.digest},
         assumptions=[assumptions.UNLABELLED_ROWS],
+        provisos=audit.scope.provisos,
     )
 
 
-def _fresh_rows(job: Job, mean: Fixed, unlabelled: Any, groups: Any, trained_on: Any) -> Rows:
+def _fresh_rows(job: Job, unlabelled: Any, groups: Any, trained_on: Any) -> tuple[Rows, Audit]:
     model, sample = job.model, job.sample
-    try:
-        rows = read_unlabelled(model, unlabelled, groups, sample.duplicates, "unlabelled")
-    except ValueError as error:
-        kind = CertificationError if isinstance(error, CertificationError) else ValueError
-        raise kind(f"In `unlabelled`: {error}") from error
     if (groups is None) != (sample.census.groups is None):
         raise CertificationError(
-            "The error and the disagreement must be per group both, or neither. Pass `groups=` and "
+            "The error and the disagreement must both have groups, or neither. Pass `groups=` and "
             "`unlabelled_groups=` together."
         )
-    problems = freshness.stale_rows(model, rows.census, rows.duplicates, trained_on)
-    problems = problems or Footprint.of(sample.census).problems(
-        rows.census, rows.duplicates, "are being certified", freshness.REMEDY
-    )
-    problems += behaviour_problems(mean.network, mean.weights, rows.first_rows.x, job.usage)
-    if problems:
-        raise CertificationError([f"In `unlabelled`: {problem}" for problem in problems])
-    return rows
+    read = functools.partial(read_unlabelled, model, unlabelled, groups, sample.duplicates)
+    try:
+        return audited(model, read, Role.HELD_OUT, trained_on, sample.census)
+    except CertificationError as error:
+        raise CertificationError(f"In `unlabelled`: {text}" for text in error.problems) from error
+    except ValueError as error:
+        raise ValueError(f"In `unlabelled`: {error}") from error
 
 
 def _disagreement(job: Job, mean: Fixed, rows: Rows, rule: DecisionRule) -> float:

@@ -8,6 +8,7 @@ from keras_pacbayes import _arguments
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
 from keras_pacbayes.certification import certifying
 from keras_pacbayes.certification.certificate import Certificate
+from keras_pacbayes.certification.scope import NEW_DATA
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.decisions import DecisionRule
 from keras_pacbayes.losses.model_loss import with_class_axis
@@ -51,7 +52,7 @@ def certify_per_class(
             "A `cumulant` speaks of all new data, and need not hold within a class. Leave it out."
         )
     given = certifying.with_defaults(model, x, y, options)
-    request, sample, usage = certifying.prepare(given)
+    request, sample, audit = certifying.prepare(given)
     rule = DecisionRule.of(sample.loss.loss, "`certify_per_class`")
     shape = with_class_axis(sample.loss.shapes[rule.position])
     if len(shape) > 2:
@@ -73,15 +74,21 @@ def certify_per_class(
     found = {}
     for label, part in parts.items():
         assert part is not None
-        alone = certifying.certified(given, share, part, usage, whole=sample)
+        alone = certifying.certified(given, share, part, audit, whole=sample)
         found[label] = dataclasses.replace(
             alone,
             delta=request.delta,
             delta_spent={**alone.delta_spent, **others},
             terms={
-                **{k: v for k, v in alone.terms.items() if k != "guessing_risk"},
+                **{
+                    k: v
+                    for k, v in alone.terms.items()
+                    if k not in ("guessing_risk", "constant_risk")
+                },
                 "class": label,
             },
-            population=f"{alone.population} whose true class is {label}",
+            population=alone.population.replace(
+                NEW_DATA, f"{NEW_DATA} whose true class is {label}"
+            ),
         )
     return found

@@ -1,6 +1,7 @@
 """Certifying a posterior through an earlier certificate for the predictor that it started from."""
 
 import json
+import math
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from keras_pacbayes.certification.gibbs import Job
 from keras_pacbayes.certification.issuing import Finding
 from keras_pacbayes.certification.loss_record import loss_config
 from keras_pacbayes.certification.sample import Sample
+from keras_pacbayes.certification.scope import NEW_DATA, Scope
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models.record import digest
@@ -30,7 +32,8 @@ def recursive_finding(job: Job, method: str, delta: float, previous: Certificate
     model, sample = job.model, job.sample
     # Each prior that was tried has an earlier certificate of its own, and any may be the lucky one.
     facts = model.record.facts
-    tried = facts.parents_tried if previous.predictor == "gibbs" else facts.candidates
+    unpaid = math.ceil(facts.candidates / max(previous.terms.get("candidates", 1), 1))
+    tried = facts.parents_tried if previous.predictor == "gibbs" else unpaid
     if (carried := tried * previous.delta) >= delta:
         raise CertificationError(
             f"`delta` is the total and gives each attempt {delta:g}, but `previous` has spent "
@@ -74,10 +77,13 @@ def recursive_finding(job: Job, method: str, delta: float, previous: Certificate
         spent,
         {"previous": digest([json.dumps(vars(previous), sort_keys=True)])},
         [assumptions.PREVIOUS_HOLDS],
+        previous.provisos,
     )
 
 
-def mismatches(model: StochasticModel, sample: Sample, previous: Certificate) -> list[str]:
+def mismatches(
+    model: StochasticModel, sample: Sample, scope: Scope, previous: Certificate
+) -> list[str]:
     """Why `previous` does not bound the very risk that the excess loss is measured against."""
     problems = []
     if not _is_for_the_start(model, previous):
@@ -95,10 +101,10 @@ def mismatches(model: StochasticModel, sample: Sample, previous: Certificate) ->
     if previous.attack or sample.threat:
         problems.append("`previous` cannot be combined with an attack. Leave one of them out.")
     if (previous.unit == "group") != (sample.unit == "group"):
-        problems.append("Both certificates must be per group, or neither. Pass `groups=` to both.")
-    population = assumptions.population(model, sample)
+        problems.append("Both certificates must have groups, or neither. Pass `groups=` to both.")
+    population = scope.population
     # Two priors saw different rows, so those words would name two populations.
-    is_shared = population == assumptions.NEW_DATA or previous.predictor == "prior"
+    is_shared = population == NEW_DATA or previous.predictor == "prior"
     if previous.population != population or not is_shared:
         problems.append(
             f"`previous` speaks of {previous.population!r}, and these rows of {population!r} for "

@@ -1,33 +1,42 @@
 """Rows that have been counted, with or without labels."""
 
+import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_pacbayes import _arguments, _internals
+from keras_pacbayes import _arguments
 from keras_pacbayes._typing import Nest
-from keras_pacbayes.data.arrays import Batch, reject_non_finite
+from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.census import DUPLICATES, Census, reread, take_census
 from keras_pacbayes.data.sources import Source, open_source
-from keras_pacbayes.models.adapted import base_of
-from keras_pacbayes.models.conversion import check_inputs
-from keras_pacbayes.models.stochastic_model import network_of
+from keras_pacbayes.models.inputs import check_inputs, check_values, without_blanks
+from keras_pacbayes.models.stochastic_model import form_of, network_of
 
-FIRST_ROWS = 16
+TRIAL_ROWS = 16
 
 
 @dataclass(frozen=True)
 class Rows:
-    """`first_rows` are a few of the rows, to probe the model with."""
+    """A source with its census.
+
+    Attributes:
+        once_weight: how many inputs, here and in training, each one that occurs once stands for.
+    """
 
     source: Source
     census: Census
     duplicates: str
-    first_rows: Batch
+    once_weight: float = field(default=1.0, kw_only=True)
+
+    @property
+    def probe(self) -> Batch:
+        """A few distinct rows of one shape, from across the data."""
+        return self.census.probes[0].take(slice(TRIAL_ROWS))
 
     @cached_property
     def _units(self) -> np.ndarray:
@@ -40,7 +49,7 @@ class Rows:
 
     @property
     def merges_copies(self) -> bool:
-        return self.n <= int(self.census.declared_units().max())
+        return self.n < self._count
 
     @property
     def unit(self) -> str:
@@ -53,15 +62,41 @@ class Rows:
         """Each row's unit, for each way of reading the rows.
 
         Identical inputs are either copies, which count once, or chance repeats, which count as
-        often as they occur. Each reading gets its bound and the larger is reported, so the result
-        holds whichever is true.
+        often as they occur. Each reading gets its bound, and the larger is reported.
         """
-        return [self._units, *([self.census.declared_units()] * self.merges_copies)]
+        if not self.merges_copies:
+            return [self._units]
+        return [self._units, self.census.declared_units()]
 
     @cached_property
     def shares(self) -> np.ndarray:
-        """Each row's share of the empirical risk, shaped (readings, rows)."""
-        return np.stack([1 / ((u.max() + 1) * np.bincount(u)[u]) for u in self.readings])
+        """Each row's share of the empirical risk: for each reading, then `unseen_shares`."""
+        shares = [_even_shares(units) for units in self.readings]
+        return np.stack(shares if self.unseen_shares is None else [*shares, self.unseen_shares])
+
+    @cached_property
+    def unseen_shares(self) -> np.ndarray | None:
+        """Shares that estimate the risk on inputs new to the model, if repeats are by chance.
+
+        A split that keeps repeats together uses up frequent inputs, so the new ones that remain are
+        rarer than these rows. Inputs that occur once stand in for them (Good-Turing). This can only
+        raise a bound, and no proof rests on it.
+        """
+        if not self.merges_copies or self.once_weight == 1:
+            return None
+        shares = _even_shares(self.census.declared_units())
+        is_single = np.bincount(self._units, shares)[self._units] < 1.5 / self._count
+        weighted = np.where(is_single, self.once_weight * shares, shares)
+        return weighted / weighted.sum()
+
+    @cached_property
+    def _count(self) -> int:
+        """The number of groups, or of rows, before identical inputs are merged."""
+        return int(self.census.declared_units().max()) + 1
+
+    def scores_every_position(self, output: int) -> bool:
+        """Whether a loss counts each pixel or token of that output which is not masked."""
+        return False
 
     def read_labels(self, batch: Batch) -> Nest:
         return None
@@ -83,25 +118,22 @@ class Rows:
 
     def identity(self) -> list[np.ndarray]:
         """Equal for two sets of rows only if they are measured and counted alike."""
-        return [self.census.keys.view(np.int64), *self.readings]
+        return [self.census.keys.view(np.int64), self.shares]
+
+
+def _even_shares(units: np.ndarray) -> np.ndarray:
+    return 1 / ((units.max() + 1) * np.bincount(units)[units])
 
 
 def open_inputs(model: keras.Model, x: Any) -> Source:
-    """Without labels to count by, only the model tells a short list of rows from one of inputs."""
-    inputs = keras.tree.flatten(_internals.graph_inputs(base_of(network_of(model))))
-    if isinstance(x, list) and len(inputs) == 1 and inputs[0] is not None:
-        row_shapes = {np.shape(row) for row in x}
-        if [len(shape) + 1 for shape in row_shapes] == [len(inputs[0].shape)]:
-            x = np.asarray(x)
-    return open_source(x, None, needs_labels=False)
+    """Rows that need no labels, after a trial on a few."""
+    source = open_source(x, None, form_of(model), needs_labels=False)
+    check_inputs(network_of(model), without_blanks(source.trial_rows(2)).x, "x")
+    return source
 
 
-def read_unlabelled(
-    model: keras.Model, x: Any, groups: Any, duplicates: str, argument: str
-) -> Rows:
+def read_unlabelled(model: keras.Model, x: Any, groups: Any, duplicates: str) -> Rows:
     _arguments.choice("duplicates", duplicates, DUPLICATES)
     source = open_inputs(model, x)
-    first_rows = source.first_rows(FIRST_ROWS)
-    reject_non_finite(first_rows.x, argument)
-    check_inputs(network_of(model), first_rows.x, argument)
-    return Rows(source, take_census(source, groups, lambda _: None), duplicates, first_rows)
+    check = functools.partial(check_values, network_of(model))
+    return Rows(source, take_census(source, groups, lambda _: None, check), duplicates)

@@ -1,11 +1,12 @@
 """A certificate in words."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from keras_pacbayes._text import confidence, printable, rounded_up, wrapped
 from keras_pacbayes.bounds.inversion import inflate
-from keras_pacbayes.certification import breakdown
+from keras_pacbayes.certification import breakdown, remedies
 
 if TYPE_CHECKING:
     from keras_pacbayes.certification.certificate import Certificate
@@ -18,6 +19,8 @@ class Step(NamedTuple):
     value: float
     text: str
 
+
+_SUBJECTS = {"draw": "the exported model's", "prior": "the prior network's"}
 
 _PREDICTORS = {
     "gibbs": (
@@ -55,6 +58,7 @@ _TERMS = {
     "draws": "Independent draws",
     "rows_per_draw": "Rows per draw",
     "log_priors": "Price of choosing the prior (nats)",
+    "candidates": "Networks tried, at most",
     "lambda": "Lambda",
     "tilt": "Xi times lambda",
     "log_partition": "Upper bound on log Z",
@@ -91,6 +95,7 @@ _DELTA_PARTS = {
     "not_better_monte_carlo": "The Monte Carlo step for that",
     "other_classes": "The other classes",
     "holdout": "The hold-out bound",
+    "other_candidates": "The other networks tried",
     "other_attempts": "The other attempts",
 }
 
@@ -98,44 +103,61 @@ _RATES = ("zero_one", "multi_label", "expected_error", "outside_tolerance")
 
 
 def headline(certificate: "Certificate") -> str:
+    """People quote this alone, so it names all that it would be false without."""
     c = certificate
-    per_unit = "" if c.unit == "example" else f", per {c.unit},"
-    root = ""
+    subject = _SUBJECTS.get(c.predictor, "the model's")
+    limit = _risk(c, c.bound)
     if c.loss.endswith("squared_error") and "+" not in c.loss and "custom:" not in c.loss:
-        root = f", and its root (RMSE) at most {rounded_up(inflate(math.sqrt(c.bound)))}"
+        limit += f", and its root (RMSE) at most {rounded_up(inflate(math.sqrt(c.bound)))}"
+    if c.predictor == "gibbs":
+        limit += ", when its weights are drawn anew for each prediction"
+    if c.predictor == "vote":
+        votes = c.terms.get("votes", 1)
+        limit += f", when each prediction is a vote of at least {votes:g} new draws of its weights"
     return (
-        f"With probability at least {confidence(c.delta)}, the model's {c.quantity} on "
-        f"{c.population}{per_unit} is at most {_risk(c, c.bound)}{root}."
+        f"With probability at least {confidence(c.delta)}, {subject} {c.quantity} on "
+        f"{data_in_words(c.population, c.unit)} is at most {limit}{ending(c.provisos, c.unit)}"
     )
+
+
+def data_in_words(population: str, unit: str) -> str:
+    if unit == "group":
+        return f"{population}, averaged over new groups that count equally,"
+    return population
+
+
+def ending(provisos: Sequence[str], unit: str) -> str:
+    """Closes a statement."""
+    conditions = f", provided that {', and that '.join(provisos)}" if provisos else ""
+    return conditions + ("; a single group may do worse." if unit == "group" else ".")
 
 
 def covered(certificate: "Certificate") -> str:
     return _PREDICTORS.get(certificate.predictor, certificate.predictor)
 
 
-def advice(certificate: "Certificate") -> str | None:
-    """What to try when the bound is no better than guessing."""
-    largest = math.inf if "unbounded" in certificate.terms else loss_scale(certificate)
-    guessing = certificate.terms.get("guessing_risk", largest)
-    if certificate.bound < guessing:
-        return None
-    verdict = "no loss can exceed it" if certificate.bound >= largest else "guessing does as well"
-    divergence = certificate.kl or certificate.terms.get("log_ratio", 0)
-    if certificate.empirical_risk >= guessing / 2 and divergence <= certificate.n / 10:
-        remedy = (
-            "The measured loss is high, and the posterior is close to the prior. If the prior "
-            "network is poor, learn a better one on part of the data (`split`), train for longer, "
-            "raise `prior_scale`, or give `PacBayesLoss` a larger `n`. If it is good, lower "
-            "`prior_scale`."
+def warnings(certificate: "Certificate") -> list[str]:
+    """What a reader should know before relying on the headline."""
+    verdict = _verdict(certificate)
+    advice = [f"{verdict} {remedies.for_weak_bound(certificate)}"] if verdict else []
+    return [*certificate.cautions, *advice]
+
+
+def _verdict(c: "Certificate") -> str | None:
+    """For a bound that a prediction which ignores its input would meet."""
+    largest = math.inf if "unbounded" in c.terms else loss_scale(c)
+    sentences = []
+    if c.bound >= largest:
+        sentences.append("This bound is vacuous: no loss can exceed it.")
+    elif c.bound >= c.terms.get("guessing_risk", largest):
+        sentences.append("This bound is vacuous: guessing does as well.")
+    if c.bound >= (constant := c.terms.get("constant_risk", math.inf)):
+        sentences.append(
+            f"{'It' if sentences else 'This bound'} is no better than always predicting the "
+            f"{'cheapest' if c.loss == 'cost' else 'commonest'} class, a constant prediction that "
+            f"gives {_risk(c, constant, nearest=True)} on these rows."
         )
-    elif divergence > certificate.n / 10:
-        remedy = (
-            "The KL is too large for n: learn the prior on part of the data (`split`), start "
-            "from a pretrained network, make fewer layers stochastic, or raise `prior_scale`."
-        )
-    else:
-        remedy = "There are too few independent examples or draws: add data, or raise `passes`."
-    return f"This bound is vacuous: {verdict}. {remedy}"
+    return " ".join(sentences) or None
 
 
 def loss_scale(certificate: "Certificate") -> float:
@@ -188,7 +210,7 @@ def sections(certificate: "Certificate") -> dict[str, Table]:
                 for name, part in breakdown.parts(c).items()
                 if part > 0
             ),
-            ("Most to blame", breakdown.blame(c) or ""),
+            ("Most to blame", _blame(c)),
         ],
         f"How the failure probability of {c.delta:g} is spent": [
             (_DELTA_PARTS.get(name, name), f"{part:.4g}") for name, part in c.delta_spent.items()
@@ -198,14 +220,18 @@ def sections(certificate: "Certificate") -> dict[str, Table]:
 
 def full_text(certificate: "Certificate") -> str:
     lines = [printable(headline(certificate))]
-    if remedy := advice(certificate):
-        lines.append(wrapped(remedy, ""))
+    lines += [wrapped(text, "") for text in warnings(certificate)]
     for title, table in sections(certificate).items():
         width = max((len(label) for label, _ in table), default=0) + 2
         rows = (wrapped(value, f"  {printable(label):{width}}") for label, value in table if value)
         lines += ["", title, *rows]
     lines += ["", "Assumptions", *(wrapped(text, "  - ") for text in certificate.assumptions)]
     return "\n".join(lines)
+
+
+def _blame(certificate: "Certificate") -> str:
+    part = breakdown.most_to_blame(certificate)
+    return f"{breakdown.LABELS[part]}. {remedies.for_part(certificate, part)}" if part else ""
 
 
 def _risk(certificate: "Certificate", value: float, nearest: bool = False) -> str:

@@ -1,29 +1,33 @@
 """`verify`."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
 import numpy as np
 
+from keras_pacbayes import _graph
 from keras_pacbayes._text import printable
-from keras_pacbayes.certification import auditing, exporting
+from keras_pacbayes.certification import exporting, weight_checks
 from keras_pacbayes.certification.certificate import Certificate, require_certificate
-from keras_pacbayes.certification.fixed import fixed_risk
-from keras_pacbayes.certification.loss_record import recorded_loss
+from keras_pacbayes.certification.certified_rows import certified_rows
+from keras_pacbayes.certification.fixed import fixed_risk, rounding_slack
 from keras_pacbayes.certification.recomputing import InconsistentError, check_arithmetic
-from keras_pacbayes.certification.sample import Sample, read_sample
+from keras_pacbayes.certification.sample import Sample
 from keras_pacbayes.certification.work import Work
-from keras_pacbayes.data.splitting import split
+from keras_pacbayes.data.splitting import Labelled
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.models.adapted import base_of
+from keras_pacbayes.models.conversion import reject_preprocessor
 from keras_pacbayes.models.exact_draws import exact_draw
-from keras_pacbayes.models.record import weights_digest
+from keras_pacbayes.models.finishing import finishes_alike
 from keras_pacbayes.models.signature import has_signature
 from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
 from keras_pacbayes.models.usage import trace_usage
 
-# Other hardware may round a borderline prediction the other way.
-_RISK_TOLERANCE = 1e-4
+# As a share of the loss. A larger difference must be one that rounding can explain.
+_SAME_RISK = 1e-4
 
 
 @dataclass
@@ -35,12 +39,14 @@ class Verification:
         checked: what was confirmed.
         not_checked: what was not looked at.
         problems: what contradicts the certificate.
+        cautions: what does not, but should be known before relying on it.
     """
 
     certificate: Certificate
     checked: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    cautions: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return not self.problems
@@ -53,8 +59,13 @@ class Verification:
         )
 
     def sections(self) -> dict[str, list[str]]:
-        """The three lists by their headings, without empty ones."""
-        titled = {"Failed": self.problems, "Checked": self.checked, "Not checked": self.not_checked}
+        """The lists by their headings, without empty ones."""
+        titled = {
+            "Failed": self.problems,
+            "Caution": self.cautions,
+            "Checked": self.checked,
+            "Not checked": self.not_checked,
+        }
         return {title: items for title, items in titled.items() if items}
 
     def _note(self, holds: bool, confirmed: str, problem: str) -> bool:
@@ -102,20 +113,17 @@ def verify(
     found.checked += ["The bound follows from the recorded terms.", "The parts of delta add up."]
     if model is None:
         found.not_checked.append("The model, and so the KL or the log ratio: no model was given.")
-    elif not (_check_model(certificate, model, found) and _check_layers(certificate, model, found)):
-        return found
+    else:
+        model = _check_outputs(certificate, model, found)
+        if not (found and _check_model(certificate, model, found)):
+            return found
+        if not _check_layers(certificate, model, found):
+            return found
     if x is None:
         found.not_checked.append("The rows, n and the measured loss: no data were given.")
     elif certificate.loss_config or loss is not None:
-        loss, from_logits = recorded_loss(certificate.loss_config) if loss is None else (loss, None)
-        sample = read_sample(model, x, y, groups, certificate.duplicates, loss, from_logits)
-        if "prior_fraction" in certificate.terms and sample.census.rows != certificate.rows:
-            fraction, seed = (certificate.terms.get(k, 0) for k in ("prior_fraction", "split_seed"))
-            version = int(certificate.terms.get("split_version", 1))
-            options = {"duplicates": certificate.duplicates, "version": version}
-            rows = split(x, y, fraction, int(seed), groups, **options)[1]
-            x, y, groups = (*rows, None)[:3]
-            sample = read_sample(model, x, y, groups, certificate.duplicates, loss, from_logits)
+        sample, cautions = certified_rows(certificate, model, Labelled.of(x, y, groups), loss)
+        found.cautions += cautions
         _check_rows(certificate, model, sample, found)
     else:
         raise ValueError(
@@ -135,6 +143,28 @@ def verify(
     return found
 
 
+def _check_outputs(c: Certificate, model: keras.Model, found: Verification) -> keras.Model:
+    """Returns the model that was measured, without what `export` put around it."""
+    try:
+        reject_preprocessor(base_of(network_of(model)))
+    except CertificationError as error:
+        found.cautions += error.problems
+    if isinstance(model, StochasticModel) or not exporting.alters_outputs(c):
+        return model
+    if model.name != exporting.exported_name(c) or (network := _graph.only_submodel(model)) is None:
+        found.cautions.append(
+            "The certificate is for clipped or floored outputs, and this is the network without "
+            "that step. `export` builds it in."
+        )
+        return model
+    found._note(
+        finishes_alike(model, network, exporting.altering_parts(c, network)),
+        "The model clips or floors its outputs as the certificate says.",
+        "The model does not clip or floor its outputs as the certificate says.",
+    )
+    return network
+
+
 def _check_model(c: Certificate, model: keras.Model, found: Verification) -> bool:
     same = "The model's weights have the recorded digest."
     other = "The model is not the one that was certified: its weights have another digest."
@@ -143,13 +173,13 @@ def _check_model(c: Certificate, model: keras.Model, found: Verification) -> boo
             other = f"The predictor {c.predictor!r} needs the stochastic model, and this is plain."
         if "model" in c.digests:
             found.not_checked.append("The KL or the log ratio: they need the stochastic model.")
-        return found._note(weights_digest(model) == c.digests.get("network"), same, other)
+        return found._note(exporting.has_certified_weights(model, c), same, other)
     if "model" in c.digests and not found._note(model.digest() == c.digests["model"], same, other):
         return False
     if "network" in c.digests:
         matches = exporting.fixed_predictor(model, c.predictor, c).digest == c.digests["network"]
         found._note(matches, f"Its {c.predictor} has the recorded digest.", other)
-    found.problems += auditing.weight_problems(model) if "model" in c.digests else []
+    found.problems += weight_checks.weight_problems(model) if "model" in c.digests else []
     computed = {"the KL": (c.kl, model.kl()) if c.kl is not None else None}
     if "log_priors" in c.terms:
         computed["the price of choosing the prior"] = (c.terms["log_priors"], model.log_priors())
@@ -178,6 +208,7 @@ def _check_layers(c: Certificate, model: keras.Model, found: Verification) -> bo
 
 
 def _check_rows(c: Certificate, model: keras.Model, sample: Sample, found: Verification) -> None:
+    sample = replace(sample, once_weight=max(c.terms.get("once_weight", 1.0), 1.0))
     whole, unit = sample, sample.loss.loss.unit(sample.loss.shapes)
     if "class" in c.terms:
         sample = sample.of_class(int(c.terms["class"])) or sample
@@ -190,17 +221,20 @@ def _check_rows(c: Certificate, model: keras.Model, sample: Sample, found: Verif
     ):
         return
     if isinstance(model, StochasticModel):
-        overlap = auditing.prior_overlap(model, whole)
+        seen = model.record.prior_rows
+        overlap = seen.problems(whole.census, c.duplicates, "the prior saw", "Certify again.")
         found._note(not overlap, "The prior's record holds none of these rows.", " ".join(overlap))
-    usage = trace_usage(network_of(model), sample.first_rows.x)
+    usage = trace_usage(network_of(model), sample.probe.x)
     if "risk_bound" in c.terms or c.attack or usage.written:
         found.not_checked.append("The measured loss: its random draws were not repeated.")
         return
-    fixed, noise = exporting.fixed_predictor(model, c.predictor, c), np.random.default_rng(0)
-    risk = unit * fixed_risk(fixed, sample, usage, Work(noise))
-    tolerance = _RISK_TOLERANCE * (unit if sample.loss.loss.is_bounded else risk)
-    found._note(
-        abs(risk - c.empirical_risk) <= tolerance,
-        f"Measured again, the loss is as recorded, to within {tolerance:.2g}.",
-        f"The certificate records a loss of {c.empirical_risk:.6g}; the model has {risk:.6g}.",
-    )
+    fixed, work = exporting.fixed_predictor(model, c.predictor, c), Work(np.random.default_rng(0))
+    risk = unit * fixed_risk(fixed, sample, usage, work)
+    difference, same = abs(risk - c.empirical_risk), _SAME_RISK * max(risk, c.empirical_risk)
+    both = f"The certificate records a loss of {c.empirical_risk:.6g}; the model has {risk:.6g}."
+    if difference <= same:
+        found.checked.append("Measured again, the loss is as recorded.")
+    elif difference <= same + unit * rounding_slack(fixed, sample, usage, work):
+        found.cautions.append(f"{both} Rounding on other hardware can explain that.")
+    else:
+        found.problems.append(both)

@@ -1,6 +1,7 @@
 """What `certify`, `verify` and `report` do, and how failures are told."""
 
 import argparse
+import dataclasses
 import json
 import sys
 import warnings
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from keras_pacbayes import _files
-from keras_pacbayes._text import printable, rounded_up, wrapped
+from keras_pacbayes._text import first_cause, printable, rounded_up, wrapped
 from keras_pacbayes.certification import statement
 from keras_pacbayes.certification.certificate import Certificate
 from keras_pacbayes.certification.certifying import certify
@@ -45,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ValueError as error:
         return _tell(str(error), BAD_INPUT)
     except Exception as error:  # A model from a file can fail in any way once it runs.
-        return _tell(f"{type(error).__name__}: {files.first_cause(error)}", BAD_INPUT)
+        return _tell(f"{type(error).__name__}: {first_cause(error)}", BAD_INPUT)
     return 0
 
 
@@ -65,7 +66,7 @@ def _certify(options: argparse.Namespace) -> None:
     if options.max_risk is not None and options.max_risk >= loss.scale(_MOST_CLASSES):
         raise ValueError("--max-risk is so high that no model could fail. For 2%, pass 0.02.")
     model = files.load_model(options.model, options)
-    x, y, groups = files.load_data(options.data, model, options, labels=True)
+    data = files.load_data(options.data, model, options, labels=True)
     fresh, trained_on = (
         path and files.load_data(path, model, options, labels=False) for path in read[2:]
     )
@@ -82,18 +83,21 @@ def _certify(options: argparse.Namespace) -> None:
     )
     certificate = certify(
         model,
-        x,
-        y,
-        groups=groups,
+        data.x,
+        data.y,
+        groups=data.groups,
         loss=loss,
         unlabelled=fresh and fresh.x,
         unlabelled_groups=fresh and fresh.groups,
-        trained_on=trained_on and tuple(trained_on),
+        trained_on=trained_on and (trained_on.x, trained_on.y, trained_on.groups),
         verbose=sys.stderr.isatty(),
         **{name: getattr(options, name) for name in passed_on},
     )
+    unread = [text for each in (data, fresh, trained_on) if each for text in each.cautions]
+    certificate = dataclasses.replace(certificate, cautions=[*certificate.cautions, *unread])
+    print(certificate, end="\n\n", flush=True)  # First, so that a failed write loses nothing.
     certificate.save(options.out)
-    print(f"{certificate}\n\nWrote {printable(str(options.out))}")
+    print(f"Wrote {printable(str(options.out))}")
     if options.max_risk is not None and certificate.bound > options.max_risk:
         raise _FailedError(
             f"The bound, {rounded_up(certificate.bound)}, is above --max-risk {options.max_risk:g}."
@@ -101,14 +105,17 @@ def _certify(options: argparse.Namespace) -> None:
             + " Nothing was exported." * bool(options.export)
         )
     if options.export:
-        options.export.parent.mkdir(parents=True, exist_ok=True)
-        export(model, certificate).save(options.export)
+        exported = export(model, certificate)
+        with _files.replacing(options.export, ".keras") as draft:
+            exported.save(draft)
         print(f"Wrote {printable(str(options.export))}")
 
 
 def _verify(options: argparse.Namespace) -> None:
     found = _verified(options)
     print(printable(statement.headline(found.certificate)))
+    for text in statement.warnings(found.certificate):
+        print(wrapped(text, ""))
     print(wrapped(statement.covered(found.certificate), "Predictor: "), found, sep="\n\n")
 
 
@@ -138,8 +145,8 @@ def _verified(options: argparse.Namespace) -> Verification:
     if data_path and not model_path:
         raise ValueError("The data can only be checked with the model. Pass --model too.")
     model = files.load_model(model_path, options) if model_path else None
-    data = files.load_data(data_path, model, options, True) if data_path else (None, None, None)
-    found = verify(certificate, model, data[0], data[1], groups=data[2])
+    data = files.load_data(data_path, model, options, True) if data_path else files.Data()
+    found = verify(certificate, model, data.x, data.y, groups=data.groups)
     if not found:
         raise _FailedError(" ".join(found.problems))
     return found

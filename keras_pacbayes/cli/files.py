@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import sys
 import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import keras
 import numpy as np
 
 from keras_pacbayes import _internals
-from keras_pacbayes._text import some
+from keras_pacbayes._text import first_cause, printable, some
 from keras_pacbayes.models.adapted import base_of
 from keras_pacbayes.models.stochastic_model import network_of
 
@@ -19,9 +20,10 @@ _BYTES_PER_GB = 2**30
 
 
 class Data(NamedTuple):
-    x: Any
-    y: Any
-    groups: Any
+    x: Any = None
+    y: Any = None
+    groups: Any = None
+    cautions: tuple[str, ...] = ()
 
 
 def load_model(path: Path, options: argparse.Namespace) -> keras.Model:
@@ -66,15 +68,15 @@ def load_data(path: Path, model: keras.Model, options: argparse.Namespace, label
         group_name = options.groups or ("groups" if "groups" in held else None)
         groups = read(group_name, "--groups") if group_name else None
     by_name = isinstance(_internals.graph_inputs(base_of(network_of(model))), dict)
-    return Data(x if by_name else _one_or_all(list(x.values())), _one_or_all(y), groups)
-
-
-def first_cause(error: BaseException) -> str:
-    """The innermost error's first line, as a short sentence."""
-    while (inner := error.__cause__ or error.__context__) is not None:
-        error = inner
-    line = str(error).strip().partition("\n")[0][:200] or type(error).__name__
-    return line.rstrip(".") + "."
+    cautions = []
+    if unused := [name for name in held if name not in (*inputs, *outputs, group_name)]:
+        cautions.append(
+            f"{path.name} also holds {some(unused)}, which was not used. If rows share a source "
+            "that it names, the bound is void: pass that array with --groups."
+        )
+        print(f"keras-pacbayes: warning: {printable(cautions[0])}", file=sys.stderr)
+    named = x if by_name else _one_or_all(list(x.values()))
+    return Data(named, _one_or_all(y), groups, tuple(cautions))
 
 
 def _one_or_all(arrays: list[Any]) -> Any:

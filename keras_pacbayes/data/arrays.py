@@ -1,12 +1,14 @@
 """Turning in-memory data, in the forms that users hold it, into NumPy arrays."""
 
+import math
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-from scipy.sparse import issparse
+from scipy.sparse import csr_array, issparse
 
 from keras_pacbayes._typing import Nest
+from keras_pacbayes.data.forms import UNKNOWN_FORM, InputForm
 
 # A longer list of arrays is read as rows when nothing else decides.
 _MOST_INPUTS = 7
@@ -20,10 +22,15 @@ class Batch(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(keras.tree.flatten(self.x)[0])
+        return keras.tree.flatten(self.x)[0].shape[0]
 
     def take(self, rows: Any) -> "Batch":
         return Batch(*keras.tree.map_structure(lambda a: None if a is None else a[rows], (*self,)))
+
+    def dense(self) -> "Batch":
+        return Batch(
+            *keras.tree.map_structure(lambda a: a.toarray() if issparse(a) else a, (*self,))
+        )
 
     def grouped(self, count: int) -> Nest:
         """The inputs, shaped (count, size / count, ...)."""
@@ -37,14 +44,16 @@ class Columns(NamedTuple):
     y: bool
 
 
-def to_batch(x: Any, y: Any) -> Batch:
-    """Converts `x` and `y`, and checks that they have the same, positive number of rows."""
-    if issparse(x) or issparse(y):
-        raise ValueError("Sparse matrices are not supported. Use `.toarray()`, or a PyDataset.")
-    columns = read_lists(x, y)
+def to_batch(x: Any, y: Any, form: InputForm = UNKNOWN_FORM) -> Batch:
+    """Converts `x` and `y`, and checks that they have the same, positive number of rows.
+
+    Sparse matrices stay sparse, so that they can be made dense a few rows at a time.
+    """
+    x = form.arranged(x)
+    columns = read_lists(x, y, form)
     batch = Batch(_convert(x, "x", columns.x), None if y is None else _convert(y, "y", columns.y))
     lengths = {
-        name: [len(leaf) for leaf in keras.tree.flatten(part)]
+        name: [leaf.shape[0] for leaf in keras.tree.flatten(part)]
         for name, part in zip("xy", batch, strict=True)
         if part is not None
     }
@@ -59,15 +68,21 @@ def to_batch(x: Any, y: Any) -> Batch:
     return batch
 
 
-def read_lists(x: Any, y: Any) -> Columns:
-    """A list is either rows or one array per input: the reading with the most rows that fits."""
+def read_lists(x: Any, y: Any, form: InputForm = UNKNOWN_FORM) -> Columns:
+    """A list is either rows or one array per input.
+
+    Where the model's inputs do not tell, it is the reading with the most rows that fits.
+    """
+    x_readings = _possible_lengths(x)
+    if len(x_readings) > 1 and form.row_shapes:
+        x_readings = [x_readings[1] if _has_an_array_per_input(x, form) else x_readings[0]]
     readings = [
         (x_rows, Columns(x_columns, y_columns))
-        for x_columns, x_rows in _possible_lengths(x)
+        for x_columns, x_rows in x_readings
         for y_columns, y_rows in ([(False, x_rows)] if y is None else _possible_lengths(y))
         if x_rows == y_rows
     ]
-    if y is None and isinstance(x, list):
+    if y is None and isinstance(x, list) and not form.row_shapes:
         return Columns(len(x) <= _MOST_INPUTS and len(readings) > 1, False)
     return max(readings)[1] if readings else Columns(_few_arrays(x), _few_arrays(y))
 
@@ -83,17 +98,32 @@ def select_rows(data: Any, rows: np.ndarray, as_columns: bool) -> Any:
         return parts if as_columns else tuple(parts)
     if isinstance(data, list):
         return [data[row] for row in rows]
+    if issparse(data):
+        return data.tocsr()[rows]
     return data.iloc[rows] if hasattr(data, "iloc") else np.asarray(data)[rows]
 
 
-def reject_non_finite(arrays: Nest, name: str, first_row: int = 0) -> None:
-    for leaf in keras.tree.flatten(arrays):
-        if leaf is not None and leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
-            row = int(np.argmin(np.isfinite(leaf).reshape(len(leaf), -1).all(axis=1)))
-            raise ValueError(
-                f"`{name}` holds NaN or infinity, first in row {first_row + row}. Fill in or drop "
-                "such rows, by a rule that does not look at the model's errors."
-            )
+def joined(batches: list[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    return Batch(
+        *keras.tree.map_structure(
+            lambda *parts: None if parts[0] is None else np.concatenate(parts),
+            *[(*batch,) for batch in batches],
+        )
+    )
+
+
+def rows_within(size_in_bytes: int, batch: Batch) -> int:
+    # Counted from the inputs' shape alone, so that a cast or a label format changes nothing.
+    values = sum(math.prod(leaf.shape[1:]) for leaf in keras.tree.flatten(batch.x))
+    return int(np.clip(size_in_bytes // (4 * max(values, 1)), 1, 2**17))
+
+
+def _has_an_array_per_input(x: list[Any], form: InputForm) -> bool:
+    if len(x) != len(form.row_shapes):
+        return False
+    return len(x) > 1 or len(x[0].shape) > len(form.row_shapes[0])
 
 
 def _is_tuple_of_arrays(data: Any) -> bool:
@@ -113,10 +143,12 @@ def _possible_lengths(data: Any) -> list[tuple[bool, int]]:
         return _possible_lengths(next(iter(data.values())))[:1]
     if _is_tuple_of_arrays(data) and data:
         return _possible_lengths(data[0])[:1]
+    if issparse(data):
+        return [(False, data.shape[0])]
     if not hasattr(data, "__len__") or getattr(data, "shape", None) == ():
         return []
-    if _holds_arrays(data) and len({len(part) for part in data}) == 1:
-        return [(False, len(data)), (True, len(data[0]))]
+    if _holds_arrays(data) and len({part.shape[0] for part in data}) == 1:
+        return [(False, len(data)), (True, data[0].shape[0])]
     return [(False, len(data))]
 
 
@@ -125,6 +157,8 @@ def _convert(data: Any, name: str, as_columns: bool) -> Nest:
         return {key: _convert(part, f"{name}[{key!r}]", False) for key, part in data.items()}
     if _is_tuple_of_arrays(data) or as_columns:
         return [_convert(part, f"{name}[{i}]", False) for i, part in enumerate(data)]
+    if issparse(data):
+        return csr_array(data)
     try:
         array = np.asarray(data)
     except ValueError as error:
@@ -142,11 +176,14 @@ def _convert(data: Any, name: str, as_columns: bool) -> Nest:
     if array.dtype.kind == "O" and all(isinstance(item, str | bytes) for item in array.flat):
         return array
     if array.dtype.kind in "OV":  # Mixed pandas columns, and bfloat16.
+        if hasattr(data, "iloc"):
+            array = data.to_numpy(object, na_value=np.nan)
         try:
             return array.astype(np.float64)
         except (TypeError, ValueError):
             pass
     raise ValueError(
         f"`{name}` holds values that are not all numbers or all text (dtype {array.dtype}). Encode "
-        "text and dates as numbers and fill in blanks, or pass a dict with one entry per column."
+        'dates as numbers and fill in missing text, as with `fillna("")`, or pass a dict with one '
+        "entry per column."
     )

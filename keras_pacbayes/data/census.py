@@ -11,8 +11,9 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from keras_pacbayes._typing import Nest
-from keras_pacbayes.data import fingerprints
-from keras_pacbayes.data.arrays import Batch, reject_non_finite
+from keras_pacbayes.data import fingerprints, label_counts
+from keras_pacbayes.data.arrays import Batch
+from keras_pacbayes.data.probes import Probes
 from keras_pacbayes.data.sources import ENDLESS, Source
 from keras_pacbayes.errors import CertificationError
 
@@ -20,6 +21,9 @@ DUPLICATES = ("copies", "natural")
 
 LabelReader = Callable[[Batch], Nest]
 """Checks a batch's labels and returns them in one canonical format."""
+
+RowCheck = Callable[[Batch, int], None]
+"""Raises if a batch has rows that cannot be used. It is also given the number of its first row."""
 
 _CHANGING_ROWS = (
     "The dataset yields different rows on each pass, so they are not one fixed sample. Remove "
@@ -42,8 +46,12 @@ class Census:
         inputs: fingerprints of the inputs.
         rounded: fingerprints of the inputs cast to float16.
         coarse: the same for bfloat16.
+        unordered: fingerprints of the inputs' values in any order.
         keys: fingerprints of the inputs and labels together.
         magnitudes: largest absolute input values.
+        classes: the rows' classes, where the labels are such.
+        columns: the names of a table's columns.
+        probes: a few distinct rows from across the data, in one batch for each shape.
         groups: fingerprints of the group ids, if any were given.
         ordered: whether every pass gives the rows in this order.
         one_shape: whether all rows have inputs of the same shape.
@@ -52,9 +60,13 @@ class Census:
     inputs: np.ndarray
     rounded: np.ndarray
     coarse: np.ndarray
+    unordered: np.ndarray
     keys: np.ndarray
     magnitudes: np.ndarray
+    classes: np.ndarray
     layout: str
+    columns: tuple[str, ...]
+    probes: tuple[Batch, ...]
     groups: np.ndarray | None = None
     ordered: bool = True
     one_shape: bool = True
@@ -72,6 +84,10 @@ class Census:
     def subset(self, kept: np.ndarray) -> "Census":
         arrays = {k: v[kept] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
         return replace(self, **arrays)
+
+    def class_counts(self) -> dict[int, float]:
+        units = numbered(self.inputs) if self.groups is None else self.declared_units()
+        return label_counts.effective_counts(self.classes, units)
 
     def declared_units(self) -> np.ndarray:
         """Numbers the groups from 0, or the rows where there are no groups."""
@@ -104,13 +120,13 @@ def take_census(
     source: Source,
     groups: Any = None,
     read_labels: LabelReader = raw_labels,
-    finite: bool = True,
+    check: RowCheck | None = None,
 ) -> Census:
     """Reads a dataset twice, to see that it is one fixed set of rows, and arrays once."""
     group_prints = None if groups is None else fingerprints.of_groups(groups)
     if source.random:
         raise CertificationError(_CHANGING_ROWS)
-    census = _scan(source, read_labels, finite)
+    census = _scan(source, read_labels, check)
     if not source.fixed:
         again = [_keys(batch, read_labels) for batch in _at_most(source.pieces(), census.rows)]
         census = replace(census, ordered=_same_order(census, again))
@@ -153,26 +169,44 @@ def reread(
         _same_order(census, seen)
 
 
-def _scan(source: Source, read_labels: LabelReader, finite: bool) -> Census:
-    parts: list[tuple[np.ndarray, ...]] = []
-    rows, next_check, layout, shapes = 0, _FIRST_CHECK, "", set()
+def _scan(source: Source, read_labels: LabelReader, check: RowCheck | None) -> Census:
+    parts: list[dict[str, np.ndarray]] = []
+    rows, next_check, shapes, probes = 0, _FIRST_CHECK, set(), Probes()
     for batch in source.pieces():
-        if finite:
-            reject_non_finite(batch.x, "x", rows)
-            reject_non_finite(batch.y, "y", rows)
-        inputs = fingerprints.of_rows(batch.x)
-        halves = [fingerprints.of_rows(batch.x, cast) for cast in fingerprints.HALF_PRECISIONS]
-        keys = _keys(batch, read_labels, inputs)
-        parts.append((inputs, *halves, keys, fingerprints.magnitudes(batch.x)))
-        rows, layout = rows + batch.size, fingerprints.layout(batch.x)
+        if check:
+            check(batch, rows)
+        parts.append(_described(batch, read_labels))
+        probes.add(batch, parts[-1]["inputs"])
         shapes.add(tuple(leaf.shape[1:] for leaf in keras.tree.flatten(batch.x)))
+        rows += batch.size
         if not source.known_to_end and rows >= next_check:
-            _reject_endless(np.concatenate([part[3] for part in parts]))
+            _reject_endless(np.concatenate([part["keys"] for part in parts]))
             next_check = min(2 * rows, _MOST_ROWS)
     if not parts:
         raise ValueError("`x` is empty. Pass at least one example.")
-    inputs, rounded, coarse, keys, magnitudes = map(np.concatenate, zip(*parts, strict=True))
-    return Census(inputs, rounded, coarse, keys, magnitudes, layout, one_shape=len(shapes) == 1)
+    arrays: dict[str, Any] = {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}
+    return Census(
+        **arrays,
+        layout=fingerprints.layout(probes.batches()[0].x),
+        columns=source.columns,
+        probes=probes.batches(),
+        one_shape=len(shapes) == 1,
+    )
+
+
+def _described(batch: Batch, read_labels: LabelReader) -> dict[str, np.ndarray]:
+    """The batch's part of each of the arrays of a `Census`."""
+    inputs = fingerprints.of_rows(batch.x)
+    rounded, coarse = (fingerprints.of_rows(batch.x, cast) for cast in fingerprints.HALF_PRECISIONS)
+    return {
+        "inputs": inputs,
+        "rounded": rounded,
+        "coarse": coarse,
+        "unordered": fingerprints.of_values(batch.x),
+        "keys": _keys(batch, read_labels, inputs),
+        "magnitudes": fingerprints.magnitudes(batch.x),
+        "classes": label_counts.classes_of(batch.y, batch.size),
+    }
 
 
 def _reject_endless(keys: np.ndarray) -> None:

@@ -17,6 +17,8 @@ from keras_pacbayes._typing import Nest
 
 HALF_PRECISIONS = (np.float16, ml_dtypes.bfloat16)
 
+BY_NAME = "a dict with keys"
+
 _EXACT_IN_FLOAT32 = 2**24
 
 
@@ -27,6 +29,24 @@ def of_rows(arrays: Nest, cast: Any = None) -> np.ndarray:
     for leaf in leaves[1:]:
         prints = combine(prints, _of_leaf(leaf, cast))
     return prints
+
+
+def of_values(arrays: Nest) -> np.ndarray:
+    """One fingerprint per row that ignores the order of its values, and a run of one at its end.
+
+    It recognises a row whose columns, channels or inputs were reordered, or whose padding moved.
+    """
+    leaves = keras.tree.flatten(arrays)
+    total = np.zeros(len(leaves[0]), np.uint64)
+    for leaf in leaves:
+        flat = leaf.reshape(len(leaf), -1)
+        if not flat.size:
+            continue
+        mixed = _mixed(flat)
+        run = np.argmax(mixed[:, ::-1] != mixed[:, -1:], axis=1).astype(np.uint64)
+        total += mixed.sum(axis=1, dtype=np.uint64)
+        total -= np.where(run > 1, run * mixed[:, -1], np.uint64(0))
+    return total
 
 
 def combine(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -47,7 +67,7 @@ def layout(arrays: Nest) -> str:
     """How a row's parts are arranged. Fingerprints compare only within one layout."""
     leaves = keras.tree.flatten(arrays)
     if isinstance(arrays, dict) and len(leaves) > 1:
-        return f"a dict with keys {sorted(map(str, arrays))}"
+        return f"{BY_NAME} {sorted(map(str, arrays))}"
     return "one array" if len(leaves) == 1 else f"a list of {len(leaves)} arrays"
 
 
@@ -58,7 +78,7 @@ def magnitudes(arrays: Nest) -> np.ndarray:
     for leaf in leaves:
         if leaf.dtype.kind not in "OSU":
             flat = leaf.reshape(len(leaf), -1).astype(np.float32, copy=False)
-            largest = np.maximum(largest, np.abs(flat).max(axis=1, initial=0))
+            largest = np.maximum(largest, np.fmax.reduce(np.abs(flat), axis=1, initial=0))
     return largest
 
 
@@ -67,8 +87,7 @@ def _of_leaf(leaf: np.ndarray, cast: Any) -> np.ndarray:
     if flat.dtype.kind in "OSU":
         return _hashed(b"\0".join(map(_utf8, row)).rstrip(b"\0") for row in flat)
     with np.errstate(over="ignore"):
-        rounded = flat if cast is None else flat.astype(np.float32).astype(cast)
-        values = rounded.astype("<f4", order="C") + np.float32(0)  # Adding 0 turns -0.0 into 0.0.
+        values = _canonical(flat if cast is None else flat.astype(np.float32).astype(cast))
     if flat.dtype.kind in "iu" and np.abs(values).max(initial=0) >= _EXACT_IN_FLOAT32:
         exact = (values.astype(np.float64) == flat).all(axis=1)
         rows = (
@@ -77,6 +96,25 @@ def _of_leaf(leaf: np.ndarray, cast: Any) -> np.ndarray:
         )
         return _hashed(row.tobytes().rstrip(b"\0") for row in rows)
     return _hashed(row.tobytes().rstrip(b"\0") for row in values)
+
+
+def _canonical(numbers: np.ndarray) -> np.ndarray:
+    """In float32, with one pattern of bits for each value."""
+    with np.errstate(over="ignore"):
+        values = numbers.astype("<f4", order="C") + np.float32(0)  # This turns -0.0 into 0.0.
+    values[np.isnan(values)] = np.nan
+    return values
+
+
+def _mixed(flat: np.ndarray) -> np.ndarray:
+    """Scrambles each value's bits, so that sums of different values differ. 0 stays 0."""
+    if flat.dtype.kind in "OSU":
+        return _hashed(map(_utf8, flat.ravel())).reshape(flat.shape)
+    bits = _canonical(flat).view("<u4")
+    bits ^= bits >> 16
+    bits *= np.uint32(0x9E3779B1)
+    bits ^= bits >> 15
+    return bits
 
 
 def _hashed(rows: Iterable[bytes]) -> np.ndarray:

@@ -2,23 +2,31 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from keras_pacbayes.data.census import Census
+from keras_pacbayes.data.forms import column_problem
 from keras_pacbayes.data.repeats import Counts
 
-_ARRAYS = ("inputs", "counts", "rounded", "coarse", "groups", "ungrouped")
+_ARRAYS = ("inputs", "counts", "rounded", "coarse", "groups", "ungrouped", "unordered")
+
+# So few rows can have the same values in another order by chance, whatever the other rows show.
+_FEWEST_REORDERED = 5
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Sorted, distinct fingerprints. `counts` has the number of rows for each of `inputs`.
+    """Sorted, distinct fingerprints, as `Census` describes them.
 
-    `ungrouped` are those of `inputs` that never came with a group id.
-    `scales` holds, for each data set added, the 10th and 90th percentile of its rows' magnitudes.
+    Attributes:
+        counts: the number of rows for each of `inputs`.
+        ungrouped: those of `inputs` that never came with a group id.
+        scales: for each data set added, the 10th and 90th percentile of its rows' magnitudes.
+        columns: for each table added, the names of its columns.
+        classes: about how many independent rows each class had.
     """
 
     inputs: np.ndarray
@@ -27,21 +35,34 @@ class Footprint:
     coarse: np.ndarray
     groups: np.ndarray
     ungrouped: np.ndarray
+    unordered: np.ndarray
     layouts: tuple[str, ...] = ()
     scales: tuple[tuple[float, float], ...] = ()
+    columns: tuple[tuple[str, ...], ...] = ()
+    classes: dict[int, float] = field(default_factory=dict)
 
     @classmethod
     def empty(cls) -> "Footprint":
         nothing = np.empty(0, np.uint64)
-        return cls(nothing, np.empty(0, np.int64), nothing, nothing, nothing, nothing)
+        return cls(nothing, np.empty(0, np.int64), nothing, nothing, nothing, nothing, nothing)
 
     @classmethod
     def of(cls, census: Census) -> "Footprint":
         inputs, counts = np.unique(census.inputs, return_counts=True)
-        groups = inputs[:0] if census.groups is None else np.unique(census.groups)
-        rounded, coarse = np.unique(census.rounded), np.unique(census.coarse)
-        arrays = (inputs, counts, rounded, coarse, groups, inputs[: 0 if len(groups) else None])
-        return cls(*arrays, (census.layout,), (_scale(census),))
+        nothing = inputs[:0]
+        return cls(
+            inputs=inputs,
+            counts=counts,
+            rounded=np.unique(census.rounded),
+            coarse=np.unique(census.coarse),
+            groups=nothing if census.groups is None else np.unique(census.groups),
+            ungrouped=inputs if census.groups is None else nothing,
+            unordered=np.unique(census.unordered),
+            layouts=(census.layout,),
+            scales=(_scale(census),),
+            columns=(census.columns,) if census.columns else (),
+            classes=census.class_counts(),
+        )
 
     @property
     def rows(self) -> int:
@@ -63,40 +84,62 @@ class Footprint:
             combine.at(counts, np.searchsorted(inputs, part.inputs), part.counts)
         grouped = [np.setdiff1d(part.inputs, part.ungrouped, True) for part in (self, other)]
         return Footprint(
-            inputs,
-            counts,
-            np.union1d(self.rounded, other.rounded),
-            np.union1d(self.coarse, other.coarse),
-            np.union1d(self.groups, other.groups),
-            np.setdiff1d(inputs, np.concatenate(grouped)),
-            tuple(sorted({*self.layouts, *other.layouts})),
-            tuple(sorted({*self.scales, *other.scales})),
+            inputs=inputs,
+            counts=counts,
+            rounded=np.union1d(self.rounded, other.rounded),
+            coarse=np.union1d(self.coarse, other.coarse),
+            groups=np.union1d(self.groups, other.groups),
+            ungrouped=np.setdiff1d(inputs, np.concatenate(grouped)),
+            unordered=np.union1d(self.unordered, other.unordered),
+            layouts=tuple(sorted({*self.layouts, *other.layouts})),
+            scales=tuple(sorted({*self.scales, *other.scales})),
+            columns=tuple(sorted({*self.columns, *other.columns})),
+            classes={
+                label: float(combine(self.classes.get(label, 0), other.classes.get(label, 0)))
+                for label in sorted({*self.classes, *other.classes})
+            },
         )
 
     def to_parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         arrays = {name: getattr(self, name) for name in _ARRAYS}
-        return arrays, {"layouts": self.layouts, "scales": self.scales}
+        notes = {
+            "layouts": self.layouts,
+            "scales": self.scales,
+            "columns": self.columns,
+            "classes": list(self.classes.items()),
+        }
+        return arrays, notes
 
     @classmethod
     def from_parts(cls, read_array: Callable[[str], Any], notes: dict[str, Any]) -> "Footprint":
         arrays = {name: np.asarray(read_array(name)) for name in _ARRAYS}
         arrays["counts"] = arrays["counts"].astype(np.int64)
-        scales = tuple((low, high) for low, high in notes["scales"])
-        return cls(**arrays, layouts=tuple(notes["layouts"]), scales=scales)
+        return cls(
+            **arrays,
+            layouts=tuple(notes["layouts"]),
+            scales=tuple((low, high) for low, high in notes["scales"]),
+            columns=tuple(map(tuple, notes.get("columns", ()))),
+            classes=dict(notes.get("classes", ())),
+        )
 
     def problems(self, census: Census, duplicates: str, seen_by: str, remedy: str) -> list[str]:
         """Why `census` is not fresh. `seen_by` completes "rows that ..."."""
         if not self.rows:
             return []
-        found = self._form_problems(census, seen_by)
-        overlap = self._overlap(census)
+        found = self._form_problems(census, seen_by) + self.column_problems(census, seen_by)
+        same = self._same_inputs(census)
         if duplicates == "natural":
-            found += self._natural_repeat_problems(census, overlap, seen_by, remedy)
-        elif overlap:
+            found += self._natural_repeat_problems(census, int(same.sum()), seen_by, remedy)
+        elif same.any():
             found.append(
-                f"{overlap:,} of the {census.rows:,} rows have inputs that {seen_by}. {remedy} If "
-                "independent examples can be identical, as in a table with few possible rows, "
+                f"{same.sum():,} of the {census.rows:,} rows have inputs that {seen_by}. {remedy} "
+                "If independent examples can be identical, as in a table with few possible rows, "
                 'pass `duplicates="natural"` here and to `split`.'
+            )
+        if reordered := self._reordered(census, same):
+            found.append(
+                f"{reordered:,} of the {census.rows:,} rows have the values of rows that "
+                f"{seen_by}, in another order or with other padding. {remedy}"
             )
         if census.groups is not None:
             shared = len(np.intersect1d(census.groups, self.groups))
@@ -110,22 +153,38 @@ class Footprint:
             )
         return found
 
-    def _overlap(self, census: Census) -> int:
+    def column_problems(self, census: Census, seen_by: str) -> list[str]:
+        whose = f"the table that {seen_by}"
+        problems = (column_problem(census.columns, names, whose) for names in self.columns)
+        return [problem for problem in problems if problem][:1]
+
+    def _same_inputs(self, census: Census) -> np.ndarray:
         same = np.isin(census.inputs, self.inputs)
         for ours, theirs in ((self.rounded, census.rounded), (self.coarse, census.coarse)):
             near = np.isin(theirs, ours)
             was_cast = np.array_equal(census.inputs, theirs) or np.array_equal(self.inputs, ours)
-            # Rows meet by chance after rounding about as often across two sets as within one.
-            distinct = len(np.unique(census.inputs))
-            collisions = len(self.inputs) - len(ours) + 1
-            expected = 2 * max(
-                collisions * distinct / len(self.inputs),
-                (distinct - len(np.unique(theirs))) * len(self.inputs) / distinct,
-            )
+            expected = self._chance_meetings(ours, theirs, census)
             met = len(np.unique(census.inputs[near & ~same]))
             if met > expected + (2 if was_cast else 6) * math.sqrt(expected):
                 same |= near
-        return int(same.sum())
+        return same
+
+    def _reordered(self, census: Census, same: np.ndarray) -> int:
+        near = np.isin(census.unordered, self.unordered) & ~same
+        expected = self._chance_meetings(self.unordered, census.unordered, census)
+        met = len(np.unique(census.inputs[near]))
+        return (
+            int(near.sum()) if met > expected + 6 * math.sqrt(expected) + _FEWEST_REORDERED else 0
+        )
+
+    def _chance_meetings(self, ours: np.ndarray, theirs: np.ndarray, census: Census) -> float:
+        """Under a coarser fingerprint, inputs meet across two sets about as often as within one."""
+        distinct = len(np.unique(census.inputs))
+        collisions = len(self.inputs) - len(ours) + 1
+        return 2 * max(
+            collisions * distinct / len(self.inputs),
+            (distinct - len(np.unique(theirs))) * len(self.inputs) / distinct,
+        )
 
     def _form_problems(self, census: Census, seen_by: str) -> list[str]:
         remedy = "Give all rows in the form that the model takes, so that they can be compared."

@@ -9,20 +9,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_pacbayes import _internals
 from keras_pacbayes._tensorflow import is_tf_dataset, tf
-from keras_pacbayes.data.arrays import Batch, to_batch
+from keras_pacbayes.data import pipelines
+from keras_pacbayes.data.arrays import Batch, joined, rows_within, to_batch
+from keras_pacbayes.data.forms import UNKNOWN_FORM, InputForm, column_names
 from keras_pacbayes.errors import CertificationError
 
 _CHUNK_BYTES = 2**26
 _READ_BYTES = 2**23
-
-_RANDOM_OPERATIONS = (
-    "RandomUniform",
-    "RandomStandardNormal",
-    "TruncatedNormal",
-    "SampleDistortedBoundingBox",
-)
+_BATCH_SIZE = 64
 
 ENDLESS = (
     "The dataset never ends, so its rows cannot be counted. Pass the examples once each, "
@@ -41,6 +36,12 @@ class Source(abc.ABC):
     random = False
     """Whether rows are altered at random. A global seed makes that look the same on each pass."""
 
+    columns: tuple[str, ...] = ()
+    """The names of a table's columns. A dataset knows them once it has been read."""
+
+    has_batch_mates = False
+    """Whether a dataset that has been read put several rows into one batch."""
+
     @abc.abstractmethod
     def batches(self) -> Iterator[Batch]: ...
 
@@ -49,23 +50,42 @@ class Source(abc.ABC):
             return batch
         raise ValueError("`x` is empty. Pass at least one example.")
 
+    def trial_rows(self, count: int) -> Batch:
+        """A few rows that take no pass over the data: spread over arrays, or a dataset's first."""
+        return self.first_rows(count)
+
     def chunks(self) -> Iterator[Batch]:
         """The rows in large pieces whose boundaries do not depend on the user's batch size."""
-        return _rebatched(self.batches(), lambda batch: _rows_within(_CHUNK_BYTES, batch))
+        return _rebatched(self.batches(), lambda batch: rows_within(_CHUNK_BYTES, batch))
 
     def pieces(self) -> Iterator[Batch]:
         """The rows in pieces small enough to copy freely."""
-        return _rebatched(self.batches(), lambda batch: min(_rows_within(_READ_BYTES, batch), 4096))
+        return _rebatched(self.batches(), lambda batch: min(rows_within(_READ_BYTES, batch), 4096))
 
     def batches_of(self, size: int) -> Iterator[Batch]:
         return _rebatched(self.batches(), lambda _: size)
+
+    def _converted(
+        self, elements: Iterable[Any], form: InputForm, needs_labels: bool
+    ) -> Iterator[Batch]:
+        for element in elements:
+            x, y = _unpack(element, needs_labels)
+            leaves = keras.tree.flatten(x)
+            if not leaves or getattr(leaves[0], "shape", (1,))[:1] == (0,):
+                continue
+            batch = to_batch(x, y, form).dense()
+            self.columns = column_names(form.arranged(x))
+            self.has_batch_mates |= batch.size > 1
+            yield batch
 
 
 def is_dataset(data: Any) -> bool:
     return is_tf_dataset(data) or isinstance(data, keras.utils.PyDataset)
 
 
-def open_source(x: Any, y: Any, needs_labels: bool = True) -> Source:
+def open_source(
+    x: Any, y: Any, form: InputForm = UNKNOWN_FORM, needs_labels: bool = True
+) -> Source:
     if y is None and isinstance(x, tuple) and len(x) == 2 and is_dataset(x[0]):
         x, y = x  # One side of `split(dataset)`.
     if not is_dataset(x):
@@ -74,43 +94,46 @@ def open_source(x: Any, y: Any, needs_labels: bool = True) -> Source:
                 "`y` is missing. Pass the inputs and the labels as two arguments, or a dataset "
                 "that yields (inputs, labels)."
             )
-        return _Arrays(to_batch(x, y))
+        return _Arrays(x, y, form)
     if y is not None:
         raise ValueError("`y` must be None when `x` is a dataset, which yields its own labels.")
     if is_tf_dataset(x):
-        return _TfData(x, needs_labels)
-    return _PyDataset(x, needs_labels)
+        return _TfData(x, form, needs_labels)
+    return _PyDataset(x, form, needs_labels)
 
 
-def peek(dataset: Any) -> Batch | None:
+def peek(dataset: Any, form: InputForm) -> Batch | None:
     """The first batch of a training dataset, where it is dense and reading it takes nothing."""
-    if is_tf_dataset(dataset):
-        dense = all(type(s) is tf.TensorSpec for s in keras.tree.flatten(dataset.element_spec))
-        # A generator function may hand out one shared iterator, whose first batch would be lost.
-        generated = any(
-            kind == "FlatMap" and stage.cardinality() == tf.data.UNKNOWN_CARDINALITY
-            for kind, stage in _internals.pipeline_stages(dataset)
-        )
-        element = next(dataset.as_numpy_iterator(), None) if dense and not generated else None
-    else:
+    if not is_tf_dataset(dataset):
         element = dataset[0]
-    if not isinstance(element, tuple) or len(element) < 2:
+    elif pipelines.may_share_an_iterator(dataset):
         return None
-    if any(np.ndim(leaf) == 0 for leaf in keras.tree.flatten(element[:2])):
+    elif all(type(spec) is tf.TensorSpec for spec in keras.tree.flatten(dataset.element_spec)):
+        element = next(dataset.as_numpy_iterator(), None)
+    else:
+        return None
+    if not isinstance(element, tuple | list) or len(element) < 2:
+        return None
+    if is_tf_dataset(dataset) and any(np.ndim(a) == 0 for a in keras.tree.flatten(element[:2])):
         raise ValueError("`fit` needs a dataset of batches. Add `.batch(32)` to it.")
-    return to_batch(element[0], element[1])
+    return to_batch(element[0], element[1], form).dense()
 
 
 class _Arrays(Source):
     fixed = True
 
-    def __init__(self, rows: Batch) -> None:
-        self._rows = rows
+    def __init__(self, x: Any, y: Any, form: InputForm) -> None:
+        self._rows = to_batch(x, y, form)
+        self.columns = column_names(form.arranged(x))
 
     def batches(self) -> Iterator[Batch]:
-        step = _rows_within(_READ_BYTES, self._rows)
+        step = rows_within(_READ_BYTES, self._rows)
         for start in range(0, self._rows.size, step):
-            yield self._rows.take(slice(start, start + step))
+            yield self._rows.take(slice(start, start + step)).dense()
+
+    def trial_rows(self, count: int) -> Batch:
+        rows = np.unique(np.linspace(0, self._rows.size - 1, count).astype(int))
+        return self._rows.take(rows).dense()
 
 
 class Filtered(Source):
@@ -125,23 +148,27 @@ class Filtered(Source):
 
 
 class _TfData(Source):
-    def __init__(self, dataset: tf.data.Dataset, needs_labels: bool) -> None:
-        if _repeats_forever(dataset):
+    def __init__(self, dataset: tf.data.Dataset, form: InputForm, needs_labels: bool) -> None:
+        if pipelines.repeats_forever(dataset):
             raise CertificationError(ENDLESS)
+        dataset = pipelines.made_dense(dataset)
         specs = keras.tree.flatten(_unpack(dataset.element_spec, needs_labels))
         if not all(spec is None or type(spec) is tf.TensorSpec for spec in specs):
             raise ValueError(
-                "The dataset yields ragged or sparse tensors. Make them dense, for example with "
-                "`padded_batch`."
+                "The dataset yields ragged tensors. Pad every row to one fixed length, or use "
+                "`padded_batch` with a model that masks the padding."
             )
         self.known_to_end = bool(dataset.cardinality() >= 0)
-        self.random = _alters_at_random(dataset)
-        self._needs_labels = needs_labels
-        self._dataset = dataset if _is_batched(dataset) else _batched(dataset)
+        self.random = pipelines.alters_at_random(dataset)
+        self._form, self._needs_labels = form, needs_labels
+        is_batched = pipelines.is_batched(dataset, form)
+        self._dataset = dataset if is_batched else pipelines.in_batches(dataset, _BATCH_SIZE)
 
     def batches(self) -> Iterator[Batch]:
         try:
-            yield from _converted(self._dataset.as_numpy_iterator(), self._needs_labels)
+            yield from self._converted(
+                self._dataset.as_numpy_iterator(), self._form, self._needs_labels
+            )
         except tf.errors.InvalidArgumentError as error:
             if "batch" not in error.message.partition("\n")[0].lower():
                 raise
@@ -152,17 +179,25 @@ class _TfData(Source):
 
 
 class _PyDataset(Source):
-    def __init__(self, dataset: keras.utils.PyDataset, needs_labels: bool) -> None:
+    def __init__(self, dataset: keras.utils.PyDataset, form: InputForm, needs_labels: bool) -> None:
         if dataset.num_batches is None:
             raise CertificationError(ENDLESS + " Give the PyDataset a `__len__`.")
-        self._dataset = dataset
-        self._needs_labels = needs_labels
+        self._dataset, self._form, self._needs_labels = dataset, form, needs_labels
 
     def batches(self) -> Iterator[Batch]:
         self._dataset.on_epoch_begin()
         items = (self._dataset[index] for index in range(self._dataset.num_batches))
-        yield from _converted(items, self._needs_labels)
+        # As in Keras, a list stands for the tuple (inputs, labels).
+        elements = (tuple(item) if self._is_a_pair(item) else item for item in items)
+        yield from self._converted(elements, self._form, self._needs_labels)
         self._dataset.on_epoch_end()
+
+    def _is_a_pair(self, item: Any) -> bool:
+        if not isinstance(item, list) or len(item) not in (2, 3):
+            return False
+        # Without labels, a list may also hold a model's inputs.
+        may_be_inputs = not self._needs_labels and len(item) == len(self._form.row_shapes)
+        return not may_be_inputs or isinstance(item[0], list | tuple | dict)
 
 
 def _unpack(element: Any, needs_labels: bool) -> tuple[Any, Any]:
@@ -184,68 +219,8 @@ def _unpack(element: Any, needs_labels: bool) -> tuple[Any, Any]:
     return element, None
 
 
-def _converted(elements: Iterable[Any], needs_labels: bool) -> Iterator[Batch]:
-    for element in elements:
-        x, y = _unpack(element, needs_labels)
-        if getattr(keras.tree.flatten(x)[0], "shape", (1,))[:1] != (0,):
-            yield to_batch(x, y)
-
-
-def _repeats_forever(dataset: tf.data.Dataset) -> bool:
-    # A filter after `repeat()` turns an infinite cardinality into an unknown one.
-    for kind, stage in _internals.pipeline_stages(dataset):
-        cardinality = stage.cardinality()
-        if cardinality != tf.data.UNKNOWN_CARDINALITY:
-            return bool(cardinality == tf.data.INFINITE_CARDINALITY)
-        if kind.startswith(("Take", "Zip")):
-            return False
-    return False
-
-
-def _alters_at_random(dataset: tf.data.Dataset) -> bool:
-    for kind, stage in _internals.pipeline_stages(dataset):
-        if kind in ("Cache", "Snapshot"):
-            return False
-        if any(op.startswith(_RANDOM_OPERATIONS) for op in _internals.stage_operations(stage)):
-            return True
-    return False
-
-
-def _is_batched(dataset: tf.data.Dataset) -> bool:
-    shapes = [spec.shape for spec in keras.tree.flatten(dataset.element_spec)]
-    leading = {shape[0] if shape.rank else -1 for shape in shapes if shape.rank is not None}
-    if -1 in leading or len(leading - {None}) > 1:
-        return False
-    for kind, _ in _internals.pipeline_stages(dataset):
-        if "batch" in kind.lower():
-            return kind != "Unbatch"
-    return leading <= {None}
-
-
-def _batched(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    specs = keras.tree.flatten(dataset.element_spec)
-    return dataset.batch(64 if all(spec.shape.is_fully_defined() for spec in specs) else 1)
-
-
-def _rows_within(size_in_bytes: int, batch: Batch) -> int:
-    # Counted from the inputs' shape alone, so that a cast or a label format changes nothing.
-    values = sum(leaf[0].size if leaf.ndim > 1 else 1 for leaf in keras.tree.flatten(batch.x))
-    return int(np.clip(size_in_bytes // (4 * max(values, 1)), 1, 2**17))
-
-
 def _row_shapes(batch: Batch) -> list[tuple[int, ...]]:
     return [leaf.shape[1:] for leaf in keras.tree.flatten((*batch,)) if leaf is not None]
-
-
-def _joined(batches: list[Batch]) -> Batch:
-    if len(batches) == 1:
-        return batches[0]
-    return Batch(
-        *keras.tree.map_structure(
-            lambda *parts: None if parts[0] is None else np.concatenate(parts),
-            *[(*batch,) for batch in batches],
-        )
-    )
 
 
 def _rebatched(batches: Iterable[Batch], size_for: Callable[[Batch], int]) -> Iterator[Batch]:
@@ -254,16 +229,16 @@ def _rebatched(batches: Iterable[Batch], size_for: Callable[[Batch], int]) -> It
     rows = 0
     for batch in batches:
         if pending and _row_shapes(batch) != _row_shapes(pending[0]):
-            yield _joined(pending)
+            yield joined(pending)
             pending, rows = [], 0
         size, start = size_for(batch), 0
         while rows + batch.size - start >= size:
             stop = start + size - rows
-            whole = _joined([*pending, batch.take(slice(start, stop))])
+            whole = joined([*pending, batch.take(slice(start, stop))])
             pending, rows, start = [], 0, stop
             yield whole
         if start < batch.size:
             pending.append(batch.take(slice(start, None)))
             rows += batch.size - start
     if pending:
-        yield _joined(pending)
+        yield joined(pending)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -14,11 +14,38 @@ from keras_pacbayes._streams import private_permutation
 from keras_pacbayes._tensorflow import tf
 from keras_pacbayes.data.arrays import read_lists, select_rows
 from keras_pacbayes.data.census import DUPLICATES, Census, has_common_input, reread, take_census
+from keras_pacbayes.data.forms import UNKNOWN_FORM, InputForm
 from keras_pacbayes.data.sources import Source, is_dataset, open_source
 
 VERSION = 2
 
 _BATCH_SIZE = 32
+
+
+class Labelled(NamedTuple):
+    """Rows in the user's containers. `y` is None for a dataset."""
+
+    x: Any
+    y: Any
+    groups: Any
+
+    @classmethod
+    def of(cls, x: Any, y: Any, groups: Any) -> Labelled:
+        """`x` may also be one side of `split(dataset)`."""
+        if y is None and isinstance(x, tuple) and len(x) == 2 and is_dataset(x[0]):
+            x, y = x
+        return cls(x, y, groups)
+
+    def as_given(self) -> tuple[Any, ...]:
+        return (self.x, self.y) if self.groups is None else (self.x, self.y, self.groups)
+
+
+class SplitRule(NamedTuple):
+    """The arguments of `split` that a certificate records, under these names."""
+
+    prior_fraction: float
+    split_seed: int
+    split_version: int = VERSION
 
 
 def split(
@@ -64,36 +91,46 @@ def split(
     _arguments.choice("duplicates", duplicates, DUPLICATES)
     if _arguments.integer("version", version) > VERSION:
         raise ValueError(f"`version` must be 1 or {VERSION}. Received: version={version}")
-    source = open_source(x, y)
-    if source.fixed:  # Labels and blanks are not ours to judge here.
-        census = take_census(source, groups, read_labels=lambda _: None, finite=False)
+    rule = SplitRule(prior_fraction, seed, version)
+    first, second = split_rows(Labelled.of(x, y, groups), rule, duplicates, UNKNOWN_FORM)
+    return first.as_given(), second.as_given()
+
+
+def split_rows(
+    data: Labelled, rule: SplitRule, duplicates: str, form: InputForm
+) -> tuple[Labelled, Labelled]:
+    """`split`, for a model that is known."""
+    x, y, groups = data
+    source = open_source(x, y, form)
+    if source.fixed:  # Labels are not ours to judge here.
+        census = take_census(source, groups, read_labels=lambda _: None)
     else:
-        census = take_census(source, groups, finite=False)
-    in_prior = _choose(census, duplicates, prior_fraction, seed, version)
+        census = take_census(source, groups)
+    in_prior = _choose(census, duplicates, rule)
     counts = np.unique(census.inputs, return_counts=True)[1]
     if duplicates == "copies" and has_common_input(counts):
         warnings.warn(
             f"One input makes up {counts.max():,} of the {census.rows:,} rows, and they all land "
             "on one side. If it will be as common in new data, a bound from the other side does "
-            'not cover it. Then pass `duplicates="natural"` here and to `certify`.',
-            stacklevel=2,
+            'not cover it. Then pass `duplicates="natural"` here and when you certify. Otherwise '
+            "declare the training side as `prior_data` or `trained_on`, so that the certificate "
+            "leaves it out.",
+            stacklevel=3,
         )
 
-    def side(chosen: np.ndarray) -> tuple[Any, ...]:
+    def side(chosen: np.ndarray) -> Labelled:
         rows = np.flatnonzero(chosen)
+        ids = select_rows(groups, rows, False)
         if is_dataset(x):
-            pair: tuple[Any, Any] = (_filtered(source, census, chosen), None)
-        else:
-            columns = read_lists(x, y)
-            pair = (select_rows(x, rows, columns.x), select_rows(y, rows, columns.y))
-        return pair if groups is None else (*pair, select_rows(groups, rows, False))
+            return Labelled(_filtered(source, census, chosen), None, ids)
+        columns = read_lists(x, y, form)
+        return Labelled(select_rows(x, rows, columns.x), select_rows(y, rows, columns.y), ids)
 
     return side(in_prior), side(~in_prior)
 
 
-def _choose(
-    census: Census, duplicates: str, prior_fraction: float, seed: int, version: int
-) -> np.ndarray:
+def _choose(census: Census, duplicates: str, rule: SplitRule) -> np.ndarray:
+    prior_fraction, seed, version = rule
     units = census.units(duplicates)
     count = int(units.max()) + 1
     if not census.ordered:

@@ -9,10 +9,10 @@ from keras import ops
 
 from keras_pacbayes import _arguments, _backend
 from keras_pacbayes.certification.sample import open_labelled
-from keras_pacbayes.data.arrays import reject_non_finite
 from keras_pacbayes.losses.decisions import DecisionRule
 from keras_pacbayes.models.attack import PGD, Threat, check_attack, perturbed
 from keras_pacbayes.models.inference import FixedWeights, one_draw
+from keras_pacbayes.models.inputs import check_values
 from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
 
 
@@ -53,7 +53,7 @@ def adversarial_examples(
     draws = _arguments.integer("draws", draws)
     batch_size = _arguments.integer("batch_size", batch_size)
     noise = np.random.default_rng(_arguments.integer("seed", seed, minimum=0))
-    source, _, checked = open_labelled(model, x, y, loss, from_logits)
+    source, checked = open_labelled(model, x, y, loss, from_logits)
     threat = Threat(attack, DecisionRule.of(checked.loss, "`adversarial_examples`"))
     is_stochastic = isinstance(model, StochasticModel)
     run = FixedWeights(network_of(model), model.centres() if is_stochastic else [], threat)
@@ -68,7 +68,7 @@ def adversarial_examples(
 
     parts: list[np.ndarray] = []
     for batch in source.batches_of(batch_size):
-        reject_non_finite(batch.x, "x", batch_size * len(parts))
+        check_values(network_of(model), batch, batch_size * len(parts))
         of_batch = functools.partial(gradient, checked.read_labels(batch)[0])
         parts.append(perturbed(attack, batch.x, of_batch, noise))
     return np.concatenate(parts)

@@ -59,6 +59,9 @@ class BoundedLoss(abc.ABC):
     reads_probabilities = True
     needs_distribution = False
 
+    alters_outputs = False
+    """Whether it scores `as_deployed` outputs rather than the network's own."""
+
     def __init__(self, ignore_label: int | None = None) -> None:
         if ignore_label is not None:
             ignore_label = _arguments.integer("ignore_label", ignore_label, minimum=-(2**24))
@@ -90,6 +93,10 @@ class BoundedLoss(abc.ABC):
     def guessing_risk(self) -> float | None:
         """A risk, in the loss's own units, that a constant prediction is sure not to exceed."""
         return None
+
+    def as_deployed(self, scores: Tensor, from_logits: bool) -> Tensor:
+        """The outputs that the loss is of. Logits stay logits."""
+        return scores
 
     def surrogate(self) -> "BoundedLoss":
         """The differentiable loss to train on."""

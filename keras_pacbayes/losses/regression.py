@@ -36,6 +36,7 @@ class RegressionLoss(BoundedLoss):
 
 class _InRange(RegressionLoss):
     power: int
+    alters_outputs = True
 
     def __init__(self, low: Limit, high: Limit) -> None:
         super().__init__()
@@ -51,6 +52,10 @@ class _InRange(RegressionLoss):
 
     def scale(self, classes: int) -> float:
         return float(np.mean(np.subtract(self.high, self.low) ** self.power))
+
+    def as_deployed(self, scores: Tensor, from_logits: bool) -> Tensor:
+        low, high = (np.asarray(end, np.float32) for end in (self.low, self.high))
+        return ops.minimum(ops.maximum(scores, low), high)
 
     def guessing_risk(self) -> float:
         return self.scale(1) / 2**self.power

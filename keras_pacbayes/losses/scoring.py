@@ -45,7 +45,9 @@ class Brier(ClassLoss):
 
 @keras.saving.register_keras_serializable("keras_pacbayes")
 class FlooredCrossEntropy(ClassLoss):
-    """The cross-entropy, in nats, of (1 - smoothing) p + smoothing / classes. Deploy those.
+    """The cross-entropy, in nats, of (1 - smoothing) p + smoothing / classes.
+
+    `export` builds that floor into the model.
 
     Args:
         smoothing: a smaller one changes the probabilities less, and loosens the bound.
@@ -54,6 +56,7 @@ class FlooredCrossEntropy(ClassLoss):
 
     name = "floored_cross_entropy"
     noun = "cross-entropy, with probabilities floored,"
+    alters_outputs = True
 
     def __init__(self, smoothing: float = 0.01, ignore_label: int | None = None) -> None:
         super().__init__(ignore_label)
@@ -61,6 +64,20 @@ class FlooredCrossEntropy(ClassLoss):
 
     def scale(self, classes: int) -> float:
         return math.log(max(classes, 2) / self.smoothing)
+
+    def as_deployed(self, scores: Tensor, from_logits: bool) -> Tensor:
+        is_binary = len(scores.shape) == 1 or scores.shape[-1] == 1
+        output = Output(scores, from_logits)
+        floor = self.smoothing / (2 if is_binary else output.classes)
+        floored = (1 - self.smoothing) * (
+            output.sigmoid() if is_binary else output.softmax()
+        ) + floor
+        if not from_logits:
+            return floored
+        if not is_binary:
+            return ops.log(floored)
+        # Unlike 1 - floored, this keeps its precision under a small floor.
+        return ops.log(floored) - ops.log((1 - self.smoothing) * ops.sigmoid(-scores) + floor)
 
     def rows(self, y: Tensor, output: Output) -> RowValues:
         targets, counted = labels.class_targets(y, output, self.ignore_label)
@@ -119,9 +136,11 @@ class Cost(DecisionLoss):
 
     def rows(self, y: Tensor, output: Output) -> RowValues:
         targets, counted = labels.class_targets(y, output, self.ignore_label)
-        costs = ops.matmul(
-            targets, ops.array(np.float32(self.costs) / np.max(self.costs), "float32")
-        )
+        table = np.float32(np.divide(self.costs, np.max(self.costs)))
+        if output.exact is None:
+            costs = ops.matmul(targets, ops.array(table))
+        else:  # A GPU's matrix product could round the costs down.
+            costs = ops.array(np.asarray(targets) @ table)
         values = base.nan_as_error(ops.sum(costs * self._predicted(output), axis=-1), output)
         return base.within_rows(values, base.position_weights(counted, output))
 

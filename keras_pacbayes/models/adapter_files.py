@@ -19,7 +19,7 @@ from keras_pacbayes.models.record import weights_digest
 from keras_pacbayes.models.signature import has_signature, signature
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def save_adapters(model: StochasticModel, path: _files.FilePath) -> None:
@@ -59,7 +59,7 @@ def load_adapters(base: keras.Model, path: _files.FilePath) -> StochasticModel:
             text = arrays["header"].tobytes()
         except (zipfile.BadZipFile, KeyError, ValueError, EOFError, AttributeError) as error:
             raise damaged from error
-    header = _files.parse_json(text, name, "adapters file", FORMAT_VERSION)
+    header, _ = _files.parse_json(text, name, "adapters file", FORMAT_VERSION)
     is_same = header.get("base") == _identity(base)
     if not (is_same and has_signature(Fixed(base), header.get("base_signature", []))):
         raise CertificationError(

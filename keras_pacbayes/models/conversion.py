@@ -6,20 +6,24 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_pacbayes import _arguments, _backend, _graph
+from keras_pacbayes import _arguments, _graph
 from keras_pacbayes._text import some
 from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.data.footprint import Footprint
-from keras_pacbayes.data.prior_data import read_prior_data
+from keras_pacbayes.data.prior_data import footprint_of, read_declared
 from keras_pacbayes.distributions import FAMILIES
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.layers import scales
-from keras_pacbayes.layers.sharding import run_with
 from keras_pacbayes.models import selection, training_signs
 from keras_pacbayes.models.copying import independent_copy
+from keras_pacbayes.models.inputs import check_inputs, input_form, without_blanks
 from keras_pacbayes.models.outputs import describe_outputs, made_up_inputs
+from keras_pacbayes.models.plain import Fixed
 from keras_pacbayes.models.record import EXPORTED, Facts, frozen_digests
+from keras_pacbayes.models.signature import signature
 from keras_pacbayes.models.stochastic_model import StochasticModel
+
+_SAMPLE_ROWS = 4
 
 
 def make_stochastic(
@@ -55,7 +59,8 @@ def make_stochastic(
         prior_scale_grid: scales from which each layer picks the one that suits its posterior
             best, at a price of log(len(grid)) nats per layer. `prior_scale` sets where it starts.
         prior_candidates: how many priors, all fixed without the bound's rows, you will try in all.
-            The price is log(prior_candidates) nats.
+            The price is log(prior_candidates) nats, and a hold-out bound divides its delta by it.
+            To choose among their certificates, also pass `attempts` to `certify`.
         distribution: "normal" or "laplace".
         layers: which layers become stochastic, with all inside them: a name, a type, a layer, a
             function from a layer to a bool, or a list of those. The default is all trainable ones.
@@ -105,7 +110,7 @@ def make_stochastic(
         if each.scale_grid:
             scale = grid[int(np.argmin(np.abs(np.log(np.array(grid) / scale))))]
         each.start_at_prior(scale, scales.optimizer_gain(scale, learnt))
-    seal(stochastic, prior_source, candidates, prior_rows)
+    seal(stochastic, prior_source, candidates * candidates_behind(model), prior_rows)
     return stochastic
 
 
@@ -121,9 +126,15 @@ def read_prior_rows(model: keras.Model, prior_data: Any) -> tuple[Footprint, Nes
             )
     if prior_data is None:
         return known, made_up_inputs(model)
-    prior_rows, sample = read_prior_data(prior_data)
+    sets = read_declared(prior_data, input_form(model), "prior_data")
+    sample = without_blanks(sets[-1].probes[0].take(slice(_SAMPLE_ROWS))).x
     check_inputs(model, sample, "prior_data")
-    return prior_rows.merged(known), sample
+    return footprint_of(sets).merged(known), sample
+
+
+def candidates_behind(model: keras.Model) -> int:
+    """The number of priors that an exported network may have been picked from."""
+    return EXPORTED[model].facts.candidates if model in EXPORTED else 1
 
 
 def seal(model: StochasticModel, source: str | None, candidates: int, rows: Footprint) -> None:
@@ -131,22 +142,13 @@ def seal(model: StochasticModel, source: str | None, candidates: int, rows: Foot
     digests = [value for _, value in frozen_digests(model.network, model.distributions)]
     model.record.facts = Facts(source, candidates, digests)
     model.record.prior_rows = rows
+    if _graph.has_users_code(model.network):
+        model.record.facts.signature = signature(Fixed(model.network))
 
 
 def assign_all(variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
     for variable, value in zip(variables, values, strict=True):
         variable.assign(value)
-
-
-def check_inputs(network: keras.Model, sample: Nest, argument: str) -> None:
-    try:
-        run_with(network, [], _backend.to_tensors(sample))
-    except Exception as error:  # Each back end and layer has its own type for a bad shape.
-        shapes = keras.tree.map_structure(lambda leaf: str(leaf.shape[1:]), sample)
-        raise ValueError(
-            f"The model cannot run on `{argument}`, whose rows have shape {shapes}. Pass the rows "
-            "in the form that the model takes: batch a dataset, and give one row as `row[None]`."
-        ) from error
 
 
 def non_finite_weights(network: keras.Layer) -> list[str]:
@@ -170,7 +172,16 @@ def check_model(model: Any) -> None:
         raise ValueError(
             "`model` has no weights. Start it with `keras.Input`, or call it once on a batch."
         )
+    reject_preprocessor(model)
     parts = _graph.layers_of(model)
+    if float8 := [
+        p.path for p in parts if p.layer.weights and p.layer.quantization_mode == "float8"
+    ]:
+        raise ValueError(
+            f"{some(float8)} computes in float8, whose scales Keras fits to the training rows "
+            "outside the posterior. Use float32 or a mixed policy, or bound the model as it is "
+            "with `holdout_bound`."
+        )
     if stateful := [part.path for part in parts if getattr(part.layer, "stateful", None) is True]:
         raise CertificationError(
             f"{some(stateful)} carries state from batch to batch, so examples are not scored "
@@ -180,6 +191,18 @@ def check_model(model: Any) -> None:
         raise ValueError(
             f"`model` has NaN or infinite weights in {some(broken)}. Train it again with a lower "
             "learning rate, or load an earlier checkpoint."
+        )
+
+
+def reject_preprocessor(network: keras.Model) -> None:
+    """A keras-hub Task runs its preprocessor in `predict`, but not when it is called."""
+    if getattr(network, "preprocessor", None) is not None and hasattr(
+        network, "preprocess_samples"
+    ):
+        raise CertificationError(
+            f"{network.name!r} is a Task whose `predict` runs a preprocessor, which a certificate "
+            "would not cover. Preprocess the rows with `task.preprocessor`, then set "
+            "`task.preprocessor = None`, and deploy it on rows that are preprocessed alike."
         )
 
 

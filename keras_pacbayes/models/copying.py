@@ -1,5 +1,6 @@
 """Copying a network, so that the stochastic model and the original are independent."""
 
+import os
 import tempfile
 import warnings
 from pathlib import Path
@@ -9,13 +10,15 @@ import keras
 import numpy as np
 
 from keras_pacbayes import _backend, _graph, _internals
+from keras_pacbayes._text import first_cause
 from keras_pacbayes._typing import Nest
 from keras_pacbayes.layers.sharding import run_with
 from keras_pacbayes.layers.stochastic import Stochastic
+from keras_pacbayes.models import keras_lora
 
 
 def independent_copy(network: keras.Model, sample: Nest | None) -> keras.Model:
-    """A copy, or with a warning the network itself where Keras cannot rebuild it faithfully.
+    """A copy, or with a warning the network itself where none can be made.
 
     Sharing is safe: nothing here writes to the network, and `certify` notices if others do.
     """
@@ -37,25 +40,40 @@ def faithful_copy(network: keras.Model, sample: Nest | None) -> keras.Model:
         copy = _through_a_file(network)
         _check_same(network, copy, sample)
     except Exception as error:  # Users' constructors and configs can fail in any way.
-        reason = str(error).strip().partition("\n")[0][:200]
-        raise ValueError(
-            f"Keras cannot rebuild {network.name!r} from its config ({type(error).__name__}: "
-            f"{reason}). Give each custom layer a complete `get_config`."
-        ) from error
+        raise ValueError(_why_no_copy(network, error)) from error
     return copy
+
+
+def _why_no_copy(network: keras.Model, error: Exception) -> str:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, OSError) and cause.errno:
+            return (
+                f"{network.name!r} is copied through a temporary file, which could not be written "
+                f"({os.strerror(cause.errno)}). Make room, or set TMPDIR to another folder."
+            )
+        cause = cause.__cause__ or cause.__context__
+    remedy = "Give each custom layer a complete `get_config`."
+    if not _graph.has_users_code(network):
+        remedy = "Check that `save` and `load_model` give it back whole."
+    return f"Keras cannot rebuild {network.name!r} from its config: {first_cause(error)} {remedy}"
 
 
 def _through_a_file(network: keras.Model) -> keras.Model:
     # Unlike `clone_model`, saving keeps vocabularies and handles subclassed models.
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        warnings.catch_warnings(action="ignore"),
+        _internals.lambdas_by_reference(),
+    ):
         path = Path(folder, "network.keras")
-        holder = _Holder(network)
-        keras.saving.save_model(holder, path)
+        keras.saving.save_model(_Holder(network), path)
         custom_objects = {**_custom_objects(network), "_Holder": _Holder}
         # The file was written just above from objects already running in this process.
-        loaded = keras.saving.load_model(path, custom_objects, compile=False, safe_mode=False)
-    return loaded.network
+        copy = keras.saving.load_model(path, custom_objects, compile=False, safe_mode=False).network
+    for original, copied in zip(*map(keras_lora.unsaved_weights, (network, copy)), strict=True):
+        copied.assign(original.value)
+    return copy
 
 
 class _Holder(keras.Model):
@@ -109,5 +127,6 @@ def _check_same(network: keras.Model, copy: keras.Model, sample: Nest | None) ->
         outputs.append(keras.tree.flatten(run_with(model, seeds, _backend.to_tensors(sample))[0]))
     for expected, found in zip(*outputs, strict=True):
         pair = (np.asarray(expected, np.float64), np.asarray(found, np.float64))
+        # The same operations on the same shapes round alike on any hardware.
         if not np.allclose(*pair, rtol=1e-4, atol=1e-6, equal_nan=True):
             raise ValueError("the copy computes other outputs")

@@ -1,40 +1,49 @@
 """Looking at the data before `fit` starts."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from keras_pacbayes.data.arrays import Batch, reject_non_finite
+import keras
+
+from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.census import take_census
 from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.data.sources import is_dataset, open_source, peek
+from keras_pacbayes.models.inputs import check_values, without_blanks
 
 SAMPLE_ROWS = 64
 
 
 def inspect_training_data(
-    x: Any, y: Any, label_check: Callable[[Batch], Callable[[Batch], object]] | None
+    network: keras.Model,
+    form: InputForm,
+    x: Any,
+    y: Any,
+    label_check: Callable[[Batch], Callable[[Batch], object]] | None,
 ) -> Footprint | None:
     """Checks arrays in full and a dataset's first batch. Returns the rows of arrays only.
 
     A training dataset may be endless, augmented or costly to read, so it is not counted.
     """
     if is_dataset(x):
-        sample = peek(x)
+        sample = peek(x, form)
         if sample is not None and label_check:
-            reject_non_finite(sample.x, "x")
-            label_check(sample.take(slice(SAMPLE_ROWS)))(sample)
+            check_labels = label_check(without_blanks(sample.take(slice(SAMPLE_ROWS))))
+            check_values(network, sample)
+            check_labels(sample)
         return None
     if y is None or not hasattr(x, "__len__"):
         if label_check and hasattr(x, "__len__"):
             open_source(x, y)  # Raises, naming the missing labels.
         return None
-    source = open_source(x, y)
-    sample = source.first_rows(SAMPLE_ROWS)
-    reject_non_finite(sample.x, "x")
-    check = label_check(sample) if label_check else None
+    source = open_source(x, y, form)
+    check = label_check(without_blanks(source.trial_rows(SAMPLE_ROWS))) if label_check else None
 
     def read_labels(batch: Batch) -> None:
         if check:
             check(batch)
 
-    return Footprint.of(take_census(source, read_labels=read_labels))
+    census = take_census(source, None, read_labels, functools.partial(check_values, network))
+    return Footprint.of(census)

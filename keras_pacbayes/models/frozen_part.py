@@ -18,6 +18,7 @@ from keras_pacbayes import _backend, _graph, _internals
 from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.layers.sharding import Assignments, Result, Routes, run_with
 from keras_pacbayes.layers.weight_distribution import Untracked
+from keras_pacbayes.models.tolerance import rounding_tolerance
 from keras_pacbayes.models.usage import TRACED_BATCH_SIZES, Usage, trace_usage
 
 Call = tuple[tuple[int, int], ...]
@@ -96,8 +97,7 @@ def find_frozen_part(
     except Exception:  # Layers may share tensors in ways that a replay breaks.
         return None
     direct = run_with(network, draw, _backend.to_tensors(_take(inputs, order)))
-    tolerance = 1e-3 if _graph.runs_in_float32(network) else 0.05
-    return part if _agree(replayed, direct, tolerance) else None
+    return part if _agree(replayed, direct, rounding_tolerance(network)) else None
 
 
 class _Rest(keras.Layer):

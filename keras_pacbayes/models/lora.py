@@ -20,6 +20,7 @@ from keras_pacbayes.models import conversion, selection
 from keras_pacbayes.models.adapted import Adapted
 from keras_pacbayes.models.outputs import OutputInfo, describe_outputs
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.tolerance import rounding_tolerance
 from keras_pacbayes.models.usage import trace_usage
 
 _QUERY_AND_VALUE = {
@@ -96,6 +97,7 @@ def add_lora(
         base = model
         conversion.check_model(base)
         conversion.check_declaration(base, prior_data, prior_source)
+        candidates *= conversion.candidates_behind(base)
     prior_rows, sample = conversion.read_prior_rows(base, prior_data)
     generator = private_generator("adapters", random.getrandbits(63) if seed is None else seed)
 
@@ -207,5 +209,5 @@ def _merging_is_exact(network: Adapted, sample: Nest, generator: np.random.Gener
         found, swapped = run(merged=True), run(merged=True, order=-1)
     except Exception:  # The shapes do not fit, in whichever way the back end says so.
         return False
-    tolerance = 0.01 if _graph.runs_in_float32(network) else 0.2
+    tolerance = rounding_tolerance(network)
     return bool(np.abs(found - reference).max() < tolerance * np.abs(swapped - reference).max())

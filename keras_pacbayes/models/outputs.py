@@ -74,6 +74,15 @@ def describe_outputs(network: keras.Model, inputs: Nest) -> list[OutputInfo]:
     ]
 
 
+def output_names(network: keras.Model) -> list[str] | None:
+    """In flat order, where they can be told without real inputs."""
+    if (symbolic := _internals.graph_outputs(network)) is not None:
+        return _names(network, symbolic)
+    if (inputs := made_up_inputs(network)) is not None:
+        return _names(network, run_with(network, [], _backend.to_tensors(inputs)).outputs)
+    return None
+
+
 def _are_logits(trials: tuple[Any, ...]) -> bool | None:
     values = np.concatenate([np.asarray(trial, np.float32).ravel() for trial in trials])
     values = values[np.isfinite(values)]

@@ -10,10 +10,11 @@ from keras_pacbayes._text import some
 from keras_pacbayes._typing import Tensor
 from keras_pacbayes.layers.sharding import Assignments
 from keras_pacbayes.layers.stochastic import Stochastic
+from keras_pacbayes.models import keras_lora
 from keras_pacbayes.models.adapted import Adapted
 from keras_pacbayes.models.copying import faithful_copy
 from keras_pacbayes.models.outputs import made_up_inputs
-from keras_pacbayes.models.record import weights_digest
+from keras_pacbayes.models.record import saved_digest, weights_digest
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
 
@@ -26,6 +27,14 @@ class Fixed(NamedTuple):
     @property
     def digest(self) -> str:
         return weights_digest(self.network, self.weights)
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """As a certificate records them."""
+        found = {"network": self.digest}
+        if keras_lora.unsaved_weights(self.network):
+            found["saved_network"] = saved_digest(self.network, self.weights)
+        return found
 
 
 def fixed_at(model: StochasticModel, values: Sequence[Tensor]) -> Fixed:

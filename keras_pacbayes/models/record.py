@@ -14,9 +14,10 @@ from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.layers.lora import Adapter
 from keras_pacbayes.layers.noise import NoiseStream
 from keras_pacbayes.layers.sharding import Assignments
-from keras_pacbayes.layers.weight_distribution import WeightDistribution
+from keras_pacbayes.layers.weight_distribution import Untracked, WeightDistribution
+from keras_pacbayes.models import keras_lora
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Record(keras.Layer):
@@ -28,8 +29,10 @@ class Record(keras.Layer):
         used_rows: the rows that the posterior was trained or certified on.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, unsaved: Sequence[keras.Variable] = ()) -> None:
+        """`unsaved` are weights that Keras alters in a file. It loads this after their layers."""
         super().__init__(name="record", dtype="float32")
+        self._unsaved = Untracked(unsaved)
         self.facts = Facts()
         self.prior_rows = Footprint.empty()
         self.used_rows = Footprint.empty()
@@ -42,17 +45,27 @@ class Record(keras.Layer):
             for key, array in arrays.items():
                 # Bytes pass through every back end unchanged, which 64-bit integers do not.
                 store[f"{name}_{key}"] = array.astype("<u8").view(np.uint8)
+        for number, weight in enumerate(self._unsaved.items):
+            store[f"unsaved_{number}"] = weight.numpy()
         store["notes"] = np.frombuffer(json.dumps(notes).encode(), np.uint8)
 
     def load_own_variables(self, store: Any) -> None:
         notes = json.loads(np.asarray(store["notes"]).tobytes())
         check_format_version(notes["format_version"])
 
-        def footprint(name: str) -> Footprint:
-            return Footprint.from_parts(
-                lambda key: np.asarray(store[f"{name}_{key}"]).view("<u8"), notes[name]
-            )
+        is_format_1 = notes["format_version"] == 1
 
+        def footprint(name: str) -> Footprint:
+            def read_array(key: str) -> np.ndarray:
+                if is_format_1 and key == "unordered":
+                    return np.empty(0, np.uint64)
+                return np.asarray(store[f"{name}_{key}"]).view("<u8")
+
+            return Footprint.from_parts(read_array, notes[name])
+
+        if not is_format_1:
+            for number, weight in enumerate(self._unsaved.items):
+                weight.assign(np.asarray(store[f"unsaved_{number}"]))
         facts, used_rows = Facts(**notes["facts"]), footprint("used_rows")
         if facts.digests == self.facts.digests:
             # Going back to a checkpoint does not make the rows used since then fresh again.
@@ -76,6 +89,7 @@ class Facts:
         parent: after `next_stage`, the digest of the model whose posterior is this prior.
         parents_tried: the number of models that it was picked from.
         parent_signature: the signature that its Gibbs certificates have.
+        signature: at conversion, that of a network with users' code, which digests cannot cover.
     """
 
     def __init__(
@@ -87,6 +101,7 @@ class Facts:
         parent: str | None = None,
         parents_tried: int = 1,
         parent_signature: Sequence[float] = (),
+        signature: Sequence[float] = (),
     ) -> None:
         self.source = source
         self.candidates = candidates
@@ -95,6 +110,7 @@ class Facts:
         self.parent = parent
         self.parents_tried = parents_tried
         self.parent_signature = list(parent_signature)
+        self.signature = list(signature)
 
 
 def check_format_version(version: int) -> None:
@@ -108,6 +124,11 @@ def check_format_version(version: int) -> None:
 def weights_digest(network: keras.Model, substituted: Assignments = ()) -> str:
     """Identifies a plain network, or the one that results from other values for some weights."""
     return digest([value for _, value in frozen_digests(network, (), substituted)])
+
+
+def saved_digest(network: keras.Model, substituted: Assignments = ()) -> str:
+    """`weights_digest` after saving and loading. It differs only with Keras's own LoRA."""
+    return weights_digest(network, keras_lora.as_saved(network, substituted))
 
 
 def frozen_digests(

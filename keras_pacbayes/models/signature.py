@@ -6,11 +6,12 @@ A digest of the layers' configs would change with Keras's version, and void stor
 import keras
 import numpy as np
 
-from keras_pacbayes import _backend, _graph
+from keras_pacbayes import _backend
 from keras_pacbayes._typing import Tensor
 from keras_pacbayes.layers.sharding import run_with
 from keras_pacbayes.models.outputs import made_up_inputs
 from keras_pacbayes.models.plain import Fixed
+from keras_pacbayes.models.tolerance import rounding_tolerance
 
 SAME_LAYERS = "Build it exactly as before, or load its `.keras` file."
 
@@ -45,6 +46,5 @@ def has_signature(fixed: Fixed, recorded: list[float]) -> bool:
 def same_signature(network: keras.Model, found: list[float], recorded: list[float]) -> bool:
     if not recorded or len(found) != len(recorded):
         return not recorded
-    # Wide enough for the reduced precision of matrix products on a GPU.
-    tolerance = 0.02 if _graph.runs_in_float32(network) else 0.2
+    tolerance = rounding_tolerance(network)
     return bool(np.abs(np.subtract(found, recorded)).max() <= tolerance * np.abs(recorded).max())

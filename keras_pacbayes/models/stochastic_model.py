@@ -1,6 +1,7 @@
 """The Keras model that `make_stochastic` returns."""
 
 import contextlib
+import dataclasses
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,15 +13,19 @@ from rich.console import Console
 
 from keras_pacbayes import _backend, _devices, _graph, _internals
 from keras_pacbayes._typing import Nest, Tensor
+from keras_pacbayes.data import fingerprints
+from keras_pacbayes.data.feeding import for_keras
 from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.layers import sharding
 from keras_pacbayes.layers.noise import NoiseStream
 from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.layers.weight_distribution import WeightDistribution
-from keras_pacbayes.models import record, training_draws
+from keras_pacbayes.models import keras_lora, record, training_draws
 from keras_pacbayes.models.bound_state import BoundState
 from keras_pacbayes.models.copying import serialize_network
 from keras_pacbayes.models.fit_checks import inspect_training_data
+from keras_pacbayes.models.inputs import input_form
 from keras_pacbayes.models.objective import Draws, Handoff, ModelObjective
 from keras_pacbayes.models.outputs import OutputInfo, describe_outputs
 from keras_pacbayes.models.settings import Settings
@@ -60,7 +65,7 @@ class StochasticModel(keras.Model):
         self.distributions = self._settings.distributions_for(network)
         self.bound_state = BoundState()
         self.noise = NoiseStream(seed)
-        self.record = record.Record()
+        self.record = record.Record(keras_lora.unsaved_weights(network))
         self.handoff = Handoff()
         self.shards = 4
         self.sampling = training_draws.SHARDS
@@ -140,6 +145,15 @@ class StochasticModel(keras.Model):
             self._settings.outputs = describe_outputs(self.network, sample)
         return self._settings.outputs
 
+    def input_form(self) -> InputForm:
+        form, known = input_form(self.network), self.record
+        own = fingerprints.layout(dict.fromkeys(form.names, 0)) if form.names else ""
+        # Format 1 also fingerprinted the entries of a dict that the model does not take.
+        layouts = (*known.prior_rows.layouts, *known.used_rows.layouts)
+        if any(layout.startswith(fingerprints.BY_NAME) and layout != own for layout in layouts):
+            return dataclasses.replace(form, names=())
+        return form
+
     def assignments(
         self, values: Callable[[int, WeightDistribution], Sequence[Tensor]]
     ) -> sharding.Assignments:
@@ -156,6 +170,7 @@ class StochasticModel(keras.Model):
         return StochasticModel(network, **config, seed=seed)
 
     def call(self, inputs: Nest, training: bool = False) -> Nest:
+        inputs = _backend.dense(inputs)
         if training or self.handoff.evaluating:
             return self._call_with_draws(inputs, bool(training))
         self.handoff.draws = None
@@ -242,7 +257,7 @@ class StochasticModel(keras.Model):
                 )
                 return super().compute_loss(x, y, y_pred, sample_weight, training) + unused
             if self.handoff.draws is None:
-                y_pred = self._call_with_draws(x, training=False)
+                y_pred = self._call_with_draws(_backend.dense(x), training=False)
             return self.loss(y, y_pred, sample_weight)
         finally:
             self.handoff.draws = None
@@ -255,14 +270,23 @@ class StochasticModel(keras.Model):
         """`keras.Model.fit`, after checking the data and recording which rows it holds."""
         call = inspect.signature(super().fit).bind(*args, **kwargs)
         given = call.arguments
-        sets = [(given.get("x"), given.get("y"))]
+        form, sets = self.input_form(), [(given.get("x"), given.get("y"))]
+        given["x"] = for_keras(given.get("x"), form)
         if (validation := given.get("validation_data")) is not None:
             is_arrays = isinstance(validation, list | tuple) and len(validation) > 1
             sets.append((validation[0], validation[1]) if is_arrays else (validation, None))
+            fed = for_keras(sets[-1][0], form)
+            given["validation_data"] = (fed, *validation[1:]) if is_arrays else fed
         if isinstance(callbacks := given.get("callbacks"), list | tuple):
             given["callbacks"] = sorted(callbacks, key=_callback_rank)
         with self._training_on(sets):
             return super().fit(*call.args, **call.kwargs)
+
+    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().evaluate(for_keras(x, self.input_form()), *args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().predict(for_keras(x, self.input_form()), *args, **kwargs)
 
     def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         self.record.facts.unseen_training = True
@@ -277,7 +301,8 @@ class StochasticModel(keras.Model):
     def _training_on(self, sets: Sequence[tuple[Any, Any]]) -> Iterator[None]:
         loss = getattr(self, "loss", None)
         label_check = loss.label_check if isinstance(loss, ModelObjective) else None
-        footprints = [inspect_training_data(x, y, label_check) for x, y in sets]
+        form = self.input_form()
+        footprints = [inspect_training_data(self.network, form, x, y, label_check) for x, y in sets]
         self.record.facts.unseen_training |= _devices.trains_on_others_rows()
         for footprint in footprints:
             self.record.facts.unseen_training |= footprint is None
@@ -338,5 +363,15 @@ def network_of(model: keras.Model) -> keras.Model:
     return model.network if isinstance(model, StochasticModel) else model
 
 
+def form_of(model: keras.Model) -> InputForm:
+    return model.input_form() if isinstance(model, StochasticModel) else input_form(model)
+
+
+def record_of(model: keras.Model) -> record.Record | None:
+    """A plain model has one only in the process that exported it."""
+    return model.record if isinstance(model, StochasticModel) else record.EXPORTED.get(model)
+
+
 def digest_of(model: keras.Model) -> str:
-    return model.digest() if isinstance(model, StochasticModel) else record.weights_digest(model)
+    """The same before and after saving."""
+    return model.digest() if isinstance(model, StochasticModel) else record.saved_digest(model)

@@ -1,7 +1,10 @@
 """Evidence that a network declared untrained has met data."""
 
+import math
+
 import keras
 import numpy as np
+from scipy import stats
 
 from keras_pacbayes import _graph, _internals
 from keras_pacbayes._text import some
@@ -11,6 +14,11 @@ REMEDY = (
     "Pass the rows that it was trained or adapted on as `prior_data=`, and certify others. If they "
     'come from other data altogether, pass `prior_source="pretrained"`.'
 )
+
+_FEWEST_TO_JUDGE = 16
+_FRESH_VALUES = 1024
+_MOST_OUTLIERS = 10
+_FALSE_ALARM = 1e-3
 
 
 def signs_of_training(network: keras.Model) -> list[str]:
@@ -43,8 +51,30 @@ def adapted_lookups(network: keras.Model) -> list[str]:
 
 def looks_new(layer: keras.Layer) -> bool:
     """Whether a layer of a pretrained network is a head that has yet to be trained."""
-    is_dense = isinstance(layer, keras.layers.Dense)
-    return is_dense and layer.bias is not None and not np.any(layer.bias.numpy())
+    if not isinstance(layer, keras.layers.Dense) or layer.quantization_mode:
+        return False
+    if layer.bias is None or np.any(layer.bias.numpy()):
+        return False
+    kernel = np.asarray(layer.kernel, np.float32)
+    return not kernel.any() or _comes_from(layer.kernel_initializer, kernel)
+
+
+def _comes_from(initializer: keras.Initializer, kernel: np.ndarray) -> bool:
+    if not hasattr(initializer, "seed"):
+        return np.array_equal(initializer(kernel.shape), kernel)
+    if isinstance(initializer.seed, int) and np.allclose(initializer(kernel.shape), kernel, 1e-2):
+        return True
+    # A layer that was loaded has forgotten its seed, and only the values' distribution can tell.
+    if kernel.size < _FEWEST_TO_JUDGE or len(np.unique(kernel)) < kernel.size / 2:
+        return False
+    seeds = range(math.ceil(_FRESH_VALUES / kernel.size))
+    twins = (type(initializer).from_config({**initializer.get_config(), "seed": s}) for s in seeds)
+    fresh = np.concatenate([np.ravel(twin(kernel.shape)) for twin in twins])
+    # On average at most one new value exceeds all of as many others.
+    outliers = np.sum(np.abs(kernel) > np.abs(fresh).max())
+    if outliers > _MOST_OUTLIERS or np.abs(kernel).max() > 2 * np.abs(fresh).max():
+        return False
+    return bool(stats.ks_2samp(kernel.ravel(), fresh, method="asymp").pvalue > _FALSE_ALARM)
 
 
 def _has_left_initial_state(layer: keras.Layer) -> bool:

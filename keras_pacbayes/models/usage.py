@@ -40,16 +40,20 @@ class Usage:
         row_wise: the layers that keep their weights to themselves and treat each row alone.
         written: the variables that a prediction assigns to.
         shared: the ids of the variables that several layers read.
+        foreign: the names of weights that it reads but does not own.
         flops: roughly, the floating-point operations per row.
         activations: roughly, the numbers computed per row.
+        outputs: the numbers returned per row.
     """
 
     single_use: tuple[keras.layers.Dense, ...]
     row_wise: tuple[keras.Layer, ...]
     written: tuple[keras.Variable, ...]
     shared: frozenset[int]
+    foreign: tuple[str, ...]
     flops: float
     activations: float
+    outputs: int
 
     @property
     def batch_size(self) -> int:
@@ -72,8 +76,10 @@ def trace_usage(network: keras.Model, inputs: Nest, training: bool = False) -> U
         tuple(layer for layer in layers if first.is_row_wise(layer) and second.is_row_wise(layer)),
         first.written,
         first.shared(),
+        tuple(first.foreign),
         first.flops,
         first.activations,
+        first.outputs,
     )
 
 
@@ -81,6 +87,9 @@ class _Trace:
     def __init__(self, network: keras.Model, inputs: Nest, rows: int, training: bool) -> None:
         self.written: tuple[keras.Variable, ...] = ()
         self.flops = self.activations = 0.0
+        self.outputs = 1
+        self.foreign: dict[str, None] = {}
+        self._own = set(map(id, network.variables))
         self._rows = rows
         self._running: list[keras.Layer] = []
         self._output_shapes: dict[int, list[Sequence[int | None]]] = defaultdict(list)
@@ -90,7 +99,9 @@ class _Trace:
         def run(tensors: Nest) -> None:
             routes = ((layer, functools.partial(self._call, layer)) for layer in layers)
             with _internals.intercept(routes):
-                run_with(network, [], tensors, training, observe=self._observe, on_read=self._read)
+                result = run_with(network, [], tensors, training, (), self._observe, self._read)
+            shapes = map(_backend.static_shape, keras.tree.flatten(result.outputs))
+            self.outputs = max(sum(math.prod(n or 1 for n in shape[1:]) for shape in shapes), 1)
 
         repeated = keras.tree.map_structure(lambda leaf: leaf[[0] * rows], inputs)
         _backend.trace(run, _backend.to_tensors(repeated))
@@ -137,6 +148,8 @@ class _Trace:
             self.flops += 2 * weights * positions
 
     def _read(self, variable: keras.Variable) -> None:
+        if id(variable) not in self._own and variable.trainable:
+            self.foreign[variable.path] = None
         if self._running:
             self._readers[id(variable)].add(id(self._running[-1]))
 

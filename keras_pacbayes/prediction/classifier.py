@@ -1,6 +1,7 @@
 """`SelectiveClassifier`."""
 
-import dataclasses
+import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,31 +9,45 @@ import keras
 import numpy as np
 
 from keras_pacbayes import _arguments, _files
+from keras_pacbayes._streams import private_generator, private_seed
 from keras_pacbayes._typing import Nest
 from keras_pacbayes.bounds import predictors
-from keras_pacbayes.certification import assumptions, freshness
-from keras_pacbayes.certification.behaviour import behaviour_problems
+from keras_pacbayes.certification import assumptions
+from keras_pacbayes.certification.auditing import Audit, audited
 from keras_pacbayes.certification.certificate import Certificate
+from keras_pacbayes.certification.freshness import Role
 from keras_pacbayes.certification.loss_record import LossConfig, loss_config, recorded_loss
-from keras_pacbayes.certification.rows import Rows, open_inputs, read_unlabelled
+from keras_pacbayes.certification.rows import Rows, read_unlabelled
 from keras_pacbayes.certification.sample import declared_from_logits, read_sample
-from keras_pacbayes.data.arrays import Batch, reject_non_finite
+from keras_pacbayes.data.arrays import Batch
+from keras_pacbayes.data.forms import column_problem
+from keras_pacbayes.data.sources import open_source
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.decisions import DecisionRule
 from keras_pacbayes.losses.resolving import check_loss
-from keras_pacbayes.models.conversion import check_inputs
-from keras_pacbayes.models.inference import one_draw, slices
+from keras_pacbayes.models.inference import slices
+from keras_pacbayes.models.inputs import check_inputs, check_values, without_blanks
 from keras_pacbayes.models.outputs import made_up_inputs
 from keras_pacbayes.models.plain import Fixed
-from keras_pacbayes.models.signature import SAME_LAYERS, has_signature, signature
-from keras_pacbayes.models.stochastic_model import StochasticModel, digest_of, network_of
+from keras_pacbayes.models.signature import signature
+from keras_pacbayes.models.stochastic_model import (
+    StochasticModel,
+    digest_of,
+    form_of,
+    network_of,
+    record_of,
+)
 from keras_pacbayes.models.usage import Usage, trace_usage
-from keras_pacbayes.prediction import guarantee, markov, thresholds
+from keras_pacbayes.prediction import markov, rule_files, thresholds
 from keras_pacbayes.prediction.ensemble import SCORES, Ensemble, Scored
 from keras_pacbayes.prediction.guarantee import Guarantee
 from keras_pacbayes.training.loss_setup import resolved_loss
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+# A piece's probabilities are held several times over, in float64.
+_OUTPUTS_PER_PIECE = 2**19
+_TRIAL_ROWS = 4
 
 _ONE_RULE = (
     "The score, the seed and the number of draws were not picked by their result on these rows."
@@ -56,17 +71,6 @@ class Predictions:
     abstain: np.ndarray
     probabilities: np.ndarray
     unmasked: np.ndarray
-
-
-@dataclass(frozen=True)
-class _Stored:
-    score: str
-    draws: int
-    threshold: float
-    seed: int | None
-    loss_config: LossConfig
-    model_digest: str
-    signature: list[float]
 
 
 class SelectiveClassifier:
@@ -109,16 +113,18 @@ class SelectiveClassifier:
             raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
         self._score = _arguments.choice("score", score, SCORES)
         self._draws = _arguments.integer("draws", draws)
-        self._seed = _arguments.optional_integer("seed", seed, minimum=0)
+        seed = _arguments.optional_integer("seed", seed, minimum=0)
         self._threshold = _arguments.probability("threshold", threshold)
         if not isinstance(model, StochasticModel):
             if score != "confidence":
                 raise ValueError('A plain model has no draws to count. Use `score="confidence"`.')
-            self._draws, self._seed = 1, 0
+            self._draws, seed = 1, 0
         check_loss(loss)
         self._model, self._digest = model, digest_of(model)
         self._loss, self._from_logits = loss, declared_from_logits(model, from_logits)
-        self._ensemble = Ensemble(model, self._score, self._draws, self._seed)
+        # The stored seed has few enough bits to survive any reader of JSON.
+        self._fix_draws(None if seed is None else private_seed("classifier", seed) % 2**53)
+        self._columns: tuple[str, ...] = ()
         self._prepared: dict[str, tuple[DecisionRule, Usage]] = {}
         self._loss_config: LossConfig = []
         self._guarantee: Guarantee | None = None
@@ -162,9 +168,11 @@ class SelectiveClassifier:
         error = _arguments.fraction("error", error, 0.01)
         delta = _arguments.fraction("delta", delta, 0.05)
         new = cls._with_fixed_draws(model, options)
-        rows = read_sample(model, x, y, groups, duplicates, new._loss, new._from_logits)
-        choice = thresholds.for_error(new._tally(rows, trained_on), error, delta)
-        return new._adopt(choice, rows, delta)
+        scoring = (duplicates, new._loss, new._from_logits)
+        read = functools.partial(read_sample, model, x, y, groups, *scoring)
+        rows, audit = audited(model, read, Role.HELD_OUT, trained_on)
+        choice = thresholds.for_error(new._tally(rows), error, delta / audit.candidates)
+        return new._adopt(choice, rows, audit, delta)
 
     @classmethod
     def for_rejection_rate(
@@ -186,9 +194,10 @@ class SelectiveClassifier:
         rate = _arguments.fraction("rejection_rate", rejection_rate, 0.1)
         delta = _arguments.fraction("delta", delta, 0.05)
         new = cls._with_fixed_draws(model, options)
-        rows = read_unlabelled(model, x, groups, duplicates, "x")
-        choice = thresholds.for_rejection_rate(new._tally(rows, trained_on), rate, delta)
-        return new._adopt(choice, rows, delta)
+        read = functools.partial(read_unlabelled, model, x, groups, duplicates)
+        rows, audit = audited(model, read, Role.HELD_OUT, trained_on)
+        choice = thresholds.for_rejection_rate(new._tally(rows), rate, delta / audit.candidates)
+        return new._adopt(choice, rows, audit, delta)
 
     @classmethod
     def from_certificate(
@@ -207,7 +216,7 @@ class SelectiveClassifier:
         bound, options = markov.read_certificate(model, certificate, rate)
         threshold = predictors.markov_threshold(bound, rate)
         new = cls(model, draws=draws, threshold=threshold, seed=None, **options)
-        new._guarantee = markov.guarantee(certificate, bound, threshold, rate)
+        new._guarantee = markov.guarantee(model, certificate, bound, threshold, rate)
         return new
 
     def predict(self, x: Any, batch_size: int | None = None) -> Predictions:
@@ -221,7 +230,7 @@ class SelectiveClassifier:
     @classmethod
     def load(cls, path: _files.FilePath, model: keras.Model) -> "SelectiveClassifier":
         """Reads a file written by `save`, for the model that it was made with."""
-        return cls._from_content(_files.read_json(path, "classifier", FORMAT_VERSION), path, model)
+        return cls._from_content(*_files.read_json(path, "classifier", FORMAT_VERSION), path, model)
 
     def _predict(self, x: Any, batch_size: int | None, independent: bool) -> Predictions:
         """With `independent`, no two rows share any randomness."""
@@ -229,25 +238,44 @@ class SelectiveClassifier:
             raise CertificationError(
                 "The model's weights have changed since this classifier was made. Make a new one."
             )
-        parts, rows, noise = [], 0, np.random.default_rng()
-        for chunk in open_inputs(self._model, x).chunks():
-            reject_non_finite(chunk.x, "x", rows)
+        source = open_source(x, None, form_of(self._model), needs_labels=False)
+        parts: list[Scored] = []
+        rows, noise = 0, np.random.default_rng()
+        for chunk in source.chunks():
+            self._check_columns(source.columns)
+            self._prepare(chunk)
+            check_values(network_of(self._model), chunk._replace(y=None), rows)
             rows += chunk.size
-            pieces = slices(chunk, 1) if independent and self._seed is None else [chunk]
-            parts += [self._scored(piece, batch_size, noise) for piece in pieces]
+            for piece in slices(chunk, 1) if independent and self._seed is None else [chunk]:
+                parts += self._scored(piece, batch_size, noise)
         if len({part.risk.shape[1:] for part in parts}) != 1:
             raise ValueError("`x` must have at least one row, and all rows must have one shape.")
         classes, risk, probabilities, unmasked = map(np.concatenate, zip(*parts, strict=True))
         return Predictions(classes, risk, risk > self._threshold, probabilities, unmasked)
 
-    def _scored(self, rows: Batch, batch_size: int | None, noise: np.random.Generator) -> Scored:
-        rule, usage = self._prepare(rows.take(slice(2)).x)
-        return self._ensemble(rows, rule, usage.independent_batch_size(batch_size), noise)
+    def _check_columns(self, columns: tuple[str, ...]) -> None:
+        tables = [self._columns]
+        if record := record_of(self._model):
+            tables += [*record.prior_rows.columns, *record.used_rows.columns]
+        for expected in tables:
+            if problem := column_problem(
+                columns, expected, "the table that the model was set up on"
+            ):
+                raise CertificationError(problem)
 
-    def _prepare(self, sample: Nest) -> tuple[DecisionRule, Usage]:
-        shapes = repr(keras.tree.map_structure(lambda leaf: str(leaf.shape[1:]), sample))
+    def _scored(
+        self, rows: Batch, batch_size: int | None, noise: np.random.Generator
+    ) -> Iterator[Scored]:
+        """One result for each of some consecutive pieces of `rows`."""
+        rule, usage = self._prepare(rows)
+        size = usage.independent_batch_size(batch_size)
+        for piece in slices(rows, max(_OUTPUTS_PER_PIECE // usage.outputs, 1)):
+            yield self._ensemble(piece, rule, size, noise)
+
+    def _prepare(self, rows: Batch) -> tuple[DecisionRule, Usage]:
+        shapes = repr(keras.tree.map_structure(lambda leaf: str(leaf.shape[1:]), rows.x))
         if shapes not in self._prepared:
-            network = network_of(self._model)
+            network, sample = network_of(self._model), _trial_inputs(rows)
             check_inputs(network, sample, "x")
             loss = resolved_loss(self._model, self._loss, self._from_logits, sample)
             rule = DecisionRule.of(loss, "`SelectiveClassifier`")
@@ -266,29 +294,38 @@ class SelectiveClassifier:
             )
         return cls(model, **options)
 
-    def _tally(self, rows: Rows, trained_on: Any) -> thresholds.Tally:
-        model, noise, sample = self._model, np.random.default_rng(self._seed), rows.first_rows.x
-        rule, usage = self._prepare(sample)
-        draw = []
-        if isinstance(model, StochasticModel):
-            draw = list(zip(model.centres(), one_draw(model, noise), strict=True))
-        problems = freshness.stale_rows(model, rows.census, rows.duplicates, trained_on)
-        if problems := problems + behaviour_problems(network_of(model), draw, sample, usage):
-            raise CertificationError(problems)
+    def _fix_draws(self, seed: int | None) -> None:
+        self._seed = seed
+        self._ensemble = Ensemble(self._model, self._score, self._draws, seed)
+
+    def _tally(self, rows: Rows) -> thresholds.Tally:
+        noise, (rule, _) = (
+            private_generator("calibration", self._seed or 0),
+            self._prepare(rows.probe),
+        )
         candidates = thresholds.grid(self._score, self._draws)
         return thresholds.tally(rows, candidates, rule, lambda c: self._scored(c, None, noise))
 
-    def _adopt(self, choice: thresholds.Choice, rows: Rows, delta: float) -> "SelectiveClassifier":
-        self._threshold = choice.threshold
+    def _adopt(
+        self, choice: thresholds.Choice, rows: Rows, audit: Audit, delta: float
+    ) -> "SelectiveClassifier":
+        self._threshold, self._columns = choice.threshold, rows.census.columns
         self._guarantee = Guarantee(
             rejection_rate=choice.rejection_rate,
             error=choice.error,
             delta=delta,
             method="holdout",
             n=rows.n,
-            population=assumptions.population(self._model, rows),
+            population=audit.scope.population,
+            provisos=list(audit.scope.provisos),
+            cautions=list(audit.scope.cautions),
+            omits_common_input=audit.scope.omits_common_input,
             unit=rows.unit,
-            assumptions=[*assumptions.about_rows(rows), assumptions.UNUSED_ROWS, _ONE_RULE],
+            assumptions=[
+                *assumptions.about_rows(rows),
+                *assumptions.about_candidates(audit.candidates),
+                _ONE_RULE,
+            ],
         )
         return self
 
@@ -296,17 +333,24 @@ class SelectiveClassifier:
         if not self._loss_config:
             if (sample := made_up_inputs(network_of(self._model))) is None:
                 raise ValueError("The model's outputs are not known yet. Call `predict` once.")
-            self._prepare(sample)
-        settings = (self._score, self._draws, self._threshold, self._seed, self._loss_config)
-        rule = _Stored(*settings, self._digest, signature(Fixed(network_of(self._model))))
-        proved = self._guarantee and dataclasses.asdict(self._guarantee)
-        return {"rule": dataclasses.asdict(rule), "guarantee": proved}
+            self._prepare(Batch(sample, None))
+        rule = rule_files.StoredRule(
+            score=self._score,
+            draws=self._draws,
+            threshold=self._threshold,
+            seed=self._seed,
+            loss_config=self._loss_config,
+            model_digest=self._digest,
+            signature=signature(Fixed(network_of(self._model))),
+            columns=list(self._columns),
+        )
+        return rule_files.content_of(rule, self._guarantee)
 
     @classmethod
     def _from_content(
-        cls, content: dict[str, Any], path: _files.FilePath, model: keras.Model
+        cls, content: dict[str, Any], version: int, path: _files.FilePath, model: keras.Model
     ) -> "SelectiveClassifier":
-        rule = _files.checked_record(_Stored, content.get("rule"), path, lambda _: [])
+        rule, proved = rule_files.read_content(content, version, path, model)
         loss, from_logits = recorded_loss(rule.loss_config)
         new = cls(
             model,
@@ -317,16 +361,11 @@ class SelectiveClassifier:
             loss=loss,
             from_logits=from_logits,
         )
-        if new._digest != rule.model_digest:
-            raise CertificationError(
-                "This file was made for other weights than `model` has. Pass the model that it "
-                "was made with, or calibrate again."
-            )
-        if not has_signature(Fixed(network_of(model)), rule.signature):
-            raise CertificationError(
-                f"`model` has the right weights in other layers. {SAME_LAYERS}"
-            )
-        new._loss_config = rule.loss_config
-        if (proved := content.get("guarantee")) is not None:
-            new._guarantee = _files.checked_record(Guarantee, proved, path, guarantee.out_of_range)
+        rule_files.check_model(rule, model, new._digest)
+        new._fix_draws(rule.seed)
+        new._loss_config, new._columns, new._guarantee = rule.loss_config, (*rule.columns,), proved
         return new
+
+
+def _trial_inputs(rows: Batch) -> Nest:
+    return without_blanks(rows.take(np.linspace(0, rows.size - 1, _TRIAL_ROWS).astype(int))).x

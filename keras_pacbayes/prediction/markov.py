@@ -5,6 +5,7 @@ from typing import Any
 from keras_pacbayes.bounds import predictors
 from keras_pacbayes.certification.certificate import Certificate, require_certificate
 from keras_pacbayes.certification.loss_record import recorded_loss
+from keras_pacbayes.certification.scope import omits_common_input
 from keras_pacbayes.certification.verifying import verify
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses import ExpectedError, ZeroOne
@@ -47,7 +48,9 @@ def read_certificate(
     return bound, {"score": score, "loss": losses, "from_logits": from_logits}
 
 
-def guarantee(certificate: Certificate, bound: float, threshold: float, rate: float) -> Guarantee:
+def guarantee(
+    model: StochasticModel, certificate: Certificate, bound: float, threshold: float, rate: float
+) -> Guarantee:
     ignores = certificate.loss_config[0].get("ignore_label") is not None
     return Guarantee(
         rejection_rate=rate,
@@ -56,6 +59,9 @@ def guarantee(certificate: Certificate, bound: float, threshold: float, rate: fl
         method=METHOD,
         n=certificate.n,
         population=certificate.population,
+        provisos=certificate.provisos,
+        cautions=certificate.cautions,
+        omits_common_input=omits_common_input(model, certificate.provisos),
         unit=certificate.unit,
         assumptions=[*certificate.assumptions, _NEW_DRAWS, *[ONLY_LABELLED] * ignores],
     )

@@ -10,15 +10,14 @@ import numpy as np
 
 from keras_pacbayes import _arguments, _files
 from keras_pacbayes.bounds import sequential
-from keras_pacbayes.certification.freshness import record_of
 from keras_pacbayes.data import fingerprints
-from keras_pacbayes.data.census import has_common_input, numbered
+from keras_pacbayes.data.census import numbered
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.decisions import share_per_row
 from keras_pacbayes.prediction import markov
 from keras_pacbayes.prediction.classifier import Predictions, SelectiveClassifier
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _HORIZON = 10**9
 _LONGEST = 10**15
@@ -78,14 +77,9 @@ class DriftMonitor:
                 "The classifier's guarantee does not limit the rejection rate over all positions. "
                 "Use `DriftMonitor.calibrate`."
             )
-        record = record_of(classifier._model)
-        if (
-            record
-            and proved.population != "new data"
-            and has_common_input(record.prior_rows.counts)
-        ):
+        if proved.omits_common_input:
             raise CertificationError(
-                "One input is common among the prior's rows and missing from those that set the "
+                "One input is common among the training rows and missing from those that set the "
                 'normal rate. Pass `duplicates="natural"` here and to `split`.'
             )
         if _arguments.integer("horizon", horizon) > _LONGEST:
@@ -168,9 +162,9 @@ class DriftMonitor:
     @classmethod
     def load(cls, path: _files.FilePath, model: keras.Model) -> "DriftMonitor":
         """Reads a file written by `save`, for the model that it was made with."""
-        content = _files.read_json(path, "monitor", FORMAT_VERSION)
+        content, version = _files.read_json(path, "monitor", FORMAT_VERSION)
         state = _files.checked_record(_State, content.get("state"), path, _out_of_range)
-        classifier = SelectiveClassifier._from_content(content, path, model)
+        classifier = SelectiveClassifier._from_content(content, version, path, model)
         monitor = cls(classifier, state.false_alarm, horizon=state.horizon)
         monitor._state = state
         return monitor

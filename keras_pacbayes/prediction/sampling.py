@@ -8,9 +8,8 @@ import numpy as np
 from keras_pacbayes import _arguments
 from keras_pacbayes._typing import Nest
 from keras_pacbayes.certification.rows import open_inputs
-from keras_pacbayes.data.arrays import reject_non_finite
-from keras_pacbayes.models.conversion import check_inputs
 from keras_pacbayes.models.inference import FixedWeights, one_draw, slices
+from keras_pacbayes.models.inputs import check_values
 from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
 
 
@@ -46,13 +45,12 @@ def sample_predictions(
     batch_size = _arguments.integer("batch_size", batch_size)
     seeds = np.random.SeedSequence(_arguments.optional_integer("seed", seed, minimum=0))
     source = open_inputs(model, x)
-    check_inputs(model.network, source.first_rows(2).x, "x")
     run = FixedWeights(model.network, model.centres())
     weight_seeds, noise = seeds.spawn(draws), np.random.default_rng(seeds)
     parts: list[list[Nest]] = [[] for _ in range(draws)]
     rows = 0
     for chunk in source.chunks():
-        reject_non_finite(chunk.x, "x", rows)
+        check_values(model.network, chunk._replace(y=None), rows)
         rows += chunk.size
         for outputs, weight_seed in zip(parts, weight_seeds, strict=True):
             weights = one_draw(model, np.random.default_rng(weight_seed))

@@ -1,16 +1,17 @@
 """Choosing a threshold on held-out rows, from a grid fixed in advance and paid for in delta."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from keras_pacbayes._text import rounded_up
 from keras_pacbayes.bounds import sampling
 from keras_pacbayes.certification.rows import Rows
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.losses.decisions import DecisionRule, share_per_row
+from keras_pacbayes.losses.decisions import DecisionRule
 from keras_pacbayes.prediction.ensemble import Scored
 
 _REJECTION_SHARE = 0.1
@@ -31,8 +32,26 @@ class Choice(NamedTuple):
     error: float | None
 
 
+class Positions(NamedTuple):
+    """Some of each row's positions, by the lowest threshold that accepts them.
+
+    Attributes:
+        by_threshold: sparse, and shaped (rows, thresholds + 1).
+        totals: what each row's count is a share of.
+    """
+
+    by_threshold: sparse.csc_array
+    totals: np.ndarray
+
+    def accepted_share(self, index: int) -> np.ndarray:
+        return self.by_threshold[:, : index + 1].sum(axis=1) / np.maximum(self.totals, 1)
+
+    def rejected_share(self, index: int) -> np.ndarray:
+        return self.by_threshold[:, index + 1 :].sum(axis=1) / np.maximum(self.totals, 1)
+
+
 class Tally(NamedTuple):
-    """Shares of each row's positions, shaped (rows, thresholds). The last two need labels.
+    """`labelled` and `wrong` are empty without labels.
 
     Attributes:
         whole_rows: whether the network makes one prediction per row.
@@ -41,24 +60,49 @@ class Tally(NamedTuple):
     rows: Rows
     thresholds: np.ndarray
     whole_rows: bool
-    rejected: np.ndarray
-    accepted: np.ndarray
-    wrong: np.ndarray
+    unmasked: Positions
+    labelled: Positions
+    wrong: Positions
 
     def rejection_bound(self, index: int, delta: float) -> float:
-        return self._bound(self.rejected[:, index], np.ones(len(self.rejected)), delta)
+        rejected = self.unmasked.rejected_share(index)
+        return self._bound(rejected, np.ones(len(rejected)), delta)
 
     def error_bound(self, index: int, delta: float) -> float:
-        return self._bound(self.wrong[:, index], self.accepted[:, index], delta)
+        wrong, accepted = self.wrong.accepted_share(index), self.labelled.accepted_share(index)
+        return self._bound(wrong, accepted, delta)
 
     def _bound(self, values: np.ndarray, exposures: np.ndarray, delta: float) -> float:
-        bounds = []
+        bounds, share = [], delta / len(self.thresholds)
         for units in self.rows.readings:
             sizes = np.bincount(units)
             top, bottom = (np.bincount(units, a) / sizes for a in (values, exposures))
             binary = self.whole_rows and self.rows.census.groups is None and sizes.max() == 1
-            bounds.append(sampling.ratio_bound(top, bottom, delta / len(self.thresholds), binary))
+            bounds.append(sampling.ratio_bound(top, bottom, share, binary))
+        if (unseen := self.rows.unseen_shares) is not None:
+            top, bottom = (self.rows.n * unseen * a for a in (values, exposures))
+            bounds.append(sampling.ratio_bound(top, bottom, share, binary=True))
         return max(bounds)
+
+
+class _PositionCounter:
+    """Builds `Positions` without ever holding a number for each row and threshold."""
+
+    def __init__(self, rows: int, thresholds: int) -> None:
+        self._shape, self._totals = (rows, thresholds + 1), np.zeros(rows)
+        self._entries = [np.zeros((3, 0), np.int64)]
+
+    def add(
+        self, positions: np.ndarray, levels: np.ndarray, chosen: np.ndarray, among: np.ndarray
+    ) -> None:
+        self._totals[positions] = among.reshape(len(among), -1).sum(axis=1)
+        cells = positions[np.nonzero(chosen)[0]] * self._shape[1] + levels[chosen]
+        cells, counts = np.unique(cells, return_counts=True)
+        self._entries.append(np.stack([counts, *np.divmod(cells, self._shape[1])]))
+
+    def counts(self) -> Positions:
+        counts, rows, levels = np.concatenate(self._entries, axis=1)
+        return Positions(sparse.csc_array((counts, (rows, levels)), self._shape), self._totals)
 
 
 def grid(score: str, draws: int) -> np.ndarray:
@@ -68,24 +112,28 @@ def grid(score: str, draws: int) -> np.ndarray:
 
 
 def tally(
-    rows: Rows, thresholds: np.ndarray, rule: DecisionRule, run: Callable[[Batch], Scored]
+    rows: Rows, thresholds: np.ndarray, rule: DecisionRule, run: Callable[[Batch], Iterable[Scored]]
 ) -> Tally:
-    rejected, accepted, wrong = np.zeros((3, rows.census.rows, len(thresholds)))
+    """`run` scores a batch in consecutive pieces."""
+    unmasked, labelled, wrong = (
+        _PositionCounter(rows.census.rows, len(thresholds)) for _ in range(3)
+    )
     whole_rows = True
     for chunk, positions in rows.chunks():
-        scored, labels = run(chunk), rows.read_labels(chunk)
-        whole_rows &= scored.risk.ndim == 1
-        counted, errs = scored.unmasked, None
-        if labels is not None:
-            counted = counted & (labels[0] != rule.loss.ignore_label)
-            errs = (scored.classes != labels[0]) | ~scored.probabilities.any(axis=-1)
-        for index, threshold in enumerate(thresholds):
-            keeps = scored.risk <= threshold
-            rejected[positions, index] = share_per_row(~keeps, scored.unmasked)
-            if errs is not None:
-                accepted[positions, index] = share_per_row(keeps, counted)
-                wrong[positions, index] = share_per_row(keeps & errs, counted)
-    return Tally(rows, thresholds, whole_rows, rejected, accepted, wrong)
+        labels, start = rows.read_labels(chunk), 0
+        for scored in run(chunk):
+            piece = slice(start, start + len(scored.risk))
+            start = piece.stop
+            whole_rows &= scored.risk.ndim == 1
+            levels = np.searchsorted(thresholds, scored.risk)
+            unmasked.add(positions[piece], levels, scored.unmasked, scored.unmasked)
+            if labels is not None:
+                truth = labels[0][piece]
+                counted = scored.unmasked & (truth != rule.loss.ignore_label)
+                errs = (scored.classes != truth) | ~scored.probabilities.any(axis=-1)
+                labelled.add(positions[piece], levels, counted, counted)
+                wrong.add(positions[piece], levels, counted & errs, counted)
+    return Tally(rows, thresholds, whole_rows, unmasked.counts(), labelled.counts(), wrong.counts())
 
 
 def for_error(counts: Tally, target: float, delta: float) -> Choice:
@@ -108,7 +156,7 @@ def for_rejection_rate(counts: Tally, rate: float, delta: float) -> Choice:
     """The lowest threshold that is proved to withhold at most `rate`."""
     # The risk of a prediction is below 1, so a rule with the last threshold would never abstain.
     for index in range(len(counts.thresholds) - 1):
-        if counts.rejected[:, index].mean() > 2 * rate:
+        if counts.unmasked.rejected_share(index).mean() > 2 * rate:
             continue
         if (bound := counts.rejection_bound(index, delta)) <= rate:
             return Choice(float(counts.thresholds[index]), bound, None)

@@ -58,7 +58,7 @@ def write_report(
         notes=str(notes).splitlines(),
         certificate=certificate,
         headline=statement.headline(certificate),
-        advice=statement.advice(certificate),
+        warnings=statement.warnings(certificate),
         sections=statement.sections(certificate),
         verification=verification.sections(),
         steps=_embedded(_steps_plot(certificate)),

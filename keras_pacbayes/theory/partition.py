@@ -93,7 +93,7 @@ def _risk_function(model: StochasticModel, sample: Sample, states: int) -> Calla
     loss, shapes = sample.loss
     if not loss.is_smooth():
         raise ValueError(f"The sampler needs a loss with a gradient, and {loss.name!r} has none.")
-    per_row = sum(leaf[0].size for leaf in keras.tree.flatten(sample.first_rows.x))
+    per_row = sum(leaf[0].size for leaf in keras.tree.flatten(sample.probe.x))
     if states * (model.stochastic_size() + sample.census.rows * per_row) > _MOST_NUMBERS:
         raise ValueError(
             "Every chain holds all weights and rows, and that is too large here. Use fewer rows, "

@@ -96,7 +96,7 @@ def ntk_diagnostics(
         raise ValueError(
             "`initial_weights` must be what `model.get_weights()` gave before training."
         )
-    rows, variables = read_unlabelled(model, x, None, "natural", "x"), model.trainable_weights
+    rows, variables = read_unlabelled(model, x, None, "natural"), model.trainable_weights
     inputs = _backend.to_tensors(rows.source.first_rows(rows.census.rows).x)
     by_id = dict(zip(map(id, model.weights), initial_weights, strict=True))
     start = np.concatenate([np.ravel(by_id[id(v)]) for v in variables]).astype(np.float32)

@@ -11,7 +11,7 @@ from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.layers.sharding import run_with
 from keras_pacbayes.losses.model_loss import ModelLoss
 from keras_pacbayes.losses.resolving import is_custom, resolve_loss
-from keras_pacbayes.models.conversion import check_inputs
+from keras_pacbayes.models.inputs import check_inputs
 from keras_pacbayes.models.outputs import OutputInfo, describe_outputs
 from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
 

@@ -1,0 +1,62 @@
+"""Handing rows to Keras's `fit` and `predict`, which take fewer forms than the rest of this."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes._typing import Nest
+from keras_pacbayes.data.arrays import to_batch
+from keras_pacbayes.data.forms import InputForm
+from keras_pacbayes.data.sources import is_dataset
+
+
+def for_keras(x: Any, form: InputForm) -> Any:
+    """Inputs or a dataset. What Keras can take as it is, is left alone."""
+    if isinstance(x, keras.utils.PyDataset) and _holds_lists(x[0]):
+        return _WithArrays(x, form)
+    if is_dataset(x):
+        return x
+    arranged = form.arranged(x)
+    if isinstance(arranged, dict) or _is_text(arranged):
+        return with_text_as_objects(to_batch(arranged, None, form).x)
+    return x
+
+
+def with_text_as_objects(arrays: Nest) -> Nest:
+    """Keras takes text in no other kind of array."""
+    return keras.tree.map_structure(
+        lambda leaf: leaf.astype(object) if leaf.dtype.kind in "SU" else leaf, arrays
+    )
+
+
+def _is_text(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype.kind in "SU"
+
+
+def _holds_lists(item: Any) -> bool:
+    return isinstance(item, tuple | list) and any(isinstance(part, list) for part in item)
+
+
+class _WithArrays(keras.utils.PyDataset):
+    """The batches of a PyDataset that yields lists, as arrays and tuples of arrays."""
+
+    def __init__(self, dataset: keras.utils.PyDataset, form: InputForm) -> None:
+        super().__init__(dataset.workers, dataset.use_multiprocessing, dataset.max_queue_size)
+        self._dataset, self._form = dataset, form
+
+    @property
+    def num_batches(self) -> int | None:
+        return self._dataset.num_batches
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        x, *others = self._dataset[index]
+        batch = to_batch(x, others[0] if others else None, self._form).dense()
+        parts = [part for part in (*batch, *map(np.asarray, others[1:])) if part is not None]
+        return keras.tree.lists_to_tuples(with_text_as_objects(parts))
+
+    def on_epoch_begin(self) -> None:
+        self._dataset.on_epoch_begin()
+
+    def on_epoch_end(self) -> None:
+        self._dataset.on_epoch_end()

@@ -1,0 +1,64 @@
+"""How a rule for abstaining is stored, in a file of its own or in a monitor's."""
+
+import dataclasses
+from typing import Any
+
+import keras
+
+from keras_pacbayes import _files
+from keras_pacbayes.certification import scope
+from keras_pacbayes.certification.loss_record import LossConfig
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.models.plain import Fixed
+from keras_pacbayes.models.record import weights_digest
+from keras_pacbayes.models.signature import SAME_LAYERS, has_signature
+from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
+from keras_pacbayes.prediction.guarantee import Guarantee, out_of_range
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredRule:
+    """`seed` is the one that `exact_draw` takes, not the user's."""
+
+    score: str
+    draws: int
+    threshold: float
+    seed: int | None
+    loss_config: LossConfig
+    model_digest: str
+    signature: list[float]
+    columns: list[str]
+
+
+def content_of(rule: StoredRule, guarantee: Guarantee | None) -> dict[str, Any]:
+    proved = None if guarantee is None else dataclasses.asdict(guarantee)
+    return {"rule": dataclasses.asdict(rule), "guarantee": proved}
+
+
+def read_content(
+    content: dict[str, Any], version: int, path: _files.FilePath, model: keras.Model
+) -> tuple[StoredRule, Guarantee | None]:
+    rule, proved = content.get("rule"), content.get("guarantee")
+    if version == 1 and isinstance(rule, dict):
+        rule = {"columns": [], **rule}
+    if version == 1 and isinstance(proved, dict):
+        proved = scope.from_format_1(proved)
+        proved["omits_common_input"] = scope.omits_common_input(model, proved["provisos"])
+    stored = _files.checked_record(StoredRule, rule, path, lambda _: [])
+    if proved is None:
+        return stored, None
+    return stored, _files.checked_record(Guarantee, proved, path, out_of_range)
+
+
+def check_model(rule: StoredRule, model: keras.Model, digest: str) -> None:
+    """`digest` is that of `model`. Format 1 took a plain model's before saving, not after."""
+    is_same = rule.model_digest == digest or (
+        not isinstance(model, StochasticModel) and rule.model_digest == weights_digest(model)
+    )
+    if not is_same:
+        raise CertificationError(
+            "This file was made for other weights than `model` has. Pass the model that it was "
+            "made with, or calibrate again."
+        )
+    if not has_signature(Fixed(network_of(model)), rule.signature):
+        raise CertificationError(f"`model` has the right weights in other layers. {SAME_LAYERS}")
