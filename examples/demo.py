@@ -31,10 +31,10 @@ def main(out: Path, epochs: int = 30) -> kpb.Certificate:
     history = model.fit(x1, y1, epochs=epochs, callbacks=[BoundMonitor(out / "logs")], verbose=0)
 
     certificate = kpb.certify(model, x1, y1, delta=0.05)
+    print(f"\n{certificate}\n")
     certificate.save(out / "certificate.json")
     kpb.diagnostics.plot_training(history, certificate).savefig(out / "training.png", dpi=110)
     test_error = np.mean(kpb.sample_predictions(model, x_test, 32, seed=0).argmax(-1) != y_test)
-    print(f"\n{certificate}\n")
     print(f"Error on {len(x_test)} digits that were never used: {test_error:.2%}")
     print(f"Hold-out bound on the prior network: {kpb.holdout_bound(model, x1, y1).bound:.2%}")
     print(f"The certificate and a plot are in {out}. See also: tensorboard --logdir {out / 'logs'}")

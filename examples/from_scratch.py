@@ -99,6 +99,7 @@ def main(argv: list[str] | None = None) -> kpb.Certificate | None:
         print(f"Held-out error: {measured['Held-out error']:.4f}")
         return None
     certificate = kpb.certify(model, rows, delta=options.delta)
+    runs.publish(certificate, options.out / "certificate.json")
     measured["Hold-out bound on the prior"] = kpb.holdout_bound(
         model, rows, delta=options.delta
     ).bound

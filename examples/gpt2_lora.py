@@ -127,6 +127,7 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
     if options.task == "sst2" and not options.text_column:
         # Its training rows are overlapping phrases, and only the held-out ones are whole sentences.
         certificate = runs.about_pool(certificate, "SST-2's pool of training phrases")
+    runs.publish(certificate, options.out / "certificate.json")
     kpb.save_adapters(model, options.out / "adapters.npz")
     held_out = text_data.prompts(test.cells, task, tokenizer, options.length)
     measured = {

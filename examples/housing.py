@@ -55,6 +55,11 @@ def load_housing(path: Path | None) -> tuple[dict[str, np.ndarray], np.ndarray]:
                 f"{path}, line {line}: {column} is {cell!r}. Write plain numbers with a decimal "
                 "point, and no units or thousands separators."
             )
+        if column == _TARGET and float(cell) > HIGHEST_VALUE:
+            raise ValueError(
+                f"{path}, line {line}: {column} is {cell}, above the census's cap of "
+                f"{HIGHEST_VALUE:,}. If the line is a total, remove it."
+            )
         return float(cell)
 
     *numbers, y = (
@@ -106,6 +111,7 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
     runs.fit(model, "posterior", options.out, x, y, _BATCH_SIZE, options.epochs)
 
     certificate = kpb.certify(model, x, y, delta=options.delta, method="chernoff", loss=loss)
+    runs.publish(certificate, options.out / "certificate.json")
     rival = kpb.certify(model, x, y, delta=options.delta, loss=loss)
     predicted = np.clip(kpb.sample_predictions(model, x_test, 32, seed=0)[..., 0], 0, HIGHEST_VALUE)
     measured = {

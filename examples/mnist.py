@@ -12,6 +12,7 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Faster convolutions on a 
 
 import keras
 import numpy as np
+import runs
 from mnist_setup import BATCH_SIZE, cosine_adam, fcn, lenet5, load_mnist, train_prior
 
 import keras_pacbayes as kpb
@@ -59,9 +60,8 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
     model.fit(x, y, BATCH_SIZE, epochs, callbacks=[BoundMonitor(options.out / "logs")], verbose=2)
 
     certificate = kpb.certify(model, x, y, delta=options.delta)
-    certificate.save(options.out / "certificate.json")
+    runs.publish(certificate, options.out / "certificate.json")
     model.save(options.out / "model.keras")
-    print(certificate, end="\n\n")
     for method in ("equation3", "algorithm1"):
         print(kpb.estimate(model, x, y, method=method, delta=options.delta))
     if learnt:
@@ -75,4 +75,4 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
 
 
 if __name__ == "__main__":
-    main()
+    runs.script(main)

@@ -129,9 +129,13 @@ def gibbs_error(model: keras.Model, x: Any, y: Any = None, draws: int = 8) -> fl
     return float(np.mean(kpb.sample_predictions(model, x, draws, seed=0).argmax(-1) != y))
 
 
+def publish(certificate: kpb.Certificate, path: Path) -> None:
+    """Prints first, so that a failed write does not lose the bound."""
+    print(certificate, end="\n\n", flush=True)
+    certificate.save(path)
+
+
 def finish(certificate: kpb.Certificate, out: Path, measured: Mapping[str, float]) -> None:
-    certificate.save(out / "certificate.json")
-    print(certificate, end="\n\n")
     for name, value in {"Certificate": certificate.bound, **measured}.items():
         print(f"{name}: {value:,.5f}")
     print(f"Minutes: {(time.monotonic() - _STARTED) / 60:.1f}")
@@ -139,9 +143,20 @@ def finish(certificate: kpb.Certificate, out: Path, measured: Mapping[str, float
 
 
 def load_tfds(name: str, split: str, folder: str | None) -> tf.data.Dataset:
-    import tensorflow_datasets as tfds
-
-    return tfds.load(name, split=split, data_dir=folder, shuffle_files=False)
+    try:
+        import tensorflow_datasets as tfds
+    except ImportError:
+        raise ValueError(
+            'Without --data, this needs tensorflow-datasets: pip install ".[datasets]".'
+        ) from None
+    try:
+        return tfds.load(name, split=split, data_dir=folder, shuffle_files=False)
+    except Exception as error:  # Its downloaders each have a type, and a manual one asserts.
+        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        raise ValueError(
+            f"tensorflow-datasets cannot provide {name.partition(':')[0]}: {cause} Connect to the "
+            "internet, name a prepared or manual download with --tfds-dir, or pass --data."
+        ) from error
 
 
 def script(main: Callable[[], object]) -> None:
@@ -149,7 +164,7 @@ def script(main: Callable[[], object]) -> None:
     try:
         main()
     except (ValueError, OSError) as error:
-        raise SystemExit(f"error: {error}") from None
+        raise SystemExit(f"error: {' '.join(str(error).split())}") from None
 
 
 def _signature(data: Path) -> str:

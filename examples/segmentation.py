@@ -111,7 +111,8 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
         )
         for each in (pixel_error, dice)
     )
-    dice_certificate.save(options.out / "dice_certificate.json")
+    runs.publish(certificate, options.out / "certificate.json")
+    runs.publish(dice_certificate, options.out / "dice_certificate.json")
     predicted = kpb.sample_predictions(model, x_test, 1, seed=0, batch_size=8)[0].argmax(-1)
     counted = y_test != _VOID
     errors = ((predicted != y_test) & counted).sum(axis=(1, 2)) / counted.sum(axis=(1, 2))

@@ -1,6 +1,7 @@
 """Labelled text for GPT-2: GLUE or a user's file, as prompts in batches of similar length."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,10 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 from runs import load_tfds
-from tables import read_table
+from tables import Table, read_table
 
 PADDING = -1
 _MOST_CLASSES = 100
+_NO_LABEL = {"", "-", "--", "?", "n/a", "#n/a", "n.a", "na", "nan", "null", "<na>"}
+_TOTAL = re.compile(r"((grand|sub)[ -]?)?(totals?|sum|count|average|mean)(\W+\d+\W*\w*)?\W*", re.I)
+
+# Among this many rows for each class, a class of one row is a slip.
+_ROWS_PER_CLASS = 5
 
 
 class Task(NamedTuple):
@@ -57,7 +63,7 @@ def read_texts(
         re.sub(r"^(\d+)[.,]0+$", r"\1", cell).casefold().rstrip(".")
         for cell in table.columns[label_column]
     ]
-    classes = classes or sorted(set(labels) - {""})
+    classes = classes or _classes_among(path, table, labels)
     numbers = {name: number for number, name in enumerate(classes)}
     for line, label in zip(table.lines, labels, strict=True):
         if label not in numbers:
@@ -72,6 +78,23 @@ def read_texts(
         )
     cells = np.array([table.columns[column] for column in columns], object).T
     return Texts(cells, np.array([numbers[label] for label in labels])), classes
+
+
+def _classes_among(path: Path, table: Table, labels: Sequence[str]) -> list[str]:
+    """Neither a mark for a missing label nor a spreadsheet's closing line is a class."""
+    last_row = [cells[-1] for cells in table.columns.values()]
+    if any(_TOTAL.fullmatch(cell) for cell in last_row) and len(labels) > 2:
+        is_class = labels.count(labels[-1]) > 1 and not labels[-1].isdigit()
+        if not is_class:
+            raise ValueError(f"{path}, line {table.lines[-1]}: this looks like a total. Remove it.")
+    counts = Counter(label for label in labels if label not in _NO_LABEL)
+    for line, label in zip(table.lines, labels, strict=True):
+        if counts[label] == 1 and len(labels) >= _ROWS_PER_CLASS * len(counts):
+            raise ValueError(
+                f"{path}, line {line}: no other row has the label {label!r}. Correct it, or "
+                "remove the line if it is a total or a note."
+            )
+    return sorted(counts)
 
 
 def label_tokens(words: Sequence[str], tokenize: Callable[..., Any]) -> list[int]:

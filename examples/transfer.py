@@ -103,6 +103,7 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
     runs.fit(model, "posterior", options.out, x, y, _BATCH_SIZE, options.epochs)
 
     certificate = kpb.certify(model, x, y, delta=options.delta)
+    runs.publish(certificate, options.out / "certificate.json")
     model.save(options.out / "head.keras")
     runs.finish(
         certificate, options.out, {"Held-out error": runs.gibbs_error(model, x_test, y_test)}

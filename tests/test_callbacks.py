@@ -76,3 +76,15 @@ def test_mistakes_show_before_training(tmp_path):
     model.compile("adam", "mse")
     with pytest.raises(ValueError, match=r"compiled with `loss=kpb\.PacBayesLoss"):
         model.fit(x, np.eye(3)[y], callbacks=[BoundMonitor(None)], verbose=0)
+
+
+def test_the_certificate_is_printed_if_it_cannot_be_saved(tmp_path, monkeypatch, capsys):
+    def disk_full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", disk_full)
+    x, y = blobs()
+    at_end = CertifyOnEnd(x, y, tmp_path / "certificate.json", predictor="draw", verbose=False)
+    with pytest.raises(OSError, match="No space left"):
+        compiled(untrained(), 200).fit(x, y, 200, verbose=0, callbacks=[at_end])
+    assert str(at_end.certificate) in capsys.readouterr().out

@@ -3,8 +3,9 @@ import json
 import os
 
 import keras
+import numpy as np
 import pytest
-from support import blobs, certify, untrained
+from support import ROOT, blobs, certify, mlp, untrained
 
 import keras_pacbayes as kpb
 
@@ -20,7 +21,8 @@ def test_the_statement_comes_first_and_rounds_up(certificate):
     first, *rest = str(certificate).splitlines()
     assert (
         first
-        == "With probability at least 96.5%, the model's error rate on new data is at most 1.67%."
+        == "With probability at least 96.5%, the model's error rate on new data is at most 1.67%, "
+        "when its weights are drawn anew for each prediction."
     )
     text = " ".join(" ".join(rest).split())
     for part in ("Terms", "KL (nats)", "Monte Carlo step 0.01", "Assumptions", "does not cover"):
@@ -33,7 +35,7 @@ def test_the_statement_comes_first_and_rounds_up(certificate):
     [
         ({"bound": 1.0, "kl": 1e4}, "KL is too large"),
         ({"bound": 0.7, "empirical_risk": 0.6}, "train for longer"),
-        ({"bound": 0.7}, "add data"),
+        ({"bound": 0.7, "terms": {"guessing_risk": 0.6}}, "Add rows"),
     ],
 )
 def test_a_vacuous_bound_says_what_to_try(certificate, changes, advice):
@@ -53,7 +55,7 @@ def test_round_trip(certificate, tmp_path):
     certificate.save(path)
     assert kpb.Certificate.load(path) == certificate
     stored = json.loads(path.read_text())
-    assert stored["format_version"] == 1
+    assert stored["format_version"] == 2
     for name in (
         "bound",
         "empirical_risk",
@@ -89,7 +91,7 @@ def test_a_failed_save_keeps_the_old_file(certificate, tmp_path, monkeypatch):
         (lambda text: "[" * 100_000, "not valid JSON"),
         (lambda text: "[]", "not a keras-pacbayes certificate"),
         (lambda text: text + " " * 2**22, "too large"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "Upgrade"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "Upgrade"),
         (lambda text: text.replace('"n": 200', '"n": "200"'), "'n'"),
         (lambda text: text.replace('"n": 200', '"n": 0'), "'n'"),
         (lambda text: text.replace('"n": 200', '"n": 200, "n": 9'), "appears twice"),
@@ -104,3 +106,64 @@ def test_damaged_files(certificate, tmp_path, spoil, message):
     with pytest.raises(ValueError, match=message) as caught:
         kpb.Certificate.load(path)
     assert "\n" not in str(caught.value)
+
+
+def constant_classifier():
+    network = mlp(classes=2)
+    network.set_weights([np.zeros((4, 2)), np.array([1.0, 0])])
+    return network
+
+
+def test_a_bound_that_the_commonest_class_meets_says_so():
+    x, y = blobs(1000)[0], np.arange(1000) < 80
+    text = " ".join(str(kpb.holdout_bound(constant_classifier(), x, y)).split())
+    assert "no better than always predicting the commonest class" in text
+    assert "gives 8.00% on these rows" in text
+    assert not any(name in text for name in ("prior_scale", "passes", "PacBayesLoss"))
+
+
+def test_the_commonest_class_of_pixels_and_the_cheapest_class():
+    network = keras.Sequential([keras.Input((4, 1)), keras.layers.Dense(3)])
+    x, y = blobs(50)[0][..., None], np.tile([0, 2, 2, 9], (50, 1))
+    pixels = kpb.holdout_bound(network, x, y, loss=kpb.losses.ZeroOne(ignore_label=9))
+    assert pixels.terms["constant_risk"] == pytest.approx(1 / 3)
+    assert "rate, not counting the label 9, averaged within each example, on" in str(pixels)
+    loss = kpb.losses.Cost([[0, 1], [20, 0]])
+    costs = kpb.holdout_bound(constant_classifier(), blobs(100)[0], np.arange(100) < 10, loss=loss)
+    assert costs.terms["constant_risk"] == pytest.approx(0.9)
+
+
+def test_advice_after_one_call_names_only_its_arguments():
+    x, y = blobs(60)[0], np.arange(60) % 3
+    options = {"epochs": 1, "predictor": "draw", "verbose": False}
+    text = " ".join(str(kpb.fit_and_certify(mlp(), x, y, "untrained", **options)[1]).split())
+    assert "raise `epochs`" in text
+    assert "prior_scale" not in text
+
+
+@pytest.mark.parametrize(
+    ("issue", "words"),
+    [
+        (lambda *given: certify(*given, predictor="draw"), "the exported model's error rate"),
+        (
+            lambda *given: certify(*given, predictor="vote", votes=9),
+            "a vote of at least 9 new draws",
+        ),
+        (kpb.holdout_bound, "the prior network's error rate"),
+        (
+            lambda *given: kpb.holdout_bound(*given, loss=kpb.losses.ZeroOne(0.2)),
+            "error rate, at a threshold of 0.2, on new data",
+        ),
+    ],
+)
+def test_the_headline_names_what_it_is_true_of(issue, words):
+    assert words in str(issue(untrained(mlp(classes=1)), *blobs(classes=2))).splitlines()[0]
+
+
+def test_a_narrowed_statement_of_format_1_gains_its_proviso(tmp_path):
+    stored = json.loads((ROOT / "tests/fixtures/format_1/draw.json").read_text())
+    stored["population"] = "new data with no input that the prior saw"
+    (tmp_path / "c.json").write_text(json.dumps(stored))
+    loaded = kpb.Certificate.load(tmp_path / "c.json")
+    assert kpb.verify(loaded)
+    assert "provided that the repeated inputs" in str(loaded).splitlines()[0]

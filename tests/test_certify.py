@@ -150,7 +150,7 @@ def test_groups_count_equally_whatever_their_size(distribution):
     )
     assert (c.n, c.rows) == (91, 390)
     assert c.empirical_risk == pytest.approx(1 / 91)
-    assert "per group" in str(c)
+    assert "averaged over new groups" in str(c)
 
 
 def test_copies_count_once_and_hide_no_errors():
@@ -160,7 +160,7 @@ def test_copies_count_once_and_hide_no_errors():
     copied = certify(model, np.repeat(x, 5, axis=0), np.repeat(y, 5), passes=20)
     assert (copied.n, copied.rows) == (100, 500)
     assert copied.bound == pytest.approx(once.bound)
-    assert "per distinct input" in str(copied)
+    assert "100 distinct inputs in 500 rows" in str(copied)
     for repeats in (np.where(wrong, 1, 9), np.where(wrong, 9, 1)):
         c = certify(model, np.repeat(x, repeats, axis=0), np.repeat(y, repeats))
         assert c.empirical_risk == pytest.approx(

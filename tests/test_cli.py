@@ -1,3 +1,4 @@
+import errno
 import json
 import shutil
 import zipfile
@@ -110,10 +111,10 @@ CERTIFY = "certify model.keras data.npz"
         (lambda: edit(bound=0.001), "verify cert.json", "inconsistent"),
         (lambda: edit(bound=0.001), "report cert.json", "inconsistent"),
         (lambda: edit(terms={}), "verify cert.json", "is missing"),
-        (lambda: edit(format_version=2), "report cert.json", "Upgrade"),
+        (lambda: edit(format_version=3), "report cert.json", "Upgrade"),
         (lambda: edit(prior="x" * 2**22), "verify cert.json", "too large"),
         (lambda: cut("model.keras"), CERTIFY, "cut short"),
-        (lambda: edit_model(b'"format_version": 1', b'"format_version": 9'), CERTIFY, "Upgrade"),
+        (lambda: edit_model(b'"format_version": 2', b'"format_version": 9'), CERTIFY, "Upgrade"),
         (lambda: cut("data.npz"), CERTIFY, "cut short"),
         (lambda: np.savez("data.npz", x=[Touches()], y=[0]), CERTIFY, "cannot be read"),
         (lambda: np.savez("data.npz", a=X), CERTIFY, "holds 'a'; name the right one with --x"),
@@ -150,3 +151,34 @@ def test_the_installed_command_prints_nothing_but_its_error(tmp_path):
     done = run_python(code, "verify", tmp_path, check=False, TF_CPP_MIN_LOG_LEVEL="0")
     assert done.returncode == 2
     assert done.stderr == f"keras-pacbayes: error: {tmp_path}: Is a directory.\n"
+
+
+def test_an_unused_array_is_reported(originals, tmp_path, capsys):
+    np.savez(tmp_path / "data.npz", x=X, y=Y, group=np.arange(400) // 2)
+    files = [originals / "model.keras", tmp_path / "data.npz", "--out", tmp_path / "c.json"]
+    assert main(["certify", "--predictor", "draw", *map(str, files)]) == 0
+    assert "also holds 'group', which was not used" in capsys.readouterr().err
+    assert "'group'" in str(kpb.Certificate.load(tmp_path / "c.json"))
+
+
+def test_a_failed_export_leaves_the_earlier_file(run, monkeypatch):
+    def cut_short(model, path):
+        Path(path).write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    Path("plain.keras").write_bytes(b"earlier")
+    before = set(Path().iterdir())
+    monkeypatch.setattr(keras.Model, "save", cut_short)
+    status, text = run("certify model.keras data.npz --predictor draw --export plain.keras")
+    assert (status, "plain.keras: No space left on device" in text) == (2, True)
+    assert Path("plain.keras").read_bytes() == b"earlier"
+    assert set(Path().iterdir()) - before == {Path("certificate.json")}
+
+
+def test_the_bound_is_printed_even_if_it_cannot_be_saved(run, monkeypatch):
+    def disk_full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", disk_full)
+    status, text = run("certify model.keras data.npz --predictor draw")
+    assert (status, text.startswith("With probability at least 95%")) == (2, True)

@@ -104,7 +104,7 @@ def test_split_keeps_groups_whole_and_joins_those_that_share_an_input():
         ({"groups": np.full(90, np.nan)}, "none may be missing"),
         ({"x": (row for row in X)}, "generator cannot be read twice"),
         ({"x": [[1, 2]] * 89 + [[1]]}, "differ in shape"),
-        ({"x": pd.DataFrame({"a": ["u"] * 90, "b": Y})}, "not all numbers or all text"),
+        ({"x": pd.DataFrame({"a": ["u", None] * 45, "b": Y})}, "not all numbers or all text"),
         ({"x": dataset()}, "`y` must be None"),
         ({"x": dataset().map(lambda x, y: {"x": x, "y": y}), "y": None}, "as_supervised=True"),
         ({"x": dataset().map(lambda x, y: (x, y, 1.0)), "y": None}, "three items"),

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import sparse, stats
 from scipy.special import logsumexp, softmax
 
 from keras_pacbayes.bounds import classical, predictors, sampling, sequential
@@ -100,12 +100,16 @@ GRID = np.linspace(0.02, 1, 50)
 
 def tally(risk, wrong, whole_rows=True):
     """`risk` and `wrong` are shaped (rows, positions)."""
+    count, census = len(risk), SimpleNamespace(groups=None)
     rows = SimpleNamespace(
-        readings=[np.arange(len(risk))], census=SimpleNamespace(groups=None), n=len(risk), unit=""
+        readings=[np.arange(count)], unseen_shares=None, census=census, n=count, unit=""
     )
-    keeps = risk[..., None] <= GRID
-    shares = (a.mean(axis=1) for a in (~keeps, keeps, keeps & wrong[..., None]))
-    return thresholds.Tally(rows, GRID, whole_rows, *shares)
+    at_level = np.searchsorted(GRID, risk)[..., None] == np.arange(len(GRID) + 1)
+    every, errors = (
+        thresholds.Positions(sparse.csc_array(chosen.sum(axis=1)), np.full(count, risk.shape[1]))
+        for chosen in (at_level, at_level & wrong[..., None])
+    )
+    return thresholds.Tally(rows, GRID, whole_rows, every, every, errors)
 
 
 def test_threshold_for_a_target_error():

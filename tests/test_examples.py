@@ -85,6 +85,15 @@ def test_housing_from_a_file_with_blanks_and_text(tmp_path):
         housing.load_housing(tmp_path / "commas.csv")
 
 
+def test_a_missing_download_is_told_in_one_line(monkeypatch, tmp_path):
+    def offline(*_, **__):
+        raise AssertionError("Manual directory is empty.\nInstructions: ...")
+
+    monkeypatch.setattr("tensorflow_datasets.load", offline)
+    with pytest.raises(SystemExit, match=r"^error: .* cannot provide mnist: Manual .*--data\.$"):
+        runs.script(lambda: mnist.main(["--out", str(tmp_path)]))
+
+
 def test_housing_from_scikit_learns_columns(monkeypatch):
     district = np.array([[8.0, 41, 7, 1, 300, 2.5, 37.9, -122.2]]), np.array([5.00001])
     monkeypatch.setattr(housing.datasets, "fetch_california_housing", lambda **_: district)

@@ -70,3 +70,22 @@ def test_is_decayed():
     layer.build((None, 2))
     optimizer.exclude_from_weight_decay(var_names=["bias"])
     assert [_internals.is_decayed(optimizer, weight) for weight in layer.weights] == [True, False]
+
+
+def test_outputs_lora_weights_and_lambdas():
+    network = mlp()
+    assert _internals.graph_outputs(network).shape == (None, 3)
+    assert _internals.graph_outputs(zoo.subclassed()) is None
+    embedding = layers.Embedding(5, 3, lora_rank=2)
+    embedding.build()
+    network.layers[0].enable_lora(2)
+    for layer, name, rows in ((network.layers[0], "kernel", 4), (embedding, "embeddings", 5)):
+        shapes = [tuple(weight.shape) for weight in _internals.lora_weights(layer, name)]
+        assert shapes == [(rows, 3), (rows, 2), (2, 3)]
+    layer = layers.Lambda(lambda x: x)
+    with _internals.lambdas_by_reference():
+        assert (
+            layers.Lambda.from_config(layer.get_config(), safe_mode=False).function
+            is layer.function
+        )
+    assert isinstance(layer.get_config()["function"]["config"]["code"], str)

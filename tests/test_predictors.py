@@ -152,8 +152,8 @@ def test_the_mean_needs_fresh_rows():
     for rows, message in [(seen[0], "prior saw"), (trained[0], "trained or"), (x, "being cert")]:
         with pytest.raises(kpb.CertificationError, match=message):
             certify(model, x, y, predictor="mean", unlabelled=rows)
-    with pytest.raises(kpb.CertificationError, match="per group both"):
-        certify(model, x, y, predictor="mean", unlabelled=fresh[0], groups=np.arange(60))
+    with pytest.raises(kpb.CertificationError, match="must both have groups"):
+        certify(model, x, y, predictor="mean", unlabelled=fresh[0], unlabelled_groups=np.arange(60))
     copied = certify(model, x, y, predictor="mean", unlabelled=np.tile(fresh[0], (3, 1)))
     assert copied.terms["unlabelled_n"] == 60
 

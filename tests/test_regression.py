@@ -115,7 +115,7 @@ def test_the_statement_is_in_the_losss_units():
     c = certify(linear([0.9e5], 1.0), x, y, loss=loss)
     assert c == certify(linear([0.9e5], 1.0), x, y[:, None], loss=loss)
     root = math.ceil(math.sqrt(c.bound) / 100) * 100
-    assert str(c).splitlines()[0].endswith(f"its root (RMSE) at most {root:,}.")
+    assert f"its root (RMSE) at most {root:,}, when" in str(c).splitlines()[0]
     assert c.empirical_risk == pytest.approx(1e8 / 3, rel=1e-3)
     assert "vacuous" not in str(c)
     assert "guessing does as well" in str(certify(linear([0.0], 1.0), x, y, loss=loss))

@@ -13,6 +13,8 @@ pytestmark = pytest.mark.backend
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
+every_format = pytest.mark.parametrize("folder", sorted(FIXTURES.iterdir()), ids=lambda p: p.name)
+
 _REOPEN = """
 import json, sys, keras, stored
 whole = keras.saving.load_model(sys.argv[1] + "/model.keras", safe_mode=True)
@@ -72,8 +74,8 @@ def test_files_hold_no_rows(tmp_path):
     assert not any(row.tobytes() in content for row in stored.PRIOR_ROWS[0])
 
 
-def test_format_1_still_opens():
-    folder = FIXTURES / "format_1"
+@every_format
+def test_stored_models_still_open(folder):
     expected = json.loads((folder / "state.json").read_text())
     whole = keras.saving.load_model(folder / "model.keras")
     weights = stored.new_model(seed=9)
@@ -88,8 +90,8 @@ def test_format_1_still_opens():
             kpb.audit(model, *stored.PRIOR_ROWS)
 
 
-def test_format_1_of_the_files_for_deployment_still_opens():
-    folder = FIXTURES / "format_1"
+@every_format
+def test_stored_files_for_deployment_still_open(folder):
     model = keras.saving.load_model(folder / "model.keras")
     for certified, name in [
         (model, "draw.json"),

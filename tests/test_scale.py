@@ -162,3 +162,17 @@ print(kpb.fit_and_certify(mlp(), *blobs(), "untrained", epochs=1, verbose=False)
 @pytest.mark.skipif(keras.backend.backend() != "jax", reason="specific to the JAX back end")
 def test_jax_trains_and_certifies_arrays_without_tensorflow():
     assert run_python(_WITHOUT_TENSORFLOW).stdout.split() == ["100"]
+
+
+def test_checkpoints_resume_on_numpy_2_0(batches, tmp_path, monkeypatch):
+    """There `savez_compressed` stores every keyword as an array, even `allow_pickle`."""
+    save = np.savez_compressed
+
+    def as_in_2_0(file, **arrays):
+        save(file, **{f"{k}_" if k == "allow_pickle" else k: v for k, v in arrays.items()})
+
+    monkeypatch.setattr(np, "savez_compressed", as_in_2_0)
+    model, rows = untrained(), blobs()
+    first, measured = certify(model, *rows, checkpoint=tmp_path), batches.count
+    assert certify(model, *rows, checkpoint=tmp_path) == first
+    assert batches.count - measured < measured

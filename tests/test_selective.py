@@ -13,6 +13,7 @@ from support import blobs, certify, compiled, linear, mlp, move_posterior, untra
 
 import keras_pacbayes as kpb
 from keras_pacbayes import DriftMonitor, SelectiveClassifier
+from keras_pacbayes._streams import private_seed
 from keras_pacbayes.bounds import sequential
 from keras_pacbayes.models.exact_draws import exact_draw
 
@@ -45,7 +46,8 @@ def true_rates(threshold, spread=4):
 
 def test_the_three_scores_against_numpy():
     (x, _), model = blobs(30), move_posterior(untrained(prior_scale=0.5), 0.2)
-    draws = [exact_draw(model, 3, number) for number in range(7)]
+    seed = private_seed("classifier", 3) % 2**53
+    draws = [exact_draw(model, seed, number) for number in range(7)]
     logits = np.stack([x @ kernel + bias for (kernel, bias), _ in draws])
     ballots = np.eye(3)[logits.argmax(-1)]
     shares = {
@@ -268,3 +270,18 @@ def test_a_short_list_of_rows():
     for rows in (1, 3):
         expected = classifier.predict(x[:rows]).risk
         np.testing.assert_array_equal(classifier.predict(list(x[:rows])).risk, expected)
+
+
+def test_scoring_in_small_pieces_changes_nothing(monkeypatch):
+    model, (x, y) = linear([1.0], 0.2), calibrated(1000, 0)
+    whole = SelectiveClassifier.for_error(model, x, y, error=0.1, draws=2)
+    risks = whole.predict(x).risk
+    monkeypatch.setattr("keras_pacbayes.prediction.classifier._OUTPUTS_PER_PIECE", 300)
+    pieces = SelectiveClassifier.for_error(model, x, y, error=0.1, draws=2)
+    assert (pieces.guarantee, pieces.threshold) == (whole.guarantee, whole.threshold)
+    np.testing.assert_allclose(pieces.predict(x).risk, risks, atol=1e-6)
+
+
+def test_a_model_that_is_never_sure_is_told_so():
+    with pytest.raises(kpb.CertificationError, match="100% of its predictions a risk above"):
+        DriftMonitor.calibrate(mlp(classes=1000), blobs(300)[0])

@@ -115,7 +115,7 @@ def test_a_previous_certificate_for_anything_else_is_refused():
     refused(start, kpb.holdout_bound(first, *old, delta=0.02))
     refused(start, certify(untrained(), *old, delta=0.02))
     refused("same built-in loss", loss="expected_error")
-    refused("per group", groups=np.arange(200) // 2)
+    refused("must have groups, or neither", groups=np.arange(200) // 2)
     refused("attack", attack=kpb.PGD(0.1, steps=1))
     refused("true class is 0", kpb.certify_per_class(first, *old, delta=0.02, verbose=False)[0])
     refused("has spent 0.02", delta=0.02)
@@ -130,7 +130,7 @@ def test_the_earlier_delta_is_paid_for_each_prior_tried():
     x, y = blobs()
     first = untrained(prior_candidates=20)
     for model, previous, tried in [
-        (first, kpb.holdout_bound(first, x, y, delta=0.002), 20),
+        (first, kpb.holdout_bound(first.network, x, y, delta=0.002), 20),
         (kpb.next_stage(first, prior_candidates=5), certify(first, x, y, delta=0.002), 5),
     ]:
         found = certify(model, x, y, previous=previous)
@@ -138,6 +138,8 @@ def test_the_earlier_delta_is_paid_for_each_prior_tried():
         assert kpb.verify(found)
         with pytest.raises(kpb.CertificationError, match=f"each of the {tried} priors"):
             certify(model, x, y, previous=previous, delta=0.01)
+    paid_already = kpb.holdout_bound(first, x, y, delta=0.002)
+    assert certify(first, x, y, previous=paid_already).delta_spent["previous"] == 0.002
 
 
 def test_a_stage_needs_the_groups_that_fit_did_not_record():

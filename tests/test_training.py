@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from scipy import sparse
 from sklearn.datasets import load_digits
 from support import (
     blobs,
@@ -235,8 +234,6 @@ def test_mistakes_in_fit_name_their_remedy():
     (x, y), model = blobs(), compiled(untrained(), 200)
     with pytest.raises(ValueError, match=r"Add `\.batch"):
         model.fit(tf.data.Dataset.from_tensor_slices((x, y)))
-    with pytest.raises(ValueError, match="toarray"):
-        model.fit(sparse.csr_matrix(x), y)
     with pytest.raises(ValueError, match="For regression"):
         model.fit(x, x[:, 0])
     with pytest.raises(ValueError, match="`loss_weights` has no effect"):

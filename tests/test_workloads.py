@@ -265,6 +265,10 @@ def test_a_users_file(content, tmp_path):
         ("text,label\na,0\nb,\n", "line 3: the label ''"),
         ('text,label\n"a,0\nb,1\n', "unexpected end"),
         ("text,label\na,0\nb,0.0\n", "1 different labels"),
+        ("text,label\na,yes\nb,no\nc,N/A\nd,n/a\n", "line 4: the label 'n/a'"),
+        ("text,label\na,0\nb,1\nc,1\nTotal,2\n", "line 5: this looks like a total"),
+        ("text,label\na,0\nb,1\nGrand total: 2 rows,1\n", "line 4: this looks like a total"),
+        ("text,label\n" + "a,0\nb,1\n" * 9 + ",9\n", "line 20: no other row has the label '9'"),
     ],
 )
 def test_a_bad_file(content, message, tmp_path):

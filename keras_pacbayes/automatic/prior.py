@@ -13,7 +13,7 @@ from keras_pacbayes._typing import Nest, Tensor
 from keras_pacbayes.automatic import rates
 from keras_pacbayes.data import pipelines
 from keras_pacbayes.data.arrays import Batch, to_batch
-from keras_pacbayes.data.feeding import with_text_as_objects
+from keras_pacbayes.data.feeding import with_text_as_tensors
 from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.data.sources import is_dataset
 from keras_pacbayes.data.splitting import Labelled
@@ -65,7 +65,7 @@ class Training(NamedTuple):
         x, callbacks = self.rows.x, rates.with_decay(self.callbacks, self.epochs)
         options = {"epochs": self.epochs, "verbose": 2 * verbose, "callbacks": callbacks}
         if not is_dataset(x):
-            x, y = with_text_as_objects((*self._arrays(),))
+            x, y = with_text_as_tensors((*self._arrays(),))
             model.fit(x, y, batch_size=self.batch_size, **options)
         elif isinstance(x, keras.utils.PyDataset):
             model.fit(x, **options)

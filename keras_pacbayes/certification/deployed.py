@@ -6,7 +6,7 @@ import numpy as np
 from keras_pacbayes import _backend, _graph
 from keras_pacbayes._text import first_cause
 from keras_pacbayes._typing import Nest
-from keras_pacbayes.data.feeding import with_text_as_objects
+from keras_pacbayes.data.feeding import with_text_as_tensors
 from keras_pacbayes.layers.sharding import Assignments, run_with
 from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models import tolerance
@@ -56,7 +56,7 @@ def _predict_problems(network: keras.Model, inputs: Nest, expected: Nest) -> lis
     if not _has_own_predict(network):
         return []
     try:
-        found = network.predict(with_text_as_objects(inputs), verbose=0)
+        found = network.predict(with_text_as_tensors(inputs), verbose=0)
     except Exception as error:  # The user's code can fail in any way.
         cause = first_cause(error)
         return [f"The `predict` of {network.name!r} fails on these rows: {cause} {_OWN_PREDICT}"]

@@ -42,8 +42,9 @@ class Seen(NamedTuple):
         if census.groups is not None and len(self.rows.ungrouped):
             found.append(
                 f"{len(self.rows.ungrouped):,} of the inputs that {self.by} have no group id, so a "
-                "shared group could not be detected. Declare those rows with their ids, as "
-                "`prior_data=(x, y, groups)` for a prior, or here as `trained_on=(x, y, groups)`."
+                "shared group could not be detected. Declare those rows with their ids: as "
+                "`prior_data=(x, y, groups)` when the prior is made, or else as "
+                "`trained_on=(x, y, groups)`."
             )
         return found
 

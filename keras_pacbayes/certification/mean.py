@@ -56,7 +56,9 @@ def _fresh_rows(job: Job, unlabelled: Any, groups: Any, trained_on: Any) -> tupl
             "The error and the disagreement must both have groups, or neither. Pass `groups=` and "
             "`unlabelled_groups=` together."
         )
-    read = functools.partial(read_unlabelled, model, unlabelled, groups, sample.duplicates)
+    read = functools.partial(
+        read_unlabelled, model, unlabelled, groups, sample.duplicates, "unlabelled"
+    )
     try:
         return audited(model, read, Role.HELD_OUT, trained_on, sample.census)
     except CertificationError as error:

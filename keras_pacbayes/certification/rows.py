@@ -125,15 +125,17 @@ def _even_shares(units: np.ndarray) -> np.ndarray:
     return 1 / ((units.max() + 1) * np.bincount(units)[units])
 
 
-def open_inputs(model: keras.Model, x: Any) -> Source:
+def open_inputs(model: keras.Model, x: Any, argument: str = "x") -> Source:
     """Rows that need no labels, after a trial on a few."""
     source = open_source(x, None, form_of(model), needs_labels=False)
-    check_inputs(network_of(model), without_blanks(source.trial_rows(2)).x, "x")
+    check_inputs(network_of(model), without_blanks(source.trial_rows(2)).x, argument)
     return source
 
 
-def read_unlabelled(model: keras.Model, x: Any, groups: Any, duplicates: str) -> Rows:
+def read_unlabelled(
+    model: keras.Model, x: Any, groups: Any, duplicates: str, argument: str = "x"
+) -> Rows:
     _arguments.choice("duplicates", duplicates, DUPLICATES)
-    source = open_inputs(model, x)
+    source = open_inputs(model, x, argument)
     check = functools.partial(check_values, network_of(model))
     return Rows(source, take_census(source, groups, lambda _: None, check), duplicates)

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_pacbayes import _backend
 from keras_pacbayes._typing import Nest
 from keras_pacbayes.data.arrays import to_batch
 from keras_pacbayes.data.forms import InputForm
@@ -18,20 +19,20 @@ def for_keras(x: Any, form: InputForm) -> Any:
     if is_dataset(x):
         return x
     arranged = form.arranged(x)
-    if isinstance(arranged, dict) or _is_text(arranged):
-        return with_text_as_objects(to_batch(arranged, None, form).x)
+    if isinstance(arranged, dict) or hasattr(arranged, "iloc") or _is_text(arranged):
+        return with_text_as_tensors(to_batch(arranged, None, form).x)
     return x
 
 
-def with_text_as_objects(arrays: Nest) -> Nest:
-    """Keras takes text in no other kind of array."""
+def with_text_as_tensors(arrays: Nest) -> Nest:
+    """Keras takes no NumPy array of text."""
     return keras.tree.map_structure(
-        lambda leaf: leaf.astype(object) if leaf.dtype.kind in "SU" else leaf, arrays
+        lambda leaf: _backend.to_tensors(leaf) if _is_text(leaf) else leaf, arrays
     )
 
 
 def _is_text(x: Any) -> bool:
-    return isinstance(x, np.ndarray) and x.dtype.kind in "SU"
+    return isinstance(x, np.ndarray) and x.dtype.kind in "OSU"
 
 
 def _holds_lists(item: Any) -> bool:
@@ -53,7 +54,7 @@ class _WithArrays(keras.utils.PyDataset):
         x, *others = self._dataset[index]
         batch = to_batch(x, others[0] if others else None, self._form).dense()
         parts = [part for part in (*batch, *map(np.asarray, others[1:])) if part is not None]
-        return keras.tree.lists_to_tuples(with_text_as_objects(parts))
+        return keras.tree.lists_to_tuples(with_text_as_tensors(parts))
 
     def on_epoch_begin(self) -> None:
         self._dataset.on_epoch_begin()

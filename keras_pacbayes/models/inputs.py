@@ -63,7 +63,7 @@ def check_values(network: keras.Model, rows: Batch, first_row: int = 0) -> None:
         return
     unfilled = (row for row in blanks if not _fills_blanks(network, rows.take([row]).x))
     raise ValueError(
-        f"`x` holds NaN or infinity that the model does not fill in, as in row "
+        f"`x` holds NaN or infinity that the model does not fill in, first in row "
         f"{first_row + next(unfilled, blanks[0])}. Fill it in, in the rows or in the model's first "
         "layer, or drop such rows by a rule that does not look at the model's errors."
     )

@@ -310,6 +310,16 @@ class StochasticModel(keras.Model):
         with _internals.shadow([(self._settings, "rows_are_recorded", True)]):
             yield
 
+    def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        """Only with an `input_signature`, and then it writes the posterior mean."""
+        call = inspect.signature(super().export).bind(filepath, *args, **kwargs)
+        if call.arguments.get("input_signature") is None:
+            raise ValueError(
+                "A stochastic model is not the network that a certificate covers. Certify with "
+                '`predictor="draw"`, and call `kpb.export(model, certificate).export(path)`.'
+            )
+        return super().export(filepath, *args, **kwargs)
+
     def summary(
         self, line_length: int | None = None, print_fn: Callable[[str], Any] = print, **_: Any
     ) -> None:

@@ -160,6 +160,13 @@ def for_rejection_rate(counts: Tally, rate: float, delta: float) -> Choice:
             continue
         if (bound := counts.rejection_bound(index, delta)) <= rate:
             return Choice(float(counts.thresholds[index]), bound, None)
+    highest = len(counts.thresholds) - 2
+    if (unsure := counts.unmasked.rejected_share(highest).mean()) > rate:
+        raise CertificationError(
+            f"The model gives {unsure:.0%} of its predictions a risk above the highest threshold, "
+            f"{counts.thresholds[highest]:g}, so no rule withholds only {rate:g} of them. Train it "
+            "further, or raise `rejection_rate`."
+        )
     raise CertificationError(
         f"These {counts.rows.n:,} {counts.rows.unit}s cannot prove a rejection rate of {rate:g} "
         "for any threshold. Add rows, or raise `rejection_rate`."

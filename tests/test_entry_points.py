@@ -1,0 +1,369 @@
+"""Every mistake against every entry point that issues a guarantee."""
+
+import warnings
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+from scipy import stats
+from support import blobs, certify, compiled, mlp
+
+import keras_pacbayes as kpb
+
+pytestmark = pytest.mark.backend
+
+SEEN, FRESH = blobs(300), blobs(300, seed=1)
+GROUPS = np.arange(300) // 3
+
+
+def unlabelled(x):
+    return x.map(lambda inputs, _: inputs) if isinstance(x, tf.data.Dataset) else x
+
+
+def mean_with(model, x, y, groups=None, **options):
+    """The rows under test are the unlabelled ones."""
+    clean_groups = None if groups is None else 10_000 + GROUPS
+    fresh = {"unlabelled": unlabelled(x), "unlabelled_groups": groups}
+    clean = options.pop("clean", blobs(300, seed=9))
+    return certify(model, *clean, predictor="mean", groups=clean_groups, **fresh, **options)
+
+
+def calibrated(model, x, y, **options):
+    monitor = kpb.DriftMonitor.calibrate(model, x, rejection_rate=0.6, draws=2, **options)
+    return monitor.classifier.guarantee
+
+
+def one_call(model, x, y, **options):
+    declared = {"prior_data": model.declared, "epochs": 1, "verbose": False}
+    return kpb.fit_and_certify(model.network, x, y, **declared, **options)[1]
+
+
+ENTRY_POINTS = {
+    "certify": certify,
+    "draw": lambda *given, **more: certify(*given, predictor="draw", **more),
+    "per class": lambda *given, **more: kpb.certify_per_class(
+        *given, classes=[0], predictor="draw", verbose=False, **more
+    )[0],
+    "unlabelled rows of the mean": mean_with,
+    "holdout of the prior": kpb.holdout_bound,
+    "holdout of the mean": lambda *given, **more: kpb.holdout_bound(
+        *given, predictor="mean", **more
+    ),
+    "holdout of a plain model": lambda model, *rows, **more: kpb.holdout_bound(
+        model.network, *rows, trained_on=model.declared, **more
+    ),
+    "for_error": lambda *given, **more: (
+        kpb.SelectiveClassifier.for_error(*given, error=0.9, draws=2, **more).guarantee
+    ),
+    "for_rejection_rate": lambda model, x, y, **more: (
+        kpb.SelectiveClassifier.for_rejection_rate(
+            model, x, rejection_rate=0.6, draws=2, **more
+        ).guarantee
+    ),
+    "monitor": calibrated,
+    "fit_and_certify": one_call,
+}
+every_entry_point = pytest.mark.parametrize("entry", ENTRY_POINTS)
+
+
+def without(*names):
+    return pytest.mark.parametrize("entry", [name for name in ENTRY_POINTS if name not in names])
+
+
+def converted(network=None, seen=SEEN, **options):
+    if network is None:
+        network = mlp()
+        network.set_weights([np.eye(4, 3), np.full(3, 0.1)])
+    model = kpb.make_stochastic(network, prior_data=seen, **options)
+    vars(model)["declared"] = seen
+    return model
+
+
+def table(rows, columns="abcd"):
+    return pd.DataFrame(rows[0], columns=list("abcd"))[list(columns)], rows[1]
+
+
+class Centre(layers.Layer):
+    def call(self, x):
+        return x - ops.mean(x, axis=0)
+
+
+class Rescaled(keras.Sequential):
+    def predict_step(self, *given):
+        *state, x = given
+        return super().predict_step(*state, keras.tree.map_structure(lambda a: a / 255, x))
+
+
+def identical_first_rows():
+    x = np.concatenate([np.tile(FRESH[0][:1], (40, 1)), FRESH[0]])
+    return x, np.concatenate([np.tile(FRESH[1][:1], 40), FRESH[1]])
+
+
+def with_a_blank():
+    x = FRESH[0].copy()
+    x[211, 2] = np.nan
+    return x, FRESH[1]
+
+
+def sequences(seed, fill=0, count=120):
+    generator = np.random.default_rng(seed)
+    tokens = [generator.integers(2, 30, generator.integers(6, 14)) for _ in range(count)]
+    rows = tf.ragged.constant(tokens, tf.int32), generator.integers(3, size=count)
+    dense = tf.data.Dataset.from_tensor_slices(rows).map(lambda x, y: (x, y))
+    return dense.padded_batch(6, padding_values=(fill, np.int64(0)))
+
+
+def text_network(mask_zero):
+    embedding, pooling = (
+        layers.Embedding(30, 4, mask_zero=mask_zero),
+        layers.GlobalAveragePooling1D(),
+    )
+    return keras.Sequential(
+        [keras.Input((None,), dtype="int32"), embedding, pooling, layers.Dense(3)]
+    )
+
+
+def own_predict():
+    return Rescaled([keras.Input((4,)), layers.Dense(3)])
+
+
+# Each gives the model, the rows and further arguments.
+MISTAKES = {
+    "the training rows": (lambda: (converted(), SEEN, {}), "300 of the 300 rows have inputs"),
+    "the training rows in other columns": (
+        lambda: (converted(), (SEEN[0][:, [0, 1, 3, 2]], SEEN[1]), {}),
+        "in another order",
+    ),
+    "a reordered table": (
+        lambda: (converted(seen=table(SEEN)), table(FRESH, "abdc"), {}),
+        "Column 3 of `x` is 'd', but it was 'c'",
+    ),
+    "a shared group": (
+        lambda: (converted(seen=(*SEEN, GROUPS)), FRESH, {"groups": GROUPS + 99}),
+        "1 of the ids in `groups`",
+    ),
+    "training rows without their groups": (
+        lambda: (converted(), FRESH, {"groups": GROUPS}),
+        "have no group id",
+    ),
+    "rows without their groups": (
+        lambda: (converted(seen=(*SEEN, GROUPS)), FRESH, {}),
+        "came in groups",
+    ),
+    "batch statistics behind identical first rows": (
+        lambda: (converted(mlp(Centre(name="centre"))), identical_first_rows(), {}),
+        "'centre' for one example depends on the rest of its batch",
+    ),
+    "a blank that is not filled in": (lambda: (converted(), with_a_blank(), {}), "row 211"),
+    "a predict of its own": (lambda: (converted(own_predict()), FRESH, {}), "differs from its"),
+}
+
+
+@every_entry_point
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_is_refused(mistake, entry):
+    make, message = MISTAKES[mistake]
+    model, rows, options = make()
+    with pytest.raises(ValueError, match=message):
+        ENTRY_POINTS[entry](model, *rows, **options)
+
+
+@every_entry_point
+def test_the_honest_twin_passes(entry):
+    model = converted(seen=(*table(SEEN), GROUPS))
+    options = {"clean": table(blobs(300, seed=9))} if entry.startswith("unlabelled") else {}
+    found = ENTRY_POINTS[entry](model, *table(FRESH), groups=GROUPS + 100, **options)
+    headline = str(found).splitlines()[0]
+    assert "averaged over new groups that count equally" in headline
+    assert headline.endswith("; a single group may do worse.")
+    assert (found.provisos, found.cautions) == ([], [])
+
+
+@without("unlabelled rows of the mean")
+def test_padding_that_changes_the_output_is_refused(entry):
+    model = converted(text_network(mask_zero=False), seen=sequences(0))
+    with pytest.raises(kpb.CertificationError, match="the padding changes the model's output"):
+        ENTRY_POINTS[entry](model, sequences(1), None)
+
+
+@without("holdout of a plain model", "fit_and_certify")
+def test_a_frozen_weight_that_changed_is_refused(entry):
+    model = converted()
+    model.network.layers[0].bias.assign([1, 0, 0])
+    with pytest.raises(kpb.CertificationError, match="changed after `make_stochastic`"):
+        ENTRY_POINTS[entry](model, *FRESH)
+
+
+@every_entry_point
+def test_an_input_that_is_common_in_training_alone_is_left_out_of_the_statement(entry):
+    x = np.concatenate([SEEN[0], np.zeros((100, 4), "float32")])
+    model = converted(seen=(x, np.arange(400) % 3))
+    if entry == "monitor":
+        with pytest.raises(kpb.CertificationError, match="One input is common"):
+            calibrated(model, *FRESH)
+        return
+    headline, *rest = str(ENTRY_POINTS[entry](model, *FRESH)).splitlines()
+    assert "with no input that the" in headline
+    assert "provided that the repeated inputs in its data are copies" in headline
+    assert "25% of the training rows" in " ".join(rest) or entry == "fit_and_certify"
+
+
+@without("unlabelled rows of the mean", "for_rejection_rate", "monitor")
+def test_label_frequencies_far_beyond_chance_are_reported(entry):
+    model = converted(seen=tuple(part[SEEN[1] < 2] for part in SEEN))
+    with pytest.warns(UserWarning, match="class 2 makes up 0.0% of the training rows"):
+        found = ENTRY_POINTS[entry](model, *FRESH)
+    assert "label frequencies differ" in str(found) or entry == "fit_and_certify"
+
+
+@pytest.mark.parametrize("entry", ["holdout of the prior", "holdout of the mean"])
+def test_a_hold_out_bound_pays_for_the_priors_tried(entry):
+    model = converted(prior_candidates=50)
+    found = ENTRY_POINTS[entry](model, *FRESH)
+    errors = np.sum(FRESH[0][:, :3].argmax(1) != FRESH[1])
+    assert found.bound == pytest.approx(stats.beta.ppf(1 - 0.05 / 50, errors + 1, 300 - errors))
+    assert kpb.verify(found, model, *FRESH)
+    exported = kpb.export(model, found)
+    assert kpb.holdout_bound(exported, *FRESH).bound == found.bound
+    assert kpb.make_stochastic(exported, prior_source="pretrained").log_priors() == np.log(50)
+
+
+def test_abstention_and_the_monitor_pay_for_the_priors_tried():
+    picked, only = converted(prior_candidates=50), converted()
+
+    def rates(model, delta):
+        options = {"delta": delta, "draws": 2}
+        by_error = kpb.SelectiveClassifier.for_error(model, *FRESH, error=0.3, **options)
+        monitor = kpb.DriftMonitor.calibrate(
+            model, FRESH[0], false_alarm=2 * delta, rejection_rate=0.5, draws=2
+        )
+        return by_error.guarantee.error, monitor.classifier.guarantee.rejection_rate
+
+    assert rates(picked, 0.05) == pytest.approx(rates(only, 0.001))
+    assert rates(picked, 0.05) != pytest.approx(rates(only, 0.05))
+
+
+def test_choosing_among_declared_priors_on_the_held_out_rows_is_covered():
+    network, failures = mlp(classes=2, features=20), 0
+    for seed in range(8):
+        generator = np.random.default_rng(seed)
+        x, y = generator.normal(size=(200, 20)), generator.integers(2, size=200)
+        kernels = generator.normal(size=(100, 20, 2))
+        best = kernels[np.argmin(((x @ kernels).argmax(-1) != y).mean(axis=1))]
+        network.set_weights([best, np.zeros(2)])
+        model = kpb.make_stochastic(network, prior_source="pretrained", prior_candidates=100)
+        failures += kpb.holdout_bound(model, x, y).bound < 0.5
+    assert failures <= 1
+
+
+@pytest.mark.parametrize("entry", ["holdout of the mean", "for_error", "monitor"])
+def test_fit_records_no_groups_so_trained_on_must_give_them(entry):
+    model, trained = compiled(converted(seen=(*SEEN, GROUPS)), 100), blobs(300, seed=2)
+    model.fit(*trained, batch_size=300, verbose=0)
+    run = ENTRY_POINTS[entry]
+    with pytest.raises(kpb.CertificationError, match="have no group id"):
+        run(model, *FRESH, groups=GROUPS + 200)
+    with pytest.raises(kpb.CertificationError, match="of the ids in `groups`"):
+        run(model, *FRESH, groups=GROUPS + 200, trained_on=(*trained, GROUPS + 150))
+    assert run(model, *FRESH, groups=GROUPS + 200, trained_on=(*trained, GROUPS + 100)).n == 100
+
+
+def test_trained_on_gives_a_stored_prior_its_groups():
+    model = converted()
+    with pytest.raises(kpb.CertificationError, match="of the ids in `groups`"):
+        certify(model, *FRESH, groups=GROUPS + 99, trained_on=(*SEEN, GROUPS))
+    declared = [(*SEEN, GROUPS), (*FRESH, GROUPS + 100)]
+    found = certify(model, *FRESH, groups=GROUPS + 100, trained_on=declared)
+    assert kpb.verify(found, model, *FRESH, groups=GROUPS + 100)
+
+
+def test_a_classifier_refuses_other_columns_in_use(tmp_path):
+    network = converted().network
+    kpb.SelectiveClassifier.for_error(network, *table(FRESH), error=0.5).save(tmp_path / "c.json")
+    classifier = kpb.SelectiveClassifier.load(tmp_path / "c.json", network)
+    assert len(classifier.predict(table(SEEN)[0]).classes) == 300
+    with pytest.raises(kpb.CertificationError, match="Column 1 of `x` is 'b'"):
+        classifier.predict(table(SEEN, "bacd")[0])
+
+
+@pytest.mark.parametrize("fill", [0, 1])
+def test_padding_is_found_whatever_its_value_or_side(fill):
+    for rows in (sequences(0, fill), sequences(0, fill).map(lambda x, y: (x[:, ::-1], y))):
+        with pytest.raises(kpb.CertificationError, match="the padding changes"):
+            kpb.holdout_bound(text_network(mask_zero=False), rows)
+
+
+def test_masked_padding_passes_and_one_fixed_length_is_named():
+    masked = kpb.holdout_bound(text_network(mask_zero=True), sequences(0))
+    assert (masked.n, masked.provisos) == (120, [])
+    fixed = sequences(0).unbatch().padded_batch(8, ((16,), ()))
+    found = kpb.holdout_bound(text_network(mask_zero=False), fixed)
+    assert "provided that new rows are padded alike, to length 16" in str(found).splitlines()[0]
+
+
+def test_padded_positions_may_not_be_scored():
+    network = keras.Sequential([keras.Input((None,), dtype="int32"), layers.Embedding(30, 3)])
+    tagged = sequences(0).map(lambda x, _: (x, tf.where(x > 0, 1 + x % 2, 0)))
+    with pytest.raises(kpb.CertificationError, match="the padded positions are scored"):
+        kpb.holdout_bound(network, tagged)
+    assert kpb.holdout_bound(network, tagged, loss=kpb.losses.ZeroOne(ignore_label=0)).n == 120
+
+
+def test_other_padding_does_not_hide_the_training_rows():
+    def padded(length):
+        return (
+            sequences(0)
+            .unbatch()
+            .padded_batch(8, ((length,), ()))
+            .map(lambda x, y: (tf.where(x > 0, x, 1), y))
+        )
+
+    with pytest.raises(kpb.CertificationError, match="with other padding"):
+        kpb.holdout_bound(text_network(mask_zero=True), padded(16), trained_on=padded(20))
+
+
+def test_a_loss_that_reads_its_batch_is_found_behind_identical_first_rows():
+    def relative(y, outputs):
+        return ops.sigmoid(outputs[:, 0] - ops.mean(outputs[:, 0]))
+
+    rows = tf.data.Dataset.from_tensor_slices(identical_first_rows()).batch(32)
+    with pytest.raises(ValueError, match="depending on the rest of its batch"):
+        kpb.holdout_bound(mlp(), rows, loss=relative)
+
+
+@pytest.mark.parametrize("sizes", [[130] * 20, [2500] + [5] * 19], ids=["sorted", "lopsided"])
+def test_a_random_network_that_favours_the_first_class_is_not_taken_for_trained(sizes):
+    generator, y = np.random.default_rng(0), np.repeat(np.arange(20), sizes)
+    x = generator.random((20, 16))[y] + 0.03 * generator.normal(size=(len(y), 16))
+    kernels = generator.uniform(-0.4, 0.4, (200, 16, 20))
+    network = mlp(classes=20, features=16)
+    for kernel in kernels[((x[:100] @ kernels).argmax(-1) == 0).mean(axis=1) > 0.9][:4]:
+        network.set_weights([kernel, np.zeros(20)])
+        assert kpb.holdout_bound(kpb.make_stochastic(network, prior_source="untrained"), x, y).n
+
+
+def test_chance_repeats_are_covered_on_the_population_that_is_named():
+    """Frequent inputs are easy and one-off inputs are coin tosses, which a split leaves over."""
+    generator, frequent = np.random.default_rng(0), 4000
+
+    def sample(rows):
+        is_rare = generator.random(rows) < 0.1
+        codes = np.where(
+            is_rare, 1 + generator.random(rows), generator.integers(frequent, size=rows)
+        )
+        x = np.stack([np.where(is_rare, -codes, codes + 1), np.ones(rows)], 1).astype("float32")
+        return x, np.where(is_rare, generator.integers(2, size=rows), 0)
+
+    network = mlp(classes=2, features=2)
+    network.set_weights([np.zeros((2, 2)), np.array([1.0, 0])])
+    (x, y), (x_new, y_new) = sample(3 * frequent), sample(200_000)
+    with warnings.catch_warnings(action="error"):
+        first, second = kpb.split(x, y, 0.9)
+        found = kpb.holdout_bound(network, *second, trained_on=first)
+    true_error = y_new[~np.isin(x_new[:, 0], first[0][:, 0])].mean()
+    assert found.empirical_risk == pytest.approx(true_error, abs=0.05)
+    assert second[1].mean() + 0.1 < true_error < found.bound
+    assert kpb.verify(found, network, *second)

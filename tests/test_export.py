@@ -1,0 +1,210 @@
+"""On the certified rows, `export(...).predict` has the measured loss: for every model and loss."""
+
+import keras
+import numpy as np
+import pytest
+import zoo
+from keras import layers, ops
+from scipy.special import expit, softmax
+from support import blobs, certify, compiled, mlp, move_posterior, tensorflow_only, untrained
+
+import keras_pacbayes as kpb
+from keras_pacbayes import losses
+
+pytestmark = pytest.mark.backend
+
+X, Y = blobs(60)
+ONE_HOT, TARGETS = np.eye(3)[Y], np.clip(X[:, :3], -0.5, 1)
+COSTS = np.array([[0, 1, 7], [2, 0, 1], [0.3, 5, 0]])
+
+
+def true_class(probabilities):
+    return probabilities[np.arange(len(Y)), Y]
+
+
+# Each loss with its labels, and its value for each row of an exported model's outputs.
+LOSSES = {
+    "zero_one": ("zero_one", Y, lambda z: z.argmax(1) != Y),
+    "bounded_cross_entropy": (
+        losses.BoundedCrossEntropy(0.05),
+        Y,
+        lambda z: np.log(0.05 + 0.95 * true_class(softmax(z, 1))) / np.log(0.05),
+    ),
+    "expected_error": ("expected_error", Y, lambda z: 1 - true_class(softmax(z, 1))),
+    "multi_label": ("multi_label", ONE_HOT, lambda z: (z > 0) != ONE_HOT),
+    "brier": ("brier", Y, lambda z: np.square(softmax(z, 1) - ONE_HOT).sum(1)),
+    "floored_cross_entropy": (
+        losses.FlooredCrossEntropy(0.3),
+        Y,
+        lambda z: -np.log(true_class(softmax(z, 1))),
+    ),
+    "cost": (losses.Cost(COSTS), Y, lambda z: COSTS[Y, z.argmax(1)]),
+    "squared_error": (losses.SquaredError(-0.5, 1), TARGETS, lambda z: np.square(z - TARGETS)),
+    "absolute_error": (
+        losses.AbsoluteError([-0.5, -0.7, -1], 1),
+        TARGETS,
+        lambda z: np.abs(z - TARGETS),
+    ),
+    "outside_tolerance": (
+        losses.OutsideTolerance(2),
+        TARGETS,
+        lambda z: (np.abs(z - TARGETS) > 2).any(1),
+    ),
+}
+
+
+def predicted(model, certificate, x=X):
+    return kpb.export(model, certificate).predict(x, verbose=0)
+
+
+def test_the_table_has_every_loss():
+    assert {*LOSSES, "dice"} == set(kpb.losses.resolving.BY_NAME)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_every_loss(name, tmp_path):
+    loss, y, by_row = LOSSES[name]
+    model = move_posterior(untrained())
+    certificate = certify(model, X, y, loss=loss, predictor="draw")
+    kpb.export(model, certificate).save(tmp_path / "plain.keras")
+    shipped = keras.saving.load_model(tmp_path / "plain.keras", safe_mode=True)
+    measured = by_row(shipped.predict(X, verbose=0)).mean()
+    assert measured == pytest.approx(certificate.empirical_risk, rel=1e-4)
+    found = kpb.verify(certificate, shipped, X, y)
+    assert (found.problems, found.cautions) == ([], [])
+
+
+def test_dice():
+    model = untrained(keras.Sequential([keras.Input((4, 1)), layers.Dense(1)]))
+    x, y = X[..., None], X[..., None] > 0.5
+    certificate = certify(model, x, y, loss="dice", predictor="draw")
+    masks = predicted(model, certificate, x) > 0
+    sizes = masks.sum((1, 2)) + y.sum((1, 2))
+    each = np.where(sizes, 1 - 2 * (masks & y).sum((1, 2)) / np.maximum(sizes, 1), 0)
+    assert each.mean() == pytest.approx(certificate.empirical_risk, rel=1e-4)
+
+
+def test_an_unbounded_loss_is_not_clipped():
+    model, loss = untrained(), losses.Unbounded("squared_error")
+    options = {
+        "method": "chernoff",
+        "cumulant": kpb.chernoff.SecondMoment(1e5),
+        "predictor": "draw",
+    }
+    certificate = certify(model, X, TARGETS, loss=loss, **options)
+    measured = np.square(predicted(model, certificate) - TARGETS).mean()
+    assert measured == pytest.approx(certificate.empirical_risk, rel=1e-4)
+    assert "provided that the user's unproved assumption" in str(certificate).splitlines()[0]
+
+
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_every_model(name):
+    network, x, _ = zoo.build(name)
+    model, y = move_posterior(untrained(network)), np.zeros((len(x), 3))
+    loss = losses.SquaredError(-0.2, 0.3)
+    certificate = certify(model, x, y, loss=loss, predictor="draw")
+    measured = np.square(predicted(model, certificate, x)).mean()
+    assert measured == pytest.approx(certificate.empirical_risk, rel=1e-4)
+
+
+@pytest.mark.parametrize("route", ["prior", "mean", "network", "adapters"])
+def test_every_fixed_predictor(route):
+    loss, y, by_row = LOSSES["squared_error"]
+    if route == "adapters":
+        model = move_posterior(kpb.add_lora(mlp(), layers="head", prior_source="untrained"))
+        certificate = certify(model, X, y, loss=loss, predictor="draw")
+    else:
+        model = mlp() if route == "network" else move_posterior(untrained())
+        predictor = "mean" if route == "mean" else "prior"
+        certificate = kpb.holdout_bound(model, X, y, loss=loss, predictor=predictor)
+    measured = by_row(predicted(model, certificate)).mean()
+    assert measured == pytest.approx(certificate.empirical_risk, rel=1e-4)
+
+
+@pytest.mark.parametrize(("units", "activation"), [(3, "softmax"), (1, "sigmoid"), (1, None)])
+def test_floored_outputs_stay_what_they_were(units, activation):
+    network, y = mlp(classes=units, activation=activation), Y % max(units, 2)
+    certificate = kpb.holdout_bound(network, 9 * X, y, loss=losses.FlooredCrossEntropy(0.1))
+    raw, outputs = network.predict(9 * X, verbose=0), predicted(network, certificate, 9 * X)
+    if activation is None:
+        raw, outputs = expit(raw), expit(outputs)
+    np.testing.assert_allclose(outputs, 0.9 * raw + 0.1 / max(units, 2), atol=1e-5)
+
+
+def test_only_the_scored_output_of_several_is_clipped():
+    rows = keras.Input((4,))
+    network = keras.Model(rows, {name: layers.Dense(3, name=name)(rows) for name in "pq"})
+    loss = {"q": losses.SquaredError(-0.5, 1)}
+    certificate = kpb.holdout_bound(network, X, {"q": TARGETS}, loss=loss)
+    outputs, raw = predicted(network, certificate), network.predict(X, verbose=0)
+    np.testing.assert_allclose(outputs["p"], raw["p"], atol=1e-6)
+    np.testing.assert_allclose(outputs["q"], np.clip(raw["q"], -0.5, 1), atol=1e-6)
+
+
+def test_verify_tells_whether_a_model_clips():
+    network, loss = mlp(), losses.SquaredError(-0.5, 1)
+    certificate = kpb.holdout_bound(network, X, TARGETS, loss=loss)
+    assert "`export` builds it in" in kpb.verify(certificate, network, X, TARGETS).cautions[0]
+    wider = kpb.holdout_bound(network, X, TARGETS, loss=losses.SquaredError(-0.5, 9))
+    assert "does not clip" in kpb.verify(certificate, kpb.export(network, wider)).problems[0]
+
+
+class Capped(layers.Layer):
+    """Its config forgets the cap, which made-up inputs never reach."""
+
+    def __init__(self, cap=100.0, **kwargs):
+        super().__init__(**kwargs)
+        self.cap = cap
+
+    def call(self, x):
+        return ops.minimum(x, self.cap)
+
+    def get_config(self):
+        return {"name": self.name}
+
+
+def test_a_copy_that_differs_only_on_the_real_rows_is_refused():
+    with pytest.warns(UserWarning, match="complete `get_config`"):
+        model = kpb.make_stochastic(mlp(Capped(2.0)), prior_data=blobs(seed=1))
+    with pytest.raises(kpb.CertificationError, match="that `export` makes gives other outputs"):
+        certify(model, X, Y, predictor="draw")
+
+
+def test_trained_stochastic_layers_are_not_measured_at_their_prior():
+    network = keras.Sequential([keras.Input((4,)), kpb.layers.Dense(3)])
+    network.compile(keras.optimizers.Adam(0.1), keras.losses.SparseCategoricalCrossentropy(True))
+    network.fit(*blobs(seed=1), verbose=0)
+    with pytest.raises(kpb.CertificationError, match="has trained layers from"):
+        kpb.holdout_bound(network, X, Y)
+
+
+def test_keras_own_export_points_to_ours(tmp_path):
+    with pytest.raises(ValueError, match=r"kpb\.export\(model, certificate\)"):
+        compiled(untrained(), 60).export(tmp_path)
+
+
+@tensorflow_only
+def test_a_task_is_refused_until_its_preprocessor_is_taken_off():
+    import keras_hub
+
+    sizes = {"num_layers": 1, "num_heads": 1, "hidden_dim": 4, "mlp_dim": 4}
+    backbone = keras_hub.models.ViTBackbone(image_shape=(4, 4, 3), patch_size=(4, 4), **sizes)
+    converter = keras_hub.layers.ViTImageConverter(image_size=(4, 4), scale=1 / 255)
+    preprocessor = keras_hub.models.ViTImageClassifierPreprocessor(converter)
+    task = keras_hub.models.ViTImageClassifier(backbone, 3, preprocessor, pooling="gap")
+    images = np.random.default_rng(0).uniform(0, 255, (60, 4, 4, 3))
+    for call in (
+        lambda: untrained(task),
+        lambda: kpb.add_lora(task, prior_source="untrained"),
+        lambda: kpb.holdout_bound(task, images, Y),
+        lambda: kpb.DriftMonitor.calibrate(task, images),
+        lambda: kpb.fit_and_certify(task, images, Y, "untrained"),
+    ):
+        with pytest.raises(kpb.CertificationError, match=r"task\.preprocessor = None"):
+            call()
+    x, task.preprocessor = np.asarray(preprocessor(images)), None
+    options = {"predictor": "draw", "epochs": 1, "verbose": False}
+    model, certificate = kpb.fit_and_certify(task, x, Y, "untrained", **options)
+    x, y = kpb.split(x, Y, certificate.terms["prior_fraction"])[1]
+    measured = np.mean(predicted(model, certificate, x).argmax(1) != y)
+    assert measured == pytest.approx(certificate.empirical_risk)
