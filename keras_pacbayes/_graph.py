@@ -1,8 +1,8 @@
 """Finding the layers and weights of a network, and naming them by path."""
 
 import inspect
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import keras
 
@@ -66,14 +66,20 @@ def only_submodel(model: keras.Model) -> keras.Model | None:
     return inside[0] if len(inside) == 1 and isinstance(inside[0], keras.Model) else None
 
 
+def users_functions(network: keras.Layer) -> list[Callable[..., Any]]:
+    """Those that its layers hold, such as a Lambda's or an activation."""
+    values = (value for part in layers_of(network) for value in vars(part.layer).values())
+    return [value for value in values if inspect.isfunction(value) and _is_users(value)]
+
+
 def has_users_code(network: keras.Layer) -> bool:
     """Whether it may compute with more than its weights and its config, such as a global."""
-    libraries = ("keras.", "keras_hub.", "keras_pacbayes.")
-    for layer, _, _ in layers_of(network):
-        functions = [value for value in vars(layer).values() if inspect.isfunction(value)]
-        if any(not (part.__module__ or "").startswith(libraries) for part in (layer, *functions)):
-            return True
-    return False
+    has_own_layers = any(_is_users(part.layer) for part in layers_of(network))
+    return has_own_layers or bool(users_functions(network))
+
+
+def _is_users(code: Any) -> bool:
+    return not (code.__module__ or "").startswith(("keras.", "keras_hub.", "keras_pacbayes."))
 
 
 def runs_in_float32(network: keras.Layer) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 import keras
 from keras.src import backend as private_backend
 from keras.src.models.functional import Functional
-from keras.src.utils import python_utils
 
 from keras_pacbayes._typing import Nest, Tensor
 
@@ -76,20 +75,6 @@ def was_given_vocabulary(lookup: keras.Layer) -> bool:
 def lora_weights(layer: keras.Layer, name: str) -> list[keras.Variable]:
     """After `enable_lora`, the frozen "kernel" or "embeddings" and its two factors."""
     return [getattr(layer, each) for each in (f"_{name}", f"lora_{name}_a", f"lora_{name}_b")]
-
-
-def lambdas_by_reference() -> contextlib.AbstractContextManager[None]:
-    """Inside the block, a lambda that is saved loads as the same object, with its globals."""
-    functions: list[Callable[..., Any]] = []
-
-    def dump(function: Callable[..., Any]) -> tuple[int, None, None]:
-        functions.append(function)
-        return len(functions) - 1, None, None
-
-    def load(code: Any, **_: Any) -> Callable[..., Any]:
-        return functions[code if isinstance(code, int) else code[0]]
-
-    return shadow([(python_utils, "func_dump", dump), (python_utils, "func_load", load)])
 
 
 def get_mask(tensor: Tensor) -> Tensor | None:

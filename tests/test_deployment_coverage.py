@@ -117,9 +117,9 @@ def test_threshold_for_a_target_error():
     generator, found = np.random.default_rng(0), []
     for _ in range(150):
         risk = generator.random((1500, 1))
-        counts = tally(risk, generator.random(risk.shape) < risk)
-        choice = thresholds.for_error(counts, 0.205, DELTA)
-        naive = GRID[counts.wrong.sum(axis=0) <= 0.205 * counts.accepted.sum(axis=0)].max()
+        wrong, accepted = generator.random(risk.shape) < risk, risk <= GRID
+        choice = thresholds.for_error(tally(risk, wrong), 0.205, DELTA)
+        naive = GRID[(wrong & accepted).sum(axis=0) <= 0.205 * accepted.sum(axis=0)].max()
         assert choice.error <= 0.205
         assert choice.threshold > 0.1
         fails = choice.threshold / 2 > choice.error or 1 - choice.threshold > choice.rejection_rate
@@ -141,14 +141,15 @@ def test_threshold_for_pixels_that_err_together():
 def test_threshold_for_a_rejection_rate():
     generator, found = np.random.default_rng(0), []
     for _ in range(200):
-        counts = tally(generator.random((500, 1)), np.zeros((500, 1), bool))
+        risk = generator.random((500, 1))
+        counts = tally(risk, np.zeros((500, 1), bool))
         choice = thresholds.for_rejection_rate(counts, 0.195, DELTA)
-        naive = GRID[counts.rejected.mean(axis=0) <= 0.195].min()
+        naive = GRID[np.mean(risk > GRID, axis=0) <= 0.195].min()
         assert 0.05 < choice.rejection_rate <= 0.195
         found.append([1 - choice.threshold > choice.rejection_rate, 1 - naive > 0.195])
     assert_coverage(*np.array(found).T)
     with pytest.raises(CertificationError, match="Add rows"):
-        thresholds.for_rejection_rate(counts, 0.001, DELTA)
+        thresholds.for_rejection_rate(tally(risk / 2, risk < 0), 0.001, DELTA)
 
 
 START = np.full(len(sequential.BETS), sequential.NO_WEALTH)

@@ -184,7 +184,7 @@ def test_keras_own_export_points_to_ours(tmp_path):
 
 
 @tensorflow_only
-def test_a_task_is_refused_until_its_preprocessor_is_taken_off():
+def test_a_task_is_refused_until_its_preprocessor_is_left_out():
     import keras_hub
 
     sizes = {"num_layers": 1, "num_heads": 1, "hidden_dim": 4, "mlp_dim": 4}
@@ -200,9 +200,10 @@ def test_a_task_is_refused_until_its_preprocessor_is_taken_off():
         lambda: kpb.DriftMonitor.calibrate(task, images),
         lambda: kpb.fit_and_certify(task, images, Y, "untrained"),
     ):
-        with pytest.raises(kpb.CertificationError, match=r"task\.preprocessor = None"):
+        with pytest.raises(kpb.CertificationError, match="`preprocessor=None`"):
             call()
-    x, task.preprocessor = np.asarray(preprocessor(images)), None
+    x = np.asarray(preprocessor(images))
+    task = keras_hub.models.ViTImageClassifier(backbone, 3, preprocessor=None, pooling="gap")
     options = {"predictor": "draw", "epochs": 1, "verbose": False}
     model, certificate = kpb.fit_and_certify(task, x, Y, "untrained", **options)
     x, y = kpb.split(x, Y, certificate.terms["prior_fraction"])[1]

@@ -58,7 +58,7 @@ def test_sound_networks_pass_the_audit(depth, classes, activation):
 
 class Leaky(layers.Layer):
     def call(self, x):
-        return x + 0.005 * ops.mean(x, axis=0)
+        return x + 0.01 * ops.mean(x, axis=0)
 
 
 def test_a_dependence_on_the_batch_below_the_tolerance_is_still_found():

@@ -72,7 +72,7 @@ def test_is_decayed():
     assert [_internals.is_decayed(optimizer, weight) for weight in layer.weights] == [True, False]
 
 
-def test_outputs_lora_weights_and_lambdas():
+def test_outputs_and_lora_weights():
     network = mlp()
     assert _internals.graph_outputs(network).shape == (None, 3)
     assert _internals.graph_outputs(zoo.subclassed()) is None
@@ -82,10 +82,3 @@ def test_outputs_lora_weights_and_lambdas():
     for layer, name, rows in ((network.layers[0], "kernel", 4), (embedding, "embeddings", 5)):
         shapes = [tuple(weight.shape) for weight in _internals.lora_weights(layer, name)]
         assert shapes == [(rows, 3), (rows, 2), (2, 3)]
-    layer = layers.Lambda(lambda x: x)
-    with _internals.lambdas_by_reference():
-        assert (
-            layers.Lambda.from_config(layer.get_config(), safe_mode=False).function
-            is layer.function
-        )
-    assert isinstance(layer.get_config()["function"]["config"]["code"], str)

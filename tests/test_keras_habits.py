@@ -28,7 +28,10 @@ def exported_error(model, certificate, x=X, y=Y):
 
 
 def closing_over(scale):
-    return layers.Lambda(lambda x: x * scale)
+    def scaled(x):
+        return x * scale
+
+    return layers.Lambda(scaled)
 
 
 @pytest.mark.backend
@@ -40,6 +43,7 @@ def closing_over(scale):
         lambda: layers.Lambda(lambda x: ops.tanh(x) - SHIFT),
         lambda: closing_over(np.full(4, 2, "float32")),
         lambda: layers.Dense(4, lambda x: ops.relu(x) + SHIFT),
+        lambda: keras.Sequential([closing_over(2.0), closing_over(-3.0)]),
     ],
 )
 def test_lambdas_keep_their_globals(make):
@@ -53,6 +57,8 @@ def test_a_global_that_changes_after_conversion_is_noticed(monkeypatch):
     monkeypatch.setitem(globals(), "SHIFT", X.mean(axis=0))
     with pytest.raises(kpb.CertificationError, match="a global or an attribute"):
         certify(model, X, Y)
+    with pytest.raises(kpb.CertificationError, match="changed after"):
+        kpb.next_stage(model)
 
 
 def test_a_layer_that_is_hidden_in_a_lambda_is_noticed():

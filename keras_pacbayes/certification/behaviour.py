@@ -122,4 +122,5 @@ def _with_louder_mates(leaf: np.ndarray) -> np.ndarray:
     """Lifts a weak dependence on them above the tolerance for rounding."""
     if leaf.dtype.kind != "f":
         return leaf
-    return np.concatenate([leaf[:_KEPT], _LOUDNESS * leaf[_KEPT:].astype(np.float32)])
+    mates = np.repeat(leaf[-1:].astype(np.float32), len(leaf) - _KEPT, axis=0)
+    return np.concatenate([leaf[:_KEPT], _LOUDNESS * mates])

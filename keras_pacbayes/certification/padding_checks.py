@@ -6,13 +6,13 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from keras_pacbayes import _backend
+from keras_pacbayes import _backend, _internals
 from keras_pacbayes._typing import Nest
 from keras_pacbayes.certification.rows import Rows
 from keras_pacbayes.data.padding import PaddedRow, padded_rows
 from keras_pacbayes.layers.sharding import Assignments, Result, run_with
 from keras_pacbayes.models import tolerance
-from keras_pacbayes.models.inputs import input_form
+from keras_pacbayes.models.adapted import base_of
 
 _ROWS_TRIED = 3
 
@@ -24,8 +24,7 @@ class PaddingFindings(NamedTuple):
 
 def check_padding(network: keras.Model, weights: Assignments, rows: Rows) -> PaddingFindings:
     """Rows of one length are certified as they are. Padding by batch ties a row to its mates."""
-    takes_any_length = any(shape[:1] == (None,) for shape in input_form(network).row_shapes)
-    if rows.census.one_shape and not takes_any_length:
+    if rows.census.one_shape and _takes_one_length(network):
         return PaddingFindings()
     padded = sorted(padded_rows(rows.census.probes), key=lambda row: -row.length / row.width)
     widest = max((row.width for row in padded), default=0)
@@ -42,6 +41,11 @@ def check_padding(network: keras.Model, weights: Assignments, rows: Rows) -> Pad
         "`Embedding(..., mask_zero=True)`, or pad all rows to one fixed length, here and in use."
     )
     return PaddingFindings(problems=(problem,))
+
+
+def _takes_one_length(network: keras.Model) -> bool:
+    inputs = _internals.graph_inputs(base_of(network))
+    return inputs is not None and all(None not in a.shape[1:2] for a in keras.tree.flatten(inputs))
 
 
 def _effect(

@@ -12,9 +12,8 @@ from keras_pacbayes.layers.sharding import Assignments, run_with
 from keras_pacbayes.models import training_signs
 from keras_pacbayes.models.conversion import non_finite_weights
 from keras_pacbayes.models.inference import Outputs, slices
-from keras_pacbayes.models.plain import Fixed
 from keras_pacbayes.models.record import frozen_digests
-from keras_pacbayes.models.signature import has_signature
+from keras_pacbayes.models.signature import computes_as_converted
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.models.usage import Usage
 
@@ -42,7 +41,7 @@ def weight_problems(model: StochasticModel) -> list[str]:
             "Make them stochastic with `layers=`, or finish training them on the prior's rows and "
             "then convert again."
         )
-    elif not (problems or _computes_the_same(model)):
+    elif not (problems or computes_as_converted(model)):
         problems.append(
             f"{model.network.name!r} has the weights that it was converted with, but computes "
             "something else: a global or an attribute that a layer reads has changed. It could "
@@ -82,11 +81,6 @@ def untrained_problems(model: StochasticModel, sample: Sample, usage: Usage) -> 
         '`prior_source="untrained"` was declared, but the prior predicts these labels far '
         f"better than the same weights shuffled. {training_signs.REMEDY}"
     ]
-
-
-def _computes_the_same(model: StochasticModel) -> bool:
-    recorded = model.record.facts.signature
-    return not recorded or has_signature(Fixed(model.network), recorded)
 
 
 def _training_norms(model: StochasticModel) -> list[str]:

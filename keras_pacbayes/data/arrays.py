@@ -157,8 +157,11 @@ def _convert(data: Any, name: str, as_columns: bool) -> Nest:
         return {key: _convert(part, f"{name}[{key!r}]", False) for key, part in data.items()}
     if _is_tuple_of_arrays(data) or as_columns:
         return [_convert(part, f"{name}[{i}]", False) for i, part in enumerate(data)]
-    if issparse(data):
-        return csr_array(data)
+    return csr_array(data) if issparse(data) else to_array(data, name)
+
+
+def to_array(data: Any, name: str) -> np.ndarray:
+    """One input or label, with all numbers or all text."""
     try:
         array = np.asarray(data)
     except ValueError as error:

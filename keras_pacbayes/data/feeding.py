@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_pacbayes import _backend
 from keras_pacbayes._typing import Nest
-from keras_pacbayes.data.arrays import to_batch
+from keras_pacbayes.data.arrays import to_array, to_batch
 from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.data.sources import is_dataset
 
@@ -18,10 +18,18 @@ def for_keras(x: Any, form: InputForm) -> Any:
         return _WithArrays(x, form)
     if is_dataset(x):
         return x
-    arranged = form.arranged(x)
-    if isinstance(arranged, dict) or hasattr(arranged, "iloc") or _is_text(arranged):
-        return with_text_as_tensors(to_batch(arranged, None, form).x)
-    return x
+    x = form.arranged(x)
+    if isinstance(x, dict):
+        return {name: _one_input(part) for name, part in x.items()}
+    if isinstance(x, tuple | list) and len(x) == len(form.row_shapes):
+        return type(x)(part if isinstance(part, list) else _one_input(part) for part in x)
+    return x if isinstance(x, list) else _one_input(x)
+
+
+def _one_input(rows: Any) -> Any:
+    if hasattr(rows, "iloc") or isinstance(rows, list) or _is_text(rows):
+        return with_text_as_tensors(to_array(rows, "x"))
+    return rows
 
 
 def with_text_as_tensors(arrays: Nest) -> Nest:

@@ -201,8 +201,8 @@ def reject_preprocessor(network: keras.Model) -> None:
     ):
         raise CertificationError(
             f"{network.name!r} is a Task whose `predict` runs a preprocessor, which a certificate "
-            "would not cover. Preprocess the rows with `task.preprocessor`, then set "
-            "`task.preprocessor = None`, and deploy it on rows that are preprocessed alike."
+            "would not cover. Apply that to the rows yourself, here and in use, and make the Task "
+            "with `preprocessor=None`, which `from_preset` takes too."
         )
 
 

@@ -1,8 +1,10 @@
 """Copying a network, so that the stochastic model and the original are independent."""
 
+import contextlib
 import os
 import tempfile
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +66,7 @@ def _through_a_file(network: keras.Model) -> keras.Model:
     with (
         tempfile.TemporaryDirectory() as folder,
         warnings.catch_warnings(action="ignore"),
-        _internals.lambdas_by_reference(),
+        _distinct_names(network),
     ):
         path = Path(folder, "network.keras")
         keras.saving.save_model(_Holder(network), path)
@@ -74,6 +76,19 @@ def _through_a_file(network: keras.Model) -> keras.Model:
     for original, copied in zip(*map(keras_lora.unsaved_weights, (network, copy)), strict=True):
         copied.assign(original.value)
     return copy
+
+
+@contextlib.contextmanager
+def _distinct_names(network: keras.Model) -> Iterator[None]:
+    """Keras saves a named function by reference, but a lambda as code, without its globals."""
+    names = {function: function.__name__ for function in _graph.users_functions(network)}
+    try:
+        for number, function in enumerate(names):
+            function.__name__ = f"function_{number}"
+        yield
+    finally:
+        for function, name in names.items():
+            function.__name__ = name
 
 
 class _Holder(keras.Model):

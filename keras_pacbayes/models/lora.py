@@ -19,6 +19,7 @@ from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models import conversion, selection
 from keras_pacbayes.models.adapted import Adapted
 from keras_pacbayes.models.outputs import OutputInfo, describe_outputs
+from keras_pacbayes.models.signature import computes_as_converted
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.models.tolerance import rounding_tolerance
 from keras_pacbayes.models.usage import trace_usage
@@ -144,7 +145,7 @@ def _check_continuation(earlier: StochasticModel, prior_data: Any) -> None:
             "`model` has adapters already. To make them the centre of a new prior, pass every row "
             "that they were trained or validated on as `prior_data`."
         )
-    if not earlier.is_as_converted():
+    if not (earlier.is_as_converted() and computes_as_converted(earlier)):
         raise CertificationError(
             "The base model changed after `add_lora`, on rows unknown. Start again from the base."
         )

@@ -11,6 +11,7 @@ from keras_pacbayes._typing import Tensor
 from keras_pacbayes.layers.sharding import run_with
 from keras_pacbayes.models.outputs import made_up_inputs
 from keras_pacbayes.models.plain import Fixed
+from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.models.tolerance import rounding_tolerance
 
 SAME_LAYERS = "Build it exactly as before, or load its `.keras` file."
@@ -41,6 +42,12 @@ def sampled(output: Tensor, count: int = _VALUES) -> list[float]:
 
 def has_signature(fixed: Fixed, recorded: list[float]) -> bool:
     return same_signature(fixed.network, signature(fixed), recorded)
+
+
+def computes_as_converted(model: StochasticModel) -> bool:
+    """Users' layers can read globals and attributes, which no digest covers."""
+    recorded = model.record.facts.signature
+    return not recorded or has_signature(Fixed(model.network), recorded)
 
 
 def same_signature(network: keras.Model, found: list[float], recorded: list[float]) -> bool:

@@ -10,7 +10,7 @@ from keras_pacbayes.models.adapted import Adapted
 from keras_pacbayes.models.copying import faithful_copy
 from keras_pacbayes.models.outputs import made_up_inputs
 from keras_pacbayes.models.plain import fixed_at
-from keras_pacbayes.models.signature import signature
+from keras_pacbayes.models.signature import computes_as_converted, signature
 from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
 
 
@@ -71,7 +71,7 @@ def _check(model: StochasticModel, prior_data: Any) -> None:
             "`next_stage` does not take layers from `kpb.layers`. Build the network from plain "
             "Keras layers, and let `make_stochastic` convert them."
         )
-    if not model.is_as_converted() or model.live_statistics():
+    if not (model.is_as_converted() and computes_as_converted(model)) or model.live_statistics():
         raise CertificationError(
             "The prior, a frozen weight or a statistic of `model` changed after `make_stochastic`. "
             "`audit(model)` names it."
