@@ -360,10 +360,58 @@ def test_chance_repeats_are_covered_on_the_population_that_is_named():
     network = mlp(classes=2, features=2)
     network.set_weights([np.zeros((2, 2)), np.array([1.0, 0])])
     (x, y), (x_new, y_new) = sample(3 * frequent), sample(200_000)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=UserWarning):
         first, second = kpb.split(x, y, 0.9)
         found = kpb.holdout_bound(network, *second, trained_on=first)
     true_error = y_new[~np.isin(x_new[:, 0], first[0][:, 0])].mean()
     assert found.empirical_risk == pytest.approx(true_error, abs=0.05)
     assert second[1].mean() + 0.1 < true_error < found.bound
     assert kpb.verify(found, network, *second)
+
+
+@without("unlabelled rows of the mean", "monitor")
+def test_a_common_input_that_went_to_a_test_set_is_left_out_of_the_statement(entry):
+    x, y = blobs(900, seed=3)
+    x[:300] = 0
+    with pytest.warns(UserWarning, match="One input makes up 300"):
+        sides = kpb.split(x, y, 0.5)
+    lacking, having = sorted(sides, key=lambda side: len(side[1]))
+    headline = str(ENTRY_POINTS[entry](converted(), *lacking)).splitlines()[0]
+    assert "(but for a frequent input that the split left out)" in headline
+    assert kpb.holdout_bound(mlp(), *having).population == "new data"
+
+
+def test_a_sequential_that_was_built_by_its_first_call_names_its_padding():
+    network = keras.Sequential(text_network(mask_zero=False).layers)
+    network(np.ones((1, 16), "int32"))
+    found = kpb.holdout_bound(network, sequences(0).unbatch().padded_batch(8, ((16,), ())))
+    assert found.provisos == ["new rows are padded alike, to length 16"]
+
+
+def test_a_guarantee_says_how_it_counts_positions():
+    network = keras.Sequential([keras.Input((4, 1)), layers.Dense(3)])
+    x, y = FRESH[0][..., None], np.tile([0, 1, 2, 9], (300, 1))
+    model, loss = converted(network, (SEEN[0][..., None], y)), kpb.losses.ZeroOne(ignore_label=9)
+    by_error = kpb.SelectiveClassifier.for_error(model, x, y, error=0.9, loss=loss, draws=2)
+    assert (
+        str(by_error.guarantee)
+        .splitlines()[0]
+        .endswith(
+            "(as shares of each example's positions, with examples counting equally; not counting "
+            "the label 9 for the errors)."
+        )
+    )
+    by_markov = kpb.SelectiveClassifier.from_certificate(
+        model, certify(model, x, y, loss=loss), 0.99
+    )
+    assert "the label 9 for both figures" in str(by_markov.guarantee).splitlines()[0]
+
+
+def test_a_model_built_from_an_exported_one_keeps_its_record():
+    model = converted(prior_candidates=3)
+    exported = kpb.export(model, certify(model, *FRESH, predictor="draw"))
+    for layer in (exported, exported.layers[0]):
+        around = keras.Sequential([keras.Input((4,)), layer, layers.Softmax()])
+        with pytest.raises(kpb.CertificationError, match="trained or certified on"):
+            kpb.holdout_bound(around, *FRESH)
+        assert kpb.holdout_bound(around, *blobs(seed=4)).terms["candidates"] == 3

@@ -1,5 +1,7 @@
 """On the certified rows, `export(...).predict` has the measured loss: for every model and loss."""
 
+import dataclasses
+
 import keras
 import numpy as np
 import pytest
@@ -95,6 +97,8 @@ def test_an_unbounded_loss_is_not_clipped():
     measured = np.square(predicted(model, certificate) - TARGETS).mean()
     assert measured == pytest.approx(certificate.empirical_risk, rel=1e-4)
     assert "provided that the user's unproved assumption" in str(certificate).splitlines()[0]
+    grouped = certify(untrained(), X, TARGETS, loss=loss, groups=np.arange(60) // 2, **options)
+    assert "holds for a group's mean loss" in str(grouped).splitlines()[0]
 
 
 @pytest.mark.parametrize("name", zoo.NAMES)
@@ -119,6 +123,7 @@ def test_every_fixed_predictor(route):
         certificate = kpb.holdout_bound(model, X, y, loss=loss, predictor=predictor)
     measured = by_row(predicted(model, certificate)).mean()
     assert measured == pytest.approx(certificate.empirical_risk, rel=1e-4)
+    assert kpb.verify(certificate, model, X, y)
 
 
 @pytest.mark.parametrize(("units", "activation"), [(3, "softmax"), (1, "sigmoid"), (1, None)])
@@ -139,6 +144,49 @@ def test_only_the_scored_output_of_several_is_clipped():
     outputs, raw = predicted(network, certificate), network.predict(X, verbose=0)
     np.testing.assert_allclose(outputs["p"], raw["p"], atol=1e-6)
     np.testing.assert_allclose(outputs["q"], np.clip(raw["q"], -0.5, 1), atol=1e-6)
+
+
+class ById(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.table = layers.Embedding(10, 1)
+
+    def build(self, shape):
+        self.table.build(shape)
+
+    def call(self, ids):
+        return self.table(ids[:, 0] % 10)
+
+
+def test_a_subclassed_model_keeps_its_integer_inputs():
+    network, x = ById(), (10**9 + np.arange(60, dtype="int32"))[:, None]
+    network(x)
+    network.set_weights([np.arange(10.0)[:, None]])
+    y = np.minimum(x % 10, 5)
+    certificate = kpb.holdout_bound(network, x, y, loss=losses.SquaredError(0, 5))
+    np.testing.assert_array_equal(predicted(network, certificate, x), y)
+    assert "provided that all targets lie between 0.0 and 5.0" in str(certificate).splitlines()[0]
+    as_floats = kpb.export(network, dataclasses.replace(certificate, input_dtypes=[]))
+    assert "differs from the network inside" in kpb.verify(certificate, as_floats, x, y).problems[0]
+
+
+def test_a_wrapped_export_keeps_its_outputs_names_and_takes_other_lengths():
+    rows = keras.Input((None, 4))
+    network = keras.Model(rows, [layers.Dense(3, name=name)(rows) for name in "za"])
+    loss, y = {"z": losses.SquaredError(-0.5, 1)}, {"z": TARGETS[:, None]}
+    exported = kpb.export(network, kpb.holdout_bound(network, X[:, None], y, loss=loss))
+    assert exported.output_names == ["z", "a"]
+    assert exported(np.ones((2, 7, 4)))[0].shape == (2, 7, 3)
+
+
+def test_an_export_that_has_lost_its_mask_is_not_bounded_again():
+    network = keras.Sequential(
+        [keras.Input((4,), dtype="int32"), layers.Embedding(99, 3, mask_zero=True)]
+    )
+    x = np.stack([1 + np.arange(60), Y, Y, 0 * Y], axis=1)
+    certificate = kpb.holdout_bound(network, x, x % 3, loss="floored_cross_entropy")
+    with pytest.raises(kpb.CertificationError, match="drops their mask"):
+        kpb.holdout_bound(kpb.export(network, certificate), x, x % 3)
 
 
 def test_verify_tells_whether_a_model_clips():

@@ -50,6 +50,7 @@ class Certificate:
         seed: the seed given, if any.
         digests: SHA-256 of the stochastic "model", of the fixed "network" that is covered, and of
             the "data".
+        input_dtypes: those of a subclassed model's inputs, which `export` cannot read from it.
         signature: a few outputs on made-up inputs, which identify the layers.
         versions: the software that issued it.
     """
@@ -79,6 +80,7 @@ class Certificate:
     checks: list[str]
     seed: int | None
     digests: dict[str, str]
+    input_dtypes: list[str] = field(default_factory=list)
     signature: list[float]
     versions: dict[str, str]
 
@@ -105,7 +107,7 @@ class Certificate:
         """Reads a file written by `save`. This checks its form, not its truth."""
         content, version = _files.read_json(path, "certificate", FORMAT_VERSION)
         if version == 1:
-            content = from_format_1(content)
+            content = {"input_dtypes": [], **from_format_1(content)}
         return _files.checked_record(cls, content, path, _out_of_range)
 
 

@@ -62,6 +62,12 @@ def chernoff_finding(job: Job, predictor: str, delta: float, cumulant: Cumulant 
     bound = bound_of(risk, numbers, moments.kl, job.sample.n, spent)
     bound = round_up(bound) if is_bounded else inflate(bound)
     provisos = [DECLARED_TAILS] if cumulant else []
+    if cumulant and job.sample.unit == "group":
+        provisos = [f"{DECLARED_TAILS} for a group's mean loss"]
+        claims.append(
+            "What the user declares is of a group's mean loss, with all groups counting equally. A "
+            "constant that holds for a random row need not hold for a random group."
+        )
     return Finding(
         bound, risk, moments.kl, METHOD, numbers, spent, moments.digests, claims, provisos
     )

@@ -11,6 +11,7 @@ from keras_pacbayes.layers.sharding import Assignments, run_with
 from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models import tolerance
 from keras_pacbayes.models.adapted import base_of
+from keras_pacbayes.models.finishing import inside_of
 from keras_pacbayes.models.plain import Fixed, fixed_at, plain_network
 from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
 
@@ -25,6 +26,11 @@ _OWN_PREDICT = (
 def deployment_problems(model: keras.Model, draw: Assignments, inputs: Nest) -> list[str]:
     """Keras's own layers and `predict` need no trial: the tests hold them to this rule."""
     network = base_of(network_of(model))
+    if _has_lost_a_mask(network, inputs):
+        return [
+            f"{network.name!r} clips or floors its outputs, which drops their mask, so padding "
+            "would be scored. Pass the network inside it, with the loss that clips or floors."
+        ]
     measured, deployed = Fixed(network), network
     if isinstance(model, StochasticModel):
         if not (_graph.has_users_code(network) or _has_own_predict(network)):
@@ -50,6 +56,11 @@ def deployment_problems(model: keras.Model, draw: Assignments, inputs: Nest) -> 
         f"The copy of {network.name!r} that `export` makes gives other outputs on these rows than "
         "the network itself. Give each custom layer a complete `get_config`."
     ]
+
+
+def _has_lost_a_mask(network: keras.Model, inputs: Nest) -> bool:
+    inside = inside_of(network)
+    return inside is not None and bool(run_with(inside, [], _backend.to_tensors(inputs)).masks)
 
 
 def _predict_problems(network: keras.Model, inputs: Nest, expected: Nest) -> list[str]:

@@ -9,10 +9,10 @@ from keras_pacbayes.losses.model_loss import Part
 from keras_pacbayes.models.adapted import base_of
 from keras_pacbayes.models.conversion import reject_preprocessor
 from keras_pacbayes.models.exact_draws import exact_draw
-from keras_pacbayes.models.finishing import finished
-from keras_pacbayes.models.outputs import output_names
+from keras_pacbayes.models.finishing import NAME_PREFIX, finished
+from keras_pacbayes.models.outputs import output_ranks
 from keras_pacbayes.models.plain import Fixed, fixed_at, plain_network
-from keras_pacbayes.models.record import EXPORTED, Record, digest, weights_digest
+from keras_pacbayes.models.record import Record, digest, note_export, weights_digest
 from keras_pacbayes.models.signature import SAME_LAYERS, has_signature
 from keras_pacbayes.models.stochastic_model import (
     StochasticModel,
@@ -63,9 +63,9 @@ def export(model: keras.Model, certificate: Certificate) -> keras.Model:
             f"`model` has the certified weights in other layers. {SAME_LAYERS}"
         )
     if parts := altering_parts(certificate, base_of(network_of(model))):
-        network = finished(network, parts, exported_name(certificate))
+        network = finished(network, parts, exported_name(certificate), certificate.input_dtypes)
     if record := record_of(model):
-        EXPORTED[network] = _of_the_prior(record) if predictor == "prior" else record
+        note_export(network, _of_the_prior(record) if predictor == "prior" else record)
     return network
 
 
@@ -83,7 +83,7 @@ def altering_parts(certificate: Certificate, network: keras.Model) -> list[Part]
     if not alters_outputs(certificate):
         return []
     losses, _ = recorded_loss(certificate.loss_config)
-    names = output_names(network) or []
+    names = list(output_ranks(network, certificate.input_dtypes))
     names = names if len(names) > 1 else list(losses)
     flags = {entry["output"]: entry["from_logits"] for entry in certificate.loss_config}
     if not set(losses) <= set(names):
@@ -97,7 +97,7 @@ def altering_parts(certificate: Certificate, network: keras.Model) -> list[Part]
 
 def exported_name(certificate: Certificate) -> str:
     """Tells a model that `export` wrapped for this certificate from one that was certified so."""
-    return f"certified_{digest([certificate.digests.get('data', '')])[:8]}"
+    return f"{NAME_PREFIX}{digest([certificate.digests.get('data', '')])[:8]}"
 
 
 def _of_the_prior(record: Record) -> Record:

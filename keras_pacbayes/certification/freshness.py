@@ -75,9 +75,9 @@ def seen_rows(
 def record_problems(model: keras.Model, role: Role, census: Census, declared: bool) -> list[str]:
     """What else the model's record shows. `declared`: whether `trained_on` was given."""
     record = record_of(model)
+    if any(isinstance(part.layer, StochasticModel) for part in _graph.layers_of(model)[1:]):
+        return ["`model` wraps a stochastic model. Pass that itself, with its record."]
     if record is None:
-        if any(isinstance(part.layer, StochasticModel) for part in _graph.layers_of(model)):
-            return ["`model` wraps a stochastic model. Pass that itself, with its record."]
         return []
     if role is not Role.HELD_OUT:
         return record.used_rows.column_problems(census, "the posterior was trained or certified on")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
+from keras_pacbayes import _backend, _internals
 from keras_pacbayes.certification import assumptions
 from keras_pacbayes.certification.auditing import Audit
 from keras_pacbayes.certification.baseline import baseline_terms
@@ -16,8 +17,10 @@ from keras_pacbayes.certification.exporting import fixed_predictor
 from keras_pacbayes.certification.loss_record import loss_config
 from keras_pacbayes.certification.sample import Sample
 from keras_pacbayes.losses import Dice
+from keras_pacbayes.models.adapted import base_of
 from keras_pacbayes.models.record import digest
 from keras_pacbayes.models.signature import signature
+from keras_pacbayes.models.stochastic_model import network_of
 
 
 class Finding(NamedTuple):
@@ -114,11 +117,19 @@ def issue(
         checks=context.audit.checks,
         seed=request.seed,
         digests={**context.digests, **finding.digests, "data": sample.census.digest},
+        input_dtypes=_input_dtypes(model, sample),
         signature=[],
         versions=software_versions(),
     )
     fixed = fixed_predictor(model, request.predictor, certificate)
     return dataclasses.replace(certificate, signature=signature(fixed))
+
+
+def _input_dtypes(model: keras.Model, sample: Sample) -> list[str]:
+    if _internals.graph_inputs(base_of(network_of(model))) is not None:
+        return []
+    tensors = keras.tree.flatten(_backend.to_tensors(sample.probe.x))
+    return [keras.backend.standardize_dtype(tensor.dtype) for tensor in tensors]
 
 
 def _quantity(sample: Sample) -> str:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from keras_pacbayes import _backend, _internals
+from keras_pacbayes import _backend
 from keras_pacbayes._typing import Nest
 from keras_pacbayes.certification.rows import Rows
 from keras_pacbayes.data.padding import PaddedRow, padded_rows
 from keras_pacbayes.layers.sharding import Assignments, Result, run_with
 from keras_pacbayes.models import tolerance
-from keras_pacbayes.models.adapted import base_of
+from keras_pacbayes.models.inputs import takes_other_lengths
 
 _ROWS_TRIED = 3
 
@@ -24,7 +24,7 @@ class PaddingFindings(NamedTuple):
 
 def check_padding(network: keras.Model, weights: Assignments, rows: Rows) -> PaddingFindings:
     """Rows of one length are certified as they are. Padding by batch ties a row to its mates."""
-    if rows.census.one_shape and _takes_one_length(network):
+    if rows.census.one_shape and not _are_sequences(network, rows.probe.take([0]).x):
         return PaddingFindings()
     padded = sorted(padded_rows(rows.census.probes), key=lambda row: -row.length / row.width)
     widest = max((row.width for row in padded), default=0)
@@ -43,9 +43,10 @@ def check_padding(network: keras.Model, weights: Assignments, rows: Rows) -> Pad
     return PaddingFindings(problems=(problem,))
 
 
-def _takes_one_length(network: keras.Model) -> bool:
-    inputs = _internals.graph_inputs(base_of(network))
-    return inputs is not None and all(None not in a.shape[1:2] for a in keras.tree.flatten(inputs))
+def _are_sequences(network: keras.Model, inputs: Nest) -> bool:
+    """Whether the network takes other lengths. Its declared shape may not be enforced."""
+    has_images = any(leaf.ndim > 3 for leaf in keras.tree.flatten(inputs))
+    return not has_images and takes_other_lengths(network, inputs, axis=1)
 
 
 def _effect(

@@ -7,7 +7,7 @@ as `Rows.shares` describes.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -15,6 +15,7 @@ import numpy as np
 
 from keras_pacbayes.certification.freshness import Role, Seen
 from keras_pacbayes.certification.rows import Rows
+from keras_pacbayes.data import withheld
 from keras_pacbayes.data.census import has_common_input
 from keras_pacbayes.data.label_counts import Shift, largest_shift
 from keras_pacbayes.models.stochastic_model import record_of
@@ -22,10 +23,12 @@ from keras_pacbayes.models.stochastic_model import record_of
 NEW_DATA = "new data"
 NEW_TO_THE_PRIOR = "new data with no input that the prior saw in training"
 NEW_TO_THE_MODEL = "new data with no input that the model saw in training"
+LEFT_OUT = "(but for a frequent input that the split left out)"
 COPIES = "the repeated inputs in its data are copies, not chance repeats"
 DECLARED_TAILS = "the user's unproved assumption about the loss's tails holds"
 
 _NARROWED_IN_FORMAT_1 = "new data with no input that the prior saw"
+_NATURAL = 'To cover it all, pass `duplicates="natural"` both when you split and when you certify.'
 _NOTABLE_SHARE = 0.01
 
 
@@ -34,7 +37,7 @@ class Scope:
     """`population`, `provisos` and `cautions` are those of `Certificate`.
 
     Attributes:
-        omits_common_input: whether one frequent input of the training rows is left out.
+        omits_common_input: whether a frequent input is left out.
         once_weight: for `Rows`.
     """
 
@@ -46,6 +49,23 @@ class Scope:
 
 
 def scope_of(rows: Rows, seen: Sequence[Seen], role: Role) -> Scope:
+    scope = _given_the_training_rows(rows, seen, role)
+    if scope.omits_common_input or not withheld.lacks_a_common_input(rows.census):
+        return scope
+    caution = (
+        "`split` kept a frequent input from these rows, so the figure for all new data may be far "
+        f"higher. {_NATURAL}"
+    )
+    return replace(
+        scope,
+        population=f"{scope.population} {LEFT_OUT}",
+        provisos=(COPIES,),
+        cautions=(*scope.cautions, caution),
+        omits_common_input=True,
+    )
+
+
+def _given_the_training_rows(rows: Rows, seen: Sequence[Seen], role: Role) -> Scope:
     repeating = [each.rows for each in seen if each.rows.has_repeats]
     if rows.duplicates == "natural" or not seen or not (repeating or rows.merges_copies):
         return Scope()
@@ -56,8 +76,8 @@ def scope_of(rows: Rows, seen: Sequence[Seen], role: Role) -> Scope:
     share = max(each.counts[each.counts > 1].sum() / each.rows for each in repeating)
     caution = (
         f"Repeated inputs make up {share:.0%} of the training rows. If they recur in new data, "
-        "this bound leaves them out, and the figure for all new data may be far higher. To cover "
-        'them, pass `duplicates="natural"` both when you split and when you certify.'
+        "this bound leaves them out, and the figure for all new data may be far higher. "
+        f"{_NATURAL}"
     )
     return Scope(
         population=NEW_TO_THE_MODEL if role is Role.HELD_OUT else NEW_TO_THE_PRIOR,

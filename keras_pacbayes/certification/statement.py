@@ -114,10 +114,19 @@ def headline(certificate: "Certificate") -> str:
     if c.predictor == "vote":
         votes = c.terms.get("votes", 1)
         limit += f", when each prediction is a vote of at least {votes:g} new draws of its weights"
+    provisos = [*_ranges(c), *c.provisos]
     return (
         f"With probability at least {confidence(c.delta)}, {subject} {c.quantity} on "
-        f"{data_in_words(c.population, c.unit)} is at most {limit}{ending(c.provisos, c.unit)}"
+        f"{data_in_words(c.population, c.unit)} is at most {limit}{ending(provisos, c.unit)}"
     )
+
+
+def _ranges(c: "Certificate") -> list[str]:
+    """A bounded loss is only so if new data stay within what the user declared."""
+    if c.loss.startswith("custom:") and "unbounded" not in c.terms:
+        return ["that loss always lies between 0 and 1"]
+    ends = [(part["low"], part["high"]) for part in c.loss_config if {"low", "high"} <= set(part)]
+    return list(dict.fromkeys(f"all targets lie between {low} and {high}" for low, high in ends))
 
 
 def data_in_words(population: str, unit: str) -> str:

@@ -7,7 +7,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_pacbayes import _graph
 from keras_pacbayes._text import printable
 from keras_pacbayes.certification import exporting, weight_checks
 from keras_pacbayes.certification.certificate import Certificate, require_certificate
@@ -21,7 +20,7 @@ from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models.adapted import base_of
 from keras_pacbayes.models.conversion import reject_preprocessor
 from keras_pacbayes.models.exact_draws import exact_draw
-from keras_pacbayes.models.finishing import finishes_alike
+from keras_pacbayes.models.finishing import finishes_alike, inside_of
 from keras_pacbayes.models.signature import has_signature
 from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
 from keras_pacbayes.models.usage import trace_usage
@@ -114,7 +113,7 @@ def verify(
     if model is None:
         found.not_checked.append("The model, and so the KL or the log ratio: no model was given.")
     else:
-        model = _check_outputs(certificate, model, found)
+        given, model = model, _check_outputs(certificate, model, found)
         if not (found and _check_model(certificate, model, found)):
             return found
         if not _check_layers(certificate, model, found):
@@ -125,6 +124,9 @@ def verify(
         sample, cautions = certified_rows(certificate, model, Labelled.of(x, y, groups), loss)
         found.cautions += cautions
         _check_rows(certificate, model, sample, found)
+        parts = exporting.altering_parts(certificate, model) if given is not model else []
+        if parts and not finishes_alike(given, model, parts, sample.probe.x):
+            found.problems.append("On these rows the model differs from the network inside it.")
     else:
         raise ValueError(
             "The certificate is for a user's own loss or an unbounded one, which the rows need. "
@@ -151,7 +153,7 @@ def _check_outputs(c: Certificate, model: keras.Model, found: Verification) -> k
         found.cautions += error.problems
     if isinstance(model, StochasticModel) or not exporting.alters_outputs(c):
         return model
-    if model.name != exporting.exported_name(c) or (network := _graph.only_submodel(model)) is None:
+    if model.name != exporting.exported_name(c) or (network := inside_of(model)) is None:
         found.cautions.append(
             "The certificate is for clipped or floored outputs, and this is the network without "
             "that step. `export` builds it in."

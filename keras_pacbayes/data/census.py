@@ -107,9 +107,13 @@ class Census:
         return numbered(connected_components(links, directed=False)[1][declared])
 
 
+def are_common(counts: np.ndarray) -> np.ndarray:
+    """Whether each input has so many more rows than the others that they can hardly be copies."""
+    return counts >= max(10, 5 * np.median(counts), counts.sum() / 200)
+
+
 def has_common_input(counts: np.ndarray) -> bool:
-    """Whether one input has so many more rows than the others that it can hardly be copies."""
-    return bool(counts.size and counts.max() >= max(10, 5 * np.median(counts), counts.sum() / 200))
+    return bool(counts.size and are_common(counts).any())
 
 
 def raw_labels(batch: Batch) -> Nest:

@@ -12,8 +12,9 @@ import numpy as np
 from keras_pacbayes import _arguments
 from keras_pacbayes._streams import private_permutation
 from keras_pacbayes._tensorflow import tf
+from keras_pacbayes.data import withheld
 from keras_pacbayes.data.arrays import read_lists, select_rows
-from keras_pacbayes.data.census import DUPLICATES, Census, has_common_input, reread, take_census
+from keras_pacbayes.data.census import DUPLICATES, Census, reread, take_census
 from keras_pacbayes.data.forms import UNKNOWN_FORM, InputForm
 from keras_pacbayes.data.sources import Source, is_dataset, open_source
 
@@ -107,14 +108,11 @@ def split_rows(
     else:
         census = take_census(source, groups)
     in_prior = _choose(census, duplicates, rule)
-    counts = np.unique(census.inputs, return_counts=True)[1]
-    if duplicates == "copies" and has_common_input(counts):
+    if duplicates == "copies" and (common := withheld.note_split(census, in_prior)):
         warnings.warn(
-            f"One input makes up {counts.max():,} of the {census.rows:,} rows, and they all land "
-            "on one side. If it will be as common in new data, a bound from the other side does "
-            'not cover it. Then pass `duplicates="natural"` here and when you certify. Otherwise '
-            "declare the training side as `prior_data` or `trained_on`, so that the certificate "
-            "leaves it out.",
+            f"One input makes up {common:,} of the {census.rows:,} rows, and they all land on one "
+            "side. If it will be as common in new data, a bound from the other side does not cover "
+            'it. Then pass `duplicates="natural"` here and when you certify.',
             stacklevel=3,
         )
 

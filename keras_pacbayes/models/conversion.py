@@ -19,7 +19,7 @@ from keras_pacbayes.models.copying import independent_copy
 from keras_pacbayes.models.inputs import check_inputs, input_form, without_blanks
 from keras_pacbayes.models.outputs import describe_outputs, made_up_inputs
 from keras_pacbayes.models.plain import Fixed
-from keras_pacbayes.models.record import EXPORTED, Facts, frozen_digests
+from keras_pacbayes.models.record import Facts, exported_record, frozen_digests
 from keras_pacbayes.models.signature import signature
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
@@ -116,7 +116,7 @@ def make_stochastic(
 
 def read_prior_rows(model: keras.Model, prior_data: Any) -> tuple[Footprint, Nest | None]:
     """Their footprint, and a few inputs that the model accepts, real or made up."""
-    record, known = EXPORTED.get(model), Footprint.empty()
+    record, known = exported_record(model), Footprint.empty()
     if record:
         known = record.prior_rows.merged(record.used_rows)
         if record.facts.unseen_training and prior_data is None:
@@ -134,7 +134,8 @@ def read_prior_rows(model: keras.Model, prior_data: Any) -> tuple[Footprint, Nes
 
 def candidates_behind(model: keras.Model) -> int:
     """The number of priors that an exported network may have been picked from."""
-    return EXPORTED[model].facts.candidates if model in EXPORTED else 1
+    record = exported_record(model)
+    return record.facts.candidates if record else 1
 
 
 def seal(model: StochasticModel, source: str | None, candidates: int, rows: Footprint) -> None:

@@ -74,7 +74,7 @@ def _through_a_file(network: keras.Model) -> keras.Model:
         # The file was written just above from objects already running in this process.
         copy = keras.saving.load_model(path, custom_objects, compile=False, safe_mode=False).network
     for original, copied in zip(*map(keras_lora.unsaved_weights, (network, copy)), strict=True):
-        copied.assign(original.value)
+        copied.assign(original.numpy())
     return copy
 
 

@@ -1,49 +1,68 @@
 """Building into an exported network what its loss assumes: clipped outputs, or floored ones."""
 
-import contextlib
 from collections.abc import Sequence
 
 import keras
 import numpy as np
 
-from keras_pacbayes import _backend, _internals
+from keras_pacbayes import _backend, _graph, _internals
 from keras_pacbayes._typing import Nest
 from keras_pacbayes.layers.sharding import run_with
 from keras_pacbayes.losses.model_loss import Part
 from keras_pacbayes.models import tolerance
+from keras_pacbayes.models.inputs import takes_other_lengths
 from keras_pacbayes.models.outputs import made_up_inputs
 
-
-def finished(network: keras.Model, parts: Sequence[Part], name: str) -> keras.Model:
-    """A model around `network`, of Keras's own operations, with the outputs that were scored."""
-    inputs = _symbolic_inputs(network)
-    return keras.Model(inputs, _finish(network(inputs), parts), name=name)
+NAME_PREFIX = "certified_"
 
 
-def finishes_alike(model: keras.Model, network: keras.Model, parts: Sequence[Part]) -> bool:
+def finished(
+    network: keras.Model, parts: Sequence[Part], name: str, dtypes: Sequence[str]
+) -> keras.Model:
+    """A model around `network`, of Keras's own operations, with the outputs that were scored.
+
+    `dtypes` are those of the inputs, which a subclassed model does not know.
+    """
+    inputs = _symbolic_inputs(network, dtypes)
+    outputs = _finish(network(inputs), parts)
+    names = list(getattr(network, "output_names", None) or ())
+    if isinstance(outputs, list | tuple) and len(set(names)) == len(outputs):
+        pairs = zip(names, outputs, strict=True)
+        outputs = type(outputs)(keras.layers.Identity(name=name)(each) for name, each in pairs)
+    return keras.Model(inputs, outputs, name=name)
+
+
+def inside_of(model: keras.Model) -> keras.Model | None:
+    """The network that `finished` made this model around, if it did."""
+    return _graph.only_submodel(model) if model.name.startswith(NAME_PREFIX) else None
+
+
+def finishes_alike(
+    model: keras.Model, network: keras.Model, parts: Sequence[Part], inputs: Nest | None = None
+) -> bool:
     """Whether `model` does to the outputs of `network`, inside it, what `finished` would."""
-    if (inputs := made_up_inputs(model)) is None:
+    if inputs is None and (inputs := made_up_inputs(model)) is None:
         inputs = keras.tree.map_structure(_blank_row, _internals.graph_inputs(model))
     tensors, allowed = _backend.to_tensors(inputs), tolerance.rounding_tolerance(model)
     raw = run_with(network, [], tensors).outputs
 
     def agrees(outputs: Nest) -> bool:
-        with _internals.intercept([(network, lambda *_, **__: outputs)]):
-            found = run_with(model, [], tensors).outputs
+        found = run_with(model, [], tensors).outputs
         pairs = zip(*map(keras.tree.flatten, (found, _finish(outputs, parts))), strict=True)
         return not any(tolerance.differ(np.asarray(a), np.asarray(b), allowed) for a, b in pairs)
 
-    def scaled(factor: float) -> Nest:
-        return keras.tree.map_structure(lambda leaf: factor * leaf, raw)
+    def agrees_when_scaled(factor: float) -> bool:
+        outputs = keras.tree.map_structure(lambda leaf: factor * leaf, raw)
+        with _internals.intercept([(network, lambda *_, **__: outputs)]):
+            return agrees(outputs)
 
     # Outputs far out of range show the limits, whatever the network makes of these inputs.
-    return all(agrees(scaled(factor)) for factor in (1, 1e4, -1e4))
+    return agrees(raw) and agrees_when_scaled(1e4) and agrees_when_scaled(-1e4)
 
 
 def _blank_row(spec: keras.KerasTensor) -> np.ndarray:
-    return np.zeros(
-        [size or 1 for size in spec.shape], str if spec.dtype == "string" else spec.dtype
-    )
+    dtype = str if spec.dtype == "string" else spec.dtype
+    return np.zeros([size or 1 for size in spec.shape], dtype)
 
 
 def _finish(outputs: Nest, parts: Sequence[Part]) -> Nest:
@@ -54,28 +73,21 @@ def _finish(outputs: Nest, parts: Sequence[Part]) -> Nest:
     return keras.tree.pack_sequence_as(outputs, leaves)
 
 
-def _symbolic_inputs(network: keras.Model) -> Nest:
-    if (symbolic := _internals.graph_inputs(network)) is not None:
-        return keras.tree.map_structure(
-            lambda each: keras.Input(
-                batch_shape=each.shape, dtype=each.dtype, sparse=each.sparse, name=each.name
-            ),
-            symbolic,
-        )
-    if (rows := made_up_inputs(network)) is None:
+def _symbolic_inputs(network: keras.Model, dtypes: Sequence[str]) -> Nest:
+    declared, rows = _internals.graph_inputs(network), made_up_inputs(network, dtypes)
+    if declared is None and rows is None:
         raise ValueError(
             f"The outputs of {network.name!r} must be clipped or floored, and it does not say what "
             "inputs it takes. Wrap it as `keras.Model(inputs, net(inputs))` before converting it."
         )
-    is_open = _takes_other_lengths(network, rows)
-    return keras.tree.map_structure(
-        lambda leaf: keras.Input((None, *leaf.shape[2:]) if is_open else leaf.shape[1:]), rows
-    )
+    # A model that took its shapes from its first call may take other lengths as well.
+    axes = range(1, max(np.ndim(leaf) for leaf in keras.tree.flatten(rows)))
+    open_axes = {axis for axis in axes if takes_other_lengths(network, rows, axis)}
 
+    def like(spec: keras.KerasTensor) -> keras.KerasTensor:
+        shape = [None if axis in open_axes else size for axis, size in enumerate(spec.shape)]
+        name = getattr(spec, "name", None)
+        is_text = getattr(spec.dtype, "kind", None) == "U"
+        return keras.Input(shape[1:], dtype="string" if is_text else spec.dtype, name=name)
 
-def _takes_other_lengths(network: keras.Model, rows: Nest) -> bool:
-    with contextlib.suppress(Exception):  # Each back end has its own type for a bad shape.
-        longer = keras.tree.map_structure(lambda leaf: np.concatenate([leaf, leaf], 1), rows)
-        run_with(network, [], _backend.to_tensors(longer))
-        return True
-    return False
+    return keras.tree.map_structure(like, rows if declared is None else declared)

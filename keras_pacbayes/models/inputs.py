@@ -51,6 +51,21 @@ def check_inputs(network: keras.Model, sample: Nest, argument: str) -> None:
         ) from error
 
 
+def takes_other_lengths(network: keras.Model, rows: Nest, axis: int) -> bool:
+    """Whether it runs when the inputs that are longest along `axis` are twice as long."""
+    leaves = keras.tree.flatten(rows)
+    longest = max((leaf.shape[axis : axis + 1] for leaf in leaves), default=())
+
+    def longer(leaf: np.ndarray) -> np.ndarray:
+        is_longest = longest and leaf.shape[axis : axis + 1] == longest
+        return np.concatenate([leaf, leaf], axis) if is_longest else leaf
+
+    with contextlib.suppress(Exception):  # Each back end has its own type for a bad shape.
+        run_with(network, [], _backend.to_tensors(keras.tree.map_structure(longer, rows)))
+        return bool(longest)
+    return False
+
+
 def check_values(network: keras.Model, rows: Batch, first_row: int = 0) -> None:
     """Refuses NaN and infinity in the labels, and in the inputs unless the network fills them."""
     if blanks := _rows_with_blanks(rows.y):

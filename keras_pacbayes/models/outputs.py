@@ -1,6 +1,7 @@
 """Reading from a network what its outputs are called and whether they are logits."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -22,8 +23,11 @@ class OutputInfo(NamedTuple):
     from_logits: bool | None
 
 
-def made_up_inputs(network: keras.Model) -> Nest | None:
-    """A few rows that the network accepts, or None if none can be made without real data."""
+def made_up_inputs(network: keras.Model, dtypes: Sequence[str] = ()) -> Nest | None:
+    """A few rows that the network accepts, or None if none can be made without real data.
+
+    `dtypes` are for a subclassed model, which does not know its own.
+    """
     network, generator = base_of(network), np.random.default_rng(0)
 
     def rows(shape: tuple[Any, ...], dtype: str = "float32") -> np.ndarray:
@@ -36,7 +40,10 @@ def made_up_inputs(network: keras.Model) -> Nest | None:
     # Any failure means only that these rows do not suit the network.
     with contextlib.suppress(Exception):
         if symbolic is None:
-            inputs = keras.tree.map_shape_structure(rows, _internals.input_shapes(network))
+            kinds, shapes = iter(dtypes), _internals.input_shapes(network)
+            inputs = keras.tree.map_shape_structure(
+                lambda s: rows(s, next(kinds, "float32")), shapes
+            )
         else:
             inputs = keras.tree.map_structure(lambda t: rows(t.shape, t.dtype), symbolic)
         run_with(network, [], _backend.to_tensors(inputs))
@@ -74,13 +81,16 @@ def describe_outputs(network: keras.Model, inputs: Nest) -> list[OutputInfo]:
     ]
 
 
-def output_names(network: keras.Model) -> list[str] | None:
-    """In flat order, where they can be told without real inputs."""
-    if (symbolic := _internals.graph_outputs(network)) is not None:
-        return _names(network, symbolic)
-    if (inputs := made_up_inputs(network)) is not None:
-        return _names(network, run_with(network, [], _backend.to_tensors(inputs)).outputs)
-    return None
+def output_ranks(network: keras.Model, dtypes: Sequence[str] = ()) -> dict[str, int]:
+    """By name, in flat order. Empty where that cannot be told without real inputs."""
+    network = base_of(network)
+    outputs = _internals.graph_outputs(network)
+    if outputs is None and (inputs := made_up_inputs(network, dtypes)) is not None:
+        outputs = run_with(network, [], _backend.to_tensors(inputs)).outputs
+    if outputs is None:
+        return {}
+    ranks = (len(leaf.shape) for leaf in keras.tree.flatten(outputs))
+    return dict(zip(_names(network, outputs), ranks, strict=True))
 
 
 def _are_logits(trials: tuple[Any, ...]) -> bool | None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import keras
+import numpy as np
 
 from keras_pacbayes import _graph
 from keras_pacbayes._text import some
@@ -51,7 +52,8 @@ def plain_network(fixed: Fixed) -> keras.Model:
     by_id = {id(variable): value for variable, value in fixed.weights}
     for original, copied in zip(*map(_graph.all_weights, (fixed.network, copy)), strict=True):
         if id(original) in by_id:
-            copied.assign(by_id[id(original)])
+            # By way of NumPy: on JAX, `predict` would delete a buffer that the two shared.
+            copied.assign(np.array(by_id[id(original)]))
             copied.trainable = True
     if _wrappers(copy):
         copy = _unwrapped(copy)

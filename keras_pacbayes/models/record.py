@@ -75,7 +75,29 @@ class Record(keras.Layer):
 
 
 # Kept apart from the exported models, whose files must hold nothing of this library.
-EXPORTED: weakref.WeakKeyDictionary[keras.Model, Record] = weakref.WeakKeyDictionary()
+_EXPORTED: weakref.WeakKeyDictionary[keras.Layer, Record] = weakref.WeakKeyDictionary()
+
+
+def note_export(network: keras.Model, record: Record) -> None:
+    """By layer, so that the record follows them into any model that is built from them."""
+    for located, weights in _graph.weights_of(network):
+        if weights:
+            _EXPORTED[located.layer] = record
+
+
+def exported_record(network: keras.Model) -> Record | None:
+    """What is known of the layers in `network` that this process has exported."""
+    layers = (located.layer for located in _graph.layers_of(network))
+    records = list({id(r): r for r in map(_EXPORTED.get, layers) if r is not None}.values())
+    if len(records) < 2:
+        return next(iter(records), None)
+    joint = Record()
+    for each in records:
+        joint.prior_rows = joint.prior_rows.merged(each.prior_rows)
+        joint.used_rows = joint.used_rows.merged(each.used_rows)
+        joint.facts.candidates *= each.facts.candidates
+        joint.facts.unseen_training |= each.facts.unseen_training
+    return joint
 
 
 class Facts:

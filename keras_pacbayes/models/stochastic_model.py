@@ -379,7 +379,7 @@ def form_of(model: keras.Model) -> InputForm:
 
 def record_of(model: keras.Model) -> record.Record | None:
     """A plain model has one only in the process that exported it."""
-    return model.record if isinstance(model, StochasticModel) else record.EXPORTED.get(model)
+    return model.record if isinstance(model, StochasticModel) else record.exported_record(model)
 
 
 def digest_of(model: keras.Model) -> str:

@@ -40,7 +40,7 @@ from keras_pacbayes.models.stochastic_model import (
 from keras_pacbayes.models.usage import Usage, trace_usage
 from keras_pacbayes.prediction import markov, rule_files, thresholds
 from keras_pacbayes.prediction.ensemble import SCORES, Ensemble, Scored
-from keras_pacbayes.prediction.guarantee import Guarantee
+from keras_pacbayes.prediction.guarantee import Guarantee, counting
 from keras_pacbayes.training.loss_setup import resolved_loss
 
 FORMAT_VERSION = 2
@@ -317,6 +317,7 @@ class SelectiveClassifier:
             method="holdout",
             n=rows.n,
             population=audit.scope.population,
+            counting=counting(self._model, self._loss_config, only_labelled=False),
             provisos=list(audit.scope.provisos),
             cautions=list(audit.scope.cautions),
             omits_common_input=audit.scope.omits_common_input,

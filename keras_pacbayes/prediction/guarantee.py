@@ -3,8 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import keras
+
 from keras_pacbayes._text import confidence, printable, rounded_up, wrapped
 from keras_pacbayes.certification import statement
+from keras_pacbayes.certification.loss_record import LossConfig
+from keras_pacbayes.models.outputs import output_ranks
+from keras_pacbayes.models.stochastic_model import network_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +23,7 @@ class Guarantee:
         method: "markov" for Eq. 4, or "holdout".
         n: the number of independent examples or groups behind it.
         population: the data that the bounds speak of.
+        counting: how predictions are counted, where not simply one for each example.
         provisos: the conditions that the statement itself names.
         cautions: signs that it may say less than it seems to.
         omits_common_input: whether `population` leaves out an input that was frequent in training.
@@ -31,6 +37,7 @@ class Guarantee:
     method: str
     n: int
     population: str
+    counting: list[str] = field(default_factory=list)
     provisos: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
     omits_common_input: bool = False
@@ -46,9 +53,27 @@ class Guarantee:
         if self.error is not None:
             headline += f", and at most {rounded_up(self.error, 100)}% of the others are wrong"
         assumed = (wrapped(text, "  - ") for text in self.assumptions)
+        if self.counting:
+            headline += f" ({'; '.join(self.counting)})"
         headline += statement.ending(self.provisos, self.unit)
         cautions = (wrapped(text, "") for text in self.cautions)
         return "\n".join([printable(headline), *cautions, "", "Assumptions", *assumed])
+
+
+def counting(model: keras.Model, config: LossConfig, only_labelled: bool) -> list[str]:
+    """For `Guarantee`. `only_labelled`: whether the ignored label is outside both bounds."""
+    if not config:
+        return []
+    (scored,), network, found = config, network_of(model), []
+    ranks = output_ranks(network)
+    if len(ranks) > 1:
+        found.append(f"of the output {scored['output']!r}")
+    if not ranks or ranks.get(scored["output"], max(ranks.values())) > 2:
+        found.append("as shares of each example's positions, with examples counting equally")
+    if (label := scored.get("ignore_label")) is not None:
+        where = "for both figures" if only_labelled else "for the errors"
+        found.append(f"not counting the label {label} {where}")
+    return found
 
 
 def out_of_range(content: dict[str, Any]) -> list[str]:

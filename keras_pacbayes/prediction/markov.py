@@ -5,12 +5,12 @@ from typing import Any
 from keras_pacbayes.bounds import predictors
 from keras_pacbayes.certification.certificate import Certificate, require_certificate
 from keras_pacbayes.certification.loss_record import recorded_loss
-from keras_pacbayes.certification.scope import omits_common_input
+from keras_pacbayes.certification.scope import LEFT_OUT, omits_common_input
 from keras_pacbayes.certification.verifying import verify
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses import ExpectedError, ZeroOne
 from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
-from keras_pacbayes.prediction.guarantee import Guarantee
+from keras_pacbayes.prediction.guarantee import Guarantee, counting
 
 METHOD = "markov"
 
@@ -61,7 +61,9 @@ def guarantee(
         population=certificate.population,
         provisos=certificate.provisos,
         cautions=certificate.cautions,
-        omits_common_input=omits_common_input(model, certificate.provisos),
+        omits_common_input=certificate.population.endswith(LEFT_OUT)
+        or omits_common_input(model, certificate.provisos),
+        counting=counting(model, certificate.loss_config, only_labelled=True),
         unit=certificate.unit,
         assumptions=[*certificate.assumptions, _NEW_DRAWS, *[ONLY_LABELLED] * ignores],
     )

@@ -79,7 +79,7 @@ class DriftMonitor:
             )
         if proved.omits_common_input:
             raise CertificationError(
-                "One input is common among the training rows and missing from those that set the "
+                "One input is common in the data, but missing from the rows that set the "
                 'normal rate. Pass `duplicates="natural"` here and to `split`.'
             )
         if _arguments.integer("horizon", horizon) > _LONGEST:

@@ -7,13 +7,13 @@ import keras
 
 from keras_pacbayes import _files
 from keras_pacbayes.certification import scope
-from keras_pacbayes.certification.loss_record import LossConfig
+from keras_pacbayes.certification.loss_record import LossConfig, recorded_loss
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models.plain import Fixed
 from keras_pacbayes.models.record import weights_digest
 from keras_pacbayes.models.signature import SAME_LAYERS, has_signature
 from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
-from keras_pacbayes.prediction.guarantee import Guarantee, out_of_range
+from keras_pacbayes.prediction.guarantee import Guarantee, counting, out_of_range
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +41,12 @@ def read_content(
     rule, proved = content.get("rule"), content.get("guarantee")
     if version == 1 and isinstance(rule, dict):
         rule = {"columns": [], **rule}
+    stored = _files.checked_record(StoredRule, rule, path, lambda _: [])
     if version == 1 and isinstance(proved, dict):
         proved = scope.from_format_1(proved)
         proved["omits_common_input"] = scope.omits_common_input(model, proved["provisos"])
-    stored = _files.checked_record(StoredRule, rule, path, lambda _: [])
+        recorded_loss(stored.loss_config)  # Refuses one that is damaged.
+        proved["counting"] = counting(model, stored.loss_config, proved.get("method") == "markov")
     if proved is None:
         return stored, None
     return stored, _files.checked_record(Guarantee, proved, path, out_of_range)
