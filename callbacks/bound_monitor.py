@@ -4,15 +4,15 @@ import math
 import os
 from typing import Any
 
-import keras
 import numpy as np
 
-from keras_pacbayes import _arguments, _files
-from keras_pacbayes._text import printable
+from keras_pacbayes._backend import bases
+from keras_pacbayes._support import storage, validate
+from keras_pacbayes._support.text import printable
 from keras_pacbayes.bounds import classical, methods, paper
 from keras_pacbayes.losses import Unbounded
+from keras_pacbayes.models.any_model import require_stochastic
 from keras_pacbayes.models.bound_state import TOTALS
-from keras_pacbayes.models.stochastic_model import require_stochastic
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
 from .event_files import EventFiles
@@ -37,7 +37,7 @@ _BOUNDED_ONLY = (
 )
 
 
-class BoundMonitor(keras.callbacks.Callback):
+class BoundMonitor(bases.Callback):
     """Writes the running bound and its parts to TensorBoard. All are estimates.
 
     At the end of each epoch, `certificate_estimate`, `equation3_estimate`, `algorithm1_estimate`,
@@ -57,12 +57,12 @@ class BoundMonitor(keras.callbacks.Callback):
     adds_logs = True
 
     def __init__(
-        self, log_dir: _files.FilePath | None = "logs", update_freq: str | int = "epoch"
+        self, log_dir: storage.FilePath | None = "logs", update_freq: str | int = "epoch"
     ) -> None:
         super().__init__()
         self.log_dir = None if log_dir is None else os.fspath(log_dir)
         self._every = (
-            None if update_freq == "epoch" else _arguments.integer("update_freq", update_freq)
+            None if update_freq == "epoch" else validate.integer("update_freq", update_freq)
         )
         self._files = EventFiles(log_dir, RUN)
         self._written_totals = np.zeros(len(TOTALS))
@@ -141,7 +141,7 @@ class BoundMonitor(keras.callbacks.Callback):
         if not math.isfinite(error + kl):
             return math.nan
         loss = self.model.loss
-        delta = methods.split_delta("kl", loss.delta)["pac_bayes"]
+        delta = methods.split_delta(loss.delta)["pac_bayes"]
         risk = float(np.clip(error, 0, 1))
         return classical.pac_bayes_kl(
             classical.Terms(risk, kl, loss.n, delta, self.model.log_priors())

@@ -3,16 +3,15 @@
 import inspect
 from typing import Any
 
-import keras
+from keras_pacbayes._backend import bases
+from keras_pacbayes._support import storage
+from keras_pacbayes.auditing.auditor import audit
+from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.certification.certifying import certify, checked_proof
+from keras_pacbayes.proofs.options import Options
 
-from keras_pacbayes import _files
-from keras_pacbayes.certification.auditing import audit
-from keras_pacbayes.certification.certificate import Certificate
-from keras_pacbayes.certification.certifying import certify, with_defaults
-from keras_pacbayes.certification.options import check_options
 
-
-class CertifyOnEnd(keras.callbacks.Callback):
+class CertifyOnEnd(bases.Callback):
     """Audits the model when training begins, and certifies it when training ends.
 
     It runs after all other callbacks, so it certifies the weights that `EarlyStopping` restores.
@@ -38,13 +37,13 @@ class CertifyOnEnd(keras.callbacks.Callback):
         self,
         x: Any,
         y: Any = None,
-        path: _files.FilePath | None = "certificate.json",
+        path: storage.FilePath | None = "certificate.json",
         **options: Any,
     ) -> None:
         super().__init__()
-        check_options(with_defaults(None, x, y, options))
+        checked_proof(Options(**options).checked())
         if path is not None:
-            _files.check_writable(path, "path")
+            storage.check_writable(path, "path")
         self.certificate: Certificate | None = None
         self._x, self._y, self._path, self._options = x, y, path, options
 

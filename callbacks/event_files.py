@@ -4,20 +4,20 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from keras_pacbayes import _files
-from keras_pacbayes._tensorflow import tf
+from keras_pacbayes._support import storage
+from keras_pacbayes._support.lazy_tensorflow import tf
 
 
 class EventFiles:
     """One run in `log_dir`. With None for that, nothing is written."""
 
-    def __init__(self, log_dir: _files.FilePath | None, run: str) -> None:
+    def __init__(self, log_dir: storage.FilePath | None, run: str) -> None:
         self._folder = None if log_dir is None else os.path.join(log_dir, run)
         self._writer: Any = None
 
     def check(self) -> None:
         if self._folder is not None and "://" not in self._folder:
-            _files.check_writable(os.path.join(self._folder, "events"), "log_dir")
+            storage.check_writable(os.path.join(self._folder, "events"), "log_dir")
 
     def open(self) -> None:
         self.check()

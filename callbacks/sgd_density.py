@@ -7,18 +7,20 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_pacbayes import _arguments, _backend, _files, _graph, _internals
-from keras_pacbayes._typing import Nest, Tensor
+from keras_pacbayes._backend import backend, bases, keras_private
+from keras_pacbayes._backend.tensors import to_tensors
+from keras_pacbayes._support import storage, validate
+from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes.auditing.reading import Reading, read_labelled
 from keras_pacbayes.bounds import predictors
-from keras_pacbayes.certification.fixed import fixed_risk
-from keras_pacbayes.certification.sample import read_sample
-from keras_pacbayes.certification.work import Work
-from keras_pacbayes.data.arrays import to_batch
-from keras_pacbayes.layers.sharding import run_with
+from keras_pacbayes.data.reading.arrays import to_batch
+from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.losses.unbounded import require_bounded
-from keras_pacbayes.models.plain import Fixed
+from keras_pacbayes.measuring.meter import Meter
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.models.usage import trace_usage
+from keras_pacbayes.network import graph
+from keras_pacbayes.network.reference import run_with
+from keras_pacbayes.predictors.fixed import Fixed
 from keras_pacbayes.theory.flat import flat_values, unflattened
 
 from .event_files import EventFiles
@@ -33,7 +35,7 @@ _UNSUPPORTED = (
 )
 
 
-class SGDDensityMonitor(keras.callbacks.Callback):
+class SGDDensityMonitor(bases.Callback):
     """Follows the density of a plain model's weights along SGD, and logs the bound's estimate.
 
     When training first begins, it adds Gaussian noise to the trainable weights, so that they start
@@ -63,7 +65,7 @@ class SGDDensityMonitor(keras.callbacks.Callback):
         x: Any,
         y: Any,
         prior_scale: float,
-        log_dir: _files.FilePath | None = "logs",
+        log_dir: storage.FilePath | None = "logs",
         *,
         loss: Any = "zero_one",
         delta: float = 0.05,
@@ -73,30 +75,26 @@ class SGDDensityMonitor(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         require_bounded(loss)
-        self._rows, self._loss, self._files = (
-            to_batch(x, y).dense(),
-            loss,
-            EventFiles(log_dir, "sgd"),
-        )
-        self._scale = _arguments.positive("prior_scale", prior_scale)
-        self._delta = _arguments.fraction("delta", delta, 0.05)
-        self._batch_size = min(_arguments.integer("batch_size", batch_size), self._rows.size)
-        self._every = _arguments.integer("every", every)
-        self._noise = np.random.default_rng(_arguments.integer("seed", seed, minimum=0))
+        self._rows, self._reading = to_batch(x, y).dense(), Reading(loss, "natural")
+        self._files = EventFiles(log_dir, "sgd")
+        self._scale = validate.positive("prior_scale", prior_scale)
+        self._delta = validate.fraction("delta", delta, 0.05)
+        self._batch_size = min(validate.integer("batch_size", batch_size), self._rows.size)
+        self._every = validate.integer("every", every)
+        self._noise = np.random.default_rng(validate.integer("seed", seed, minimum=0))
         self._centre = np.empty(0, np.float32)
         self._steps, self._gain, self._traces = 0, 0.0, (0.0, 0.0)
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         model = self.model
         self._check_model(model)
-        self._sample = read_sample(model, *self._rows, None, "natural", self._loss, None)
-        self._usage = trace_usage(model, self._sample.probe.x)
-        self._curvature = _backend.compiled(self._hessian_times, model.variables)
+        rows, loss = read_labelled(model, Given(self._rows.x, self._rows.y), self._reading)
+        self._meter = Meter.simple(model, rows, loss, self._noise)
+        self._curvature = backend.compiled(self._hessian_times, model.variables)
         self._files.open()
         variables, optimizer = model.trainable_weights, model.optimizer
-        rates = [
-            (optimizer.weight_decay or 0) * _internals.is_decayed(optimizer, v) for v in variables
-        ]
+        decay = optimizer.weight_decay or 0
+        rates = [decay if keras_private.is_decayed(optimizer, v) else 0 for v in variables]
         self._decay = np.repeat(rates, [math.prod(v.shape) for v in variables])
         if not self._centre.size:
             self._centre = flat_values(variables)
@@ -111,7 +109,7 @@ class SGDDensityMonitor(keras.callbacks.Callback):
             rows = self._rows.take(self._noise.choice(self._rows.size, self._batch_size, False))
             signs = self._noise.choice([-1.0, 1.0], len(self._decay))
             arguments = (flat_values(model.trainable_weights), signs, rows.x, rows.y)
-            product = np.asarray(self._curvature(*_backend.to_tensors(arguments)), np.float64)
+            product = np.asarray(self._curvature(*to_tensors(arguments)), np.float64)
             product += self._decay * signs
             self._traces = (float(signs @ product), float(np.sum(product**2)))
         rate = float(ops.convert_to_numpy(model.optimizer.learning_rate))
@@ -119,15 +117,15 @@ class SGDDensityMonitor(keras.callbacks.Callback):
         self._steps += 1
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        sample, log_ratio = self._sample, self._gain + self._energy() - self._first_energy
+        meter, log_ratio = self._meter, self._gain + self._energy() - self._first_energy
         bound = math.nan
         if math.isfinite(log_ratio):
-            risk = fixed_risk(Fixed(self.model), sample, self._usage, Work(self._noise))
-            bound = predictors.single_draw(risk, log_ratio, sample.n, self._delta, 0.0)
+            risk = meter.fixed_risk(Fixed(self.model))
+            bound = predictors.single_draw(risk, log_ratio, meter.rows.n, self._delta, 0.0)
         scalars = {
             "log_density_gain": float(self._gain),
             "log_ratio_estimate": float(log_ratio),
-            "sgd_bound_estimate": bound * sample.loss.loss.unit(sample.loss.shapes),
+            "sgd_bound_estimate": bound * meter.loss.unit,
         }
         self._files.write(scalars, epoch + 1)
         if logs is not None:
@@ -150,20 +148,21 @@ class SGDDensityMonitor(keras.callbacks.Callback):
             # Keras adds the penalty at the variables' own values, which is a constant here.
             return model.compute_loss(x, y, run_with(model, weights, x).outputs) + penalty
 
-        return _backend.gradient(
-            lambda at: ops.sum(_backend.gradient(objective, at) * vector), flat
-        )
+        return backend.gradient(lambda at: ops.sum(backend.gradient(objective, at) * vector), flat)
 
     def _check_model(self, model: keras.Model) -> None:
         if isinstance(model, StochasticModel):
             raise ValueError("`SGDDensityMonitor` is for plain models. Use `BoundMonitor`.")
         optimizer = model.optimizer
-        faults = [name for name in _UNSUPPORTED if getattr(optimizer, name, None)]
-        faults += ["weight constraints"] * any(v.constraint for v in model.trainable_weights)
-        faults += ["steps_per_execution"] * (model.steps_per_execution != 1)
-        faults += ["several losses"] * keras.tree.is_nested(model.loss)
-        parts = _graph.layers_of(model)
-        faults += ["activity regularizers"] * any(p.layer.activity_regularizer for p in parts)
+        layers = [part.layer for part in graph.layers_of(model)]
+        is_used = {
+            **{name: getattr(optimizer, name, None) for name in _UNSUPPORTED},
+            "weight constraints": any(v.constraint for v in model.trainable_weights),
+            "steps_per_execution": model.steps_per_execution != 1,
+            "several losses": keras.tree.is_nested(model.loss),
+            "activity regularizers": any(layer.activity_regularizer for layer in layers),
+        }
+        faults = [name for name, used in is_used.items() if used]
         if type(optimizer) is not keras.optimizers.SGD:
             faults = [type(optimizer).__name__]
         if faults:

@@ -7,27 +7,27 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from keras_pacbayes import chernoff, diagnostics, layers, losses, theory
 from keras_pacbayes._version import __version__
+from keras_pacbayes.auditing.auditor import audit
 from keras_pacbayes.automatic.fitting import fit_and_certify
 from keras_pacbayes.bounds.planning import rows_needed
-from keras_pacbayes.certification.auditing import audit
-from keras_pacbayes.certification.certificate import Certificate
+from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certification.certifying import certify
-from keras_pacbayes.certification.estimates import Estimate, estimate
 from keras_pacbayes.certification.exporting import export
 from keras_pacbayes.certification.holdout import holdout_bound
 from keras_pacbayes.certification.per_class import certify_per_class
 from keras_pacbayes.certification.verifying import verify
+from keras_pacbayes.conversion.adapter_files import load_adapters, save_adapters
+from keras_pacbayes.conversion.converting import make_stochastic
+from keras_pacbayes.conversion.lora import add_lora
+from keras_pacbayes.conversion.stages import next_stage
 from keras_pacbayes.data.splitting import split
+from keras_pacbayes.diagnostics.report import write_report
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.models.adapter_files import load_adapters, save_adapters
-from keras_pacbayes.models.attack import PGD
-from keras_pacbayes.models.conversion import make_stochastic
-from keras_pacbayes.models.lora import add_lora
-from keras_pacbayes.models.stages import next_stage
+from keras_pacbayes.forward.attack import PGD
 from keras_pacbayes.prediction.classifier import SelectiveClassifier
 from keras_pacbayes.prediction.monitor import DriftMonitor
 from keras_pacbayes.prediction.sampling import sample_predictions
-from keras_pacbayes.reporting.report import write_report
+from keras_pacbayes.theory.estimates import Estimate, estimate
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
 __all__ = [

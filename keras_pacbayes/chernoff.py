@@ -1,6 +1,5 @@
 """PAC-Bayes-Chernoff: assumptions to pass as `cumulant=`, and estimates that need none."""
 
-from keras_pacbayes.certification.plug_in import estimate, estimate_cumulant
 from keras_pacbayes.losses.cumulants import (
     L2,
     Custom,
@@ -10,6 +9,7 @@ from keras_pacbayes.losses.cumulants import (
     SubGamma,
     SubGaussian,
 )
+from keras_pacbayes.theory.plug_in import estimate, estimate_cumulant
 
 __all__ = [
     "L2",

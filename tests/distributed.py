@@ -13,6 +13,8 @@ import struct
 import subprocess
 import sys
 
+from keras_pacbayes._backend import backend
+
 PORT = 23456
 
 
@@ -66,14 +68,12 @@ def work(processes, rank):
     from support import blobs, certify, mlp, move_posterior
 
     import keras_pacbayes as kpb
-    from keras_pacbayes import _devices
-    from keras_pacbayes.certification.sample import Sample
 
     x, y = blobs(640)
     measured, losses = [], Sample.losses
 
     def noting(self, rows, outputs):
-        if (device := _devices.chosen_device()) is not None:
+        if (device := backend.chosen_device()) is not None:
             measured.append((str(device), rows.size))
         return losses(self, rows, outputs)
 
@@ -112,7 +112,7 @@ def work(processes, rank):
         return None
 
     def fails_on_one(y, scores):
-        has_failed = rank == 1 and _devices.chosen_device() is not None
+        has_failed = rank == 1 and backend.chosen_device() is not None
         return np.full(len(y), 2.0 if has_failed else 0.5)
 
     report = {"alone": results(contextlib.nullcontext), "together": results(scope)}

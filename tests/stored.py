@@ -12,7 +12,7 @@ import numpy as np
 from support import certify, compiled, mlp, move_posterior, untrained
 
 import keras_pacbayes as kpb
-from keras_pacbayes.models.record import digest
+from keras_pacbayes.models.digests import digest
 
 
 def _rows(first):

@@ -20,7 +20,6 @@ from support import (
 )
 
 import keras_pacbayes as kpb
-from keras_pacbayes.bounds.methods import METHODS
 
 pytestmark = pytest.mark.backend
 

@@ -8,16 +8,15 @@ from scipy import stats
 from scipy.special import rel_entr, softmax
 from support import inverse_kl
 
-from keras_pacbayes.bounds import chernoff, sampling
+from keras_pacbayes.bounds import cramer, sampling
 from keras_pacbayes.bounds.classical import Terms
-from keras_pacbayes.certification.chernoff import bound_of, second_moment_bound
 
 sizes = st.floats(-12, 12).map(math.exp)
 
 
 @given(sizes, sizes, st.one_of(st.just(0.0), sizes))
 def test_the_optimised_gap_is_the_closed_form(variance, budget, scale):
-    gap, lam = chernoff.inverse_cramer(
+    gap, lam = cramer.inverse_cramer(
         lambda lam: lam**2 * variance / 2 / (1 - scale * lam),
         budget,
         1 / scale if scale else math.inf,
@@ -25,30 +24,30 @@ def test_the_optimised_gap_is_the_closed_form(variance, budget, scale):
     expected = math.sqrt(2 * variance * budget) + scale * budget
     assert gap == pytest.approx(expected, rel=1e-6)
     assert gap >= expected * (1 - 1e-12)
-    assert chernoff.sub_gamma_gap(variance, scale, budget) == pytest.approx(expected)
+    assert cramer.sub_gamma_gap(variance, scale, budget) == pytest.approx(expected)
     assert scale or lam == pytest.approx(math.sqrt(2 * budget / variance), rel=1e-4)
 
 
 @pytest.mark.parametrize(("risk", "kl"), [(0.03, 100.0), (0.3, 0.0), (0.001, 2000.0)])
 def test_the_cumulant_of_the_0_1_loss_gives_langford_seeger(risk, kl):
-    budget = chernoff.complexity(Terms(risk, kl, 30_000, 0.05))
+    budget = cramer.complexity(Terms(risk, kl, 30_000, 0.05))
     assert budget == pytest.approx((kl + math.log(30_000 / 0.05)) / 29_999)
     bound = inverse_kl(risk, budget)
 
     def cumulant(lam):
         return lam * bound + math.log1p(bound * math.expm1(-lam))
 
-    assert risk + chernoff.inverse_cramer(cumulant, budget)[0] == pytest.approx(bound, rel=1e-7)
+    assert risk + cramer.inverse_cramer(cumulant, budget)[0] == pytest.approx(bound, rel=1e-7)
     divergence = rel_entr(risk, bound) + rel_entr(1 - risk, 1 - bound)
-    assert chernoff.cramer(cumulant, bound - risk) == pytest.approx(divergence, rel=1e-7)
-    assert chernoff.langford_seeger(risk, budget) == pytest.approx(bound)
+    assert cramer.cramer(cumulant, bound - risk) == pytest.approx(divergence, rel=1e-7)
+    assert cramer.langford_seeger(risk, budget) == pytest.approx(bound)
 
 
 @pytest.mark.parametrize("lam", [1e-9, 0.5, 3.0])
 def test_the_measured_cumulant_of_an_exponential_loss(lam):
     losses = stats.expon.ppf((np.arange(200_000) + 0.5) / 200_000)[None]
     expected = lam**2 / 2 if lam < 1e-6 else lam - math.log1p(lam)
-    assert chernoff.empirical_cumulant(losses, lam) == pytest.approx(expected, rel=1e-3)
+    assert cramer.empirical_cumulant(losses, lam) == pytest.approx(expected, rel=1e-3)
 
 
 DELTA, N, HYPOTHESES = 0.1, 50, 2000
@@ -90,12 +89,12 @@ def test_coverage_for_a_draw(name):
 @pytest.mark.parametrize("name", LAWS)
 def test_coverage_for_gibbs_with_clipped_monte_carlo(name):
     (law, claim), generator, found = LAWS[name], np.random.default_rng(0), []
-    level = chernoff.clip_level(law.moment(2), 2000, DELTA / 5)
+    level = cramer.clip_level(law.moment(2), 2000, DELTA / 5)
     for _ in range(40):
         losses, posterior, kl = lucky_posterior(law, generator)
         seen = losses[generator.choice(HYPOTHESES, 2000, p=posterior), np.arange(2000) % N]
         upper = sampling.chernoff_kl(np.minimum(seen / level, 1).mean(), 2000, DELTA / 5)
-        risk_bound = level * upper + chernoff.clipped_tail(law.moment(2), level)
+        risk_bound = level * upper + cramer.clipped_tail(law.moment(2), level)
         terms = {"risk_bound": risk_bound, "log_priors": 0, **claim}
         bound = bound_of(seen.mean(), terms, kl, N, {"pac_bayes": 0.8 * DELTA})
         found.append([bound, seen.mean() + seen.std() * math.sqrt(-2 * math.log(DELTA) / N)])

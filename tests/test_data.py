@@ -6,7 +6,8 @@ import tensorflow as tf
 from support import blobs, certify, mlp, move_posterior, untrained
 
 import keras_pacbayes as kpb
-from keras_pacbayes.data import fingerprints, sources
+from keras_pacbayes.data import fingerprints
+from keras_pacbayes.data.reading import sources
 
 X, Y = blobs(90, classes=2)
 

@@ -8,7 +8,7 @@ from support import blobs, compiled, untrained
 
 from keras_pacbayes import diagnostics
 from keras_pacbayes.callbacks import BoundMonitor
-from keras_pacbayes.prediction.classifier import Predictions
+from keras_pacbayes.prediction.ensemble import Predictions
 
 
 def predicting_one(risk, unmasked=None):

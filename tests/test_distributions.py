@@ -5,13 +5,13 @@ from scipy import stats
 from support import mlp, move_posterior, untrained
 from tensorflow_probability import distributions as tfd
 
-from keras_pacbayes import _backend
+from keras_pacbayes._backend import backend
 
 pytestmark = [pytest.mark.backend, pytest.mark.parametrize("family", ["normal", "laplace"])]
 
 
 def key(seed=0):
-    return keras.ops.convert_to_tensor(_backend.new_key(np.random.default_rng(seed)))
+    return backend.new_key(np.random.default_rng(seed))
 
 
 def flat(draws):

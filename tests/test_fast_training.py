@@ -9,29 +9,29 @@ from scipy import stats
 from support import blobs, certify, compiled, mlp, move_posterior, untrained
 
 import keras_pacbayes as kpb
-from keras_pacbayes import _backend
-from keras_pacbayes.layers import sharding
-from keras_pacbayes.layers.dense_noise import Flipped
-from keras_pacbayes.layers.gaussian_step import GaussianStep
-from keras_pacbayes.models import training_draws
-from keras_pacbayes.models.training_draws import LOCAL, SHARDS, WEIGHTS
+from keras_pacbayes._backend import backend
+from keras_pacbayes._backend.tensors import to_numpy, to_tensors
+from keras_pacbayes.forward.dense_noise import Flipped
+from keras_pacbayes.forward.rules import LOCAL, SHARDS, WEIGHTS
+from keras_pacbayes.network import reference
+from keras_pacbayes.weights.gaussian_step import GaussianStep
 
 pytestmark = pytest.mark.backend
 
 
 def key(seed=0):
-    return ops.convert_to_tensor(_backend.new_key(np.random.default_rng(seed)))
+    return backend.new_key(np.random.default_rng(seed))
 
 
 def sites_of(model, x):
-    return training_draws.find_sites(model.network, model.distributions, _backend.to_tensors(x))
+    return training_draws.find_sites(model.network, model.distributions, to_tensors(x))
 
 
 def outputs(model, x, sites, sampling, seed, shards=4):
-    keys = _backend.split_key(seed, len(model.distributions))
+    keys = backend.split_key(seed, len(model.distributions))
     drawn = training_draws.draw(model.distributions, sites, keys, shards, sampling)
     routed = (drawn.routes, shards) if drawn.routes else None
-    result = sharding.run_sharded(model.network, drawn.weights, x, seed, routed=routed)
+    result = reference.run_sharded(model.network, drawn.weights, x, seed, routed=routed)
     return result.outputs, drawn
 
 
@@ -46,8 +46,8 @@ def with_gradient(model, function):
         with keras.StatelessScope([(v, ops.reshape(part, v.shape)) for v, part in parts]):
             return function(seed)
 
-    return _backend.compiled(
-        lambda seed: (at(flat, seed), _backend.gradient(lambda v: at(v, seed)[0], flat)), []
+    return backend.compiled(
+        lambda seed: (at(flat, seed), backend.gradient(lambda v: at(v, seed)[0], flat)), []
     )
 
 
@@ -55,7 +55,7 @@ def with_gradient(model, function):
 def test_one_pass_gives_the_outputs_of_a_pass_for_each_shard(name):
     network, x, _ = zoo.build(name)
     model = move_posterior(untrained(network, prior_scale=0.3))
-    sites, x = sites_of(model, x), _backend.to_tensors(x)
+    sites, x = sites_of(model, x), to_tensors(x)
     if name in ("Dense", "Conv2D", "nested", "reused", "Dense on sequences", "Embedding"):
         assert sites
     if name in ("tied", "subclassed", "masked LSTM", "MultiHeadAttention"):
@@ -100,7 +100,7 @@ def test_the_handwritten_gradient_is_the_automatic_one(stage):
 def test_flipped_draws_have_the_log_ratio_that_tfp_gives():
     each = move_posterior(untrained(prior_scale=0.2)).distributions[0]
     flipped, log_ratios = Flipped.draw(GaussianStep(each), key(), 5)
-    mean, change, before, after, (biases,) = _backend.to_numpy((*flipped,))
+    mean, change, before, after, (biases,) = to_numpy((*flipped,))
     kernels = mean + change * before[:, :, None] * after[:, None]
     draws = np.concatenate([kernels.reshape(5, -1), biases], axis=1).astype(np.float64)
     expected = each.prior.log_prob(draws) - each.posterior.log_prob(draws)
@@ -120,7 +120,7 @@ def test_wide_dense_layers_have_the_outputs_and_gradients_of_whole_draws(samplin
             return ops.sum(ops.sin(found)), found
 
         run = with_gradient(model, function)
-        results = [_backend.to_numpy(run(key(first_seed + i))) for i in range(1500)]
+        results = [to_numpy(run(key(first_seed + i))) for i in range(1500)]
         return np.array([r[0][1].ravel() for r in results]), np.array([r[1] for r in results])
 
     found, gradients = sampled(sites_of(model, x), sampling, 0)
@@ -165,7 +165,7 @@ def test_convolutions_and_wide_layers_learn_with_xla_and_mixed_precision(policy,
 
 
 def test_large_normal_tensors_are_standard_and_uncorrelated():
-    values = np.asarray(_backend.normal(key(), (3, 66667)), np.float64).ravel()
+    values = np.asarray(backend.normal(key(), (3, 66667)), np.float64).ravel()
     assert stats.kstest(values, "norm").pvalue > 0.01
     halves = values[:100000], values[100001:]
     for power in (1, 2):

@@ -6,11 +6,10 @@ from keras import layers, ops
 from support import blobs, certify, mlp, move_posterior, tensorflow_only, untrained
 
 import keras_pacbayes as kpb
-from keras_pacbayes.certification import gibbs
-from keras_pacbayes.data.arrays import Batch
-from keras_pacbayes.models.frozen_part import find_frozen_part
-from keras_pacbayes.models.inference import FreshDraws, probing_draw
-from keras_pacbayes.models.usage import trace_usage
+from keras_pacbayes.data.reading.arrays import Batch
+from keras_pacbayes.forward.frozen_part import find_frozen_part
+from keras_pacbayes.network.usage import trace_usage
+from keras_pacbayes.proofs import gibbs
 
 pytestmark = pytest.mark.backend
 

@@ -9,7 +9,6 @@ from keras.src import backend
 from support import certify, mlp
 
 import keras_pacbayes as kpb
-from keras_pacbayes.certification.recomputing import _bound
 
 pytestmark = pytest.mark.backend
 

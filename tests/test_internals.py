@@ -8,7 +8,7 @@ import zoo
 from keras import layers
 from support import mlp
 
-from keras_pacbayes import _internals
+from keras_pacbayes._backend import keras_private
 
 pytestmark = pytest.mark.backend
 
@@ -17,40 +17,40 @@ def test_structure():
     sequential, subclassed = mlp(layers.BatchNormalization()), zoo.subclassed()
     norm = sequential.layers[0]
     norm.trainable = False
-    assert _internals.sublayers(sequential) == sequential.layers
-    assert _internals.sublayers(subclassed) == [subclassed.cell, subclassed.head]
-    assert [w.name for w in _internals.own_parameters(norm)] == ["gamma", "beta"]
-    assert len(_internals.own_weights(norm)) == 4
-    assert _internals.own_weights(sequential) == []
-    assert _internals.is_plain_graph(sequential)
-    assert _internals.is_plain_graph(zoo.build("Dense")[0])
-    assert not _internals.is_plain_graph(subclassed)
-    assert _internals.is_stock(norm)
-    assert not _internals.is_stock(subclassed)
-    assert _internals.graph_inputs(sequential).shape == (None, 4)
-    assert _internals.graph_inputs(subclassed) is None
-    assert _internals.input_shapes(subclassed) == (1, 4)
+    assert keras_private.sublayers(sequential) == sequential.layers
+    assert keras_private.sublayers(subclassed) == [subclassed.cell, subclassed.head]
+    assert [w.name for w in keras_private.own_parameters(norm)] == ["gamma", "beta"]
+    assert len(keras_private.own_weights(norm)) == 4
+    assert keras_private.own_weights(sequential) == []
+    assert keras_private.is_plain_graph(sequential)
+    assert keras_private.is_plain_graph(zoo.build("Dense")[0])
+    assert not keras_private.is_plain_graph(subclassed)
+    assert keras_private.is_stock(norm)
+    assert not keras_private.is_stock(subclassed)
+    assert keras_private.graph_inputs(sequential).shape == (None, 4)
+    assert keras_private.graph_inputs(subclassed) is None
+    assert keras_private.input_shapes(subclassed) == (1, 4)
 
 
 def test_masks():
     embedded = layers.Embedding(3, 2, mask_zero=True)(np.array([[1, 0]]))
-    np.testing.assert_array_equal(_internals.get_mask(embedded), [[True, False]])
-    _internals.set_mask(embedded, keras.ops.array([[False, True]]))
-    np.testing.assert_array_equal(_internals.get_mask(embedded), [[False, True]])
+    np.testing.assert_array_equal(keras_private.get_mask(embedded), [[True, False]])
+    keras_private.set_mask(embedded, keras.ops.array([[False, True]]))
+    np.testing.assert_array_equal(keras_private.get_mask(embedded), [[False, True]])
 
 
 def test_interception_ends_with_its_block_even_on_an_error():
     layer, x = layers.ReLU(), np.ones((1, 1), "float32")
-    with _internals.intercept([(layer, lambda call, inputs: call(inputs) + 1)]):
+    with keras_private.intercept([(layer, lambda call, inputs: call(inputs) + 1)]):
         assert float(layer(x)[0, 0]) == 2
-    with pytest.raises(ZeroDivisionError), _internals.intercept([(layer, lambda *_: 1 / 0)]):
+    with pytest.raises(ZeroDivisionError), keras_private.intercept([(layer, lambda *_: 1 / 0)]):
         layer(x)
     assert float(layer(x)[0, 0]) == 1
 
 
 def test_substitution_sees_reads_and_holds_back_writes():
     variable, reads = keras.Variable(1.0), []
-    with _internals.Substitution([(variable, 5.0)], reads.append) as scope:
+    with keras_private.Substitution([(variable, 5.0)], reads.append) as scope:
         variable.assign(variable + 1)
     assert reads[0] is variable
     assert float(scope.updates[id(variable)][1]) == 6
@@ -59,26 +59,29 @@ def test_substitution_sees_reads_and_holds_back_writes():
 
 def test_pipeline_stages():
     dataset = tf.data.Dataset.range(4).repeat().batch(2).take(1)
-    kinds = [kind for kind, _ in _internals.pipeline_stages(dataset)]
+    kinds = [kind for kind, _ in keras_private.pipeline_stages(dataset)]
     assert kinds == ["Take", "Batch", "Repeat", "Range"]
-    assert "Square" in _internals.stage_operations(dataset.map(tf.square))
-    assert not _internals.stage_operations(dataset)
+    assert "Square" in keras_private.stage_operations(dataset.map(tf.square))
+    assert not keras_private.stage_operations(dataset)
 
 
 def test_is_decayed():
     optimizer, layer = keras.optimizers.SGD(weight_decay=0.1), keras.layers.Dense(1)
     layer.build((None, 2))
     optimizer.exclude_from_weight_decay(var_names=["bias"])
-    assert [_internals.is_decayed(optimizer, weight) for weight in layer.weights] == [True, False]
+    assert [keras_private.is_decayed(optimizer, weight) for weight in layer.weights] == [
+        True,
+        False,
+    ]
 
 
 def test_outputs_and_lora_weights():
     network = mlp()
-    assert _internals.graph_outputs(network).shape == (None, 3)
-    assert _internals.graph_outputs(zoo.subclassed()) is None
+    assert keras_private.graph_outputs(network).shape == (None, 3)
+    assert keras_private.graph_outputs(zoo.subclassed()) is None
     embedding = layers.Embedding(5, 3, lora_rank=2)
     embedding.build()
     network.layers[0].enable_lora(2)
     for layer, name, rows in ((network.layers[0], "kernel", 4), (embedding, "embeddings", 5)):
-        shapes = [tuple(weight.shape) for weight in _internals.lora_weights(layer, name)]
+        shapes = [tuple(weight.shape) for weight in keras_private.lora_weights(layer, name)]
         assert shapes == [(rows, 3), (rows, 2), (2, 3)]

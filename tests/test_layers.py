@@ -8,17 +8,17 @@ from support import blobs, certify, compiled, move_posterior, untrained
 from tensorflow_probability import distributions as tfd
 
 import keras_pacbayes as kpb
-from keras_pacbayes import _backend
-from keras_pacbayes.data.arrays import Batch
-from keras_pacbayes.layers import sharding
-from keras_pacbayes.models.inference import FreshDraws
-from keras_pacbayes.models.usage import trace_usage
+from keras_pacbayes._backend import backend
+from keras_pacbayes._backend.tensors import to_tensors
+from keras_pacbayes.data.reading.arrays import Batch
+from keras_pacbayes.network import reference
+from keras_pacbayes.network.usage import trace_usage
 
 pytestmark = pytest.mark.backend
 
 
 def key(seed=0):
-    return keras.ops.convert_to_tensor(_backend.new_key(np.random.default_rng(seed)))
+    return backend.new_key(np.random.default_rng(seed))
 
 
 def with_weights(network, model, values):
@@ -52,7 +52,7 @@ def test_layer(name, tmp_path):
 
     stacked = [d for i, each in enumerate(model.distributions) for d in each.sample(key(i), 3)[0]]
     draws = list(zip(model.centres(), stacked, strict=True))
-    sharded = sharding.run_sharded(model.network, draws, _backend.to_tensors(x), key()).outputs
+    sharded = reference.run_sharded(model.network, draws, to_tensors(x), key()).outputs
     for k in range(3):
         plain = with_weights(network, model, [d[k] for d in stacked])(x[k::3])
         np.testing.assert_allclose(np.asarray(sharded)[k::3], plain, atol=1e-4)
@@ -87,7 +87,7 @@ def test_certification_draws_have_the_law_of_weight_draws(name, drawn_per_exampl
     found = fast(Batch(copies[:, 0], None), count, np.random.default_rng(0)).values
     draws = model.assignments(lambda i, each: each.sample(key(i), count)[0])
     reference = np.asarray(
-        sharding.run_draws(model.network, draws, _backend.to_tensors(copies), key()).outputs
+        reference.run_draws(model.network, draws, to_tensors(copies), key()).outputs
     )[:, 0]
     spread = reference.std(axis=0)
     np.testing.assert_allclose(

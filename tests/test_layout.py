@@ -51,7 +51,7 @@ def test_imports_run_one_way():
             if top == "keras_pacbayes" and own is not None:
                 assert (level(rest.partition(".")[0]) or 0) <= own, (relative, name)
             assert own != 0 or top not in ("keras", "tensorflow", "jax"), (relative, name)
-            assert not name.startswith("keras.src") or path.name == "_internals.py", relative
+            assert not name.startswith("keras.src") or path.name == "keras_private.py", relative
 
 
 def test_every_package_is_in_the_wheel():

@@ -5,8 +5,8 @@ from keras import layers, ops
 from support import blobs, certify, compiled, mlp, move_posterior
 
 import keras_pacbayes as kpb
-from keras_pacbayes import _backend, _internals
-from keras_pacbayes.layers import sharding
+from keras_pacbayes._backend import backend, keras_private
+from keras_pacbayes.network import reference
 
 pytestmark = pytest.mark.backend
 
@@ -77,12 +77,12 @@ def test_draws_equal_merged_kernels(name):
     middle, merges = MIDDLES[name]
     model = move_posterior(adapted(around(middle), rank=2, prior_scale=0.05))
     assert model.network.settings["merges_draws"] == merges
-    key = _backend.to_tensors(_backend.new_key(np.random.default_rng(0)))
+    key = backend.new_key(np.random.default_rng(0))
     draws = model.assignments(lambda _, each: each.sample(key, 3)[0])
-    found = sharding.run_sharded(model.network, draws, ops.array(X[:7]), key).outputs
+    found = reference.run_sharded(model.network, draws, ops.array(X[:7]), key).outputs
     for number in range(3):
         kernels = model.network.merged([(weight, values[number]) for weight, values in draws])
-        expected = sharding.run_with(model.network.base, kernels, X[number:7:3]).outputs
+        expected = reference.run_with(model.network.base, kernels, X[number:7:3]).outputs
         np.testing.assert_allclose(found[number::3], expected, atol=1e-4)
 
 
@@ -93,7 +93,7 @@ def test_the_frozen_layers_run_once_for_all_shards():
         rows.append(inputs.shape[0])
         return call(inputs, **options)
 
-    with _internals.intercept([(model.network.base.get_layer("head"), counting)]):
+    with keras_private.intercept([(model.network.base.get_layer("head"), counting)]):
         model(X[:16], training=True)
     assert rows == [16]
 

@@ -7,8 +7,8 @@ from sklearn import metrics
 from support import certify, compiled, mlp, untrained
 
 from keras_pacbayes import losses
-from keras_pacbayes.losses.resolving import resolve_loss
-from keras_pacbayes.models.outputs import describe_outputs
+from keras_pacbayes.losses.binding.resolving import resolve_loss
+from keras_pacbayes.network.outputs import describe_outputs
 
 pytestmark = pytest.mark.backend
 

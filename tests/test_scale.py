@@ -12,7 +12,6 @@ import tensorflow as tf
 from support import ROOT, blobs, certify, linear, mlp, move_posterior, run_python, untrained
 
 import keras_pacbayes as kpb
-from keras_pacbayes.certification.sample import Sample
 
 pytestmark = pytest.mark.backend
 

@@ -26,9 +26,8 @@ from tensorflow_probability import distributions as tfd
 
 import keras_pacbayes as kpb
 from keras_pacbayes.bounds.predictors import single_draw
-from keras_pacbayes.layers.subspace import Subspace, share_dimensions
-from keras_pacbayes.models.exact_draws import exact_draw
-from keras_pacbayes.models.inference import one_draw
+from keras_pacbayes.predictors.exact_draws import exact_draw
+from keras_pacbayes.weights.subspace import Subspace, share_dimensions
 
 pytestmark = pytest.mark.backend
 

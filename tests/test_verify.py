@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 from support import blobs, certify, mlp, move_posterior, untrained
 
 import keras_pacbayes as kpb
-from keras_pacbayes.bounds.methods import METHODS
 
 X, Y = blobs()
 KINDS = {
@@ -79,7 +78,6 @@ def test_other_models_and_data_are_noticed(model, issued):
 
 
 def test_a_consistent_forgery_needs_the_model_or_the_data(model, issued):
-    from keras_pacbayes.certification.recomputing import _bound
 
     for kind, changes in [("kl", {"kl": 0.0}), ("draw", {"empirical_risk": 0.0})]:
         forged = edited(issued[kind], **changes)

@@ -1,7 +1,6 @@
 """`fit_and_certify`."""
 
 import dataclasses
-import functools
 import math
 import warnings
 from typing import Any
@@ -9,24 +8,27 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_pacbayes import _arguments
-from keras_pacbayes._text import some
+from keras_pacbayes._support import validate
+from keras_pacbayes._support.text import some
+from keras_pacbayes.auditing.auditor import Auditor
+from keras_pacbayes.auditing.freshness import Role
+from keras_pacbayes.auditing.reading import Reading
 from keras_pacbayes.automatic import early_checks, rates
 from keras_pacbayes.automatic.recipe import Recipe, has_own_training
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
-from keras_pacbayes.certification.auditing import audited
-from keras_pacbayes.certification.certificate import Certificate
+from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.certificates.remedies import ONE_CALL
 from keras_pacbayes.certification.certifying import certify
-from keras_pacbayes.certification.freshness import Role
-from keras_pacbayes.certification.remedies import ONE_CALL
-from keras_pacbayes.certification.sample import read_sample
-from keras_pacbayes.data.splitting import Labelled, SplitRule, split_rows
-from keras_pacbayes.losses.decisions import DecisionRule
+from keras_pacbayes.conversion import requirements
+from keras_pacbayes.conversion.converting import make_stochastic
+from keras_pacbayes.conversion.training_signs import adapted_lookups
+from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.data.splitting import SplitRule, split_rows
 from keras_pacbayes.losses.unbounded import require_bounded
-from keras_pacbayes.models import conversion
-from keras_pacbayes.models.copying import faithful_copy
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.models.training_signs import adapted_lookups
+from keras_pacbayes.network.copying import faithful_copy
+from keras_pacbayes.proofs.options import Options
+from keras_pacbayes.proofs.table import requested_proof
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
 _FEWEST_TO_SPLIT = 20
@@ -103,10 +105,10 @@ def fit_and_certify(
     >>> certificate.n, certificate.bound < 0.15
     (200, True)
     """
-    conversion.check_model(net)
+    requirements.check_model(net)
     if isinstance(y, str):
         raise ValueError(f"`y` is {y!r}. With a dataset, write `prior_source={y!r}`.")
-    conversion.check_declaration(net, prior_data, prior_source)
+    requirements.check_declaration(net, prior_data, prior_source)
     if prior_data is None and (adapted := adapted_lookups(net)):
         warnings.warn(
             f"If {some(adapted)} was adapted on any of `x`, the certificate will be void. Adapt it "
@@ -114,41 +116,51 @@ def fit_and_certify(
             stacklevel=2,
         )
     require_bounded(loss)
-    delta = _arguments.fraction("delta", delta, 0.05)
-    _arguments.choice("predictor", predictor, ("gibbs", "draw", "vote"))
-    attempts = _arguments.integer("attempts", attempts)
-    epochs = _arguments.optional_integer("epochs", epochs)
-    batch_size = _arguments.optional_integer("batch_size", batch_size)
-    seed = _arguments.integer("seed", seed, minimum=0) % 2**53  # Certificates hold floats.
+    delta = validate.fraction("delta", delta, 0.05)
+    validate.choice("predictor", predictor, ("gibbs", "draw", "vote"))
+    attempts = validate.integer("attempts", attempts)
+    epochs = validate.optional_integer("epochs", epochs)
+    batch_size = validate.optional_integer("batch_size", batch_size)
+    seed = validate.integer("seed", seed, minimum=0) % 2**53  # Certificates hold floats.
     callbacks = rates.checked_callbacks(callbacks)
-    reading = {"loss": loss, "duplicates": duplicates, "from_logits": from_logits}
-    declared = {"prior_source": prior_source, "prior_data": prior_data, "seed": seed}
+    reading = Reading(loss, duplicates, from_logits)
 
     # Whatever can be refused is refused before any training.
     if prior_fraction != 0:  # Where the conversion would only warn.
         faithful_copy(net, None)
-    given = conversion.make_stochastic(net, **declared, layers=layers)
-    rows = Labelled.of(x, y, groups)
-    read = functools.partial(read_sample, given, *rows, **reading)
-    sample, audit = audited(given, read, Role.PAC_BAYES)
-    if predictor == "vote":
-        DecisionRule.of(sample.loss.loss, '`predictor="vote"`')
-    early_checks.check_scoring(given, sample, audit.usage)
-    rule = SplitRule(_prior_fraction(prior_fraction, sample.n), seed)
-    settings = (layers, batch_size, callbacks, bool(verbose))
-    recipe = Recipe(net, given, sample, declared, reading, *settings)
+    converted = make_stochastic(
+        net, prior_source=prior_source, prior_data=prior_data, layers=layers, seed=seed
+    )
+    auditor = Auditor(converted, Role.PAC_BAYES)
+    rows, scoring = auditor.read_labelled(Given.of(x, y, groups), reading)
+    asked = Options(predictor=predictor, method="mixture")
+    requested_proof(asked).check_rows(auditor.check(rows, scoring), scoring, asked)
+    early_checks.check_scoring(converted, rows, scoring)
+    rule = SplitRule(_prior_fraction(prior_fraction, rows.n), seed)
+    recipe = Recipe(
+        net=net,
+        converted=converted,
+        prior_source=prior_source,
+        prior_data=prior_data,
+        reading=reading,
+        layers=layers,
+        batch_size=batch_size,
+        callbacks=callbacks,
+        seed=seed,
+        verbose=bool(verbose),
+    )
 
-    n, is_split = sample.n, rule.prior_fraction > 0
+    is_split = rule.prior_fraction > 0
     if is_split:
-        first, second = split_rows(rows, rule, duplicates, given.input_form())
-        second_n = early_checks.check_split(given, first, second, reading)
+        first, second = split_rows(rows, rule)
+        early_checks.check_split(converted, first, second)
         may_be_ready = prior_fraction is None and not recipe.has_new_layers
         model = recipe.learnt(first, epochs, candidates=2 if may_be_ready else 1)
         # Both priors were fixed without their own rows, and each pays for the other.
-        if may_be_ready and recipe.held_out(given, rows, 2) <= recipe.held_out(model, second):
+        if may_be_ready and recipe.held_out(converted, rows, 2) <= recipe.held_out(model, second):
             model, is_split = recipe.unsplit(candidates=2), False
         else:
-            rows, n = second, second_n
+            rows = second
     else:
         model = recipe.unsplit()
 
@@ -160,13 +172,20 @@ def fit_and_certify(
             stacklevel=2,
         )
     training = recipe.training(rows, epochs if learns_all else _POSTERIOR_EPOCHS, callbacks)
-    scoring = {"loss": loss, "from_logits": from_logits}
-    objective = PacBayesLoss(model, n, "kl", sampling="local", delta=delta, **scoring)
+    objective = PacBayesLoss(
+        model, rows.n, "kl", sampling="local", loss=loss, from_logits=from_logits, delta=delta
+    )
     model.compile(training.adam(_UNSPLIT_RATE if learns_all else _POSTERIOR_RATE), objective)
     training.run(model, verbose)
-    options = {"method": "mixture", "predictor": predictor, "attempts": attempts, **reading}
     found = certify(
-        model, rows.x, rows.y, delta=delta, groups=rows.groups, verbose=verbose, **options
+        model,
+        rows,
+        delta=delta,
+        method=asked.method,
+        predictor=predictor,
+        attempts=attempts,
+        verbose=verbose,
+        **reading._asdict(),
     )
     route = rule._asdict() if is_split else {ONE_CALL: 1}
     return model, dataclasses.replace(found, terms={**found.terms, **route})
@@ -176,7 +195,7 @@ def _prior_fraction(wanted: Any, n: int) -> float:
     if wanted is None:
         default = float(np.interp(math.log10(n), (3, 5), (0.5, 0.7)))
         return default if n >= _FEWEST_TO_SPLIT else 0.0
-    fraction = _arguments.probability("prior_fraction", wanted)
+    fraction = validate.probability("prior_fraction", wanted)
     if n - round(fraction * n) < MINIMUM_ROWS:
         raise ValueError(
             f"`prior_fraction={fraction}` leaves fewer than {MINIMUM_ROWS} of the {n:,} "

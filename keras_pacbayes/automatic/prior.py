@@ -7,21 +7,23 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_pacbayes import _backend, _graph, _internals
-from keras_pacbayes._streams import private_generator
-from keras_pacbayes._typing import Nest, Tensor
+from keras_pacbayes._backend import backend, bases, keras_private
+from keras_pacbayes._backend.tensors import to_dense, to_tensors
+from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes._support.streams import private_generator
 from keras_pacbayes.automatic import rates
-from keras_pacbayes.data import pipelines
-from keras_pacbayes.data.arrays import Batch, to_batch
-from keras_pacbayes.data.feeding import with_text_as_tensors
-from keras_pacbayes.data.forms import InputForm
-from keras_pacbayes.data.sources import is_dataset
-from keras_pacbayes.data.splitting import Labelled
-from keras_pacbayes.layers import scales
-from keras_pacbayes.layers.sharding import run_with
+from keras_pacbayes.conversion import selection
+from keras_pacbayes.data.reading import pipelines
+from keras_pacbayes.data.reading.arrays import Batch, to_batch
+from keras_pacbayes.data.reading.feeding import with_text_as_tensors
+from keras_pacbayes.data.reading.forms import InputForm
+from keras_pacbayes.data.reading.sources import Given, is_dataset
 from keras_pacbayes.losses import BoundedCrossEntropy, ZeroOne
-from keras_pacbayes.losses.model_loss import ModelLoss
-from keras_pacbayes.models import selection
+from keras_pacbayes.losses.binding.model_loss import ModelLoss
+from keras_pacbayes.models.settings import ChosenWeights
+from keras_pacbayes.network import graph
+from keras_pacbayes.network.reference import run_with
+from keras_pacbayes.weights import scales
 
 _SHUFFLED_BATCHES = 256
 _SHORTEST_EPOCH = 4096
@@ -39,7 +41,7 @@ _TRIAL_DRAWS = 4
 class Training(NamedTuple):
     """Some rows, and how to pass over them."""
 
-    rows: Labelled
+    rows: Given
     form: InputForm
     size: int
     epochs: int
@@ -58,12 +60,12 @@ class Training(NamedTuple):
         if copies < 2 or is_dataset(self.rows.x) or self.callbacks:  # Those count epochs.
             return self
         x, y = self._arrays().take(np.tile(np.arange(self.size), copies))
-        rows = Labelled(x, y, None)
+        rows = Given(x, y)
         return self._replace(rows=rows, size=copies * self.size, epochs=self.epochs // copies)
 
     def run(self, model: keras.Model, verbose: bool) -> None:
         x, callbacks = self.rows.x, rates.with_decay(self.callbacks, self.epochs)
-        options = {"epochs": self.epochs, "verbose": 2 * verbose, "callbacks": callbacks}
+        options = {"epochs": self.epochs, "verbose": 2 if verbose else 0, "callbacks": callbacks}
         if not is_dataset(x):
             x, y = with_text_as_tensors((*self._arrays(),))
             model.fit(x, y, batch_size=self.batch_size, **options)
@@ -91,7 +93,7 @@ def trainable(network: keras.Model, loss: ModelLoss, optimizer: keras.Optimizer)
     return trainer
 
 
-class _Trainer(keras.Model):
+class _Trainer(bases.Model):
     def __init__(self, network: keras.Model, loss: ModelLoss) -> None:
         super().__init__(name="trainer", dtype="float32", autocast=False)
         self.network, self._rows = network, loss.rows
@@ -101,22 +103,22 @@ class _Trainer(keras.Model):
         self.built = True
 
     def call(self, inputs: Nest, training: bool = False) -> Nest:
-        return self.network(_backend.dense(inputs), training=training)
+        return self.network(to_dense(inputs), training=training)
 
     def compute_loss(
         self, x: Nest = None, y: Nest = None, y_pred: Nest = None, *_: Any, **__: Any
     ) -> Tensor:
-        masks = enumerate(map(_internals.get_mask, keras.tree.flatten(y_pred)))
+        masks = enumerate(map(keras_private.get_mask, keras.tree.flatten(y_pred)))
         values, weights = self._rows(y, y_pred, {i: m for i, m in masks if m is not None})
         mean = ops.divide_no_nan(ops.sum(values * weights), ops.sum(weights))
-        return (self._scale * mean + sum(self.losses)) / _backend.replica_count()
+        return (self._scale * mean + sum(self.losses)) / backend.replica_count()
 
 
 def last_layer(network: keras.Model) -> keras.Layer:
     """The last layer with a trainable matrix, or else with any trainable weight."""
-    parts, choices = _graph.layers_of(network), selection.choose_weights(network, None)
+    parts, choices = graph.layers_of(network), selection.choose_weights(network, None)
 
-    def has_matrix(choice: selection.Choice) -> bool:
+    def has_matrix(choice: ChosenWeights) -> bool:
         return any(len(weight.shape) > 1 for weight in parts[choice.number].layer.weights)
 
     return parts[[*choices, *filter(has_matrix, choices)][-1].number].layer
@@ -124,20 +126,18 @@ def last_layer(network: keras.Model) -> keras.Layer:
 
 def noise_share(network: keras.Model, layers: Any, rows: Batch) -> float:
     """The prior scale, as a share of each layer's weights, that moves the outputs by 2%."""
-    parts, generator = _graph.layers_of(network), private_generator("prior scale")
+    parts, generator = graph.layers_of(network), private_generator("prior scale")
     chosen = [
-        [_internals.own_weights(parts[number].layer)[position] for position in positions]
+        [keras_private.own_weights(parts[number].layer)[position] for position in positions]
         for number, _, positions in selection.choose_weights(network, layers)
     ]
-    inputs = _backend.to_tensors(rows.take(slice(_TRIAL_ROWS)).x)
+    inputs = to_tensors(rows.take(slice(_TRIAL_ROWS)).x)
 
     def outputs(share: float) -> np.ndarray:
-        weights = [
-            (weight, weight.numpy() + generator.normal(0, share * size, weight.shape))
-            for own in chosen
-            for size in [scales.weight_size(own)] * bool(own)
-            for weight in own
-        ]
+        weights = []
+        for own in filter(None, chosen):
+            scale = share * scales.weight_size(own)
+            weights += [(w, w.numpy() + generator.normal(0, scale, w.shape)) for w in own]
         leaves = keras.tree.flatten(run_with(network, weights, inputs).outputs)
         return np.concatenate([_on_a_linear_scale(leaf) for leaf in leaves], axis=1)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import logsumexp
 
-from keras_pacbayes._typing import Namespace, Tensor
+from keras_pacbayes._support.aliases import Namespace, Tensor
 from keras_pacbayes.bounds.inversion import kl_inverse, largest_risk, round_up
 
 MINIMUM_ROWS = 8

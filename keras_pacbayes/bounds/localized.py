@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_pacbayes._typing import Namespace, Tensor
+from keras_pacbayes._support.aliases import Namespace, Tensor
 from keras_pacbayes.bounds.classical import TEMPERATURES, Terms
 from keras_pacbayes.bounds.inversion import kl_inverse, largest_risk, round_up
 

@@ -1,34 +1,31 @@
-"""The methods that `certify` offers for the Gibbs risk, and how each spends delta."""
+"""The table of PAC-Bayes formulas with a fixed prior. Each is a `method=` of `certify`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from typing import NamedTuple
 
-from keras_pacbayes.bounds import classical, localized
+from keras_pacbayes.bounds import classical
 from keras_pacbayes.bounds.classical import Terms
-
-CLASSICAL = {
-    "kl": classical.pac_bayes_kl,
-    "mixture": classical.mixture,
-    "catoni": classical.catoni,
-    "mcallester": classical.mcallester,
-}
-LOCALIZED = {"localized": localized.phi_form, "localized-bernstein": localized.bernstein_form}
-METHODS = (*CLASSICAL, *LOCALIZED)
 
 _MONTE_CARLO_SHARE = 0.2
 
 
-def split_delta(method: str, delta: float) -> dict[str, float]:
-    sampling = {"monte_carlo": _MONTE_CARLO_SHARE * delta}
-    if method in LOCALIZED:
-        sampling["partition"] = localized.PARTITION_SHARE * delta
-    return {"pac_bayes": delta - sum(sampling.values()), **sampling}
+class Formula(NamedTuple):
+    """`title` is what a certificate prints as its method."""
+
+    title: str
+    bound: Callable[[Terms], float]
 
 
-def gibbs_bound(
-    method: str, terms: Terms, log_partitions: Mapping[float, float]
-) -> tuple[float, dict[str, float]]:
-    """The bound, and for a localized method the grid point that gave it."""
-    if method in CLASSICAL:
-        return CLASSICAL[method](terms), {}
-    bound, point = localized.best_on_grid(LOCALIZED[method], terms, log_partitions)
-    return bound, {"lambda": point.lam, "tilt": point.tilt, "log_partition": point.log_partition}
+FORMULAS = {
+    "kl": Formula("PAC-Bayes-kl", classical.pac_bayes_kl),
+    "mixture": Formula("Catoni's bound, averaged over lambda", classical.mixture),
+    "catoni": Formula("Catoni's bound, on a fixed grid", classical.catoni),
+    "mcallester": Formula("McAllester's bound", classical.mcallester),
+}
+
+
+def split_delta(delta: float, **fractions: float) -> dict[str, float]:
+    """The Monte Carlo step and any others get their fractions, and the inequality the rest."""
+    fractions = {"monte_carlo": _MONTE_CARLO_SHARE, **fractions}
+    shares = {name: fraction * delta for name, fraction in fractions.items()}
+    return {"pac_bayes": delta - sum(shares.values()), **shares}

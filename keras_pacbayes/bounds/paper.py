@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_pacbayes._typing import Namespace, Tensor
+from keras_pacbayes._support.aliases import Namespace, Tensor
 from keras_pacbayes.bounds.classical import Terms
 from keras_pacbayes.bounds.localized import bernstein_g
 

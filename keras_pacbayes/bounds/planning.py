@@ -3,7 +3,7 @@
 import bisect
 import math
 
-from keras_pacbayes import _arguments
+from keras_pacbayes._support import validate
 from keras_pacbayes.bounds import methods, sampling
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS, Terms
 
@@ -39,18 +39,18 @@ def rows_needed(
     >>> rows_needed(0.05, expected_loss=0.03)
     1147
     """
-    target = _arguments.fraction("target", target, 0.05)
-    loss = _arguments.probability("expected_loss", expected_loss)
-    kl = 0.0 if kl == 0 else _arguments.positive("kl", kl)
-    method = _arguments.choice("method", method, methods.CLASSICAL)
-    spent = methods.split_delta(method, _arguments.fraction("delta", delta, 0.05))
-    passes = _arguments.integer("passes", passes)
+    target = validate.fraction("target", target, 0.05)
+    loss = validate.probability("expected_loss", expected_loss)
+    kl = 0.0 if kl == 0 else validate.positive("kl", kl)
+    formula = methods.FORMULAS[validate.choice("method", method, methods.FORMULAS)]
+    spent = methods.split_delta(validate.fraction("delta", delta, 0.05))
+    passes = validate.integer("passes", passes)
     if prior_fraction != 0:
-        prior_fraction = _arguments.fraction("prior_fraction", prior_fraction, 0.5)
+        prior_fraction = validate.fraction("prior_fraction", prior_fraction, 0.5)
 
     def is_enough(n: int) -> bool:
         risk = sampling.chernoff_kl(loss, passes * n, spent["monte_carlo"])
-        return methods.CLASSICAL[method](Terms(risk, kl, n, spent["pac_bayes"])) <= target
+        return formula.bound(Terms(risk, kl, n, spent["pac_bayes"])) <= target
 
     if not is_enough(_MOST_ROWS):
         raise ValueError(

@@ -1,1 +1,1 @@
-"""Proved bounds, the checks behind them, and the estimates that are not proved."""
+"""The calls that issue, verify and export certificates."""

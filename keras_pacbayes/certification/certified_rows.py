@@ -1,45 +1,48 @@
 """Finding again, in what a user gives to `verify`, the rows that a certificate was issued on."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
-from keras_pacbayes.certification.certificate import Certificate
-from keras_pacbayes.certification.loss_record import recorded_loss
-from keras_pacbayes.certification.sample import Sample, read_sample
-from keras_pacbayes.certification.scope import shift_in_words
-from keras_pacbayes.data.forms import InputForm
+from keras_pacbayes.auditing.reading import Reading, read_labelled
+from keras_pacbayes.auditing.scope import shift_in_words
+from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.data.label_counts import largest_shift
-from keras_pacbayes.data.splitting import Labelled, SplitRule, split_rows
-from keras_pacbayes.models.stochastic_model import form_of
+from keras_pacbayes.data.reading.forms import InputForm
+from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.data.splitting import SplitRule, split_rows
+from keras_pacbayes.losses.binding.loss_record import recorded_loss
+from keras_pacbayes.losses.binding.model_loss import ModelLoss
+from keras_pacbayes.models.any_model import form_of
 
 
-def certified_rows(
-    certificate: Certificate, model: keras.Model, data: Labelled, loss: Any
-) -> tuple[Sample, list[str]]:
-    """The rows, and any cautions about how they were split off."""
+class CertifiedRows(NamedTuple):
+    """`cautions` are about how they were split off."""
+
+    rows: Rows
+    loss: ModelLoss
+    cautions: list[str]
+
+
+def certified_rows(c: Certificate, model: keras.Model, given: Given, loss: Any) -> CertifiedRows:
     form = form_of(model)
-    found = _read(certificate, model, data, loss, form)
-    is_certified = found[0].census.digest == certificate.digests.get("data")
-    if is_certified or not isinstance(data.x, dict) or "class" in certificate.terms:
+    found = _read(c, model, given, loss, form)
+    is_certified = found.rows.census.digest == c.digests.get("data")
+    if is_certified or not isinstance(given.x, dict) or "class" in c.terms:
         return found
     # Format 1 also fingerprinted the entries of a dict that the model does not take.
-    return _read(certificate, model, data, loss, InputForm((), form.row_shapes))
+    return _read(c, model, given, loss, InputForm((), form.row_shapes))
 
 
 def _read(
-    c: Certificate, model: keras.Model, data: Labelled, loss: Any, form: InputForm
-) -> tuple[Sample, list[str]]:
+    c: Certificate, model: keras.Model, given: Given, loss: Any, form: InputForm
+) -> CertifiedRows:
     loss, from_logits = recorded_loss(c.loss_config) if loss is None else (loss, None)
-
-    def read(rows: Labelled) -> Sample:
-        return read_sample(model, *rows, c.duplicates, loss, from_logits, form=form)
-
-    sample = read(data)
-    if "prior_fraction" not in c.terms or sample.census.rows == c.rows:
-        return sample, []
+    rows, scoring = read_labelled(model, given, Reading(loss, c.duplicates, from_logits), form)
+    if "prior_fraction" not in c.terms or rows.census.rows == c.rows:
+        return CertifiedRows(rows, scoring, [])
     seed, version = c.terms.get("split_seed", 0), c.terms.get("split_version", 1)
-    rule = SplitRule(c.terms["prior_fraction"], int(seed), int(version))
-    first, second = map(read, split_rows(data, rule, c.duplicates, form))
+    first, second = split_rows(rows, SplitRule(c.terms["prior_fraction"], int(seed), int(version)))
     shift = largest_shift(first.census.class_counts(), second.census.class_counts())
-    return second, [shift_in_words(shift)] if shift else []
+    return CertifiedRows(second, scoring, [shift_in_words(shift)] if shift else [])

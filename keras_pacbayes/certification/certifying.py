@@ -1,36 +1,23 @@
 """`certify`."""
 
-import functools
-import inspect
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import keras
-import numpy as np
-
-from keras_pacbayes import _devices, _files
-from keras_pacbayes._version import __version__
-from keras_pacbayes.certification import assumptions, chernoff, draw, recursive
-from keras_pacbayes.certification.auditing import Audit, audited
-from keras_pacbayes.certification.certificate import Certificate
-from keras_pacbayes.certification.freshness import Role
-from keras_pacbayes.certification.gibbs import Job, gibbs_finding
-from keras_pacbayes.certification.issuing import Context, Finding, Request, issue, noise_for
-from keras_pacbayes.certification.loss_record import loss_config
-from keras_pacbayes.certification.mean import mean_finding
-from keras_pacbayes.certification.options import check_options
-from keras_pacbayes.certification.sample import Sample, read_sample
-from keras_pacbayes.certification.vote import vote_finding
-from keras_pacbayes.certification.work import Work
-from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes._support import storage
+from keras_pacbayes.auditing.auditor import Auditor
+from keras_pacbayes.auditing.freshness import Role
+from keras_pacbayes.certificates.arithmetic import check_arithmetic
+from keras_pacbayes.certificates.certificate import Certificate, require_certificate
+from keras_pacbayes.certification.issuing import prove
+from keras_pacbayes.certification.meters import shared_meter
+from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.forward.attack import PGD
 from keras_pacbayes.losses.cumulants import Cumulant
-from keras_pacbayes.losses.decisions import DecisionRule
-from keras_pacbayes.models.attack import PGD
-from keras_pacbayes.models.inference import FixedWeights, probing_draw
-from keras_pacbayes.models.signature import sampled
-from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
+from keras_pacbayes.models.any_model import require_stochastic
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.proofs.base import InconsistentError, Proof
+from keras_pacbayes.proofs.options import Options
+from keras_pacbayes.proofs.table import requested_proof
 
 
 def certify(
@@ -56,7 +43,7 @@ def certify(
     previous: Certificate | None = None,
     passes: int | None = None,
     batch_size: int | None = None,
-    checkpoint: _files.FilePath | None = None,
+    checkpoint: storage.FilePath | None = None,
     verbose: bool = True,
 ) -> Certificate:
     """Proves an upper bound on the model's mean loss on new data.
@@ -114,91 +101,45 @@ def certify(
     >>> certificate.n, certificate.bound > certificate.empirical_risk
     (500, True)
     """
-    options = dict(locals())
     require_stochastic(model, "certify")
-    request, sample, audit = prepare(options)
-    return certified(options, request, sample, audit, whole=sample)
+    options = Options(
+        delta=delta,
+        method=method,
+        loss=loss,
+        predictor=predictor,
+        groups=groups,
+        seed=seed,
+        attempts=attempts,
+        duplicates=duplicates,
+        from_logits=from_logits,
+        votes=votes,
+        unlabelled=unlabelled,
+        unlabelled_groups=unlabelled_groups,
+        trained_on=trained_on,
+        attack=attack,
+        cumulant=cumulant,
+        previous=previous,
+        passes=passes,
+        batch_size=batch_size,
+        checkpoint=checkpoint,
+        verbose=verbose,
+    ).checked()
+    proof = checked_proof(options)
+    auditor = Auditor(model, Role.PAC_BAYES, trained_on)
+    rows, scoring = auditor.read_labelled(Given.of(x, y, groups), options.reading)
+    audit = auditor.check(rows, scoring)
+    return prove(proof, audit, shared_meter(audit, scoring, options), options)
 
 
-def with_defaults(model: Any, x: Any, y: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """All of `certify`'s arguments by name."""
-    call = inspect.signature(certify).bind(model, x, y, **options)
-    call.apply_defaults()
-    return dict(call.arguments)
-
-
-def prepare(options: Mapping[str, Any]) -> tuple[Request, Sample, Audit]:
-    request = check_options(options)
-    names = ("model", "x", "y", "groups", "duplicates", "loss", "from_logits", "attack")
-    read = functools.partial(read_sample, *(options[name] for name in names))
-    return request, *audited(options["model"], read, Role.PAC_BAYES, options["trained_on"])
-
-
-def certified(
-    options: Mapping[str, Any], request: Request, sample: Sample, audit: Audit, whole: Sample
-) -> Certificate:
-    """The certificate on `sample`, which is all or part of the audited rows `whole`."""
-    model = options["model"]
-    digest = model.digest()
-    work = _work(options, sample, digest, noise_for(digest, whole, request.seed))
-    job = Job(model, sample, audit.usage, work, options["passes"], options["batch_size"])
-    finding = _finding(job, request.delta / request.attempts, options, audit)
-    model.record.used_rows = model.record.used_rows.merged(Footprint.of(whole.census))
-    context = Context(
-        audit,
-        assumptions.declared_prior(model),
-        assumptions.about_prior(model, request.attempts),
-        {"model": digest},
-    )
-    return issue(model, finding, request, sample, context)
-
-
-def _work(
-    options: Mapping[str, Any], sample: Sample, model: str, noise: np.random.Generator
-) -> Work:
-    loss, cumulant = sample.loss.loss, options["cumulant"]
-    if options["checkpoint"] is not None and not loss_config(loss):
-        raise CertificationError(
-            "`checkpoint` needs a bounded loss from `kpb.losses`: a change to any other between "
-            "two runs could go unnoticed. Leave `checkpoint` out."
-        )
-    constants = cumulant and {k: v for k, v in vars(cumulant).items() if not callable(v)}
-    subject = (
-        *(__version__, keras.backend.backend(), model),
-        *(loss.name, loss_config(loss), str(options["attack"]), constants),
-        options["previous"] and options["previous"].predictor,
-        *(options[name] for name in ("method", "predictor", "delta", "attempts")),
-    )
-    folder = None if options["checkpoint"] is None else Path(options["checkpoint"])
-    team = _devices.team_of(options["model"])
-    return Work(
-        noise, bool(options["verbose"]), team, folder, repr(subject), _trial(options, sample)
-    )
-
-
-def _trial(options: Mapping[str, Any], sample: Sample) -> tuple[float, ...]:
-    if options["checkpoint"] is None:
-        return ()
-    model = options["model"]
-    run, values = FixedWeights(model.network, model.centres()), [v for _, v in probing_draw(model)]
-    outputs = run(values, sample.probe.x, np.random.default_rng(0)).values
-    return tuple(value for leaf in keras.tree.flatten(outputs) for value in sampled(leaf, 512))
-
-
-def _finding(job: Job, delta: float, options: Mapping[str, Any], audit: Audit) -> Finding:
-    method, predictor = options["method"], options["predictor"]
-    if previous := options["previous"]:
-        if problems := recursive.mismatches(job.model, job.sample, audit.scope, previous):
-            raise CertificationError(problems)
-        return recursive.recursive_finding(job, method, delta, previous)
-    if method == chernoff.METHOD:
-        return chernoff.chernoff_finding(job, predictor, delta, options["cumulant"])
-    if predictor == "draw":
-        return draw.draw_finding(job, method, delta)
-    if predictor == "mean":
-        fresh = (options[name] for name in ("unlabelled", "unlabelled_groups", "trained_on"))
-        return mean_finding(job, method, delta, *fresh)
-    if predictor == "vote":
-        DecisionRule.of(job.sample.loss.loss, '`predictor="vote"`')
-        return vote_finding(job, method, delta, int(options["votes"]))
-    return gibbs_finding(job, method, delta)
+def checked_proof(options: Options) -> Proof:
+    """The proof that `options` ask for, after all checks that need neither a model nor rows."""
+    proof = requested_proof(options)
+    if options.previous is not None:
+        try:
+            check_arithmetic(require_certificate(options.previous, "previous"))
+        except InconsistentError as error:
+            raise CertificationError(
+                f"`previous` is inconsistent: {error}. Issue it again."
+            ) from None
+    proof.check_options(options)
+    return proof

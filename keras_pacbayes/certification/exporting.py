@@ -2,26 +2,23 @@
 
 import keras
 
-from keras_pacbayes.certification.certificate import Certificate, require_certificate
-from keras_pacbayes.certification.loss_record import recorded_loss
+from keras_pacbayes.certificates.certificate import Certificate, require_certificate
+from keras_pacbayes.conversion.requirements import reject_preprocessor
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.losses.model_loss import Part
-from keras_pacbayes.models.adapted import base_of
-from keras_pacbayes.models.conversion import reject_preprocessor
-from keras_pacbayes.models.exact_draws import exact_draw
-from keras_pacbayes.models.finishing import NAME_PREFIX, finished
-from keras_pacbayes.models.outputs import output_ranks
-from keras_pacbayes.models.plain import Fixed, fixed_at, plain_network
-from keras_pacbayes.models.record import Record, digest, note_export, weights_digest
-from keras_pacbayes.models.signature import SAME_LAYERS, has_signature
-from keras_pacbayes.models.stochastic_model import (
-    StochasticModel,
-    network_of,
-    record_of,
-    require_stochastic,
-)
-
-FIXED_PREDICTORS = ("draw", "mean", "prior", "network")
+from keras_pacbayes.losses.binding.loss_record import recorded_loss
+from keras_pacbayes.losses.binding.model_loss import ScoredOutput
+from keras_pacbayes.models.any_model import network_of, record_of, require_stochastic
+from keras_pacbayes.models.digests import digest, weights_digest
+from keras_pacbayes.models.record import Record, note_export
+from keras_pacbayes.network.adapted import base_of
+from keras_pacbayes.network.outputs import output_ranks
+from keras_pacbayes.network.signature import SAME_LAYERS, has_signature
+from keras_pacbayes.predictors.base import Predictor
+from keras_pacbayes.predictors.finishing import NAME_PREFIX, finished
+from keras_pacbayes.predictors.fixed import Fixed, PlainNetwork, Prior
+from keras_pacbayes.predictors.gibbs import predictor_of
+from keras_pacbayes.predictors.plain import plain_network
+from keras_pacbayes.proofs.table import PREDICTORS
 
 
 def export(model: keras.Model, certificate: Certificate) -> keras.Model:
@@ -43,29 +40,30 @@ def export(model: keras.Model, certificate: Certificate) -> keras.Model:
     >>> type(export(model, certificate)).__name__
     'Sequential'
     """
-    predictor = require_certificate(certificate).predictor
-    if predictor != "network" or not isinstance(model, keras.Model):
+    kind = PREDICTORS.get(require_certificate(certificate).predictor)
+    if kind is not PlainNetwork or not isinstance(model, keras.Model):
         model = require_stochastic(model, "export")
-    if predictor not in FIXED_PREDICTORS:
+    predictor = certified_predictor(model, certificate) if kind else None
+    if not isinstance(predictor, Fixed):
         raise CertificationError(
-            f"This certificate is for the predictor {predictor!r}, which is not one fixed network "
-            'of this model. Certify with `predictor="draw"` or `predictor="mean"`.'
+            f"This certificate is for the predictor {certificate.predictor!r}, which is not one "
+            'fixed network of this model. Certify with `predictor="draw"` or `predictor="mean"`.'
         )
     reject_preprocessor(base_of(network_of(model)))
-    network = plain_network(fixed_predictor(model, predictor, certificate))
+    network = plain_network(predictor)
     if not has_certified_weights(network, certificate):
         raise CertificationError(
             "`certificate` was issued for other weights than `model` has. Load the model that was "
             "certified, or certify this one."
         )
-    if not has_signature(Fixed(network), certificate.signature):
+    if not has_signature(network, certificate.signature):
         raise CertificationError(
             f"`model` has the certified weights in other layers. {SAME_LAYERS}"
         )
     if parts := altering_parts(certificate, base_of(network_of(model))):
         network = finished(network, parts, exported_name(certificate), certificate.input_dtypes)
     if record := record_of(model):
-        note_export(network, _of_the_prior(record) if predictor == "prior" else record)
+        note_export(network, _of_the_prior(record) if kind is Prior else record)
     return network
 
 
@@ -78,7 +76,7 @@ def alters_outputs(certificate: Certificate) -> bool:
     return any(loss.alters_outputs for loss in losses.values())
 
 
-def altering_parts(certificate: Certificate, network: keras.Model) -> list[Part]:
+def altering_parts(certificate: Certificate, network: keras.Model) -> list[ScoredOutput]:
     """The certificate's losses that clip or floor an output of `network`."""
     if not alters_outputs(certificate):
         return []
@@ -89,7 +87,7 @@ def altering_parts(certificate: Certificate, network: keras.Model) -> list[Part]
     if not set(losses) <= set(names):
         raise CertificationError(f"`model` has other outputs than were certified. {SAME_LAYERS}")
     return [
-        Part(names.index(name), name, flags[name], loss)
+        ScoredOutput(names.index(name), name, flags[name], loss)
         for name, loss in losses.items()
         if loss.alters_outputs
     ]
@@ -107,20 +105,6 @@ def _of_the_prior(record: Record) -> Record:
     return own
 
 
-def fixed_predictor(
-    model: keras.Model, predictor: str, certificate: Certificate | None = None
-) -> Fixed:
-    """A plain model itself, a certificate's draw, the mean, or for any other the prior's centre."""
-    if not isinstance(model, StochasticModel):
-        return Fixed(model)
-    if certificate and predictor == "draw":
-        return fixed_at(model, exact_draw(model, certificate_seed(certificate)).values)
-    means = model.means() if predictor == "mean" else [c.value for c in model.centres()]
-    return fixed_at(model, means)
-
-
-def certificate_seed(certificate: Certificate) -> int:
-    try:
-        return abs(int(certificate.digests["draw_seed"], 16))
-    except (KeyError, ValueError):
-        raise ValueError("The certificate has no valid `draw_seed`. Issue it again.") from None
+def certified_predictor(model: keras.Model, certificate: Certificate) -> Predictor:
+    """A plain model stands for itself, whichever predictor it was exported from."""
+    return predictor_of(model, PREDICTORS[certificate.predictor], certificate.digests)

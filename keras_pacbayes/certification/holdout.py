@@ -1,24 +1,26 @@
 """`holdout_bound`, the plain rival to a PAC-Bayes certificate."""
 
-import functools
 from typing import Any
 
 import keras
 
-from keras_pacbayes import _arguments
-from keras_pacbayes.bounds import sampling
-from keras_pacbayes.certification import assumptions
-from keras_pacbayes.certification.auditing import audited
-from keras_pacbayes.certification.certificate import Certificate
-from keras_pacbayes.certification.exporting import fixed_predictor
-from keras_pacbayes.certification.fixed import fixed_risk
-from keras_pacbayes.certification.freshness import Role
-from keras_pacbayes.certification.issuing import Context, Finding, Request, issue, noise_for
-from keras_pacbayes.certification.sample import Sample, read_sample
-from keras_pacbayes.certification.work import Work
+from keras_pacbayes._support import validate
+from keras_pacbayes.auditing.auditor import Auditor
+from keras_pacbayes.auditing.freshness import Role
+from keras_pacbayes.auditing.reading import Reading
+from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.certification.issuing import prove
+from keras_pacbayes.certification.meters import local_meter
+from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.forward.attack import PGD
 from keras_pacbayes.losses.unbounded import require_bounded
-from keras_pacbayes.models.attack import PGD
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.predictors.fixed import Fixed, Mean, PlainNetwork, Prior
+from keras_pacbayes.predictors.gibbs import predictor_of
+from keras_pacbayes.proofs.holdout import ClopperPearsonProof, HoldOutProof
+from keras_pacbayes.proofs.options import Options
+
+_OF_A_STOCHASTIC_MODEL = {kind.name: kind for kind in (Prior, Mean)}
 
 
 def holdout_bound(
@@ -61,39 +63,17 @@ def holdout_bound(
     if not isinstance(model, keras.Model):
         raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
     require_bounded(loss)
-    _arguments.choice("predictor", predictor, ("prior", "mean"))
-    request = Request(
-        predictor if isinstance(model, StochasticModel) else "network",
-        _arguments.fraction("delta", delta, 0.05),
-        _arguments.integer("attempts", attempts),
-        seed=None,
-    )
-    read = functools.partial(
-        read_sample, model, x, y, groups, duplicates, loss, from_logits, attack
-    )
-    role = Role.HELD_FROM_PRIOR if request.predictor == "prior" else Role.HELD_OUT
-    sample, audit = audited(model, read, role, trained_on)
-
-    fixed = fixed_predictor(model, request.predictor)
-    digests = fixed.digests
-    risk = fixed_risk(fixed, sample, audit.usage, Work(noise_for(digests["network"], sample, None)))
-    finding = _finding(risk, sample, request.delta / request.attempts, audit.candidates)
-    prior, assumed = "", assumptions.about_candidates(audit.candidates)
-    if isinstance(model, StochasticModel):
-        prior = assumptions.declared_prior(model)
-        assumed = [*assumptions.about_prior_training(model), *assumed]
-    return issue(model, finding, request, sample, Context(audit, prior, assumed, digests))
-
-
-def _finding(risk: float, sample: Sample, delta: float, candidates: int) -> Finding:
-    """The rows may have picked the network from `candidates`, so each of those gets its share."""
-    (loss, shapes), share = sample.loss, delta / candidates
-    if loss.is_zero_or_one(shapes) and sample.unit == "example":
-        method = "clopper-pearson"
-        bound = sampling.clopper_pearson(round(risk * sample.n), sample.n, share)
-    else:
-        method, bound = "holdout-kl", sampling.chernoff_kl(risk, sample.n, share)
-    if candidates == 1:
-        return Finding(bound, risk, None, method, {}, {"holdout": delta})
-    spent = {"holdout": share, "other_candidates": delta - share}
-    return Finding(bound, risk, None, method, {"candidates": candidates}, spent)
+    kind: type[Fixed] = _OF_A_STOCHASTIC_MODEL[
+        validate.choice("predictor", predictor, _OF_A_STOCHASTIC_MODEL)
+    ]
+    if not isinstance(model, StochasticModel):
+        kind = PlainNetwork
+    options = Options(delta=delta, attempts=attempts, attack=attack).checked()
+    auditor = Auditor(model, Role.HELD_FROM_PRIOR if kind is Prior else Role.HELD_OUT, trained_on)
+    reading = Reading(loss, duplicates, from_logits)
+    rows, scoring = auditor.read_labelled(Given.of(x, y, groups), reading)
+    audit = auditor.check(rows, scoring)
+    is_binomial = scoring.is_zero_or_one() and rows.unit == "example"
+    proof = ClopperPearsonProof(kind) if is_binomial else HoldOutProof(kind)
+    meter = local_meter(audit, scoring, options, predictor_of(model, kind).digest)
+    return prove(proof, audit, meter, options)

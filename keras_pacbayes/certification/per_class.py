@@ -1,18 +1,26 @@
 """`certify_per_class`."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from keras_pacbayes import _arguments
+from keras_pacbayes._support import validate
+from keras_pacbayes.auditing.auditor import Auditor
+from keras_pacbayes.auditing.freshness import Role
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
-from keras_pacbayes.certification import certifying
-from keras_pacbayes.certification.certificate import Certificate
-from keras_pacbayes.certification.scope import NEW_DATA
+from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.certification.certifying import checked_proof
+from keras_pacbayes.certification.issuing import prove
+from keras_pacbayes.certification.meters import shared_meter
+from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.losses.decisions import DecisionRule
-from keras_pacbayes.losses.model_loss import with_class_axis
-from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
+from keras_pacbayes.losses.binding.decisions import DecisionRule
+from keras_pacbayes.losses.binding.model_loss import ModelLoss, with_class_axis
+from keras_pacbayes.models.any_model import require_stochastic
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.predictors.fixed import Mean
+from keras_pacbayes.proofs.options import Options
 
 
 def certify_per_class(
@@ -41,54 +49,52 @@ def certify_per_class(
     84
     """
     model = require_stochastic(model, "certify_per_class")
-    if options.get("predictor") == "mean":
+    asked = Options(**options)
+    if asked.predictor == Mean.name:
         raise ValueError(
             'Unlabelled rows have no class. Use `predictor="draw"` in place of "mean".'
         )
-    if options.get("previous") is not None:
+    if asked.previous is not None:
         raise CertificationError("`previous` speaks of all new data, not of a class. Leave it out.")
-    if options.get("cumulant") is not None:
+    if asked.cumulant is not None:
         raise CertificationError(
             "A `cumulant` speaks of all new data, and need not hold within a class. Leave it out."
         )
-    given = certifying.with_defaults(model, x, y, options)
-    request, sample, audit = certifying.prepare(given)
-    rule = DecisionRule.of(sample.loss.loss, "`certify_per_class`")
-    shape = with_class_axis(sample.loss.shapes[rule.position])
+    asked = asked.checked()
+    proof, auditor = checked_proof(asked), Auditor(model, Role.PAC_BAYES, asked.trained_on)
+    rows, loss = auditor.read_labelled(Given.of(x, y, asked.groups), asked.reading)
+    audit = auditor.check(rows, loss)
+    parts = _by_class(audit.rows, loss, classes)
+    each = replace(asked, delta=asked.delta / len(parts))
+    others = {"other_classes": asked.delta - each.delta} if len(parts) > 1 else {}
+    found = {}
+    for label, part in parts.items():
+        alone = prove(proof, audit, replace(shared_meter(audit, loss, each), rows=part), each)
+        found[label] = replace(
+            alone,
+            delta=asked.delta,
+            delta_spent={**alone.delta_spent, **others},
+            terms={**alone.terms, "class": label},
+            population=audit.scope.population(label),
+        )
+    return found
+
+
+def _by_class(rows: Rows, loss: ModelLoss, classes: Sequence[int] | None) -> dict[int, Rows]:
+    shape = with_class_axis(loss.shapes[DecisionRule.of(loss, "`certify_per_class`").position])
     if len(shape) > 2:
         raise ValueError("`certify_per_class` needs one label per example, not per pixel or token.")
     known = range(max(shape[-1], 2))
-    wanted = {_arguments.integer("classes", k, 0) for k in (known if classes is None else classes)}
+    wanted = {validate.integer("classes", k, 0) for k in (known if classes is None else classes)}
     if not wanted or not wanted <= set(known):
         raise ValueError(
             f"`classes` must list numbers from 0 to {known[-1]}. Received: {classes!r}"
         )
-    parts = {label: sample.of_class(label) for label in sorted(wanted)}
-    if rare := [k for k, part in parts.items() if part is None or part.n < MINIMUM_ROWS]:
+    parts = {label: rows.of_class(label) for label in sorted(wanted)}
+    enough = {label: part for label, part in parts.items() if part and part.n >= MINIMUM_ROWS}
+    if rare := [label for label in parts if label not in enough]:
         raise CertificationError(
-            f"The classes {rare} have fewer than {MINIMUM_ROWS} independent {sample.unit}s. Add "
+            f"The classes {rare} have fewer than {MINIMUM_ROWS} independent {rows.unit}s. Add "
             "data, or leave them out with `classes=`."
         )
-    share = request._replace(delta=request.delta / len(parts))
-    others = {"other_classes": request.delta - share.delta} if len(parts) > 1 else {}
-    found = {}
-    for label, part in parts.items():
-        assert part is not None
-        alone = certifying.certified(given, share, part, audit, whole=sample)
-        found[label] = dataclasses.replace(
-            alone,
-            delta=request.delta,
-            delta_spent={**alone.delta_spent, **others},
-            terms={
-                **{
-                    k: v
-                    for k, v in alone.terms.items()
-                    if k not in ("guessing_risk", "constant_risk")
-                },
-                "class": label,
-            },
-            population=alone.population.replace(
-                NEW_DATA, f"{NEW_DATA} whose true class is {label}"
-            ),
-        )
-    return found
+    return enough

@@ -1,75 +1,33 @@
 """`verify`."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import keras
-import numpy as np
 
-from keras_pacbayes._text import printable
-from keras_pacbayes.certification import exporting, weight_checks
-from keras_pacbayes.certification.certificate import Certificate, require_certificate
+from keras_pacbayes.auditing import weight_checks
+from keras_pacbayes.certificates.arithmetic import check_arithmetic
+from keras_pacbayes.certificates.certificate import Certificate, require_certificate
+from keras_pacbayes.certification import exporting
 from keras_pacbayes.certification.certified_rows import certified_rows
-from keras_pacbayes.certification.fixed import fixed_risk, rounding_slack
-from keras_pacbayes.certification.recomputing import InconsistentError, check_arithmetic
-from keras_pacbayes.certification.sample import Sample
-from keras_pacbayes.certification.work import Work
-from keras_pacbayes.data.splitting import Labelled
+from keras_pacbayes.certification.verification import Verification
+from keras_pacbayes.conversion.requirements import reject_preprocessor
+from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.models.adapted import base_of
-from keras_pacbayes.models.conversion import reject_preprocessor
-from keras_pacbayes.models.exact_draws import exact_draw
-from keras_pacbayes.models.finishing import finishes_alike, inside_of
-from keras_pacbayes.models.signature import has_signature
-from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
-from keras_pacbayes.models.usage import trace_usage
+from keras_pacbayes.losses.binding.model_loss import ModelLoss
+from keras_pacbayes.measuring.meter import Meter
+from keras_pacbayes.models.any_model import network_of
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.network.adapted import base_of
+from keras_pacbayes.predictors.finishing import finishes_alike, inside_of
+from keras_pacbayes.predictors.fixed import Fixed, OneDraw
+from keras_pacbayes.proofs.base import InconsistentError
+from keras_pacbayes.proofs.claim import loss_scale
 
 # As a share of the loss. A larger difference must be one that rounding can explain.
 _SAME_RISK = 1e-4
-
-
-@dataclass
-class Verification:
-    """What `verify` found. It is true if nothing contradicts the certificate.
-
-    Attributes:
-        certificate: the one that was looked at.
-        checked: what was confirmed.
-        not_checked: what was not looked at.
-        problems: what contradicts the certificate.
-        cautions: what does not, but should be known before relying on it.
-    """
-
-    certificate: Certificate
-    checked: list[str] = field(default_factory=list)
-    not_checked: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-    cautions: list[str] = field(default_factory=list)
-
-    def __bool__(self) -> bool:
-        return not self.problems
-
-    def __str__(self) -> str:
-        return "\n".join(
-            line
-            for title, items in self.sections().items()
-            for line in (title, *(f"  - {printable(item)}" for item in items))
-        )
-
-    def sections(self) -> dict[str, list[str]]:
-        """The lists by their headings, without empty ones."""
-        titled = {
-            "Failed": self.problems,
-            "Caution": self.cautions,
-            "Checked": self.checked,
-            "Not checked": self.not_checked,
-        }
-        return {title: items for title, items in titled.items() if items}
-
-    def _note(self, holds: bool, confirmed: str, problem: str) -> bool:
-        (self.checked if holds else self.problems).append(confirmed if holds else problem)
-        return holds
 
 
 def verify(
@@ -105,7 +63,7 @@ def verify(
     if x is not None and model is None:
         raise ValueError("The rows can only be checked with the model. Pass that too.")
     try:
-        check_arithmetic(certificate)
+        proof = check_arithmetic(certificate)
     except InconsistentError as error:
         found.problems.append(f"The certificate is inconsistent: {error}.")
         return found
@@ -121,24 +79,19 @@ def verify(
     if x is None:
         found.not_checked.append("The rows, n and the measured loss: no data were given.")
     elif certificate.loss_config or loss is not None:
-        sample, cautions = certified_rows(certificate, model, Labelled.of(x, y, groups), loss)
+        rows, scoring, cautions = certified_rows(certificate, model, Given.of(x, y, groups), loss)
         found.cautions += cautions
-        _check_rows(certificate, model, sample, found)
+        _check_rows(certificate, model, rows, scoring, found)
         parts = exporting.altering_parts(certificate, model) if given is not model else []
-        if parts and not finishes_alike(given, model, parts, sample.probe.x):
+        if parts and not finishes_alike(given, model, parts, rows.probe.x):
             found.problems.append("On these rows the model differs from the network inside it.")
     else:
         raise ValueError(
             "The certificate is for a user's own loss or an unbounded one, which the rows need. "
             "Leave the data out, or in Python pass it to `verify` as `loss=`."
         )
-    if "chernoff_events" in certificate.terms:
-        found.not_checked.append("The variance proxy or psi, which rest on the user's constants.")
-    if "previous_bound" in certificate.terms:
-        found.not_checked.append("The earlier certificate, whose bound and delta are recorded.")
-    if "disagreement" in certificate.terms:
-        found.not_checked.append("The unlabelled rows, and the disagreement measured on them.")
     found.not_checked += [
+        *proof.unverified(certificate.terms),
         "The assumptions that the certificate lists.",
         "Who issued it. The file is not signed, and its words are not compared with its terms.",
     ]
@@ -178,23 +131,26 @@ def _check_model(c: Certificate, model: keras.Model, found: Verification) -> boo
         return found._note(exporting.has_certified_weights(model, c), same, other)
     if "model" in c.digests and not found._note(model.digest() == c.digests["model"], same, other):
         return False
+    predictor = exporting.certified_predictor(model, c)
     if "network" in c.digests:
-        matches = exporting.fixed_predictor(model, c.predictor, c).digest == c.digests["network"]
+        matches = predictor.digest == c.digests["network"]
         found._note(matches, f"Its {c.predictor} has the recorded digest.", other)
-    found.problems += weight_checks.weight_problems(model) if "model" in c.digests else []
-    computed = {"the KL": (c.kl, model.kl()) if c.kl is not None else None}
+    if "model" in c.digests:
+        found.problems += weight_checks.weight_problems(model)
+
+    def compare(name: str, recorded: float, computed: float) -> None:
+        found._note(
+            math.isclose(recorded, computed, rel_tol=1e-8, abs_tol=1e-8),
+            f"The model gives {name} as recorded.",
+            f"The certificate records {name} as {recorded:.8g}; the model gives {computed:.8g}.",
+        )
+
+    if c.kl is not None:
+        compare("the KL", c.kl, model.kl())
     if "log_priors" in c.terms:
-        computed["the price of choosing the prior"] = (c.terms["log_priors"], model.log_priors())
-    if c.predictor == "draw":
-        log_ratio = exact_draw(model, exporting.certificate_seed(c)).log_ratio
-        computed["the draw's log ratio"] = (c.terms["log_ratio"], log_ratio)
-    for name, pair in computed.items():
-        if pair:
-            found._note(
-                math.isclose(*pair, rel_tol=1e-8, abs_tol=1e-8),
-                f"The model gives {name} as recorded.",
-                f"The certificate records {name} as {pair[0]:.8g}; the model gives {pair[1]:.8g}.",
-            )
+        compare("the price of choosing the prior", c.terms["log_priors"], model.log_priors())
+    if isinstance(predictor, OneDraw):
+        compare("the draw's log ratio", c.terms["log_ratio"], predictor.drawn.log_ratio)
     return bool(found)
 
 
@@ -203,21 +159,22 @@ def _check_layers(c: Certificate, model: keras.Model, found: Verification) -> bo
         found.not_checked.append("The model's layers: the certificate records no trial outputs.")
         return True
     return found._note(
-        has_signature(exporting.fixed_predictor(model, c.predictor, c), c.signature),
+        exporting.certified_predictor(model, c).has_signature(c.signature),
         "On made-up inputs the model gives the recorded outputs.",
         "The model has the certified weights, but its layers compute something else.",
     )
 
 
-def _check_rows(c: Certificate, model: keras.Model, sample: Sample, found: Verification) -> None:
-    sample = replace(sample, once_weight=max(c.terms.get("once_weight", 1.0), 1.0))
-    whole, unit = sample, sample.loss.loss.unit(sample.loss.shapes)
+def _check_rows(
+    c: Certificate, model: keras.Model, whole: Rows, loss: ModelLoss, found: Verification
+) -> None:
+    rows = replace(whole, once_weight=max(c.terms.get("once_weight", 1.0), 1.0))
     if "class" in c.terms:
-        sample = sample.of_class(int(c.terms["class"])) or sample
-    if not math.isclose(unit, c.terms.get("loss_scale", 1.0)):
+        rows = rows.of_class(int(c.terms["class"])) or rows
+    if not math.isclose(loss.unit, loss_scale(c)):
         found.problems.append("The recorded `loss_scale` is not that of the loss.")
     if not found._note(
-        (sample.census.digest, sample.n, sample.unit) == (c.digests.get("data"), c.n, c.unit),
+        (rows.census.digest, rows.n, rows.unit) == (c.digests.get("data"), c.n, c.unit),
         "The rows, labels and groups have the recorded digest, and give the recorded n.",
         "The data are not those that were certified: their digest or their n differs.",
     ):
@@ -226,17 +183,17 @@ def _check_rows(c: Certificate, model: keras.Model, sample: Sample, found: Verif
         seen = model.record.prior_rows
         overlap = seen.problems(whole.census, c.duplicates, "the prior saw", "Certify again.")
         found._note(not overlap, "The prior's record holds none of these rows.", " ".join(overlap))
-    usage = trace_usage(network_of(model), sample.probe.x)
-    if "risk_bound" in c.terms or c.attack or usage.written:
+    meter, predictor = Meter.simple(model, rows, loss), exporting.certified_predictor(model, c)
+    is_random = "risk_bound" in c.terms or c.attack or meter.usage.written
+    if is_random or not isinstance(predictor, Fixed):
         found.not_checked.append("The measured loss: its random draws were not repeated.")
         return
-    fixed, work = exporting.fixed_predictor(model, c.predictor, c), Work(np.random.default_rng(0))
-    risk = unit * fixed_risk(fixed, sample, usage, work)
+    risk = loss.unit * meter.fixed_risk(predictor)
     difference, same = abs(risk - c.empirical_risk), _SAME_RISK * max(risk, c.empirical_risk)
     both = f"The certificate records a loss of {c.empirical_risk:.6g}; the model has {risk:.6g}."
     if difference <= same:
         found.checked.append("Measured again, the loss is as recorded.")
-    elif difference <= same + unit * rounding_slack(fixed, sample, usage, work):
+    elif difference <= same + loss.unit * meter.rounding_slack(predictor):
         found.cautions.append(f"{both} Rounding on other hardware can explain that.")
     else:
         found.problems.append(both)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from keras_pacbayes._version import __version__
-from keras_pacbayes.certification.options import ALL_METHODS, PREDICTORS
 from keras_pacbayes.data.census import DUPLICATES
+from keras_pacbayes.proofs.table import METHOD_NAMES, PREDICTOR_NAMES
 
 _STATUSES = (
     "Exit status: 0 on success, 1 if the bound is above --max-risk or verification fails, 2 for "
@@ -62,8 +62,8 @@ def _add_certify_options(certify: argparse.ArgumentParser) -> None:
         help="exit with 1 if the bound is above X, in the loss's units",
     )
     add("--delta", type=float, default=0.05, help="default: %(default)s")
-    add("--method", choices=ALL_METHODS, default="kl")
-    add("--predictor", choices=PREDICTORS, default="gibbs")
+    add("--method", choices=METHOD_NAMES, default="kl")
+    add("--predictor", choices=PREDICTOR_NAMES, default="gibbs")
     add("--loss", default="zero_one", help='a name, or JSON such as {"name": "dice", ...}')
     add("--duplicates", choices=DUPLICATES, default="copies")
     add("--seed", type=int)

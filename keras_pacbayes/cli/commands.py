@@ -8,19 +8,23 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from keras_pacbayes import _files
-from keras_pacbayes._text import first_cause, printable, rounded_up, wrapped
-from keras_pacbayes.certification import statement
-from keras_pacbayes.certification.certificate import Certificate
+from keras_pacbayes._support import storage
+from keras_pacbayes._support.text import first_cause, printable, rounded_up, wrapped
+from keras_pacbayes.certificates import statement
+from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certification.certifying import certify
 from keras_pacbayes.certification.exporting import export
-from keras_pacbayes.certification.verifying import Verification, verify
+from keras_pacbayes.certification.verification import Verification
+from keras_pacbayes.certification.verifying import verify
 from keras_pacbayes.cli import files
 from keras_pacbayes.cli.arguments import parser
+from keras_pacbayes.diagnostics.report import write_report
 from keras_pacbayes.diagnostics.training import plot_training
 from keras_pacbayes.losses.base import BoundedLoss
-from keras_pacbayes.losses.resolving import BY_NAME
-from keras_pacbayes.reporting.report import write_report
+from keras_pacbayes.losses.binding.resolving import BY_NAME
+from keras_pacbayes.losses.regression import SquaredError
+from keras_pacbayes.predictors.fixed import Fixed
+from keras_pacbayes.proofs.table import PREDICTORS
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -59,7 +63,10 @@ def _certify(options: argparse.Namespace) -> None:
     read = [options.model, options.data, options.unlabelled, options.trained_on]
     _check_output(options.out, "--out", read)
     if options.export:
-        if options.predictor not in ("draw", "mean") or options.export.suffix != ".keras":
+        if (
+            not issubclass(PREDICTORS[options.predictor], Fixed)
+            or options.export.suffix != ".keras"
+        ):
             raise ValueError("--export needs --predictor draw or mean, and a .keras file.")
         _check_output(options.export, "--export", [*read, options.out])
     loss = _loss(options.loss)
@@ -69,17 +76,6 @@ def _certify(options: argparse.Namespace) -> None:
     data = files.load_data(options.data, model, options, labels=True)
     fresh, trained_on = (
         path and files.load_data(path, model, options, labels=False) for path in read[2:]
-    )
-    passed_on = (
-        "delta",
-        "method",
-        "predictor",
-        "duplicates",
-        "seed",
-        "attempts",
-        "passes",
-        "votes",
-        "checkpoint",
     )
     certificate = certify(
         model,
@@ -91,7 +87,15 @@ def _certify(options: argparse.Namespace) -> None:
         unlabelled_groups=fresh and fresh.groups,
         trained_on=trained_on and (trained_on.x, trained_on.y, trained_on.groups),
         verbose=sys.stderr.isatty(),
-        **{name: getattr(options, name) for name in passed_on},
+        delta=options.delta,
+        method=options.method,
+        predictor=options.predictor,
+        duplicates=options.duplicates,
+        seed=options.seed,
+        attempts=options.attempts,
+        passes=options.passes,
+        votes=options.votes,
+        checkpoint=options.checkpoint,
     )
     unread = [text for each in (data, fresh, trained_on) if each for text in each.cautions]
     certificate = dataclasses.replace(certificate, cautions=[*certificate.cautions, *unread])
@@ -99,14 +103,14 @@ def _certify(options: argparse.Namespace) -> None:
     certificate.save(options.out)
     print(f"Wrote {printable(str(options.out))}")
     if options.max_risk is not None and certificate.bound > options.max_risk:
-        raise _FailedError(
-            f"The bound, {rounded_up(certificate.bound)}, is above --max-risk {options.max_risk:g}."
-            + " Both are squared errors, not their roots." * (loss.name == "squared_error")
-            + " Nothing was exported." * bool(options.export)
-        )
+        bound = rounded_up(certificate.bound)
+        verdict = f"The bound, {bound}, is above --max-risk {options.max_risk:g}."
+        if isinstance(loss, SquaredError):
+            verdict += " Both are squared errors, not their roots."
+        raise _FailedError(f"{verdict} Nothing was exported." if options.export else verdict)
     if options.export:
         exported = export(model, certificate)
-        with _files.replacing(options.export, ".keras") as draft:
+        with storage.replacing(options.export, ".keras") as draft:
             exported.save(draft)
         print(f"Wrote {printable(str(options.export))}")
 
@@ -165,6 +169,6 @@ def _loss(text: str) -> BoundedLoss:
 
 
 def _check_output(path: Path, flag: str, others: Sequence[Path | None]) -> None:
-    _files.check_writable(path, flag)
+    storage.check_writable(path, flag)
     if any(other and other.resolve() == path.resolve() for other in others):
         raise ValueError(f"{flag} would overwrite {path}, which this command uses. Choose another.")

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_pacbayes import _internals
-from keras_pacbayes._text import first_cause, printable, some
-from keras_pacbayes.models.adapted import base_of
-from keras_pacbayes.models.stochastic_model import network_of
+from keras_pacbayes._backend import keras_private
+from keras_pacbayes._support.text import first_cause, printable, some
+from keras_pacbayes.models.any_model import network_of
+from keras_pacbayes.network.adapted import base_of
 
 _BYTES_PER_GB = 2**30
 
@@ -67,7 +67,7 @@ def load_data(path: Path, model: keras.Model, options: argparse.Namespace, label
         y = [read(name, "--y") for name in outputs] if labels else [None]
         group_name = options.groups or ("groups" if "groups" in held else None)
         groups = read(group_name, "--groups") if group_name else None
-    by_name = isinstance(_internals.graph_inputs(base_of(network_of(model))), dict)
+    by_name = isinstance(keras_private.graph_inputs(base_of(network_of(model))), dict)
     cautions = []
     if unused := [name for name in held if name not in (*inputs, *outputs, group_name)]:
         cautions.append(

@@ -1,1 +1,1 @@
-"""Reading users' data, recognising rows without keeping them, and splitting."""
+"""Counting rows, recognising them without keeping them, and splitting."""

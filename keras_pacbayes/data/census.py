@@ -5,21 +5,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import keras
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from keras_pacbayes._typing import Nest
+from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.data import fingerprints, label_counts
-from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.probes import Probes
-from keras_pacbayes.data.sources import ENDLESS, Source
+from keras_pacbayes.data.reading.arrays import Batch
+from keras_pacbayes.data.reading.sources import ENDLESS, Source
 from keras_pacbayes.errors import CertificationError
 
 DUPLICATES = ("copies", "natural")
 
-LabelReader = Callable[[Batch], Nest]
+LabelReader = Callable[[Nest], Nest]
 """Checks a batch's labels and returns them in one canonical format."""
 
 RowCheck = Callable[[Batch, int], None]
@@ -116,8 +115,12 @@ def has_common_input(counts: np.ndarray) -> bool:
     return bool(counts.size and are_common(counts).any())
 
 
-def raw_labels(batch: Batch) -> Nest:
-    return batch.y
+def raw_labels(y: Nest) -> Nest:
+    return y
+
+
+def no_labels(y: Nest) -> None:
+    return None
 
 
 def take_census(
@@ -175,13 +178,12 @@ def reread(
 
 def _scan(source: Source, read_labels: LabelReader, check: RowCheck | None) -> Census:
     parts: list[dict[str, np.ndarray]] = []
-    rows, next_check, shapes, probes = 0, _FIRST_CHECK, set(), Probes()
+    rows, next_check, probes = 0, _FIRST_CHECK, Probes()
     for batch in source.pieces():
         if check:
             check(batch, rows)
         parts.append(_described(batch, read_labels))
         probes.add(batch, parts[-1]["inputs"])
-        shapes.add(tuple(leaf.shape[1:] for leaf in keras.tree.flatten(batch.x)))
         rows += batch.size
         if not source.known_to_end and rows >= next_check:
             _reject_endless(np.concatenate([part["keys"] for part in parts]))
@@ -194,7 +196,7 @@ def _scan(source: Source, read_labels: LabelReader, check: RowCheck | None) -> C
         layout=fingerprints.layout(probes.batches()[0].x),
         columns=source.columns,
         probes=probes.batches(),
-        one_shape=len(shapes) == 1,
+        one_shape=probes.one_shape,
     )
 
 
@@ -223,7 +225,7 @@ def _reject_endless(keys: np.ndarray) -> None:
 
 def _keys(batch: Batch, read_labels: LabelReader, inputs: np.ndarray | None = None) -> np.ndarray:
     inputs = fingerprints.of_rows(batch.x) if inputs is None else inputs
-    labels = read_labels(batch)
+    labels = read_labels(batch.y)
     return inputs if labels is None else fingerprints.combine(inputs, fingerprints.of_rows(labels))
 
 

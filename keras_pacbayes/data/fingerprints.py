@@ -13,11 +13,11 @@ import keras
 import ml_dtypes
 import numpy as np
 
-from keras_pacbayes._typing import Nest
+from keras_pacbayes._support.aliases import Nest
 
 HALF_PRECISIONS = (np.float16, ml_dtypes.bfloat16)
 
-BY_NAME = "a dict with keys"
+KEYED = "a dict with keys"
 
 _EXACT_IN_FLOAT32 = 2**24
 
@@ -67,7 +67,7 @@ def layout(arrays: Nest) -> str:
     """How a row's parts are arranged. Fingerprints compare only within one layout."""
     leaves = keras.tree.flatten(arrays)
     if isinstance(arrays, dict) and len(leaves) > 1:
-        return f"{BY_NAME} {sorted(map(str, arrays))}"
+        return f"{KEYED} {sorted(map(str, arrays))}"
     return "one array" if len(leaves) == 1 else f"a list of {len(leaves)} arrays"
 
 

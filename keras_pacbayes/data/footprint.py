@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_pacbayes.data.census import Census
-from keras_pacbayes.data.forms import column_problem
+from keras_pacbayes.data.reading.forms import column_problem
 from keras_pacbayes.data.repeats import Counts
 
 _ARRAYS = ("inputs", "counts", "rounded", "coarse", "groups", "ungrouped", "unordered")

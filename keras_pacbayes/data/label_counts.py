@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from scipy.special import rel_entr
 
-from keras_pacbayes._typing import Nest
+from keras_pacbayes._support.aliases import Nest
 
 UNKNOWN = -1
 

@@ -7,11 +7,14 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from keras_pacbayes._typing import Nest
+from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.data import fingerprints
-from keras_pacbayes.data.arrays import Batch
+from keras_pacbayes.data.reading.arrays import Batch
 
 _FILLS_TRIED = 3
+
+# A word or mark that rows begin or end with seldom comes twice in a row. Padding often does.
+_SHARE_OF_LONG_RUNS = 0.2
 
 
 class PaddedRow(NamedTuple):
@@ -49,9 +52,10 @@ def padded_rows(batches: Sequence[Batch]) -> Iterator[PaddedRow]:
     """
     for leaves, axis in _varying_axes(batches):
         prints = [_position_prints(batch, leaves, axis) for batch in batches]
+        zero = fingerprints.of_rows([np.zeros((1, 1))] * len(leaves))[0]
         for at_end in (True, False):
             oriented = prints if at_end else [each[:, ::-1] for each in prints]
-            for batch, lengths in zip(batches, _padding_lengths(oriented), strict=False):
+            for batch, lengths in zip(batches, _padding_lengths(oriented, zero), strict=False):
                 row = int(np.argmax(lengths))
                 if lengths[row]:
                     yield PaddedRow(batch.take([row]).x, leaves, axis, at_end, int(lengths[row]))
@@ -75,11 +79,11 @@ def _position_prints(batch: Batch, leaves: tuple[int, ...], axis: int) -> np.nda
     return fingerprints.of_rows(flat).reshape(parts[0].shape[:2])
 
 
-def _padding_lengths(prints: list[np.ndarray]) -> list[np.ndarray]:
+def _padding_lengths(prints: list[np.ndarray], zero: np.uint64) -> list[np.ndarray]:
     """For each batch, the padding at the end of each row. Empty if there is none.
 
     Padding is a value that ends rows in runs of unequal length, far more often than its frequency
-    elsewhere explains.
+    elsewhere explains. Unless it is `zero`, it also repeats.
     """
     ends, counts = np.unique(np.concatenate([each[:, -1] for each in prints]), return_counts=True)
     for fill in ends[np.argsort(-counts)][:_FILLS_TRIED]:
@@ -89,7 +93,9 @@ def _padding_lengths(prints: list[np.ndarray]) -> list[np.ndarray]:
         others = sum(int(np.sum(each != fill)) for each in prints)
         by_chance = counts.sum() * elsewhere / max(others, 1)
         is_uneven = any(run.min() < run.max() for run in runs)
-        if is_uneven and in_runs > 2 * by_chance + 5 * np.sqrt(by_chance) + 2:
+        lengths = np.concatenate(runs)
+        is_filler = fill == zero or np.mean(lengths[lengths > 0] > 1) >= _SHARE_OF_LONG_RUNS
+        if is_uneven and is_filler and in_runs > 2 * by_chance + 5 * np.sqrt(by_chance) + 2:
             widths = (each.shape[1] for each in prints)
             return [np.minimum(run, width - 1) for run, width in zip(runs, widths, strict=True)]
     return []

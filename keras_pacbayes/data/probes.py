@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 
-from keras_pacbayes.data.arrays import Batch, joined, rows_within
+from keras_pacbayes.data.reading.arrays import Batch, joined, rows_within
 
 _BYTES_PER_SHAPE = 2**24
 _FEWEST_ROWS, _MOST_ROWS = 16, 128
@@ -18,8 +18,14 @@ class Probes:
 
     def __init__(self) -> None:
         self._kept: dict[str, tuple[np.ndarray, Batch]] = {}
+        self._input_shapes: set[str] = set()
+
+    @property
+    def one_shape(self) -> bool:
+        return len(self._input_shapes) == 1
 
     def add(self, rows: Batch, prints: np.ndarray) -> None:
+        self._input_shapes.add(repr([leaf.shape[1:] for leaf in keras.tree.flatten(rows.x)]))
         count = int(np.clip(rows_within(_BYTES_PER_SHAPE, rows), _FEWEST_ROWS, _MOST_ROWS))
         shape = repr([np.shape(leaf)[1:] for leaf in keras.tree.flatten((*rows,))])
         prints, rows = _lowest(prints, rows, count)

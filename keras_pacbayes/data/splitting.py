@@ -9,36 +9,18 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_pacbayes import _arguments
-from keras_pacbayes._streams import private_permutation
-from keras_pacbayes._tensorflow import tf
+from keras_pacbayes._support import validate
+from keras_pacbayes._support.lazy_tensorflow import tf
+from keras_pacbayes._support.streams import private_permutation
 from keras_pacbayes.data import withheld
-from keras_pacbayes.data.arrays import read_lists, select_rows
-from keras_pacbayes.data.census import DUPLICATES, Census, reread, take_census
-from keras_pacbayes.data.forms import UNKNOWN_FORM, InputForm
-from keras_pacbayes.data.sources import Source, is_dataset, open_source
+from keras_pacbayes.data.census import Census, no_labels, raw_labels, reread
+from keras_pacbayes.data.reading.arrays import read_lists, select_rows
+from keras_pacbayes.data.reading.sources import Given, Source, is_dataset, open_source
+from keras_pacbayes.data.rows import Rows
 
 VERSION = 2
 
 _BATCH_SIZE = 32
-
-
-class Labelled(NamedTuple):
-    """Rows in the user's containers. `y` is None for a dataset."""
-
-    x: Any
-    y: Any
-    groups: Any
-
-    @classmethod
-    def of(cls, x: Any, y: Any, groups: Any) -> Labelled:
-        """`x` may also be one side of `split(dataset)`."""
-        if y is None and isinstance(x, tuple) and len(x) == 2 and is_dataset(x[0]):
-            x, y = x
-        return cls(x, y, groups)
-
-    def as_given(self) -> tuple[Any, ...]:
-        return (self.x, self.y) if self.groups is None else (self.x, self.y, self.groups)
 
 
 class SplitRule(NamedTuple):
@@ -87,44 +69,47 @@ def split(
     >>> len(x0), len(x1)
     (7, 3)
     """
-    prior_fraction = _arguments.fraction("prior_fraction", prior_fraction, 0.7)
-    seed = _arguments.integer("seed", seed, minimum=0)
-    _arguments.choice("duplicates", duplicates, DUPLICATES)
-    if _arguments.integer("version", version) > VERSION:
+    prior_fraction = validate.fraction("prior_fraction", prior_fraction, 0.7)
+    seed = validate.integer("seed", seed, minimum=0)
+    if validate.integer("version", version) > VERSION:
         raise ValueError(f"`version` must be 1 or {VERSION}. Received: version={version}")
-    rule = SplitRule(prior_fraction, seed, version)
-    first, second = split_rows(Labelled.of(x, y, groups), rule, duplicates, UNKNOWN_FORM)
-    return first.as_given(), second.as_given()
+    given = Given.of(x, y, groups)
+    source = open_source(given.x, given.y)
+    # Labels are not ours to judge here, but those of a dataset must be the same on each pass.
+    rows = Rows.read(given, source, duplicates, no_labels if source.fixed else raw_labels)
+    in_prior = _divide(rows, SplitRule(prior_fraction, seed, version))
+    first, second = _side(rows, in_prior), _side(rows, ~in_prior)
+    if groups is None:
+        return (first.x, first.y), (second.x, second.y)
+    return tuple(first), tuple(second)
 
 
-def split_rows(
-    data: Labelled, rule: SplitRule, duplicates: str, form: InputForm
-) -> tuple[Labelled, Labelled]:
-    """`split`, for a model that is known."""
-    x, y, groups = data
-    source = open_source(x, y, form)
-    if source.fixed:  # Labels are not ours to judge here.
-        census = take_census(source, groups, read_labels=lambda _: None)
-    else:
-        census = take_census(source, groups)
-    in_prior = _choose(census, duplicates, rule)
-    if duplicates == "copies" and (common := withheld.note_split(census, in_prior)):
+def split_rows(rows: Rows, rule: SplitRule) -> tuple[Rows, Rows]:
+    """`split`, without fingerprinting any row again."""
+    in_prior = _divide(rows, rule)
+    first, second = (rows.part(_side(rows, kept), kept) for kept in (in_prior, ~in_prior))
+    return first, second
+
+
+def _divide(rows: Rows, rule: SplitRule) -> np.ndarray:
+    in_prior = _choose(rows.census, rows.duplicates, rule)
+    if rows.duplicates == "copies" and (common := withheld.note_split(rows.census, in_prior)):
         warnings.warn(
-            f"One input makes up {common:,} of the {census.rows:,} rows, and they all land on one "
-            "side. If it will be as common in new data, a bound from the other side does not cover "
-            'it. Then pass `duplicates="natural"` here and when you certify.',
+            f"One input makes up {common:,} of the {rows.census.rows:,} rows, and they all land on "
+            "one side. If it will be as common in new data, a bound from the other side does not "
+            'cover it. Then pass `duplicates="natural"` here and when you certify.',
             stacklevel=3,
         )
+    return in_prior
 
-    def side(chosen: np.ndarray) -> Labelled:
-        rows = np.flatnonzero(chosen)
-        ids = select_rows(groups, rows, False)
-        if is_dataset(x):
-            return Labelled(_filtered(source, census, chosen), None, ids)
-        columns = read_lists(x, y, form)
-        return Labelled(select_rows(x, rows, columns.x), select_rows(y, rows, columns.y), ids)
 
-    return side(in_prior), side(~in_prior)
+def _side(rows: Rows, kept: np.ndarray) -> Given:
+    (x, y, groups), numbers = rows.given, np.flatnonzero(kept)
+    ids = select_rows(groups, numbers, False)
+    if is_dataset(x):
+        return Given(_filtered(rows, kept), None, ids)
+    columns = read_lists(x, y, rows.source.form)
+    return Given(select_rows(x, numbers, columns.x), select_rows(y, numbers, columns.y), ids)
 
 
 def _choose(census: Census, duplicates: str, rule: SplitRule) -> np.ndarray:
@@ -152,16 +137,16 @@ def _choose(census: Census, duplicates: str, rule: SplitRule) -> np.ndarray:
     return ranks[units] < wanted
 
 
-def _filtered(source: Source, census: Census, chosen: np.ndarray) -> tf.data.Dataset:
+def _filtered(rows: Rows, chosen: np.ndarray) -> tf.data.Dataset:
     def as_element(batch: Any) -> Any:
         return keras.tree.lists_to_tuples((*batch,))
 
     def batches() -> Iterator[Any]:
-        for chunk, positions in reread(source, census):
+        for chunk, positions in reread(rows.source, rows.census, rows.read_labels):
             yield as_element(chunk.take(chosen[positions]))
 
-    shapes = _common_shapes(source)
-    first = as_element(source.first_rows(1))
+    shapes = _common_shapes(rows.source)
+    first = as_element(rows.source.first_rows(1))
     specs = [
         tf.TensorSpec((None, *shape), tf.string if leaf.dtype.kind in "OSU" else leaf.dtype)
         for leaf, shape in zip(keras.tree.flatten(first), shapes, strict=True)

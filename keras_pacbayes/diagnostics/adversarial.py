@@ -5,15 +5,16 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
-from keras_pacbayes import _arguments, _backend
-from keras_pacbayes.certification.sample import open_labelled
-from keras_pacbayes.losses.decisions import DecisionRule
-from keras_pacbayes.models.attack import PGD, Threat, check_attack, perturbed
-from keras_pacbayes.models.inference import FixedWeights, one_draw
-from keras_pacbayes.models.inputs import check_values
-from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
+from keras_pacbayes._backend import backend
+from keras_pacbayes._support import validate
+from keras_pacbayes.auditing.reading import Reading, open_labelled
+from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.forward.attack import PGD, Threat, check_attack, perturbed
+from keras_pacbayes.models.any_model import network_of
+from keras_pacbayes.network.inputs import check_values
+from keras_pacbayes.predictors.fixed import Fixed
+from keras_pacbayes.predictors.gibbs import predictor_of
 
 
 def adversarial_examples(
@@ -50,25 +51,23 @@ def adversarial_examples(
     """
     if check_attack(attack) is None:
         raise ValueError("`attack` must be a `kpb.PGD`. Received: None")
-    draws = _arguments.integer("draws", draws)
-    batch_size = _arguments.integer("batch_size", batch_size)
-    noise = np.random.default_rng(_arguments.integer("seed", seed, minimum=0))
-    source, checked = open_labelled(model, x, y, loss, from_logits)
-    threat = Threat(attack, DecisionRule.of(checked.loss, "`adversarial_examples`"))
-    is_stochastic = isinstance(model, StochasticModel)
-    run = FixedWeights(network_of(model), model.centres() if is_stochastic else [], threat)
+    draws = validate.integer("draws", draws)
+    batch_size = validate.integer("batch_size", batch_size)
+    noise = np.random.default_rng(validate.integer("seed", seed, minimum=0))
+    source, scoring = open_labelled(model, Given(x, y), Reading(loss, from_logits=from_logits))
+    threat, predictor = Threat(attack, scoring, "`adversarial_examples`"), predictor_of(model)
+    evaluator = predictor.evaluator(threat)
 
     def gradient(classes: np.ndarray, inputs: np.ndarray) -> np.ndarray:
         total = np.zeros(inputs.shape)
-        for _ in range(draws if is_stochastic else 1):
-            values = one_draw(model, noise) if is_stochastic else []
-            key = ops.convert_to_tensor(_backend.new_key(noise))
-            total += run.gradient(inputs, classes, values, key)
+        for _ in range(1 if isinstance(predictor, Fixed) else draws):
+            values = predictor.draw(noise)
+            total += evaluator.slope(classes, values, backend.new_key(noise), 1, inputs)
         return total
 
     parts: list[np.ndarray] = []
     for batch in source.batches_of(batch_size):
         check_values(network_of(model), batch, batch_size * len(parts))
-        of_batch = functools.partial(gradient, checked.read_labels(batch)[0])
+        of_batch = functools.partial(gradient, threat.classes(batch.y))
         parts.append(perturbed(attack, batch.x, of_batch, noise))
     return np.concatenate(parts)

@@ -6,10 +6,10 @@ import numpy as np
 from scipy.stats import binned_statistic
 from sklearn.metrics import roc_auc_score
 
-from keras_pacbayes import _arguments
+from keras_pacbayes._support import validate
 from keras_pacbayes.losses import labels
-from keras_pacbayes.losses.decisions import share_per_row
-from keras_pacbayes.prediction.classifier import Predictions
+from keras_pacbayes.losses.binding.decisions import share_per_row
+from keras_pacbayes.prediction.ensemble import Predictions
 
 
 class Bins(NamedTuple):
@@ -54,7 +54,7 @@ def risk_coverage(
 def reliability(predictions: Predictions, y: Any, bins: int, ignore_label: int | None) -> Bins:
     risk, wrong = _outcomes(predictions, y, ignore_label)
     columns = [1 - risk, ~wrong, np.ones_like(risk)]
-    bins = _arguments.integer("bins", bins)
+    bins = validate.integer("bins", bins)
     sums = binned_statistic(1 - risk, columns, "sum", bins, range=(0, 1)).statistic
     confidence, right, counts = sums[:, sums[2] > 0]
     return Bins(confidence / counts, right / counts, counts / len(risk))

@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from keras_pacbayes._text import printable
-from keras_pacbayes.certification.plug_in import CumulantEstimate
+from keras_pacbayes._support.text import printable
 from keras_pacbayes.diagnostics import measures
-from keras_pacbayes.prediction.classifier import Predictions
+from keras_pacbayes.prediction.ensemble import Predictions
+from keras_pacbayes.theory.plug_in import CumulantEstimate
 
 Named = Predictions | Mapping[str, Predictions]
 

@@ -9,9 +9,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from keras_pacbayes._tensorflow import tf
+from keras_pacbayes._support.lazy_tensorflow import tf
 from keras_pacbayes.callbacks.bound_monitor import HEADLINES, RUN
-from keras_pacbayes.certification.certificate import Certificate
+from keras_pacbayes.certificates.certificate import Certificate
 
 _CURVES = {
     "equation3_estimate": "Eq. 3 estimate",

@@ -1,19 +1,23 @@
 """The wrapper that makes any layer stochastic."""
 
+import functools
 from typing import Any
 
 import keras
 
-from keras_pacbayes import _arguments, _graph
-from keras_pacbayes._typing import Nest, Tensor
-from keras_pacbayes.distributions import FAMILIES
-from keras_pacbayes.layers import scales, sharding
-from keras_pacbayes.layers.noise import NoiseStream
-from keras_pacbayes.layers.weight_distribution import ExposesDistributions, WeightDistribution
+from keras_pacbayes._backend import bases
+from keras_pacbayes._support import validate
+from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes.network import graph
+from keras_pacbayes.network.reference import run_draws, run_sharded, run_with, substituting
+from keras_pacbayes.weights import scales
+from keras_pacbayes.weights.distribution import ExposesDistributions, WeightDistribution
+from keras_pacbayes.weights.families import FAMILIES
+from keras_pacbayes.weights.noise import NoiseStream
 
 
 @keras.saving.register_keras_serializable("keras_pacbayes")
-class Stochastic(ExposesDistributions, keras.Layer):
+class Stochastic(ExposesDistributions, bases.Layer):
     """Puts a fixed prior and a trainable posterior on the trainable weights of a layer.
 
     The prior is centred on the weights that the layer is built with. In training, the batch is cut
@@ -55,9 +59,9 @@ class Stochastic(ExposesDistributions, keras.Layer):
         # The inner layer casts for itself, and the draws must stay in full precision.
         super().__init__(**{**kwargs, "dtype": "float32", "autocast": False})
         self.layer = layer
-        self.prior_scale = _arguments.positive("prior_scale", prior_scale)
-        self.distribution = _arguments.choice("distribution", distribution, FAMILIES)
-        self.shards = _arguments.integer("shards", shards)
+        self.prior_scale = validate.positive("prior_scale", prior_scale)
+        self.distribution = validate.choice("distribution", distribution, FAMILIES)
+        self.shards = validate.integer("shards", shards)
         self.supports_masking = layer.supports_masking
         self._noise = NoiseStream()
 
@@ -65,12 +69,12 @@ class Stochastic(ExposesDistributions, keras.Layer):
         if not self.layer.built:
             self.layer.build(input_shape)
         centres = []
-        for located, weights in _graph.weights_of(self.layer):
+        for located, weights in graph.weights_of(self.layer):
             if isinstance(located.layer, Stochastic):
                 raise ValueError(
                     f"Layer {located.path!r} is already stochastic. Wrap it only once."
                 )
-            centres += _graph.parameters_among(located.layer, weights)
+            centres += graph.parameters_among(located.layer, weights)
         if not centres:
             raise ValueError(
                 f"Layer {self.layer.name!r} has no weight to make stochastic. Use it without the "
@@ -92,15 +96,16 @@ class Stochastic(ExposesDistributions, keras.Layer):
         return self._built_distribution().prior
 
     def call(self, inputs: Nest, training: bool = False) -> Nest:
-        if sharding.substituting():
+        if substituting():
             return self.layer(inputs, training=training)
         weights = self.weight_distribution
         if not training:
             means = list(zip(weights.centres(), weights.means(), strict=True))
-            return sharding.run_with(self.layer, means, inputs).outputs
+            return run_with(self.layer, means, inputs).outputs
         keys = self._noise.next_keys(2)
         draws = list(zip(weights.centres(), weights.sample(keys[0], self.shards)[0], strict=True))
-        return sharding.run_sharded(self.layer, draws, inputs, keys[1], training).with_masks()
+        run = functools.partial(run_draws, self.layer, draws, key=keys[1], training=training)
+        return run_sharded(run, inputs, self.shards).with_masks()
 
     def compute_output_spec(self, inputs: Nest, training: bool = False) -> Nest:
         return self.layer.compute_output_spec(inputs)
@@ -127,14 +132,3 @@ class Stochastic(ExposesDistributions, keras.Layer):
         if not self.built:
             raise ValueError(f"Layer {self.name!r} has no weights yet. Call or build it first.")
         return self.weight_distribution
-
-
-class StockStochastic(Stochastic):
-    """A `Stochastic` that takes the arguments of the Keras class `stock` and builds it."""
-
-    stock: type[keras.Layer]
-
-    def __init__(self, *args: Any, layer: keras.Layer | None = None, **kwargs: Any) -> None:
-        ours = ("prior_scale", "distribution", "shards", "name", "trainable")
-        settings = {name: kwargs.pop(name) for name in ours if name in kwargs}
-        super().__init__(self.stock(*args, **kwargs) if layer is None else layer, **settings)

@@ -1,4 +1,7 @@
-"""Losses with one value per example, for `PacBayesLoss` and `certify`."""
+"""Losses with one value per example, for `PacBayesLoss` and `certify`.
+
+`__all__` is their table: a loss that is listed there can be named, stored and verified.
+"""
 
 from keras_pacbayes.losses.classification import BoundedCrossEntropy, ExpectedError, ZeroOne
 from keras_pacbayes.losses.dice import Dice

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
-from keras_pacbayes import _arguments
-from keras_pacbayes._typing import Tensor
+from keras_pacbayes._support import validate
+from keras_pacbayes._support.aliases import Tensor
 
 LARGEST_DEFAULT_FLOOR = 0.1
 
@@ -59,12 +59,18 @@ class BoundedLoss(abc.ABC):
     reads_probabilities = True
     needs_distribution = False
 
+    is_event = False
+    """Whether it is 0 or 1 at each position."""
+
+    is_rate = False
+    """Whether a statement gives it as a percentage."""
+
     alters_outputs = False
     """Whether it scores `as_deployed` outputs rather than the network's own."""
 
     def __init__(self, ignore_label: int | None = None) -> None:
         if ignore_label is not None:
-            ignore_label = _arguments.integer("ignore_label", ignore_label, minimum=-(2**24))
+            ignore_label = validate.integer("ignore_label", ignore_label, minimum=-(2**24))
         self.ignore_label = ignore_label
 
     @property

@@ -6,8 +6,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_pacbayes import _arguments
-from keras_pacbayes._typing import Tensor
+from keras_pacbayes._support import validate
+from keras_pacbayes._support.aliases import Tensor
 from keras_pacbayes.losses import base, labels
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
 
@@ -28,7 +28,7 @@ class DecisionLoss(ClassLoss):
 
     def __init__(self, threshold: float = 0.5, ignore_label: int | None = None) -> None:
         super().__init__(ignore_label)
-        self.threshold = _arguments.fraction("threshold", threshold, 0.5)
+        self.threshold = validate.fraction("threshold", threshold, 0.5)
 
     def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
         if shape[-1] > 1 and self.threshold != 0.5:
@@ -54,6 +54,7 @@ class ZeroOne(DecisionLoss):
     """
 
     name = "zero_one"
+    is_event = is_rate = True
     noun = "error rate"
 
     def rows(self, y: Tensor, output: Output) -> RowValues:
@@ -84,7 +85,7 @@ class BoundedCrossEntropy(ClassLoss):
 
     def __init__(self, floor: float | None = None, ignore_label: int | None = None) -> None:
         super().__init__(ignore_label)
-        self.floor = None if floor is None else _arguments.fraction("floor", floor, 0.05)
+        self.floor = None if floor is None else validate.fraction("floor", floor, 0.05)
 
     def rows(self, y: Tensor, output: Output) -> RowValues:
         targets, counted = labels.class_targets(y, output, self.ignore_label)
@@ -116,6 +117,7 @@ class ExpectedError(ClassLoss):
     """
 
     name = "expected_error"
+    is_rate = True
     noun = "mean probability on wrong classes"
 
     def rows(self, y: Tensor, output: Output) -> RowValues:

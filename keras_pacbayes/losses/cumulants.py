@@ -13,8 +13,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import keras
 
-from keras_pacbayes import _arguments
-from keras_pacbayes._typing import Namespace, Tensor
+from keras_pacbayes._support import validate
+from keras_pacbayes._support.aliases import Namespace, Tensor
 
 _register = keras.saving.register_keras_serializable("keras_pacbayes")
 
@@ -36,7 +36,7 @@ class Weights(NamedTuple):
         return squares.sum() if hasattr(squares, "sum") else keras.ops.sum(squares)
 
 
-class Evidence(NamedTuple):
+class Observed(NamedTuple):
     """What psi may depend on. Each function is called only if it matters.
 
     Attributes:
@@ -69,7 +69,7 @@ class Cumulant(abc.ABC):
             value = getattr(self, field.name)
             is_function = callable(value) and "Callable" in str(field.type)
             if not is_function and not (value is None and field.default is None):
-                object.__setattr__(self, field.name, _arguments.positive(field.name, value))
+                object.__setattr__(self, field.name, validate.positive(field.name, value))
 
     @abc.abstractmethod
     def claim(self) -> str:
@@ -91,7 +91,7 @@ class Quadratic(Cumulant):
         return 0.0
 
     @abc.abstractmethod
-    def variance_proxy(self, evidence: Evidence) -> Tensor: ...
+    def variance_proxy(self, observed: Observed) -> Tensor: ...
 
 
 @_register
@@ -106,8 +106,8 @@ class SubGaussian(Quadratic):
 
     sigma: float | Callable[[Weights], Tensor]
 
-    def variance_proxy(self, evidence: Evidence) -> Tensor:
-        return (self.sigma(evidence.weights()) if callable(self.sigma) else self.sigma) ** 2
+    def variance_proxy(self, observed: Observed) -> Tensor:
+        return (self.sigma(observed.weights()) if callable(self.sigma) else self.sigma) ** 2
 
     def claim(self) -> str:
         if callable(self.sigma):
@@ -130,7 +130,7 @@ class SubGamma(Quadratic):
     def tail(self) -> float:
         return self.scale
 
-    def variance_proxy(self, evidence: Evidence) -> Tensor:
+    def variance_proxy(self, observed: Observed) -> Tensor:
         return self.variance
 
     def claim(self) -> str:
@@ -151,7 +151,7 @@ class SecondMoment(Quadratic):
 
     value: float
 
-    def variance_proxy(self, evidence: Evidence) -> Tensor:
+    def variance_proxy(self, observed: Observed) -> Tensor:
         return self.value
 
     def claim(self) -> str:
@@ -168,8 +168,8 @@ class L2(Quadratic):
 
     constant: float
 
-    def variance_proxy(self, evidence: Evidence) -> Tensor:
-        return 4 * self.constant * evidence.weights().squared_norm
+    def variance_proxy(self, observed: Observed) -> Tensor:
+        return 4 * self.constant * observed.weights().squared_norm
 
     def claim(self) -> str:
         return (
@@ -193,7 +193,7 @@ class InputGradient(Quadratic):
     constant: float
     mean_square: float
 
-    def variance_proxy(self, evidence: Evidence) -> Tensor:
+    def variance_proxy(self, observed: Observed) -> Tensor:
         return self.constant * self.mean_square
 
     def claim(self) -> str:
@@ -221,9 +221,9 @@ class EmpiricalInputGradient(Quadratic):
 
     events: ClassVar[int] = 2
 
-    def variance_proxy(self, evidence: Evidence) -> Tensor:
-        margin = self.sigma * evidence.xp.sqrt(2 * evidence.budget)
-        return self.constant * (evidence.gradient() + margin)
+    def variance_proxy(self, observed: Observed) -> Tensor:
+        margin = self.sigma * observed.xp.sqrt(2 * observed.budget)
+        return self.constant * (observed.gradient() + margin)
 
     def claim(self) -> str:
         capped = f", and at most {self.largest:g} on these rows" if self.largest else ""

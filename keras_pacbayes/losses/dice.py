@@ -3,7 +3,7 @@
 import keras
 from keras import ops
 
-from keras_pacbayes._typing import Tensor
+from keras_pacbayes._support.aliases import Tensor
 from keras_pacbayes.losses import base, labels
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
 from keras_pacbayes.losses.classification import DecisionLoss

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_pacbayes._typing import Tensor
+from keras_pacbayes._support.aliases import Tensor
 from keras_pacbayes.losses.base import Output
 
 

@@ -6,8 +6,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_pacbayes import _arguments
-from keras_pacbayes._typing import Tensor
+from keras_pacbayes._support import validate
+from keras_pacbayes._support.aliases import Tensor
 from keras_pacbayes.losses import base, labels
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
 
@@ -25,12 +25,13 @@ class MultiLabelError(BoundedLoss):
     """
 
     name = "multi_label"
+    is_rate = True
 
     def __init__(
         self, threshold: float = 0.5, exact: bool = False, ignore_label: int | None = None
     ) -> None:
         super().__init__(ignore_label)
-        self.threshold = _arguments.fraction("threshold", threshold, 0.5)
+        self.threshold = validate.fraction("threshold", threshold, 0.5)
         self.exact = bool(exact)
 
     @property

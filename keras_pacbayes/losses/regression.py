@@ -8,8 +8,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_pacbayes import _arguments
-from keras_pacbayes._typing import Namespace, Tensor
+from keras_pacbayes._support import validate
+from keras_pacbayes._support.aliases import Namespace, Tensor
 from keras_pacbayes.losses import base, labels
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
 
@@ -47,7 +47,7 @@ class _InRange(RegressionLoss):
         if ends[0].ndim > 1 or not ends[0].size:
             raise ValueError("`low` and `high` must be numbers, or lists with one for each column.")
         for pair in zip(ends[0].flat, ends[1].flat, strict=True):
-            _arguments.interval("low, high", tuple(map(float, pair)))
+            validate.interval("low, high", tuple(map(float, pair)))
         self.low, self.high = ends[0].tolist(), ends[1].tolist()
 
     def scale(self, classes: int) -> float:
@@ -123,10 +123,11 @@ class OutsideTolerance(RegressionLoss):
     """
 
     name = "outside_tolerance"
+    is_event = is_rate = True
 
     def __init__(self, tolerance: float) -> None:
         super().__init__()
-        self.tolerance = _arguments.positive("tolerance", tolerance)
+        self.tolerance = validate.positive("tolerance", tolerance)
 
     @property
     def noun(self) -> str:

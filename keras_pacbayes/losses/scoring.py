@@ -8,8 +8,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_pacbayes import _arguments
-from keras_pacbayes._typing import Tensor
+from keras_pacbayes._support import validate
+from keras_pacbayes._support.aliases import Tensor
 from keras_pacbayes.losses import base, labels
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
 from keras_pacbayes.losses.classification import ClassLoss, DecisionLoss
@@ -60,7 +60,7 @@ class FlooredCrossEntropy(ClassLoss):
 
     def __init__(self, smoothing: float = 0.01, ignore_label: int | None = None) -> None:
         super().__init__(ignore_label)
-        self.smoothing = _arguments.fraction("smoothing", smoothing, 0.01)
+        self.smoothing = validate.fraction("smoothing", smoothing, 0.01)
 
     def scale(self, classes: int) -> float:
         return math.log(max(classes, 2) / self.smoothing)

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_pacbayes import _arguments
-from keras_pacbayes._typing import Nest, Tensor
+from keras_pacbayes._support import validate
+from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses import base, labels
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
@@ -39,7 +39,7 @@ class Unbounded:
 
     def __init__(self, loss: str | Callable[[Nest, Nest], Tensor]) -> None:
         if not callable(loss) or isinstance(loss, type | keras.losses.Loss):
-            _arguments.choice("loss", loss, _NOUNS)
+            validate.choice("loss", loss, _NOUNS)
         self.loss = loss
 
     def get_config(self) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Converting a Keras model, and what the converted model remembers about its prior."""
+"""The stochastic model, and what it remembers about its prior."""

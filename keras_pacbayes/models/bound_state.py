@@ -8,7 +8,8 @@ import numpy as np
 from keras import ops
 from scipy.special import expit
 
-from keras_pacbayes._typing import Tensor
+from keras_pacbayes._backend import bases
+from keras_pacbayes._support.aliases import Tensor
 from keras_pacbayes.bounds.paper import Grid
 
 # An optimizer tuned for weights takes steps too small to carry a logit across its range.
@@ -21,7 +22,7 @@ _INITIAL_POSITIONS = {"lambda": 0.35, "xi": 0.002}
 TOTALS = ("rows", "risk", "error", "log_partition", "algorithm1", "effective_sample_size")
 
 
-class BoundState(keras.Layer):
+class BoundState(bases.Layer):
     """Lambda and xi, the prior's measured risk, and running totals for `BoundMonitor`."""
 
     def __init__(self) -> None:

@@ -6,12 +6,13 @@ from typing import Any
 
 import keras
 
-from keras_pacbayes.data.arrays import Batch
-from keras_pacbayes.data.census import take_census
+from keras_pacbayes._support.aliases import Nest
+from keras_pacbayes.data.census import LabelReader, take_census
 from keras_pacbayes.data.footprint import Footprint
-from keras_pacbayes.data.forms import InputForm
-from keras_pacbayes.data.sources import is_dataset, open_source, peek
-from keras_pacbayes.models.inputs import check_values, without_blanks
+from keras_pacbayes.data.reading.arrays import Batch
+from keras_pacbayes.data.reading.forms import InputForm
+from keras_pacbayes.data.reading.sources import is_dataset, open_source, peek
+from keras_pacbayes.network.inputs import check_values, without_blanks
 
 SAMPLE_ROWS = 64
 
@@ -21,7 +22,7 @@ def inspect_training_data(
     form: InputForm,
     x: Any,
     y: Any,
-    label_check: Callable[[Batch], Callable[[Batch], object]] | None,
+    label_check: Callable[[Batch], LabelReader] | None,
 ) -> Footprint | None:
     """Checks arrays in full and a dataset's first batch. Returns the rows of arrays only.
 
@@ -32,7 +33,7 @@ def inspect_training_data(
         if sample is not None and label_check:
             check_labels = label_check(without_blanks(sample.take(slice(SAMPLE_ROWS))))
             check_values(network, sample)
-            check_labels(sample)
+            check_labels(sample.y)
         return None
     if y is None or not hasattr(x, "__len__"):
         if label_check and hasattr(x, "__len__"):
@@ -41,9 +42,9 @@ def inspect_training_data(
     source = open_source(x, y, form)
     check = label_check(without_blanks(source.trial_rows(SAMPLE_ROWS))) if label_check else None
 
-    def read_labels(batch: Batch) -> None:
+    def read_labels(y: Nest) -> None:
         if check:
-            check(batch)
+            check(y)
 
     census = take_census(source, None, read_labels, functools.partial(check_values, network))
     return Footprint.of(census)

@@ -3,16 +3,15 @@
 import abc
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import keras
 
-from keras_pacbayes._typing import Nest, Tensor
-from keras_pacbayes.data.arrays import Batch
-from keras_pacbayes.layers.sharding import Result
-
-if TYPE_CHECKING:
-    from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes._backend import bases
+from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes.data.census import LabelReader
+from keras_pacbayes.data.reading.arrays import Batch
+from keras_pacbayes.network.reference import Result
 
 
 class Draws(NamedTuple):
@@ -45,13 +44,13 @@ class Handoff(threading.local):
     evaluating = False
 
 
-class ModelObjective(keras.losses.Loss, abc.ABC):
+class ModelObjective(bases.Loss, abc.ABC):
     """A loss that is a function of the whole stochastic model."""
 
     @abc.abstractmethod
-    def attach(self, model: "StochasticModel") -> None:
+    def attach(self, model: keras.Model) -> None:
         """Called by `compile`, also after loading."""
 
     @abc.abstractmethod
-    def label_check(self, sample: Batch) -> Callable[[Batch], object]:
+    def label_check(self, sample: Batch) -> LabelReader:
         """Checks the loss on a few rows, and returns the check for the labels of any others."""

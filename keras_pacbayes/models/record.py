@@ -1,26 +1,23 @@
 """The record that a model keeps of its prior and of the rows that it has met."""
 
-import hashlib
 import json
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_pacbayes import _graph
+from keras_pacbayes._backend import bases
+from keras_pacbayes._backend.keras_private import Untracked
 from keras_pacbayes.data.footprint import Footprint
-from keras_pacbayes.layers.lora import Adapter
-from keras_pacbayes.layers.noise import NoiseStream
-from keras_pacbayes.layers.sharding import Assignments
-from keras_pacbayes.layers.weight_distribution import Untracked, WeightDistribution
-from keras_pacbayes.models import keras_lora
+from keras_pacbayes.network import graph
 
 FORMAT_VERSION = 2
 
 
-class Record(keras.Layer):
+class Record(bases.Layer):
     """A layer only so that Keras stores it in both `.keras` and `.weights.h5` files.
 
     Attributes:
@@ -80,14 +77,14 @@ _EXPORTED: weakref.WeakKeyDictionary[keras.Layer, Record] = weakref.WeakKeyDicti
 
 def note_export(network: keras.Model, record: Record) -> None:
     """By layer, so that the record follows them into any model that is built from them."""
-    for located, weights in _graph.weights_of(network):
+    for located, weights in graph.weights_of(network):
         if weights:
             _EXPORTED[located.layer] = record
 
 
 def exported_record(network: keras.Model) -> Record | None:
     """What is known of the layers in `network` that this process has exported."""
-    layers = (located.layer for located in _graph.layers_of(network))
+    layers = (located.layer for located in graph.layers_of(network))
     records = list({id(r): r for r in map(_EXPORTED.get, layers) if r is not None}.values())
     if len(records) < 2:
         return next(iter(records), None)
@@ -100,6 +97,7 @@ def exported_record(network: keras.Model) -> Record | None:
     return joint
 
 
+@dataclass
 class Facts:
     """The scalar part of a record.
 
@@ -114,25 +112,14 @@ class Facts:
         signature: at conversion, that of a network with users' code, which digests cannot cover.
     """
 
-    def __init__(
-        self,
-        source: str | None = None,
-        candidates: int = 1,
-        digests: Sequence[str] = (),
-        unseen_training: bool = False,
-        parent: str | None = None,
-        parents_tried: int = 1,
-        parent_signature: Sequence[float] = (),
-        signature: Sequence[float] = (),
-    ) -> None:
-        self.source = source
-        self.candidates = candidates
-        self.digests = list(digests)
-        self.unseen_training = unseen_training
-        self.parent = parent
-        self.parents_tried = parents_tried
-        self.parent_signature = list(parent_signature)
-        self.signature = list(signature)
+    source: str | None = None
+    candidates: int = 1
+    digests: list[str] = field(default_factory=list)
+    unseen_training: bool = False
+    parent: str | None = None
+    parents_tried: int = 1
+    parent_signature: list[float] = field(default_factory=list)
+    signature: list[float] = field(default_factory=list)
 
 
 def check_format_version(version: int) -> None:
@@ -141,53 +128,3 @@ def check_format_version(version: int) -> None:
             f"This model was saved in format {version} by a newer keras-pacbayes, and this one "
             f"reads formats up to {FORMAT_VERSION}. Upgrade keras-pacbayes."
         )
-
-
-def weights_digest(network: keras.Model, substituted: Assignments = ()) -> str:
-    """Identifies a plain network, or the one that results from other values for some weights."""
-    return digest([value for _, value in frozen_digests(network, (), substituted)])
-
-
-def saved_digest(network: keras.Model, substituted: Assignments = ()) -> str:
-    """`weights_digest` after saving and loading. It differs only with Keras's own LoRA."""
-    return weights_digest(network, keras_lora.as_saved(network, substituted))
-
-
-def frozen_digests(
-    network: keras.Model, distributions: Sequence[WeightDistribution], substituted: Assignments = ()
-) -> list[tuple[str, str]]:
-    """The path and digest of everything that must not depend on the bound's rows."""
-    values = {id(variable): value for variable, value in substituted}
-    found = []
-    for located, weights in _graph.weights_of(network):
-        if isinstance(located.layer, WeightDistribution | NoiseStream):
-            continue
-        found += [(f"{located.path}/{w.name}", digest([values.get(id(w), w)])) for w in weights]
-        if isinstance(located.layer, Adapter):
-            found.append((f"{located.path}/factor", digest([np.array(located.layer.factor)])))
-        if hasattr(located.layer, "adapt") and hasattr(located.layer, "get_vocabulary"):
-            words = json.dumps([str(word) for word in located.layer.get_vocabulary()])
-            found.append((f"{located.path}/vocabulary", digest([words])))
-        if isinstance(located.layer, keras.layers.Discretization):
-            edges = np.array(located.layer.bin_boundaries or (), np.float32)
-            found.append((f"{located.path}/bin_boundaries", digest([edges])))
-    for each in distributions:
-        scales = np.array([each.initial_scale, *each.scale_grid])
-        prior: list[np.ndarray | str] = [each.family_name, scales, *each.prior_shape()]
-        found.append((f"{each.layer_path}/prior_scale", digest(prior)))
-    return found
-
-
-def digest(parts: Sequence[np.ndarray | str]) -> str:
-    """SHA-256 of texts and arrays, the same on every back end."""
-    hasher = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, str):
-            hasher.update(f"{len(part)}:{part}".encode("utf-8", "surrogatepass"))
-            continue
-        array = np.asarray(part)
-        if array.dtype.kind in "iub":  # JAX holds 64-bit integers in 32 bits.
-            array = array.astype("<i8")
-        hasher.update(f"{array.shape}:".encode())
-        hasher.update(array.tobytes())
-    return hasher.hexdigest()

@@ -1,16 +1,27 @@
 """How a stochastic model was set up."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
-from keras_pacbayes import _graph, _internals
+from keras_pacbayes._backend import keras_private
+from keras_pacbayes.forward.runner import Runner
 from keras_pacbayes.layers.stochastic import Stochastic
-from keras_pacbayes.layers.weight_distribution import WeightDistribution
-from keras_pacbayes.models.outputs import OutputInfo
-from keras_pacbayes.models.selection import Choice
-from keras_pacbayes.models.training_draws import Site
+from keras_pacbayes.network import graph
+from keras_pacbayes.network.outputs import OutputInfo
+from keras_pacbayes.weights.distribution import WeightDistribution
+
+
+class ChosenWeights(NamedTuple):
+    """Weights of the layer at `number` in `layers_of`, by position among its own weights.
+
+    A hand-built `Stochastic` layer has no positions: it brings its own distribution.
+    """
+
+    number: int
+    path: str
+    positions: Sequence[int]
 
 
 class Settings:
@@ -19,7 +30,7 @@ class Settings:
     Attributes:
         subspace: for each choice, its subspace's dimension or 0. Empty stands for all 0.
         inherits: whether the prior is an earlier posterior.
-        sites: what `find_sites` gave, by the inputs' shapes.
+        runners: those that training has needed so far.
     """
 
     def __init__(
@@ -32,7 +43,7 @@ class Settings:
         subspace: Sequence[int],
         inherits: bool,
     ) -> None:
-        self.choices = [Choice(*choice) for choice in choices]
+        self.choices = [ChosenWeights(*choice) for choice in choices]
         self.distribution = distribution
         self.scale_grid = tuple(scale_grid)
         self.train_batch_norm = train_batch_norm
@@ -40,7 +51,7 @@ class Settings:
         self.subspace = tuple(subspace)
         self.inherits = inherits
         self.rows_are_recorded = False
-        self.sites: dict[str, list[Site] | None] = {}
+        self.runners: dict[str, Runner] = {}
 
     def config(self) -> dict[str, Any]:
         """The constructor's arguments."""
@@ -55,7 +66,7 @@ class Settings:
         }
 
     def distributions_for(self, network: keras.Model) -> list[WeightDistribution]:
-        layers = _graph.layers_of(network)
+        layers = graph.layers_of(network)
         dimensions = self.subspace or [0] * len(self.choices)
         distributions = []
         for (index, path, positions), dimension in zip(self.choices, dimensions, strict=True):
@@ -64,7 +75,7 @@ class Settings:
                 layer.weight_distribution.layer_path = path
                 distributions.append(layer.weight_distribution)
                 continue
-            own = _internals.own_weights(layer)
+            own = keras_private.own_weights(layer)
             if max(positions) >= len(own):
                 raise ValueError(
                     f"Layer {path!r} has no weights after loading. Give its model a `build` "

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,29 +12,34 @@ import keras
 import numpy as np
 from rich.console import Console
 
-from keras_pacbayes import _backend, _devices, _graph, _internals
-from keras_pacbayes._typing import Nest, Tensor
+from keras_pacbayes._backend import backend, bases, keras_private
+from keras_pacbayes._backend.tensors import static_shape, to_dense
+from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes.data import fingerprints
-from keras_pacbayes.data.feeding import for_keras
 from keras_pacbayes.data.footprint import Footprint
-from keras_pacbayes.data.forms import InputForm
-from keras_pacbayes.layers import sharding
-from keras_pacbayes.layers.noise import NoiseStream
-from keras_pacbayes.layers.stochastic import Stochastic
-from keras_pacbayes.layers.weight_distribution import WeightDistribution
-from keras_pacbayes.models import keras_lora, record, training_draws
+from keras_pacbayes.data.reading.feeding import for_keras
+from keras_pacbayes.data.reading.forms import InputForm
+from keras_pacbayes.forward.rules import SHARDS
+from keras_pacbayes.forward.runner import Runner
+from keras_pacbayes.models import digests, record
 from keras_pacbayes.models.bound_state import BoundState
-from keras_pacbayes.models.copying import serialize_network
 from keras_pacbayes.models.fit_checks import inspect_training_data
-from keras_pacbayes.models.inputs import input_form
 from keras_pacbayes.models.objective import Draws, Handoff, ModelObjective
-from keras_pacbayes.models.outputs import OutputInfo, describe_outputs
 from keras_pacbayes.models.settings import Settings
 from keras_pacbayes.models.summary import summary_table
+from keras_pacbayes.network import graph, keras_lora
+from keras_pacbayes.network.copying import serialize_network
+from keras_pacbayes.network.inputs import input_form
+from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
+from keras_pacbayes.network.reference import Result, run_with
+from keras_pacbayes.network.signature import has_signature
+from keras_pacbayes.weights.distribution import WeightDistribution
+from keras_pacbayes.weights.laws import PriorLaw
+from keras_pacbayes.weights.noise import NoiseStream
 
 
 @keras.saving.register_keras_serializable("keras_pacbayes")
-class StochasticModel(keras.Model):
+class StochasticModel(bases.Model):
     """A network with a prior and a posterior over its weights. Create one with `make_stochastic`.
 
     `fit` and `evaluate` draw weights from the posterior. `predict` uses the posterior mean.
@@ -62,13 +68,13 @@ class StochasticModel(keras.Model):
             choices, distribution, scale_grid, train_batch_norm, outputs, subspace, inherits
         )
         self.network = network
-        self.distributions = self._settings.distributions_for(network)
+        self.distributions: list[WeightDistribution] = self._settings.distributions_for(network)
         self.bound_state = BoundState()
         self.noise = NoiseStream(seed)
         self.record = record.Record(keras_lora.unsaved_weights(network))
         self.handoff = Handoff()
         self.shards = 4
-        self.sampling = training_draws.SHARDS
+        self.sampling = SHARDS
         self.built = True
 
     # The network is frozen by these four, not by its flags, which its owner may reset or share.
@@ -119,20 +125,21 @@ class StochasticModel(keras.Model):
 
     def digest(self) -> str:
         """Identifies the prior and the posterior."""
-        frozen = [value for _, value in record.frozen_digests(self.network, self.distributions)]
+        frozen = [value for _, value in digests.frozen_digests(self.network, self.distributions)]
         posterior = [weight.numpy() for each in self.distributions for weight in each.weights]
-        return record.digest([*frozen, *posterior])
+        return digests.digest([*frozen, *posterior])
 
     def is_as_converted(self) -> bool:
-        """Whether the prior and all frozen weights are unchanged."""
-        now = record.frozen_digests(self.network, self.distributions)
-        return [value for _, value in now] == self.record.facts.digests
+        """Whether the prior, all frozen weights and what users' layers compute are unchanged."""
+        now, facts = digests.frozen_digests(self.network, self.distributions), self.record.facts
+        is_same = [value for _, value in now] == facts.digests
+        return is_same and has_signature(self.network, facts.signature)
 
     def live_statistics(self) -> list[keras.Variable]:
         """The BatchNormalization statistics that training updates: none, unless asked for."""
         return [
             statistic
-            for layer, _, _ in _graph.layers_of(self.network)
+            for layer, _, _ in graph.layers_of(self.network)
             if self._settings.train_batch_norm
             and isinstance(layer, keras.layers.BatchNormalization)
             for statistic in (layer.moving_mean, layer.moving_variance)
@@ -150,19 +157,9 @@ class StochasticModel(keras.Model):
         own = fingerprints.layout(dict.fromkeys(form.names, 0)) if form.names else ""
         # Format 1 also fingerprinted the entries of a dict that the model does not take.
         layouts = (*known.prior_rows.layouts, *known.used_rows.layouts)
-        if any(layout.startswith(fingerprints.BY_NAME) and layout != own for layout in layouts):
+        if any(layout.startswith(fingerprints.KEYED) and layout != own for layout in layouts):
             return dataclasses.replace(form, names=())
         return form
-
-    def assignments(
-        self, values: Callable[[int, WeightDistribution], Sequence[Tensor]]
-    ) -> sharding.Assignments:
-        """Pairs the network's variables with `values(position, distribution)`."""
-        return [
-            pair
-            for position, each in enumerate(self.distributions)
-            for pair in zip(each.centres(), values(position, each), strict=True)
-        ]
 
     def successor(self, network: keras.Model, seed: int | None) -> "StochasticModel":
         """A model of the same form around a copy of the network, ready to inherit a prior."""
@@ -170,12 +167,12 @@ class StochasticModel(keras.Model):
         return StochasticModel(network, **config, seed=seed)
 
     def call(self, inputs: Nest, training: bool = False) -> Nest:
-        inputs = _backend.dense(inputs)
+        inputs = to_dense(inputs)
         if training or self.handoff.evaluating:
             return self._call_with_draws(inputs, bool(training))
         self.handoff.draws = None
         means = list(zip(self.centres(), self.means(), strict=True))
-        return sharding.run_with(self.network, means, inputs).outputs
+        return run_with(self.network, means, inputs).outputs
 
     def _call_with_draws(self, inputs: Nest, training: bool) -> Nest:
         if training and not self._settings.rows_are_recorded:
@@ -183,33 +180,34 @@ class StochasticModel(keras.Model):
         count, shards = len(self.distributions), self.shards
         keys = self.noise.next_keys(2 * count + 1)
         live = self.live_statistics() if training else []
-        sites = None if live else self._sites(inputs)
-        drawn = training_draws.draw(self.distributions, sites, keys, shards, self.sampling)
-
-        def run(rows: Nest) -> sharding.Result:
-            routed = (drawn.routes, shards) if drawn.routes else None
-            arguments = (drawn.weights, rows, keys[-1], training, live, routed)
-            return sharding.run_sharded(self.network, *arguments)
-
+        runner = self._runner(inputs, updates_statistics=bool(live))
+        posteriors = runner.posteriors()
+        drawn = runner.draw(posteriors, keys, shards)
+        run = functools.partial(
+            runner.run_batch, drawn, key=keys[-1], training=training, updatable=live
+        )
         result = run(inputs)
         for statistic, value in zip(live, result.updates, strict=True):
             statistic.assign(value)
 
-        def run_prior() -> sharding.Result:
-            prior = self.assignments(lambda i, each: each.sample_prior(keys[count + i], shards))
-            return sharding.run_sharded(self.network, prior, inputs, keys[-1])
+        def run_prior() -> Result:
+            whole = Runner(self.network, self.distributions)
+            priors = [PriorLaw(each) for each in self.distributions]
+            return whole.run_batch(whole.draw(priors, keys[count:], shards), inputs, keys[-1])
 
+        kl = sum(posterior.kl() for posterior in posteriors)
         self.handoff.draws = Draws(
-            drawn.log_ratios, drawn.kl, result.masks, training, run_prior, inputs, run
+            drawn.log_ratios, kl, result.masks, training, run_prior, inputs, run
         )
         return result.with_masks()
 
-    def _sites(self, inputs: Nest) -> list[training_draws.Site] | None:
-        known = self._settings.sites
-        shapes = repr([_backend.static_shape(leaf)[1:] for leaf in keras.tree.flatten(inputs)])
-        if shapes not in known:
-            known[shapes] = training_draws.find_sites(self.network, self.distributions, inputs)
-        return known[shapes]
+    def _runner(self, inputs: Nest, updates_statistics: bool) -> Runner:
+        shapes = [static_shape(leaf)[1:] for leaf in keras.tree.flatten(inputs)]
+        settings = (self.sampling, self.shards, updates_statistics)
+        known, case = self._settings.runners, repr((shapes, settings))
+        if case not in known:
+            known[case] = Runner.for_training(self.network, self.distributions, inputs, *settings)
+        return known[case]
 
     def compile(
         self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any
@@ -229,7 +227,7 @@ class StochasticModel(keras.Model):
         optimizer = keras.optimizers.get(optimizer)
         # Keras would do this from our own dtype policy, which is always float32.
         is_plain = optimizer and not isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-        policies = {part.layer.dtype_policy.name for part in _graph.layers_of(self.network)}
+        policies = {part.layer.dtype_policy.name for part in graph.layers_of(self.network)}
         if is_plain and "mixed_float16" in policies and kwargs.get("auto_scale_loss", True):
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
         super().compile(optimizer, loss, *args, **kwargs)
@@ -257,13 +255,13 @@ class StochasticModel(keras.Model):
                 )
                 return super().compute_loss(x, y, y_pred, sample_weight, training) + unused
             if self.handoff.draws is None:
-                y_pred = self._call_with_draws(_backend.dense(x), training=False)
+                y_pred = self._call_with_draws(to_dense(x), training=False)
             return self.loss(y, y_pred, sample_weight)
         finally:
             self.handoff.draws = None
 
     def test_step(self, *args: Any) -> Any:
-        with _internals.shadow([(self.handoff, "evaluating", True)]):
+        with keras_private.shadow([(self.handoff, "evaluating", True)]):
             return super().test_step(*args)
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
@@ -303,11 +301,11 @@ class StochasticModel(keras.Model):
         label_check = loss.label_check if isinstance(loss, ModelObjective) else None
         form = self.input_form()
         footprints = [inspect_training_data(self.network, form, x, y, label_check) for x, y in sets]
-        self.record.facts.unseen_training |= _devices.trains_on_others_rows()
+        self.record.facts.unseen_training |= backend.trains_on_others_rows()
         for footprint in footprints:
             self.record.facts.unseen_training |= footprint is None
             self.record.used_rows = self.record.used_rows.merged(footprint or Footprint.empty())
-        with _internals.shadow([(self._settings, "rows_are_recorded", True)]):
+        with keras_private.shadow([(self._settings, "rows_are_recorded", True)]):
             yield
 
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
@@ -350,38 +348,6 @@ class StochasticModel(keras.Model):
 
 def _callback_rank(callback: Any) -> int:
     """Those that add to the logs go first, so that any other can monitor their values."""
-    return getattr(callback, "runs_last", False) - getattr(callback, "adds_logs", False)
-
-
-def require_stochastic(model: Any, caller: str) -> StochasticModel:
-    if isinstance(model, StochasticModel):
-        return model
-    layers = _graph.layers_of(model) if isinstance(model, keras.Layer) else []
-    if any(isinstance(part.layer, Stochastic) for part in layers):
-        state = "has stochastic layers, but no record of its prior yet"
-    else:
-        state = "has no stochastic layer"
-    raise ValueError(
-        f"`{caller}` needs the model that `make_stochastic` returns, and `model` {state}. Call "
-        '`kpb.make_stochastic(model, prior_source="untrained")`, or with `prior_data=` if it has '
-        f"been trained. Received: an object of type {type(model).__name__}"
-    )
-
-
-def network_of(model: keras.Model) -> keras.Model:
-    """The centre of a stochastic model's prior, or a plain model itself."""
-    return model.network if isinstance(model, StochasticModel) else model
-
-
-def form_of(model: keras.Model) -> InputForm:
-    return model.input_form() if isinstance(model, StochasticModel) else input_form(model)
-
-
-def record_of(model: keras.Model) -> record.Record | None:
-    """A plain model has one only in the process that exported it."""
-    return model.record if isinstance(model, StochasticModel) else record.exported_record(model)
-
-
-def digest_of(model: keras.Model) -> str:
-    """The same before and after saving."""
-    return model.digest() if isinstance(model, StochasticModel) else record.saved_digest(model)
+    if getattr(callback, "runs_last", False):
+        return 1
+    return -1 if getattr(callback, "adds_logs", False) else 0

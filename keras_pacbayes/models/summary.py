@@ -7,10 +7,10 @@ import keras
 from rich.table import Table
 from rich.text import Text
 
-from keras_pacbayes import _graph
-from keras_pacbayes._text import printable
-from keras_pacbayes.layers.noise import NoiseStream
-from keras_pacbayes.layers.weight_distribution import WeightDistribution
+from keras_pacbayes._support.text import printable
+from keras_pacbayes.network import graph
+from keras_pacbayes.weights.distribution import WeightDistribution
+from keras_pacbayes.weights.noise import NoiseStream
 
 
 def summary_table(
@@ -28,7 +28,7 @@ def summary_table(
     by_path = {each.layer_path: each for each in distributions}
     updated = set(map(id, live))
     total_frozen, total_kl = 0, 0.0
-    for part, weights in _graph.weights_of(network):
+    for part, weights in graph.weights_of(network):
         if isinstance(part.layer, WeightDistribution | NoiseStream):
             continue
         frozen = sum(math.prod(w.shape) for w in weights if id(w) not in stochastic)

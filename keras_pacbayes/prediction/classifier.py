@@ -1,46 +1,38 @@
 """`SelectiveClassifier`."""
 
-import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_pacbayes import _arguments, _files
-from keras_pacbayes._streams import private_generator, private_seed
-from keras_pacbayes._typing import Nest
+from keras_pacbayes._support import documents, storage, validate
+from keras_pacbayes._support.aliases import Nest
+from keras_pacbayes._support.streams import private_generator, private_seed
+from keras_pacbayes.auditing import assumptions
+from keras_pacbayes.auditing.auditor import Audit, Auditor
+from keras_pacbayes.auditing.freshness import Role
+from keras_pacbayes.auditing.reading import Reading, declared_from_logits
 from keras_pacbayes.bounds import predictors
-from keras_pacbayes.certification import assumptions
-from keras_pacbayes.certification.auditing import Audit, audited
-from keras_pacbayes.certification.certificate import Certificate
-from keras_pacbayes.certification.freshness import Role
-from keras_pacbayes.certification.loss_record import LossConfig, loss_config, recorded_loss
-from keras_pacbayes.certification.rows import Rows, read_unlabelled
-from keras_pacbayes.certification.sample import declared_from_logits, read_sample
-from keras_pacbayes.data.arrays import Batch
-from keras_pacbayes.data.forms import column_problem
-from keras_pacbayes.data.sources import open_source
+from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.data.reading.arrays import Batch
+from keras_pacbayes.data.reading.forms import column_problem
+from keras_pacbayes.data.reading.sources import Given, open_source
+from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.losses.decisions import DecisionRule
-from keras_pacbayes.losses.resolving import check_loss
-from keras_pacbayes.models.inference import slices
-from keras_pacbayes.models.inputs import check_inputs, check_values, without_blanks
-from keras_pacbayes.models.outputs import made_up_inputs
-from keras_pacbayes.models.plain import Fixed
-from keras_pacbayes.models.signature import signature
-from keras_pacbayes.models.stochastic_model import (
-    StochasticModel,
-    digest_of,
-    form_of,
-    network_of,
-    record_of,
-)
-from keras_pacbayes.models.usage import Usage, trace_usage
+from keras_pacbayes.losses.binding.decisions import DecisionRule
+from keras_pacbayes.losses.binding.loss_record import LossConfig, loss_config, recorded_loss
+from keras_pacbayes.losses.binding.resolving import check_loss
+from keras_pacbayes.models.any_model import candidates_of, digest_of, form_of, network_of, record_of
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.network.inputs import check_inputs, check_values, without_blanks
+from keras_pacbayes.network.outputs import made_up_inputs
+from keras_pacbayes.network.signature import signature
+from keras_pacbayes.network.usage import Usage, trace_usage
 from keras_pacbayes.prediction import markov, rule_files, thresholds
-from keras_pacbayes.prediction.ensemble import SCORES, Ensemble, Scored
+from keras_pacbayes.prediction.ensemble import SCORES, Ensemble, Predictions, Scored
 from keras_pacbayes.prediction.guarantee import Guarantee, counting
+from keras_pacbayes.predictors.gibbs import predictor_of
 from keras_pacbayes.training.loss_setup import resolved_loss
 
 FORMAT_VERSION = 2
@@ -52,25 +44,6 @@ _TRIAL_ROWS = 4
 _ONE_RULE = (
     "The score, the seed and the number of draws were not picked by their result on these rows."
 )
-
-
-@dataclass(frozen=True)
-class Predictions:
-    """Arrays with one entry per example, or per pixel or token.
-
-    Attributes:
-        classes: the predicted class, also where the classifier abstains.
-        risk: an estimate of the chance that it is wrong. It carries no guarantee for one input.
-        abstain: whether `risk` is above the threshold.
-        probabilities: the mean probabilities over the draws, with one more axis for the classes.
-        unmasked: False at padding that the network masks.
-    """
-
-    classes: np.ndarray
-    risk: np.ndarray
-    abstain: np.ndarray
-    probabilities: np.ndarray
-    unmasked: np.ndarray
 
 
 class SelectiveClassifier:
@@ -111,10 +84,10 @@ class SelectiveClassifier:
     ) -> None:
         if not isinstance(model, keras.Model):
             raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
-        self._score = _arguments.choice("score", score, SCORES)
-        self._draws = _arguments.integer("draws", draws)
-        seed = _arguments.optional_integer("seed", seed, minimum=0)
-        self._threshold = _arguments.probability("threshold", threshold)
+        self._score = validate.choice("score", score, SCORES)
+        self._draws = validate.integer("draws", draws)
+        seed = validate.optional_integer("seed", seed, minimum=0)
+        self._threshold = validate.probability("threshold", threshold)
         if not isinstance(model, StochasticModel):
             if score != "confidence":
                 raise ValueError('A plain model has no draws to count. Use `score="confidence"`.')
@@ -165,14 +138,14 @@ class SelectiveClassifier:
         Raises:
             CertificationError: if no threshold certifies `error`, or the rows are not fresh.
         """
-        error = _arguments.fraction("error", error, 0.01)
-        delta = _arguments.fraction("delta", delta, 0.05)
+        error = validate.fraction("error", error, 0.01)
+        delta = validate.fraction("delta", delta, 0.05)
         new = cls._with_fixed_draws(model, options)
-        scoring = (duplicates, new._loss, new._from_logits)
-        read = functools.partial(read_sample, model, x, y, groups, *scoring)
-        rows, audit = audited(model, read, Role.HELD_OUT, trained_on)
-        choice = thresholds.for_error(new._tally(rows), error, delta / audit.candidates)
-        return new._adopt(choice, rows, audit, delta)
+        auditor = Auditor(model, Role.HELD_OUT, trained_on)
+        reading = Reading(new._loss, duplicates, new._from_logits)
+        audit = auditor.check(*auditor.read_labelled(Given.of(x, y, groups), reading))
+        choice = thresholds.for_error(new._tally(audit.rows), error, delta / candidates_of(model))
+        return new._adopt(choice, audit, delta)
 
     @classmethod
     def for_rejection_rate(
@@ -191,13 +164,14 @@ class SelectiveClassifier:
 
         The arguments are those of `for_error`. The error among accepted inputs is not bounded.
         """
-        rate = _arguments.fraction("rejection_rate", rejection_rate, 0.1)
-        delta = _arguments.fraction("delta", delta, 0.05)
+        rate = validate.fraction("rejection_rate", rejection_rate, 0.1)
+        delta = validate.fraction("delta", delta, 0.05)
         new = cls._with_fixed_draws(model, options)
-        read = functools.partial(read_unlabelled, model, x, groups, duplicates)
-        rows, audit = audited(model, read, Role.HELD_OUT, trained_on)
-        choice = thresholds.for_rejection_rate(new._tally(rows), rate, delta / audit.candidates)
-        return new._adopt(choice, rows, audit, delta)
+        auditor = Auditor(model, Role.HELD_OUT, trained_on)
+        audit = auditor.check(auditor.read_unlabelled(Given.of(x, None, groups), duplicates))
+        counts = new._tally(audit.rows)
+        choice = thresholds.for_rejection_rate(counts, rate, delta / candidates_of(model))
+        return new._adopt(choice, audit, delta)
 
     @classmethod
     def from_certificate(
@@ -212,7 +186,7 @@ class SelectiveClassifier:
         A certificate on "zero_one" gives the "vote" score, and one on "expected_error" the
         "confidence" score. Every call makes new draws, and the guarantee averages over them.
         """
-        rate = _arguments.fraction("rejection_rate", rejection_rate, 0.1)
+        rate = validate.fraction("rejection_rate", rejection_rate, 0.1)
         bound, options = markov.read_certificate(model, certificate, rate)
         threshold = predictors.markov_threshold(bound, rate)
         new = cls(model, draws=draws, threshold=threshold, seed=None, **options)
@@ -221,16 +195,18 @@ class SelectiveClassifier:
 
     def predict(self, x: Any, batch_size: int | None = None) -> Predictions:
         """Takes inputs or a dataset, and no labels."""
-        return self._predict(x, _arguments.optional_integer("batch_size", batch_size), False)
+        return self._predict(x, validate.optional_integer("batch_size", batch_size), False)
 
-    def save(self, path: _files.FilePath) -> None:
+    def save(self, path: storage.FilePath) -> None:
         """Writes the rule and its guarantee as JSON, atomically. The model is saved separately."""
-        _files.write_json(path, "classifier", FORMAT_VERSION, self._content())
+        documents.write_json(path, "classifier", FORMAT_VERSION, self._content())
 
     @classmethod
-    def load(cls, path: _files.FilePath, model: keras.Model) -> "SelectiveClassifier":
+    def load(cls, path: storage.FilePath, model: keras.Model) -> "SelectiveClassifier":
         """Reads a file written by `save`, for the model that it was made with."""
-        return cls._from_content(*_files.read_json(path, "classifier", FORMAT_VERSION), path, model)
+        return cls._from_content(
+            *documents.read_json(path, "classifier", FORMAT_VERSION), path, model
+        )
 
     def _predict(self, x: Any, batch_size: int | None, independent: bool) -> Predictions:
         """With `independent`, no two rows share any randomness."""
@@ -246,7 +222,7 @@ class SelectiveClassifier:
             self._prepare(chunk)
             check_values(network_of(self._model), chunk._replace(y=None), rows)
             rows += chunk.size
-            for piece in slices(chunk, 1) if independent and self._seed is None else [chunk]:
+            for piece in chunk.slices(1) if independent and self._seed is None else [chunk]:
                 parts += self._scored(piece, batch_size, noise)
         if len({part.risk.shape[1:] for part in parts}) != 1:
             raise ValueError("`x` must have at least one row, and all rows must have one shape.")
@@ -269,7 +245,7 @@ class SelectiveClassifier:
         """One result for each of some consecutive pieces of `rows`."""
         rule, usage = self._prepare(rows)
         size = usage.independent_batch_size(batch_size)
-        for piece in slices(rows, max(_OUTPUTS_PER_PIECE // usage.outputs, 1)):
+        for piece in rows.slices(max(_OUTPUTS_PER_PIECE // usage.outputs, 1)):
             yield self._ensemble(piece, rule, size, noise)
 
     def _prepare(self, rows: Batch) -> tuple[DecisionRule, Usage]:
@@ -296,19 +272,18 @@ class SelectiveClassifier:
 
     def _fix_draws(self, seed: int | None) -> None:
         self._seed = seed
-        self._ensemble = Ensemble(self._model, self._score, self._draws, seed)
+        self._ensemble = Ensemble(predictor_of(self._model), self._score, self._draws, seed)
 
     def _tally(self, rows: Rows) -> thresholds.Tally:
-        noise, (rule, _) = (
-            private_generator("calibration", self._seed or 0),
-            self._prepare(rows.probe),
-        )
+        noise = private_generator("calibration", self._seed or 0)
+        rule, _ = self._prepare(rows.probe)
         candidates = thresholds.grid(self._score, self._draws)
         return thresholds.tally(rows, candidates, rule, lambda c: self._scored(c, None, noise))
 
     def _adopt(
-        self, choice: thresholds.Choice, rows: Rows, audit: Audit, delta: float
+        self, choice: thresholds.Choice, audit: Audit, delta: float
     ) -> "SelectiveClassifier":
+        rows = audit.rows
         self._threshold, self._columns = choice.threshold, rows.census.columns
         self._guarantee = Guarantee(
             rejection_rate=choice.rejection_rate,
@@ -316,7 +291,7 @@ class SelectiveClassifier:
             delta=delta,
             method="holdout",
             n=rows.n,
-            population=audit.scope.population,
+            population=audit.scope.population(),
             counting=counting(self._model, self._loss_config, only_labelled=False),
             provisos=list(audit.scope.provisos),
             cautions=list(audit.scope.cautions),
@@ -324,7 +299,7 @@ class SelectiveClassifier:
             unit=rows.unit,
             assumptions=[
                 *assumptions.about_rows(rows),
-                *assumptions.about_candidates(audit.candidates),
+                *assumptions.about_candidates(candidates_of(self._model)),
                 _ONE_RULE,
             ],
         )
@@ -342,14 +317,14 @@ class SelectiveClassifier:
             seed=self._seed,
             loss_config=self._loss_config,
             model_digest=self._digest,
-            signature=signature(Fixed(network_of(self._model))),
+            signature=signature(network_of(self._model)),
             columns=list(self._columns),
         )
         return rule_files.content_of(rule, self._guarantee)
 
     @classmethod
     def _from_content(
-        cls, content: dict[str, Any], version: int, path: _files.FilePath, model: keras.Model
+        cls, content: dict[str, Any], version: int, path: storage.FilePath, model: keras.Model
     ) -> "SelectiveClassifier":
         rule, proved = rule_files.read_content(content, version, path, model)
         loss, from_logits = recorded_loss(rule.loss_config)
@@ -362,7 +337,7 @@ class SelectiveClassifier:
             loss=loss,
             from_logits=from_logits,
         )
-        rule_files.check_model(rule, model, new._digest)
+        rule_files.check_made_for(rule, model, new._digest)
         new._fix_draws(rule.seed)
         new._loss_config, new._columns, new._guarantee = rule.loss_config, (*rule.columns,), proved
         return new

@@ -1,25 +1,43 @@
 """Turning the outputs of several draws into a prediction and its estimated risk."""
 
+import math
 import secrets
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import keras
 import numpy as np
 from keras import ops
 
-from keras_pacbayes._typing import Tensor
-from keras_pacbayes.data.arrays import Batch
-from keras_pacbayes.losses.decisions import DecisionRule, Decisions
-from keras_pacbayes.models.exact_draws import exact_draw
-from keras_pacbayes.models.inference import FixedWeights, slices
-from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
+from keras_pacbayes._support.aliases import Tensor
+from keras_pacbayes.data.reading.arrays import Batch
+from keras_pacbayes.losses.binding.decisions import DecisionRule, Decisions
+from keras_pacbayes.predictors.base import Predictor
 
 SCORES = ("confidence", "vote", "importance")
 
 _MOST_KEPT_WEIGHTS = 2**27
 
 Member = tuple[list[Tensor], float]
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Arrays with one entry per example, or per pixel or token.
+
+    Attributes:
+        classes: the predicted class, also where the classifier abstains.
+        risk: an estimate of the chance that it is wrong. It carries no guarantee for one input.
+        abstain: whether `risk` is above the threshold.
+        probabilities: the mean probabilities over the draws, with one more axis for the classes.
+        unmasked: False at padding that the network masks.
+    """
+
+    classes: np.ndarray
+    risk: np.ndarray
+    abstain: np.ndarray
+    probabilities: np.ndarray
+    unmasked: np.ndarray
 
 
 class Scored(NamedTuple):
@@ -32,12 +50,11 @@ class Scored(NamedTuple):
 
 
 class Ensemble:
-    """Draws of a stochastic model, fixed by `seed` or else new at each use; or one plain model."""
+    """Draws of a predictor, fixed by `seed` or else new at each use."""
 
-    def __init__(self, model: keras.Model, score: str, draws: int, seed: int | None) -> None:
-        self._model, self._score, self._draws, self._seed = model, score, draws, seed
-        centres = model.centres() if isinstance(model, StochasticModel) else []
-        self._run = FixedWeights(network_of(model), centres)
+    def __init__(self, predictor: Predictor, score: str, draws: int, seed: int | None) -> None:
+        self._predictor, self._score, self._draws, self._seed = predictor, score, draws, seed
+        self._evaluator = predictor.evaluator()
         self._kept: list[Member] = []
 
     def __call__(
@@ -45,9 +62,7 @@ class Ensemble:
     ) -> Scored:
         probabilities, votes, total = np.zeros(()), np.zeros(()), -np.inf
         for values, log_ratio in self._members():
-            parts = [self._run(values, part.x, noise) for part in slices(rows, batch_size)]
-            outputs = keras.tree.map_structure(lambda *a: np.concatenate(a), *parts)
-            member = rule.read(*outputs)
+            member = rule.read(*self._evaluator.in_batches(rows, batch_size, noise, values))
             probabilities = probabilities + member.probabilities / self._draws
             if self._score == "vote":
                 votes = votes + _one_hot(member)
@@ -63,15 +78,13 @@ class Ensemble:
         return Scored(classes, np.clip(risk, 0, 1), probabilities.astype("f4"), member.unmasked)
 
     def _members(self) -> Iterator[Member]:
-        model = self._model
-        if not isinstance(model, StochasticModel):
-            return iter([([], 0.0)])
         if self._kept:
             return iter(self._kept)
         seed = secrets.randbits(128) if self._seed is None else self._seed
-        draws = (exact_draw(model, seed, number) for number in range(self._draws))
+        draws = (self._predictor.exact_draw(seed, number) for number in range(self._draws))
         members = (([*map(ops.convert_to_tensor, d.values)], d.log_ratio) for d in draws)
-        if self._seed is None or model.stochastic_size() * self._draws > _MOST_KEPT_WEIGHTS:
+        size = sum(math.prod(variable.shape) for variable in self._predictor.variables)
+        if self._seed is None or size * self._draws > _MOST_KEPT_WEIGHTS:
             return members
         self._kept = list(members)
         return iter(self._kept)

@@ -1,15 +1,17 @@
 """What is proved about a rule for abstaining."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated
 
 import keras
+import msgspec
 
-from keras_pacbayes._text import confidence, printable, rounded_up, wrapped
-from keras_pacbayes.certification import statement
-from keras_pacbayes.certification.loss_record import LossConfig
-from keras_pacbayes.models.outputs import output_ranks
-from keras_pacbayes.models.stochastic_model import network_of
+from keras_pacbayes._support.documents import Fraction, Probability
+from keras_pacbayes._support.text import confidence, printable, rounded_up, wrapped
+from keras_pacbayes.certificates import statement
+from keras_pacbayes.losses.binding.loss_record import LossConfig
+from keras_pacbayes.models.any_model import network_of
+from keras_pacbayes.network.outputs import output_ranks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,13 +29,14 @@ class Guarantee:
         provisos: the conditions that the statement itself names.
         cautions: signs that it may say less than it seems to.
         omits_common_input: whether `population` leaves out an input that was frequent in training.
+        only_labelled: whether positions that would carry an ignored label are outside both bounds.
         unit: what `n` counts. Pixels, tokens and a group's rows are averaged within their unit.
         assumptions: what must be true and could not be checked.
     """
 
-    rejection_rate: float
-    error: float | None
-    delta: float
+    rejection_rate: Annotated[float, msgspec.Meta(gt=0, le=1)]
+    error: Probability | None
+    delta: Fraction
     method: str
     n: int
     population: str
@@ -41,6 +44,7 @@ class Guarantee:
     provisos: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
     omits_common_input: bool = False
+    only_labelled: bool = False
     unit: str
     assumptions: list[str]
 
@@ -74,12 +78,3 @@ def counting(model: keras.Model, config: LossConfig, only_labelled: bool) -> lis
         where = "for both figures" if only_labelled else "for the errors"
         found.append(f"not counting the label {label} {where}")
     return found
-
-
-def out_of_range(content: dict[str, Any]) -> list[str]:
-    in_range = {
-        "rejection_rate": 0 < content["rejection_rate"] <= 1,
-        "error": 0 <= (content["error"] or 0) <= 1,
-        "delta": 0 < content["delta"] < 1,
-    }
-    return [name for name, holds in in_range.items() if not holds]

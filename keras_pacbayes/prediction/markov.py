@@ -2,14 +2,15 @@
 
 from typing import Any
 
+from keras_pacbayes.auditing.scope import omits_common_input
 from keras_pacbayes.bounds import predictors
-from keras_pacbayes.certification.certificate import Certificate, require_certificate
-from keras_pacbayes.certification.loss_record import recorded_loss
-from keras_pacbayes.certification.scope import LEFT_OUT, omits_common_input
+from keras_pacbayes.certificates.certificate import Certificate, require_certificate
 from keras_pacbayes.certification.verifying import verify
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses import ExpectedError, ZeroOne
-from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
+from keras_pacbayes.losses.binding.loss_record import recorded_loss
+from keras_pacbayes.models.any_model import require_stochastic
+from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.prediction.guarantee import Guarantee, counting
 
 METHOD = "markov"
@@ -36,7 +37,7 @@ def read_certificate(
             'Eq. 4 needs a certificate on "zero_one" or "expected_error" for one output, and this '
             f"one is on {c.loss!r}."
         )
-    bound = c.bound if c.predictor == "gibbs" else c.terms["gibbs_bound"]
+    bound = c.terms.get("gibbs_bound", c.bound)
     if rate <= bound:
         raise CertificationError(
             f"Eq. 4 cannot promise a rejection rate below the certificate's {bound:.4g}. Raise "
@@ -61,9 +62,9 @@ def guarantee(
         population=certificate.population,
         provisos=certificate.provisos,
         cautions=certificate.cautions,
-        omits_common_input=certificate.population.endswith(LEFT_OUT)
-        or omits_common_input(model, certificate.provisos),
+        omits_common_input=omits_common_input(model, certificate.leaves_out),
+        only_labelled=ignores,
         counting=counting(model, certificate.loss_config, only_labelled=True),
         unit=certificate.unit,
-        assumptions=[*certificate.assumptions, _NEW_DRAWS, *[ONLY_LABELLED] * ignores],
+        assumptions=[*certificate.assumptions, _NEW_DRAWS, *([ONLY_LABELLED] if ignores else [])],
     )

@@ -3,33 +3,36 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import keras
+import msgspec
 import numpy as np
 
-from keras_pacbayes import _arguments, _files
+from keras_pacbayes._support import documents, storage, validate
+from keras_pacbayes._support.documents import Count, Finite
 from keras_pacbayes.bounds import sequential
 from keras_pacbayes.data import fingerprints
 from keras_pacbayes.data.census import numbered
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.losses.decisions import share_per_row
-from keras_pacbayes.prediction import markov
-from keras_pacbayes.prediction.classifier import Predictions, SelectiveClassifier
+from keras_pacbayes.losses.binding.decisions import share_per_row
+from keras_pacbayes.prediction.classifier import SelectiveClassifier
+from keras_pacbayes.prediction.ensemble import Predictions
 
 FORMAT_VERSION = 2
 
 _HORIZON = 10**9
 _LONGEST = 10**15
+_BETS = len(sequential.BETS)
 
 
 @dataclass(frozen=True)
 class _State:
     false_alarm: float
     horizon: int
-    seen: int
-    alarm_at: int | None
-    log_wealth: list[float]
+    seen: Annotated[int, msgspec.Meta(ge=0, lt=_LONGEST)]
+    alarm_at: Count | None
+    log_wealth: Annotated[list[Finite], msgspec.Meta(min_length=_BETS, max_length=_BETS)]
 
 
 class DriftMonitor:
@@ -67,12 +70,12 @@ class DriftMonitor:
                 "`classifier` must be a `SelectiveClassifier` with a guarantee. To start from a "
                 "model, use `DriftMonitor.calibrate(model, unlabelled_inputs)`."
             )
-        if _arguments.fraction("false_alarm", false_alarm, 0.01) <= proved.delta:
+        if validate.fraction("false_alarm", false_alarm, 0.01) <= proved.delta:
             raise CertificationError(
                 f"`false_alarm` must exceed {proved.delta:g}, the chance that the classifier's "
                 "guarantee is false. Raise it, or make the classifier with a smaller `delta`."
             )
-        if markov.ONLY_LABELLED in proved.assumptions or proved.rejection_rate >= 1:
+        if proved.only_labelled or proved.rejection_rate >= 1:
             raise CertificationError(
                 "The classifier's guarantee does not limit the rejection rate over all positions. "
                 "Use `DriftMonitor.calibrate`."
@@ -82,11 +85,11 @@ class DriftMonitor:
                 "One input is common in the data, but missing from the rows that set the "
                 'normal rate. Pass `duplicates="natural"` here and to `split`.'
             )
-        if _arguments.integer("horizon", horizon) > _LONGEST:
+        if validate.integer("horizon", horizon) > _LONGEST:
             raise ValueError(f"`horizon` must be at most {_LONGEST:.0e}. Received: {horizon}")
         self.classifier, self._guarantee = classifier, proved
         self.predictions: Predictions | None = None
-        wealth = [sequential.NO_WEALTH] * len(sequential.BETS)
+        wealth = [sequential.NO_WEALTH] * _BETS
         self._state = _State(float(false_alarm), int(horizon), 0, None, wealth)
 
     @classmethod
@@ -109,8 +112,8 @@ class DriftMonitor:
             rejection_rate: the share of normal inputs that may count as suspicious.
             **options: those of `SelectiveClassifier.for_rejection_rate`.
         """
-        delta = _arguments.fraction("false_alarm", false_alarm, 0.01) / 2
-        _arguments.integer("horizon", horizon)
+        delta = validate.fraction("false_alarm", false_alarm, 0.01) / 2
+        validate.integer("horizon", horizon)
         classifier = SelectiveClassifier.for_rejection_rate(
             model, x, rejection_rate=rejection_rate, delta=delta, **options
         )
@@ -151,19 +154,21 @@ class DriftMonitor:
 
     def reset(self) -> None:
         """Turns the alarm off and forgets the evidence. `false_alarm` covers all resets at once."""
-        wealth = [sequential.NO_WEALTH] * len(sequential.BETS)
+        wealth = [sequential.NO_WEALTH] * _BETS
         self._state = dataclasses.replace(self._state, alarm_at=None, log_wealth=wealth)
 
-    def save(self, path: _files.FilePath) -> None:
+    def save(self, path: storage.FilePath) -> None:
         """Writes the state and the classifier as JSON, atomically."""
         content = {"state": dataclasses.asdict(self._state), **self.classifier._content()}
-        _files.write_json(path, "monitor", FORMAT_VERSION, content)
+        documents.write_json(path, "monitor", FORMAT_VERSION, content)
 
     @classmethod
-    def load(cls, path: _files.FilePath, model: keras.Model) -> "DriftMonitor":
+    def load(cls, path: storage.FilePath, model: keras.Model) -> "DriftMonitor":
         """Reads a file written by `save`, for the model that it was made with."""
-        content, version = _files.read_json(path, "monitor", FORMAT_VERSION)
-        state = _files.checked_record(_State, content.get("state"), path, _out_of_range)
+        content, version = documents.read_json(path, "monitor", FORMAT_VERSION)
+        state = documents.checked_record(_State, content.get("state"), path)
+        if (state.alarm_at or 0) > state.seen:
+            raise documents.invalid_entry(path, "alarm_at")
         classifier = SelectiveClassifier._from_content(content, version, path, model)
         monitor = cls(classifier, state.false_alarm, horizon=state.horizon)
         monitor._state = state
@@ -179,12 +184,3 @@ class DriftMonitor:
         return dataclasses.replace(
             state, seen=state.seen + len(values), alarm_at=alarm_at, log_wealth=wealth.tolist()
         )
-
-
-def _out_of_range(content: dict[str, Any]) -> list[str]:
-    in_range = {
-        "seen": 0 <= content["seen"] < _LONGEST,
-        "alarm_at": content["alarm_at"] is None or 0 < content["alarm_at"] <= content["seen"],
-        "log_wealth": len(content["log_wealth"]) == len(sequential.BETS),
-    }
-    return [name for name, holds in in_range.items() if not holds]

@@ -5,15 +5,17 @@ from typing import Any
 
 import keras
 
-from keras_pacbayes import _files
-from keras_pacbayes.certification import scope
-from keras_pacbayes.certification.loss_record import LossConfig, recorded_loss
+from keras_pacbayes._support import documents, storage
+from keras_pacbayes._support.documents import Finite
+from keras_pacbayes.auditing import scope
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.models.plain import Fixed
-from keras_pacbayes.models.record import weights_digest
-from keras_pacbayes.models.signature import SAME_LAYERS, has_signature
-from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
-from keras_pacbayes.prediction.guarantee import Guarantee, counting, out_of_range
+from keras_pacbayes.losses.binding.loss_record import LossConfig, recorded_loss
+from keras_pacbayes.models.any_model import network_of
+from keras_pacbayes.models.digests import weights_digest
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.network.signature import SAME_LAYERS, has_signature
+from keras_pacbayes.prediction import markov
+from keras_pacbayes.prediction.guarantee import Guarantee, counting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +28,7 @@ class StoredRule:
     seed: int | None
     loss_config: LossConfig
     model_digest: str
-    signature: list[float]
+    signature: list[Finite]
     columns: list[str]
 
 
@@ -36,23 +38,27 @@ def content_of(rule: StoredRule, guarantee: Guarantee | None) -> dict[str, Any]:
 
 
 def read_content(
-    content: dict[str, Any], version: int, path: _files.FilePath, model: keras.Model
+    content: dict[str, Any], version: int, path: storage.FilePath, model: keras.Model
 ) -> tuple[StoredRule, Guarantee | None]:
     rule, proved = content.get("rule"), content.get("guarantee")
     if version == 1 and isinstance(rule, dict):
         rule = {"columns": [], **rule}
-    stored = _files.checked_record(StoredRule, rule, path, lambda _: [])
+    stored = documents.checked_record(StoredRule, rule, path)
     if version == 1 and isinstance(proved, dict):
         proved = scope.from_format_1(proved)
-        proved["omits_common_input"] = scope.omits_common_input(model, proved["provisos"])
+        proved["omits_common_input"] = scope.omits_common_input(model, proved.pop("leaves_out"))
+        assumed = proved.get("assumptions")
+        proved["only_labelled"] = isinstance(assumed, list) and markov.ONLY_LABELLED in assumed
         recorded_loss(stored.loss_config)  # Refuses one that is damaged.
-        proved["counting"] = counting(model, stored.loss_config, proved.get("method") == "markov")
+        proved["counting"] = counting(
+            model, stored.loss_config, proved.get("method") == markov.METHOD
+        )
     if proved is None:
         return stored, None
-    return stored, _files.checked_record(Guarantee, proved, path, out_of_range)
+    return stored, documents.checked_record(Guarantee, proved, path)
 
 
-def check_model(rule: StoredRule, model: keras.Model, digest: str) -> None:
+def check_made_for(rule: StoredRule, model: keras.Model, digest: str) -> None:
     """`digest` is that of `model`. Format 1 took a plain model's before saving, not after."""
     is_same = rule.model_digest == digest or (
         not isinstance(model, StochasticModel) and rule.model_digest == weights_digest(model)
@@ -62,5 +68,5 @@ def check_model(rule: StoredRule, model: keras.Model, digest: str) -> None:
             "This file was made for other weights than `model` has. Pass the model that it was "
             "made with, or calibrate again."
         )
-    if not has_signature(Fixed(network_of(model)), rule.signature):
+    if not has_signature(network_of(model), rule.signature):
         raise CertificationError(f"`model` has the right weights in other layers. {SAME_LAYERS}")

@@ -5,12 +5,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_pacbayes import _arguments
-from keras_pacbayes._typing import Nest
-from keras_pacbayes.certification.rows import open_inputs
-from keras_pacbayes.models.inference import FixedWeights, one_draw, slices
-from keras_pacbayes.models.inputs import check_values
-from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
+from keras_pacbayes._support import validate
+from keras_pacbayes._support.aliases import Nest
+from keras_pacbayes.auditing.reading import open_inputs
+from keras_pacbayes.models.any_model import require_stochastic
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.network.inputs import check_values
+from keras_pacbayes.predictors.gibbs import Gibbs
 
 
 def sample_predictions(
@@ -41,11 +42,12 @@ def sample_predictions(
     (2, 5, 3)
     """
     model = require_stochastic(model, "sample_predictions")
-    draws = _arguments.integer("draws", draws)
-    batch_size = _arguments.integer("batch_size", batch_size)
-    seeds = np.random.SeedSequence(_arguments.optional_integer("seed", seed, minimum=0))
+    draws = validate.integer("draws", draws)
+    batch_size = validate.integer("batch_size", batch_size)
+    seeds = np.random.SeedSequence(validate.optional_integer("seed", seed, minimum=0))
     source = open_inputs(model, x)
-    run = FixedWeights(model.network, model.centres())
+    gibbs = Gibbs(model)
+    evaluator = gibbs.evaluator()
     weight_seeds, noise = seeds.spawn(draws), np.random.default_rng(seeds)
     parts: list[list[Nest]] = [[] for _ in range(draws)]
     rows = 0
@@ -53,7 +55,7 @@ def sample_predictions(
         check_values(model.network, chunk._replace(y=None), rows)
         rows += chunk.size
         for outputs, weight_seed in zip(parts, weight_seeds, strict=True):
-            weights = one_draw(model, np.random.default_rng(weight_seed))
-            outputs += [run(weights, batch.x, noise).values for batch in slices(chunk, batch_size)]
+            weights = gibbs.draw(np.random.default_rng(weight_seed))
+            outputs.append(evaluator.in_batches(chunk, batch_size, noise, weights).values)
     joined = [keras.tree.map_structure(lambda *a: np.concatenate(a), *outputs) for outputs in parts]
     return keras.tree.map_structure(lambda *a: np.stack(a), *joined)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from keras_pacbayes._text import rounded_up
+from keras_pacbayes._support.text import rounded_up
 from keras_pacbayes.bounds import sampling
-from keras_pacbayes.certification.rows import Rows
-from keras_pacbayes.data.arrays import Batch
+from keras_pacbayes.data.reading.arrays import Batch
+from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.losses.decisions import DecisionRule
+from keras_pacbayes.losses.binding.decisions import DecisionRule
 from keras_pacbayes.prediction.ensemble import Scored
 
 _REJECTION_SHARE = 0.1
@@ -120,7 +120,7 @@ def tally(
     )
     whole_rows = True
     for chunk, positions in rows.chunks():
-        labels, start = rows.read_labels(chunk), 0
+        labels, start = rows.read_labels(chunk.y), 0
         for scored in run(chunk):
             piece = slice(start, start + len(scored.risk))
             start = piece.stop

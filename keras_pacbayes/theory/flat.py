@@ -8,8 +8,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_pacbayes._typing import Tensor
-from keras_pacbayes.layers.sharding import Assignments
+from keras_pacbayes._support.aliases import Tensor
+from keras_pacbayes.network.reference import Assignments
 
 
 def flat_values(variables: Sequence[keras.Variable]) -> np.ndarray:

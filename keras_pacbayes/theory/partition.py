@@ -10,16 +10,21 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_pacbayes import _arguments, _backend
-from keras_pacbayes._tensorflow import tf
-from keras_pacbayes._typing import Tensor
+from keras_pacbayes._backend import backend
+from keras_pacbayes._backend.tensors import to_tensors
+from keras_pacbayes._support import validate
+from keras_pacbayes._support.aliases import Tensor
+from keras_pacbayes._support.lazy_tensorflow import tf
+from keras_pacbayes.auditing.reading import Reading, read_labelled
 from keras_pacbayes.bounds import paper
-from keras_pacbayes.certification.estimates import Estimate
-from keras_pacbayes.certification.sample import Sample, read_sample
-from keras_pacbayes.distributions import FAMILIES
-from keras_pacbayes.layers.sharding import flattened, run_draws
-from keras_pacbayes.models.exact_draws import exact_draw
-from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
+from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.losses.binding.model_loss import ModelLoss
+from keras_pacbayes.models.any_model import require_stochastic
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.network.reference import flattened, run_draws
+from keras_pacbayes.predictors.exact_draws import exact_draw
+from keras_pacbayes.theory.estimates import Estimate
 from keras_pacbayes.theory.flat import flat_values, unflattened
 
 _LEAPFROG_STEPS = 7
@@ -59,14 +64,12 @@ def log_partition_estimate(
     model = require_stochastic(model, "log_partition_estimate")
     if any(each.prior_shape() for each in model.distributions):
         raise ValueError("`model` must have a plain prior, without `subspace` or `next_stage`.")
-    lam, xi = _arguments.positive("lam", lam), _arguments.fraction("xi", xi, 0.01)
-    nodes, weights = np.polynomial.legendre.leggauss(
-        _arguments.integer("temperatures", temperatures)
-    )
-    chains, steps = _arguments.integer("chains", chains, 2), _arguments.integer("steps", steps, 10)
-    draws, seed = _arguments.integer("draws", draws), _arguments.integer("seed", seed, minimum=0)
-    sample = read_sample(model, x, y, None, "natural", loss, from_logits)
-    risks_of = _risk_function(model, sample, temperatures * chains)
+    lam, xi = validate.positive("lam", lam), validate.fraction("xi", xi, 0.01)
+    nodes, weights = np.polynomial.legendre.leggauss(validate.integer("temperatures", temperatures))
+    chains, steps = validate.integer("chains", chains, 2), validate.integer("steps", steps, 10)
+    draws, seed = validate.integer("draws", draws), validate.integer("seed", seed, minimum=0)
+    rows, scoring = read_labelled(model, Given(x, y), Reading(loss, "natural", from_logits))
+    risks_of = _risk_function(model, rows, scoring, temperatures * chains)
     tilts = lam * xi ** ((1 - nodes) / 2)
 
     risks = _sampled_risks(model, risks_of, tilts, chains, steps, seed)
@@ -79,34 +82,41 @@ def log_partition_estimate(
         np.ones(draws, bool),
     )
     cool, hot = (paper.log_partition_estimate(shards, tilt) for tilt in (xi * lam, lam))
-    within = np.maximum(risks.var(axis=0, ddof=1).mean(axis=1), 1e-300)
     terms = {
         "standard_error": float(integrals.std(ddof=1) / math.sqrt(chains)),
-        "largest_r_hat": float(np.sqrt(1 + risks.mean(axis=0).var(axis=1, ddof=1) / within).max()),
+        "largest_r_hat": _largest_r_hat(risks),
         "log_sum_exp_estimate": float(cool - hot),
     }
     return Estimate(float(integrals.mean()), "integral", terms)
 
 
-def _risk_function(model: StochasticModel, sample: Sample, states: int) -> Callable[..., Tensor]:
+def _largest_r_hat(risks: np.ndarray) -> float:
+    from tensorflow_probability import mcmc
+
+    ratios = mcmc.potential_scale_reduction(risks.swapaxes(1, 2))
+    return float(np.sqrt(np.nan_to_num(ratios, nan=1.0)).max())  # NaN: the risk is a constant.
+
+
+def _risk_function(
+    model: StochasticModel, rows: Rows, loss: ModelLoss, states: int
+) -> Callable[..., Tensor]:
     """From weights shaped (draws, size) to each draw's risk on all rows."""
-    loss, shapes = sample.loss
     if not loss.is_smooth():
         raise ValueError(f"The sampler needs a loss with a gradient, and {loss.name!r} has none.")
-    per_row = sum(leaf[0].size for leaf in keras.tree.flatten(sample.probe.x))
-    if states * (model.stochastic_size() + sample.census.rows * per_row) > _MOST_NUMBERS:
+    per_row = sum(leaf[0].size for leaf in keras.tree.flatten(rows.probe.x))
+    if states * (model.stochastic_size() + rows.census.rows * per_row) > _MOST_NUMBERS:
         raise ValueError(
             "Every chain holds all weights and rows, and that is too large here. Use fewer rows, "
             "`chains` or `temperatures`, or make fewer layers stochastic."
         )
-    rows = _backend.to_tensors((*sample.source.first_rows(sample.census.rows),))
-    key = _backend.to_tensors(_backend.new_key(np.random.default_rng(0)))
+    tensors = to_tensors((*rows.source.first_rows(rows.census.rows),))
+    key = backend.new_key(np.random.default_rng(0))
 
     def risks(flat: Tensor) -> Tensor:
-        x, y = keras.tree.map_structure(lambda a: ops.repeat(a[None], flat.shape[0], 0), rows)
+        x, y = keras.tree.map_structure(lambda a: ops.repeat(a[None], flat.shape[0], 0), tensors)
         result = run_draws(model.network, unflattened(model.centres(), flat), x, key)
         values = loss.rows(*keras.tree.map_structure(flattened, (y, *result[:2]))).values
-        return loss.unit(shapes) * ops.mean(ops.reshape(values, (flat.shape[0], -1)), axis=1)
+        return loss.unit * ops.mean(ops.reshape(values, (flat.shape[0], -1)), axis=1)
 
     return risks
 
@@ -125,8 +135,8 @@ def _sampled_risks(
     layers, centre = model.distributions, flat_values(model.centres())
     sizes = [each.size for each in layers]
     scales = np.repeat([each.prior_scale for each in layers], sizes).astype(np.float32)
-    power = np.repeat([FAMILIES[each.family_name].power for each in layers], sizes).astype("f4")
-    tensorflow_risks = _backend.for_tensorflow(risks_of, model.variables)
+    power = np.repeat([each.family.power for each in layers], sizes).astype("f4")
+    tensorflow_risks = backend.for_tensorflow(risks_of, model.variables)
     shape, tilt = (len(tilts), chains, len(centre)), tilts[:, None].astype(np.float32)
 
     def energy(state: tf.Tensor) -> tf.Tensor:

@@ -9,13 +9,16 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_pacbayes import _arguments, _backend
-from keras_pacbayes._typing import Tensor
+from keras_pacbayes._backend import backend
+from keras_pacbayes._backend.tensors import to_tensors
+from keras_pacbayes._support import validate
+from keras_pacbayes._support.aliases import Tensor
+from keras_pacbayes.auditing.reading import read_unlabelled
 from keras_pacbayes.bounds import paper
-from keras_pacbayes.certification.estimates import Estimate
-from keras_pacbayes.certification.rows import read_unlabelled
-from keras_pacbayes.layers.sharding import run_with
+from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.network.reference import run_with
+from keras_pacbayes.theory.estimates import Estimate
 from keras_pacbayes.theory.flat import flat_values, unflattened
 
 _LARGEST_JACOBIAN = 2**28
@@ -63,15 +66,15 @@ def wide_network_estimate(
     >>> round(wide_network_estimate(linearised_risk=0.02, **settings).value, 4)
     0.0246
     """
-    kl = _arguments.positive("kl_constant", kl_constant) / _arguments.integer("width", width)
-    if _arguments.probability("xi", xi) == 1:
+    kl = validate.positive("kl_constant", kl_constant) / validate.integer("width", width)
+    if validate.probability("xi", xi) == 1:
         raise ValueError("`xi` must be below 1. Received: xi=1")
-    risk = _arguments.probability("linearised_risk", linearised_risk)
-    n, lam = _arguments.integer("n", n), _arguments.positive("lam", lam)
+    risk = validate.probability("linearised_risk", linearised_risk)
+    n, lam = validate.integer("n", n), validate.positive("lam", lam)
     value = math.inf
     if lam < 2 * n:
         value = paper.wide_network_bound(
-            risk, n, lam, xi, kl, _arguments.fraction("delta", delta, 0.05)
+            risk, n, lam, xi, kl, validate.fraction("delta", delta, 0.05)
         )
     if math.isinf(value):
         raise ValueError("The theorem needs g(lam / n) lam / n < 1 - xi. Lower `lam` or `xi`.")
@@ -96,8 +99,8 @@ def ntk_diagnostics(
         raise ValueError(
             "`initial_weights` must be what `model.get_weights()` gave before training."
         )
-    rows, variables = read_unlabelled(model, x, None, "natural"), model.trainable_weights
-    inputs = _backend.to_tensors(rows.source.first_rows(rows.census.rows).x)
+    rows, variables = read_unlabelled(model, Given(x), "natural"), model.trainable_weights
+    inputs = to_tensors(rows.source.first_rows(rows.census.rows).x)
     by_id = dict(zip(map(id, model.weights), initial_weights, strict=True))
     start = np.concatenate([np.ravel(by_id[id(v)]) for v in variables]).astype(np.float32)
     end = flat_values(variables)
@@ -111,8 +114,8 @@ def ntk_diagnostics(
         raise ValueError(
             f"A Jacobian of {len(before):,} by {len(start):,} is too large. Pass fewer rows."
         )
-    row = _backend.compiled(
-        lambda flat, index: _backend.gradient(lambda at: ops.take(outputs(at), index), flat),
+    row = backend.compiled(
+        lambda flat, index: backend.gradient(lambda at: ops.take(outputs(at), index), flat),
         model.variables,
     )
     first, last = (

@@ -1,29 +1,20 @@
 """Fitting a user's `loss=` to a model's outputs, and checking it on real rows."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
 
-from keras_pacbayes import _backend
-from keras_pacbayes._typing import Nest
-from keras_pacbayes.data.arrays import Batch
-from keras_pacbayes.layers.sharding import run_with
-from keras_pacbayes.losses.model_loss import ModelLoss
-from keras_pacbayes.losses.resolving import is_custom, resolve_loss
-from keras_pacbayes.models.inputs import check_inputs
-from keras_pacbayes.models.outputs import OutputInfo, describe_outputs
-from keras_pacbayes.models.stochastic_model import StochasticModel, network_of
-
-
-class CheckedLoss(NamedTuple):
-    """A loss with the outputs' shapes, in which None stands for a length that may vary."""
-
-    loss: ModelLoss
-    shapes: list[tuple[Any, ...]]
-
-    def read_labels(self, batch: Batch, soft: bool = False) -> Any:
-        return self.loss.read_labels(batch.y, self.shapes, soft)
+from keras_pacbayes._backend.tensors import to_numpy, to_tensors
+from keras_pacbayes._support.aliases import Nest
+from keras_pacbayes.data.reading.arrays import Batch
+from keras_pacbayes.losses.binding.model_loss import ModelLoss
+from keras_pacbayes.losses.binding.resolving import is_custom, resolve_loss
+from keras_pacbayes.models.any_model import network_of
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.network.inputs import check_inputs
+from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
+from keras_pacbayes.network.reference import run_with
 
 
 def check_from_logits(from_logits: Any) -> bool | None:
@@ -55,25 +46,25 @@ def resolved_loss(model: keras.Model, loss: Any, from_logits: bool | None, x: Ne
 
 def checked_loss(
     model: keras.Model, loss: Any, from_logits: bool | None, sample: Batch, soft: bool = False
-) -> CheckedLoss:
+) -> ModelLoss:
     """Resolves `loss` and tries it on `sample`, so that a mismatch shows before any long work."""
     network = network_of(model)
     check_inputs(network, sample.x, "x")
     resolved = resolved_loss(model, loss, from_logits, sample.x)
-    outputs, masks, _ = run_with(network, [], _backend.to_tensors(sample.x))
+    outputs, masks, _ = run_with(network, [], to_tensors(sample.x))
     shapes = [tuple(leaf.shape) for leaf in keras.tree.flatten(outputs)]
     if any(shape[:1] != (sample.size,) for shape in shapes):
         raise ValueError(
             f"Each output of the model must have one row per example, but {sample.size} examples "
             f"gave shapes {shapes}. Keep pixels and tokens on axes of their own."
         )
-    resolved.read_labels(sample.y, shapes, soft)
-    outputs, masks = _backend.to_numpy((outputs, masks))
+    resolved.bind(shapes).read_labels(sample.y, soft)
+    outputs, masks = to_numpy((outputs, masks))
     values = resolved.measure(sample.y, outputs, masks, allow_unscored=soft)
     if is_custom(loss) and sample.size > 1:
         _check_row_by_row(resolved, Batch(outputs, sample.y), values)
     varying = [(None, *[None] * len(shape[1:-1]), *shape[1:][-1:]) for shape in shapes]
-    return CheckedLoss(resolved, varying)
+    return resolved.bind(varying)
 
 
 def _check_row_by_row(loss: ModelLoss, scored: Batch, values: np.ndarray) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from keras import ops
 
-from keras_pacbayes._typing import Tensor
+from keras_pacbayes._support.aliases import Tensor
 from keras_pacbayes.bounds import classical, paper
 from keras_pacbayes.bounds.classical import Terms
 

@@ -1,28 +1,30 @@
 """`PacBayesLoss`."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_pacbayes import _arguments, _backend
-from keras_pacbayes._typing import Nest, Tensor
+from keras_pacbayes._backend import backend
+from keras_pacbayes._backend.keras_private import Untracked
+from keras_pacbayes._support import validate
+from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes.bounds import localized, paper
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS, Terms
-from keras_pacbayes.data.arrays import Batch
-from keras_pacbayes.layers.sharding import shard_membership
-from keras_pacbayes.layers.weight_distribution import Untracked
+from keras_pacbayes.data.census import LabelReader
+from keras_pacbayes.data.reading.arrays import Batch
+from keras_pacbayes.forward.attack import squared_gradient_norms
+from keras_pacbayes.forward.rules import WEIGHTS
 from keras_pacbayes.losses.base import RowValues
+from keras_pacbayes.losses.binding.model_loss import ModelLoss
+from keras_pacbayes.losses.binding.resolving import check_loss
 from keras_pacbayes.losses.cumulants import Cumulant, EmpiricalInputGradient
-from keras_pacbayes.losses.model_loss import ModelLoss
-from keras_pacbayes.losses.resolving import check_loss
-from keras_pacbayes.models import training_draws
-from keras_pacbayes.models.input_gradients import squared_gradient_norms
+from keras_pacbayes.models.any_model import require_stochastic
 from keras_pacbayes.models.objective import Draws, ModelObjective
-from keras_pacbayes.models.stochastic_model import StochasticModel, require_stochastic
-from keras_pacbayes.training import chernoff, objectives
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.network.reference import shard_membership
+from keras_pacbayes.training import cumulant_objective, objectives
 from keras_pacbayes.training.loss_setup import check_from_logits, checked_loss, loss_for
 
 # The prior's risk is measured on this many rows at the start of training, and then kept.
@@ -84,21 +86,21 @@ class PacBayesLoss(ModelObjective):
         name: str = "pac_bayes_loss",
     ) -> None:
         super().__init__(name=name, dtype="float32")
-        self.n = _arguments.integer("n", n, minimum=MINIMUM_ROWS)
-        self.objective = _arguments.choice(
+        self.n = validate.integer("n", n, minimum=MINIMUM_ROWS)
+        self.objective = validate.choice(
             "objective", objective, [*objectives.OBJECTIVES, "chernoff"]
         )
-        self.shards = _arguments.integer("shards", shards)
-        self.sampling = _arguments.choice("sampling", sampling, ("shards", "local"))
+        self.shards = validate.integer("shards", shards)
+        self.sampling = validate.choice("sampling", sampling, ("shards", "local"))
         self.from_logits = check_from_logits(from_logits)
-        self.delta = _arguments.fraction("delta", delta, 0.05)
+        self.delta = validate.fraction("delta", delta, 0.05)
         for argument, ratio in (("alpha", alpha), ("zeta", zeta)):
-            if _arguments.fraction(argument, ratio, 0.9) < 0.5:
+            if validate.fraction(argument, ratio, 0.9) < 0.5:
                 raise ValueError(f"`{argument}` must be at least 0.5. Received: {argument}={ratio}")
         self.grid = paper.Grid(self.n, float(alpha), float(zeta))
         check_loss(loss)
         self.loss = loss
-        self.cumulant, self.chernoff_lambda = chernoff.checked_settings(
+        self.cumulant, self.chernoff_lambda = cumulant_objective.checked_settings(
             objective, loss, cumulant, chernoff_lambda
         )
         self.unit = 1.0
@@ -125,9 +127,9 @@ class PacBayesLoss(ModelObjective):
         model.shards, model.sampling = self.shards, self.sampling
         # One needs the log ratios' gradient, and the other the input's gradient for real weights.
         if self.objective == "algorithm1" or isinstance(self.cumulant, EmpiricalInputGradient):
-            model.sampling = training_draws.WEIGHTS
+            model.sampling = WEIGHTS
 
-    def label_check(self, sample: Batch) -> Callable[[Batch], object]:
+    def label_check(self, sample: Batch) -> LabelReader:
         checked = checked_loss(self._attached(), self.loss, self.from_logits, sample, soft=True)
         return functools.partial(checked.read_labels, soft=True)
 
@@ -144,7 +146,7 @@ class PacBayesLoss(ModelObjective):
                 "`model(x, training=True)` just before it, with the model that it was made for."
             )
         loss = loss_for(model.describe_outputs(), self.loss, self.from_logits)
-        self.unit = loss.unit([tuple(leaf.shape) for leaf in keras.tree.flatten(y_pred)])
+        self.unit = loss.bind([tuple(leaf.shape) for leaf in keras.tree.flatten(y_pred)]).unit
         rows = _in_range(loss.surrogate(), y_true, y_pred, draws.masks, sample_weight)
         prior_draws = localized.affordable_prior_draws(model.stochastic_size())
         step = objectives.Step(
@@ -158,7 +160,7 @@ class PacBayesLoss(ModelObjective):
         if draws.training:
             self._tally(step, _in_range(loss.target(), y_true, y_pred, draws.masks))
         if self.objective == "chernoff":
-            batch = chernoff.Batchwise(
+            batch = cumulant_objective.Batchwise(
                 step.terms,
                 self.unit,
                 _mean(rows._replace(values=ops.square(rows.values))),
@@ -166,12 +168,12 @@ class PacBayesLoss(ModelObjective):
                     rows._replace(values=_gradient_norms(loss.surrogate(), y_true, draws))
                 ),
             )
-            value = chernoff.objective(model, batch, self.cumulant, self.chernoff_lambda)
+            value = cumulant_objective.objective(model, batch, self.cumulant, self.chernoff_lambda)
             value = objectives.with_followers(value, step)
         else:
             value = objectives.evaluate(self.objective, step)
         # TensorFlow sums the replicas' gradients, and each has counted the whole KL.
-        return value / _backend.replica_count()
+        return value / backend.replica_count()
 
     def call(self, y_true: Nest, y_pred: Nest) -> Tensor:
         return self(y_true, y_pred)

@@ -1,0 +1,103 @@
+"""Keras's JAX back end, with `keras.distribution`."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+
+from keras_pacbayes._backend.base import Backend, Function, WithBackwardPass
+from keras_pacbayes._backend.team import Team
+from keras_pacbayes._backend.tensors import to_numpy
+from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes._support.lazy_tensorflow import tf
+
+
+class Jax(Backend):
+    key_dtype = stored_key_dtype = "uint32"
+
+    def split_key(self, key: Tensor, count: int) -> Tensor:
+        return jax.random.split(key, count)
+
+    def normal(self, key: Tensor, shape: Sequence[Any]) -> Tensor:
+        return jax.random.normal(key, shape, "float32")
+
+    def uniform(self, key: Tensor, shape: Sequence[Any]) -> Tensor:
+        return jax.random.uniform(key, shape, "float32")
+
+    def jit(self, function: Function) -> Function:
+        return jax.jit(function)
+
+    def vectorized_map(self, function: Function, stacked: Nest) -> Nest:
+        return jax.vmap(function)(stacked)
+
+    def gradient(self, function: Function, at: Tensor) -> Tensor:
+        return jax.grad(function)(at)
+
+    def with_gradient(self, function: WithBackwardPass, *arguments: Tensor) -> list[Tensor]:
+        return function(*arguments)[0]
+
+    def for_tensorflow(self, function: Function, variables: Sequence[keras.Variable]) -> Function:
+        def with_slopes(x: Tensor) -> tuple[Tensor, Tensor]:
+            return function(x), self.gradient(lambda at: function(at).sum(), x)
+
+        both = self.compiled(with_slopes, variables)
+
+        @tf.custom_gradient
+        def bridged(x: Tensor) -> tuple[Tensor, Function]:
+            values, slopes = tf.numpy_function(lambda a: to_numpy(both(a)), [x], ["float32"] * 2)
+            values, slopes = tf.ensure_shape(values, x.shape[:1]), tf.ensure_shape(slopes, x.shape)
+            return values, lambda upstream: upstream[:, None] * slopes
+
+        return bridged
+
+    def trace(self, function: Callable[[Nest], None], argument: Nest) -> None:
+        jax.eval_shape(lambda value: function(value), argument)
+
+    def used_arguments(self, function: Function, arguments: list[Tensor]) -> list[bool]:
+        program = jax.make_jaxpr(function)(arguments).jaxpr
+        needed = set(map(id, program.outvars))
+        for equation in reversed(program.eqns):
+            if not needed.isdisjoint(map(id, equation.outvars)):
+                needed.update(map(id, equation.invars))
+        return [id(variable) in needed for variable in program.invars]
+
+    def is_concrete(self, value: Any) -> bool:
+        return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+    def read(self, variable: keras.Variable) -> Tensor:
+        return variable.value
+
+    def team_of(self, model: keras.Model) -> Team:
+        if (distribution := keras.distribution.distribution()) is None:
+            return Team()
+        devices = list(distribution.device_mesh.backend_mesh.devices.flat)
+        own = [i for i, device in enumerate(devices) if device.process_index == jax.process_index()]
+        return Team(len(devices), tuple(own), tuple(devices[i] for i in own), _concatenate)
+
+    def trains_on_others_rows(self) -> bool:
+        distribution = keras.distribution.distribution()
+        return bool(
+            distribution and jax.process_count() > 1 and not distribution.auto_shard_dataset
+        )
+
+    def has_accelerator(self) -> bool:
+        return jax.default_backend() != "cpu"
+
+    def placing_on(self, device: Any) -> contextlib.AbstractContextManager[Any]:
+        return jax.default_device(device)
+
+    def _copied(self, array: np.ndarray, device: Any) -> Tensor:
+        return jax.device_put(array, device)
+
+
+def _concatenate(words: np.ndarray) -> np.ndarray:
+    lengths = process_allgather(np.array([len(words)], np.uint32)).ravel()
+    rows = process_allgather(np.pad(words, (0, int(lengths.max()) - len(words))))
+    return np.concatenate([row[:length] for row, length in zip(rows, lengths, strict=True)])
+
+
+BACKEND = Jax()

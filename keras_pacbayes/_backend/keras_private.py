@@ -1,0 +1,156 @@
+"""Every use of Keras's and tf.data's private API. tests/test_internals.py pins each one."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+from keras.src import backend as private_backend
+from keras.src.models.functional import Functional
+
+from keras_pacbayes._support.aliases import Nest, Tensor
+
+Interceptor = Callable[..., Any]
+"""Called in place of a layer's `call`, with that method as its first argument."""
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """The layers directly inside `layer`, without input layers, whose sharing a file forgets."""
+    if isinstance(layer, keras.Sequential):
+        return list(layer.layers)
+    inside = layer._flatten_layers(include_self=False, recursive=False)
+    return [child for child in inside if not isinstance(child, keras.layers.InputLayer)]
+
+
+def own_parameters(layer: keras.Layer) -> list[keras.Variable]:
+    """The weights that `layer` itself created as trainable, even if they are frozen now."""
+    return list(layer._trainable_variables)
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def is_plain_graph(layer: keras.Layer) -> bool:
+    """Whether `layer` only passes tensors from one sublayer to the next."""
+    return type(layer).call in (Functional.call, keras.Sequential.call)
+
+
+def is_stock(layer: keras.Layer) -> bool:
+    """Whether Keras itself defines the layer's class."""
+    return type(layer).__module__.startswith("keras.src.")
+
+
+def input_shapes(model: keras.Model) -> Nest | None:
+    """The shapes that a subclassed model was first called with."""
+    shapes = model._build_shapes_dict
+    return next(iter(shapes.values())) if shapes else None
+
+
+def graph_inputs(model: keras.Model) -> Nest | None:
+    """The symbolic inputs of a Sequential or Functional model, in their structure."""
+    graph = model._functional if isinstance(model, keras.Sequential) else model
+    return graph._inputs_struct if isinstance(graph, Functional) else None
+
+
+def graph_outputs(model: keras.Model) -> Nest | None:
+    graph = model._functional if isinstance(model, keras.Sequential) else model
+    return graph._outputs_struct if isinstance(graph, Functional) else None
+
+
+def is_decayed(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
+    return optimizer._use_weight_decay(variable)
+
+
+def loss_weights(model: keras.Model) -> Any:
+    """What a compiled model was given as that argument."""
+    return model._compile_config.config.get("loss_weights")
+
+
+def was_given_vocabulary(lookup: keras.Layer) -> bool:
+    """Whether a lookup layer's constructor had a `vocabulary`."""
+    return bool(getattr(lookup, "_has_input_vocabulary", True))
+
+
+def lora_weights(layer: keras.Layer, name: str) -> list[keras.Variable]:
+    """After `enable_lora`, the frozen "kernel" or "embeddings" and its two factors."""
+    return [getattr(layer, each) for each in (f"_{name}", f"lora_{name}_a", f"lora_{name}_b")]
+
+
+def get_mask(tensor: Tensor) -> Tensor | None:
+    return private_backend.get_keras_mask(tensor)
+
+
+def set_mask(tensor: Tensor, mask: Tensor | None) -> None:
+    private_backend.set_keras_mask(tensor, mask)
+
+
+@contextlib.contextmanager
+def shadow(attributes: Iterable[tuple[object, str, Any]]) -> Iterator[None]:
+    """Sets attributes on single objects inside the block, unseen by Keras's tracking."""
+    with contextlib.ExitStack() as stack:
+        for owner, name, value in attributes:
+            own = vars(owner)
+            if name in own:
+                stack.callback(own.__setitem__, name, own[name])
+            else:
+                stack.callback(own.pop, name)
+            own[name] = value
+        yield
+
+
+def intercept(
+    interceptors: Iterable[tuple[keras.Layer, Interceptor]],
+) -> contextlib.AbstractContextManager[None]:
+    """Routes the `call` of some layer objects through a function, inside the block."""
+    return shadow((layer, "call", _routed(layer.call, route)) for layer, route in interceptors)
+
+
+def _routed(call: Callable[..., Any], interceptor: Interceptor) -> Callable[..., Any]:
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        return interceptor(call, *args, **kwargs)
+
+    return routed
+
+
+class Substitution(keras.StatelessScope):
+    """Gives variables other values inside the block, and holds back what is assigned to them."""
+
+    def __init__(
+        self,
+        values: Iterable[tuple[keras.Variable, Tensor]],
+        on_read: Callable[[keras.Variable], None] | None = None,
+    ) -> None:
+        super().__init__(list(values))
+        self.updates: dict[int, tuple[keras.Variable, Tensor]] = {}
+        self._on_read = on_read
+
+    def get_current_value(self, variable: keras.Variable) -> Tensor | None:
+        if self._on_read:
+            self._on_read(variable)
+        return super().get_current_value(variable)
+
+    def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
+        self.updates[id(update[0])] = update
+        super().add_update(update)
+
+
+def stage_operations(stage: Any) -> set[str]:
+    """The TensorFlow operations in the functions that one stage of a dataset applies."""
+    graphs = [wrapper.function.graph.as_graph_def() for wrapper in stage._functions()]
+    inner = [node for g in graphs for function in g.library.function for node in function.node_def]
+    return {node.op for node in (*inner, *(node for graph in graphs for node in graph.node))}
+
+
+def pipeline_stages(dataset: Any) -> Iterator[tuple[str, Any]]:
+    """A `tf.data.Dataset` and those it reads from, last stage first, each with its kind."""
+    yield type(dataset).__name__.strip("_").removesuffix("Dataset"), dataset
+    for source in dataset._inputs():
+        yield from pipeline_stages(source)
+
+
+class Untracked:
+    """Holds another layer's objects without Keras counting or saving them a second time."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        self.items = tuple(items)

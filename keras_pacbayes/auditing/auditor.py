@@ -1,0 +1,193 @@
+"""`audit`, and the `Auditor` that every guarantee goes through."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import keras
+
+from keras_pacbayes._support.aliases import Nest
+from keras_pacbayes.auditing import assumptions, freshness, weight_checks
+from keras_pacbayes.auditing.behaviour import behaviour_problems
+from keras_pacbayes.auditing.deployed import deployment_problems
+from keras_pacbayes.auditing.freshness import Role
+from keras_pacbayes.auditing.padding_checks import PaddingFindings, check_padding
+from keras_pacbayes.auditing.reading import Reading, read_labelled, read_unlabelled
+from keras_pacbayes.auditing.scope import Scope, label_cautions, scope_of
+from keras_pacbayes.bounds.classical import MINIMUM_ROWS
+from keras_pacbayes.conversion.requirements import reject_preprocessor
+from keras_pacbayes.data.census import Census
+from keras_pacbayes.data.declared import read_declared
+from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.losses.binding.model_loss import ModelLoss
+from keras_pacbayes.models.any_model import digest_of, form_of, network_of, require_stochastic
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.network.adapted import Adapted, base_of
+from keras_pacbayes.network.outputs import made_up_inputs
+from keras_pacbayes.network.reference import Assignments
+from keras_pacbayes.network.usage import Usage, trace_usage
+from keras_pacbayes.predictors.gibbs import predictor_of
+
+
+@dataclass(frozen=True)
+class Audit:
+    """A model and rows in which an audit found no problem.
+
+    Attributes:
+        usage: how the network runs on the rows.
+        scope: which data a bound on them speaks of.
+        checks: what was checked, in words.
+    """
+
+    model: keras.Model
+    rows: Rows
+    role: Role
+    usage: Usage
+    scope: Scope
+    checks: list[str]
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of(self.model)
+
+
+def audit(
+    model: StochasticModel,
+    x: Any = None,
+    y: Any = None,
+    *,
+    loss: Any = "zero_one",
+    groups: Any = None,
+    duplicates: str = "copies",
+    from_logits: bool | None = None,
+    trained_on: Any = None,
+) -> None:
+    """Runs the checks of `certify` without computing a bound, so that they can precede training.
+
+    Without `x`, the model is checked on made-up inputs and the rows are not checked.
+
+    Raises:
+        CertificationError: listing every problem found.
+
+    Example:
+
+    >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
+    >>> audit(kpb.make_stochastic(net, prior_source="untrained"))
+    """
+    auditor = Auditor(require_stochastic(model, "audit"), Role.PAC_BAYES, trained_on)
+    if x is not None:
+        reading = Reading(loss, duplicates, from_logits)
+        auditor.check(*auditor.read_labelled(Given.of(x, y, groups), reading))
+    elif problems := auditor.problems_without_rows():
+        raise CertificationError(problems)
+
+
+class Auditor:
+    """Admits rows for a guarantee about `model`, or lists all that stands in its way."""
+
+    def __init__(self, model: keras.Model, role: Role, trained_on: Any = None) -> None:
+        self._model, self._role, self._trained_on = model, role, trained_on
+        self._network = network_of(model)
+        reject_preprocessor(base_of(self._network))
+        self._weight_problems = self._find_weight_problems()
+
+    def read_labelled(self, given: Given, reading: Reading) -> tuple[Rows, ModelLoss]:
+        with self._listing_other_problems():
+            return read_labelled(self._model, given, reading)
+
+    def read_unlabelled(self, given: Given, duplicates: str, argument: str = "x") -> Rows:
+        with self._listing_other_problems():
+            return read_unlabelled(self._model, given, duplicates, argument)
+
+    def check(
+        self, rows: Rows, loss: ModelLoss | None = None, certified: Census | None = None
+    ) -> Audit:
+        """`certified` are other rows that the same call certifies on."""
+        model, role = self._model, self._role
+        usage, draw = (
+            trace_usage(self._network, rows.probe.x),
+            predictor_of(model).probing_weights(),
+        )
+        problems, padding = self._behaviour_problems(draw, rows.probe.x, usage), PaddingFindings()
+        # Only a function of the row alone can be compared between two runs.
+        if not (problems or usage.written):
+            padding = check_padding(self._network, draw, rows, loss)
+            problems += [*padding.problems, *deployment_problems(model, draw, rows.probe.x)]
+
+        is_declared = self._trained_on is not None
+        declared = (
+            read_declared(self._trained_on, form_of(model), "trained_on") if is_declared else []
+        )
+        seen = freshness.seen_rows(model, role, declared, certified)
+        for each in seen:
+            problems += each.problems(rows.census, rows.duplicates)
+        problems += freshness.record_problems(model, role, rows.census, is_declared)
+        if role is Role.PAC_BAYES:
+            problems += too_few_problems(rows)
+        if isinstance(model, StochasticModel) and loss:
+            problems += weight_checks.untrained_problems(model, rows, loss, usage)
+        if problems := self._weight_problems + problems:
+            raise CertificationError(list(dict.fromkeys(problems)))
+
+        scope, shifts = scope_of(rows, seen, role), label_cautions(rows, seen)
+        for caution in shifts:
+            warnings.warn(caution, stacklevel=3)
+        provisos, cautions = (*scope.provisos, *padding.provisos), (*shifts, *scope.cautions)
+        return Audit(
+            model=model,
+            rows=replace(rows, once_weight=scope.once_weight),
+            role=role,
+            usage=usage,
+            scope=replace(scope, provisos=provisos, cautions=cautions),
+            checks=assumptions.checks_made(model, role, seen),
+        )
+
+    def problems_without_rows(self) -> list[str]:
+        if (inputs := made_up_inputs(self._network)) is None:
+            return self._weight_problems
+        draw, usage = (
+            predictor_of(self._model).probing_weights(),
+            trace_usage(self._network, inputs),
+        )
+        return self._weight_problems + self._behaviour_problems(draw, inputs, usage)
+
+    @contextlib.contextmanager
+    def _listing_other_problems(self) -> Iterator[None]:
+        try:
+            yield
+        except CertificationError as error:
+            raise CertificationError([*self.problems_without_rows(), *error.problems]) from None
+
+    def _find_weight_problems(self) -> list[str]:
+        if not isinstance(self._model, StochasticModel):
+            return []
+        if self._role is not Role.HELD_OUT:
+            return weight_checks.weight_problems(self._model)
+        problems = weight_checks.non_finite_problems(self._model)
+        if self._trained_on is None and weight_checks.changed_parts(self._model):
+            problems.append(
+                "A frozen weight or the prior changed after `make_stochastic`, on rows that were "
+                "not recorded. Pass them as `trained_on=`, to show that these are fresh."
+            )
+        return problems
+
+    def _behaviour_problems(self, draw: Assignments, inputs: Nest, usage: Usage) -> list[str]:
+        problems = behaviour_problems(self._network, draw, inputs, usage)
+        if isinstance(self._network, Adapted):
+            problems += self._network.merging_problems(usage.shared)
+        return problems
+
+
+def too_few_problems(rows: Rows) -> list[str]:
+    if rows.n >= MINIMUM_ROWS:
+        return []
+    return [
+        f"The {rows.census.rows:,} rows count as {rows.n} independent {rows.unit}s, and the bound "
+        f"is proved from {MINIMUM_ROWS} on. Add data. If identical inputs are independent "
+        'examples, pass `duplicates="natural"`.'
+    ]

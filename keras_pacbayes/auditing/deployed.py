@@ -1,0 +1,103 @@
+"""Whether the network that a user will run gives the outputs that a bound is measured on."""
+
+import keras
+import numpy as np
+
+from keras_pacbayes._backend.tensors import to_tensors
+from keras_pacbayes._support.aliases import Nest
+from keras_pacbayes._support.text import first_cause
+from keras_pacbayes.data.reading.feeding import with_text_as_tensors
+from keras_pacbayes.layers.stochastic import Stochastic
+from keras_pacbayes.models.any_model import network_of
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.network import graph, tolerance
+from keras_pacbayes.network.adapted import base_of
+from keras_pacbayes.network.reference import Assignments, run_with
+from keras_pacbayes.predictors.finishing import inside_of
+from keras_pacbayes.predictors.fixed import Fixed
+from keras_pacbayes.predictors.plain import plain_network
+
+_PREDICTING = ("predict", "predict_step", "predict_on_batch", "make_predict_function")
+
+_OWN_PREDICT = (
+    "A bound is measured on what the model returns when it is called. Move any preprocessing or "
+    "decision from `predict` and `predict_step` into `call`."
+)
+
+
+def deployment_problems(model: keras.Model, draw: Assignments, inputs: Nest) -> list[str]:
+    """Keras's own layers and `predict` need no trial: the tests hold them to this rule."""
+    network = base_of(network_of(model))
+    if _has_lost_a_mask(network, inputs):
+        return [
+            f"{network.name!r} clips or floors its outputs, which drops their mask, so padding "
+            "would be scored. Pass the network inside it, with the loss that clips or floors."
+        ]
+    measured, deployed = Fixed(network), network
+    if isinstance(model, StochasticModel):
+        if not (graph.has_users_code(network) or _has_own_predict(network)):
+            return []
+        try:
+            drawn = Fixed.at(model, [value for _, value in draw])
+            measured, deployed = drawn, plain_network(drawn)
+        except ValueError:  # Then `export` refuses too, and only the model itself can be run.
+            if not _has_own_predict(network):
+                return []
+    elif not (_has_own_predict(network) or _has_stochastic_layers(network)):
+        return []
+
+    expected = run_with(measured.network, measured.weights, to_tensors(inputs)).outputs
+    if not _differ(expected, _called(deployed, inputs), network):
+        return _predict_problems(deployed, inputs, expected)
+    if deployed is network:
+        return [
+            f"{network.name!r} has trained layers from `kpb.layers`, and would be measured at "
+            "their prior. Pass it through `make_stochastic`, or bound a plain model."
+        ]
+    return [
+        f"The copy of {network.name!r} that `export` makes gives other outputs on these rows than "
+        "the network itself. Give each custom layer a complete `get_config`."
+    ]
+
+
+def _has_lost_a_mask(network: keras.Model, inputs: Nest) -> bool:
+    inside = inside_of(network)
+    return inside is not None and bool(run_with(inside, [], to_tensors(inputs)).masks)
+
+
+def _predict_problems(network: keras.Model, inputs: Nest, expected: Nest) -> list[str]:
+    if not _has_own_predict(network):
+        return []
+    try:
+        found = network.predict(with_text_as_tensors(inputs), verbose=0)
+    except Exception as error:  # The user's code can fail in any way.
+        cause = first_cause(error)
+        return [f"The `predict` of {network.name!r} fails on these rows: {cause} {_OWN_PREDICT}"]
+    if _differ(expected, found, network):
+        return [f"The `predict` of {network.name!r} differs from its `call`. {_OWN_PREDICT}"]
+    return []
+
+
+def _called(network: keras.Model, inputs: Nest) -> Nest:
+    with keras.StatelessScope():
+        return network(to_tensors(inputs), training=False)
+
+
+def _differ(expected: Nest, found: Nest, network: keras.Model) -> bool:
+    first, second = (
+        [np.asarray(a) for a in keras.tree.flatten(each)] for each in (expected, found)
+    )
+    allowed = tolerance.rounding_tolerance(network)
+    pairs = zip(first, second, strict=False)
+    return len(first) != len(second) or any(tolerance.differ(a, b, allowed) for a, b in pairs)
+
+
+def _has_own_predict(network: keras.Model) -> bool:
+    return any(
+        name in vars(network) or getattr(type(network), name) is not getattr(keras.Model, name)
+        for name in _PREDICTING
+    )
+
+
+def _has_stochastic_layers(network: keras.Model) -> bool:
+    return any(isinstance(part.layer, Stochastic) for part in graph.layers_of(network))

@@ -1,0 +1,1 @@
+"""A certificate: its file, its words and its arithmetic."""

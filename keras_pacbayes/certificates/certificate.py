@@ -1,0 +1,105 @@
+"""`Certificate` and its file format."""
+
+import dataclasses
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+import keras
+
+from keras_pacbayes._support import documents, storage
+from keras_pacbayes._version import __version__
+from keras_pacbayes.auditing.scope import from_format_1
+from keras_pacbayes.certificates import breakdown, statement
+from keras_pacbayes.proofs.claim import Claim
+
+FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Certificate(Claim):
+    """With probability 1 - `delta`, the predictor's mean loss on new data is at most `bound`.
+
+    Printing it gives that statement, its terms and its assumptions.
+
+    Attributes:
+        bound: the proved upper bound.
+        empirical_risk: the mean loss measured on the rows.
+        kl: KL(posterior || prior) in nats, or None where the method has none.
+        n: the number of independent examples or groups.
+        delta: the whole probability that the statement is false.
+        method: the theorem used.
+        loss: the loss's name.
+        predictor: which way of predicting is covered.
+        assumptions: what must be true and could not be checked.
+        terms: the other numbers that `bound` follows from. Risks among them are divided by
+            `terms["loss_scale"]`, where that is given.
+        delta_spent: the parts of `delta`, by what they pay for.
+        quantity: the loss in words.
+        loss_definition: what the loss counts.
+        loss_config: a built-in loss's settings, for each output that it scores.
+        attack: the attack that the loss was measured under, if any.
+        population: the data that the bound speaks of.
+        leaves_out: why that is not all new data, as names that programs can compare.
+        provisos: the conditions that the statement itself names.
+        cautions: signs that it may say less than it seems to.
+        unit: what `n` counts.
+        duplicates: how identical inputs were read.
+        rows: the number of rows given.
+        prior: where the prior was declared to come from.
+        checks: what the audit checked.
+        seed: the seed given, if any.
+        digests: SHA-256 of the stochastic "model", of the fixed "network" that is covered, and of
+            the "data".
+        input_dtypes: those of a subclassed model's inputs, which `export` cannot read from it.
+        signature: a few outputs on made-up inputs, which identify the layers.
+        versions: the software that issued it.
+    """
+
+    def __str__(self) -> str:
+        return statement.full_text(self)
+
+    def __repr__(self) -> str:
+        shown = ("bound", "empirical_risk", "kl", "n", "delta", "method", "loss", "predictor")
+        return f"Certificate({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+
+    def breakdown(self) -> dict[str, float]:
+        """The bound's parts: "measured", "monte_carlo", "rows", "kl" and "predictor".
+
+        They add up to the bound. How the gap is divided between "rows" and "kl" is approximate.
+        """
+        return breakdown.parts(self)
+
+    def save(self, path: storage.FilePath) -> None:
+        """Writes JSON, atomically."""
+        documents.write_json(path, "certificate", FORMAT_VERSION, dataclasses.asdict(self))
+
+    @classmethod
+    def load(cls, path: storage.FilePath) -> "Certificate":
+        """Reads a file written by `save`. This checks its form, not its truth."""
+        content, version = documents.read_json(path, "certificate", FORMAT_VERSION)
+        if version == 1:
+            content = {"input_dtypes": [], **from_format_1(content)}
+        certificate = documents.checked_record(cls, content, path)
+        if certificate.n > certificate.rows:
+            raise documents.invalid_entry(path, "n")
+        return certificate
+
+
+def require_certificate(certificate: Any, argument: str = "certificate") -> Certificate:
+    if not isinstance(certificate, Certificate):
+        raise ValueError(
+            f"`{argument}` must be the result of `certify` or of `Certificate.load`. "
+            f"Received: an object of type {type(certificate).__name__}"
+        )
+    return certificate
+
+
+def software_versions() -> dict[str, str]:
+    return {
+        "keras-pacbayes": __version__,
+        "keras": keras.__version__,
+        "backend": keras.backend.backend(),
+        "numpy": metadata.version("numpy"),
+        "scipy": metadata.version("scipy"),
+    }

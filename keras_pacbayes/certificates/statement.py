@@ -1,0 +1,191 @@
+"""A certificate in words."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from keras_pacbayes._support.text import confidence, printable, rounded_up, wrapped
+from keras_pacbayes.bounds.inversion import inflate
+from keras_pacbayes.certificates import breakdown, remedies
+from keras_pacbayes.losses.base import BoundedLoss
+from keras_pacbayes.losses.binding.resolving import BY_NAME
+from keras_pacbayes.predictors.base import Predictor
+from keras_pacbayes.proofs.claim import Claim, loss_scale
+from keras_pacbayes.proofs.table import PREDICTORS, recorded_proof
+
+Table = list[tuple[str, str]]
+
+
+class Milestone(NamedTuple):
+    label: str
+    value: float
+    text: str
+
+
+# A proof adds the words for what is its own.
+_TERMS = {
+    "risk_bound": "With Monte Carlo error",
+    "draws": "Independent draws",
+    "rows_per_draw": "Rows per draw",
+    "log_priors": "Price of choosing the prior (nats)",
+    "candidates": "Networks tried, at most",
+    "log_ratio": "Log posterior / prior (nats)",
+    "loss_scale": "Largest possible loss",
+}
+_SHARES = {
+    "pac_bayes": "The PAC-Bayes inequality",
+    "monte_carlo": "The Monte Carlo step",
+    "other_classes": "The other classes",
+    "other_attempts": "The other attempts",
+}
+
+
+def headline(certificate: Claim) -> str:
+    """People quote this alone, so it names all that it would be false without."""
+    c = certificate
+    predictor = PREDICTORS.get(c.predictor, Predictor)
+    limit = _risk(c, c.bound)
+    if c.loss.endswith("squared_error") and "+" not in c.loss and "custom:" not in c.loss:
+        limit += f", and its root (RMSE) at most {rounded_up(inflate(math.sqrt(c.bound)))}"
+    limit += predictor.condition(c.terms)
+    provisos = [*_ranges(c), *c.provisos]
+    return (
+        f"With probability at least {confidence(c.delta)}, {predictor.subject} {c.quantity} on "
+        f"{data_in_words(c.population, c.unit)} is at most {limit}{ending(provisos, c.unit)}"
+    )
+
+
+def _ranges(c: Claim) -> list[str]:
+    """A bounded loss is only so if new data stay within what the user declared."""
+    if c.loss.startswith("custom:") and "unbounded" not in c.terms:
+        return ["that loss always lies between 0 and 1"]
+    ends = [(part["low"], part["high"]) for part in c.loss_config if {"low", "high"} <= set(part)]
+    return list(dict.fromkeys(f"all targets lie between {low} and {high}" for low, high in ends))
+
+
+def data_in_words(population: str, unit: str) -> str:
+    if unit == "group":
+        return f"{population}, averaged over new groups that count equally,"
+    return population
+
+
+def ending(provisos: Sequence[str], unit: str) -> str:
+    """Closes a statement."""
+    conditions = f", provided that {', and that '.join(provisos)}" if provisos else ""
+    return conditions + ("; a single group may do worse." if unit == "group" else ".")
+
+
+def covered(certificate: Claim) -> str:
+    predictor = PREDICTORS.get(certificate.predictor)
+    return predictor.description if predictor else certificate.predictor
+
+
+def warnings(certificate: Claim) -> list[str]:
+    """What a reader should know before relying on the headline."""
+    verdict = _verdict(certificate)
+    advice = [f"{verdict} {remedies.for_weak_bound(certificate)}"] if verdict else []
+    return [*certificate.cautions, *advice]
+
+
+def _verdict(c: Claim) -> str | None:
+    """For a bound that a prediction which ignores its input would meet."""
+    largest = math.inf if "unbounded" in c.terms else loss_scale(c)
+    sentences = []
+    if c.bound >= largest:
+        sentences.append("This bound is vacuous: no loss can exceed it.")
+    elif c.bound >= c.terms.get("guessing_risk", largest):
+        sentences.append("This bound is vacuous: guessing does as well.")
+    if c.bound >= (constant := c.terms.get("constant_risk", math.inf)):
+        sentences.append(
+            f"{'It' if sentences else 'This bound'} is no better than always predicting the "
+            f"{'cheapest' if c.loss == 'cost' else 'commonest'} class, a constant prediction that "
+            f"gives {_risk(c, constant, nearest=True)} on these rows."
+        )
+    return " ".join(sentences) or None
+
+
+def is_rate(certificate: Claim) -> bool:
+    return BY_NAME.get(certificate.loss, BoundedLoss).is_rate
+
+
+def steps(certificate: Claim) -> list[Milestone]:
+    """From the measured loss, through the bounds on the way, to the certified one."""
+    c = certificate
+    label = "Measured for new draws" if "gibbs_bound" in c.terms else "Measured on the rows"
+    labels = _labels(c)
+    names = [name for name in ("risk_bound", "gibbs_bound") if name in c.terms]
+    bounds = [(labels.get(name, name), c.terms[name] * loss_scale(c)) for name in names]
+    return [
+        Milestone(label, c.empirical_risk, _risk(c, c.empirical_risk, nearest=True)),
+        *(
+            Milestone(name, value, _risk(c, value))
+            for name, value in [*bounds, ("Certified", c.bound)]
+        ),
+    ]
+
+
+def sections(certificate: Claim) -> dict[str, Table]:
+    """Labels and values, as plain text."""
+    c = certificate
+    counted = f"{c.n:,} {c.unit}s" + (f" in {c.rows:,} rows" if c.rows != c.n else "")
+    measured = steps(c)[0]
+    terms = [(measured.label, measured.text), ("n", counted)]
+    if c.kl is not None:
+        terms.append(("KL (nats)", f"{c.kl:,.2f}"))
+    for name, label in _labels(c).items():
+        if value := c.terms.get(name):
+            if name == "variance_proxy":
+                value *= loss_scale(c) * loss_scale(c)
+            is_risk = name.endswith("_bound")
+            row = (label, _risk(c, value * loss_scale(c)) if is_risk else f"{value:,.6g}")
+            terms.insert(1 if name == "risk_bound" else len(terms), row)
+    proof = recorded_proof(c)
+    share_labels = {**_SHARES, **(proof.share_labels if proof else {})}
+    return {
+        "What is covered": [
+            ("Predictor", covered(c)),
+            ("Loss", f"{c.loss}. {c.loss_definition}"),
+            ("Attack", c.attack and f"{c.attack}. It sees the weights and the true label."),
+            ("Prior", c.prior),
+            ("Method", proof.title if proof else c.method),
+        ],
+        "Terms": terms,
+        "Where the bound comes from": [
+            *(
+                (breakdown.LABELS[name], _risk(c, part, nearest=True))
+                for name, part in breakdown.parts(c).items()
+                if part > 0
+            ),
+            ("Most to blame", _blame(c)),
+        ],
+        f"How the failure probability of {c.delta:g} is spent": [
+            (share_labels.get(name, name), f"{part:.4g}") for name, part in c.delta_spent.items()
+        ],
+    }
+
+
+def full_text(certificate: Claim) -> str:
+    lines = [printable(headline(certificate))]
+    lines += [wrapped(text, "") for text in warnings(certificate)]
+    for title, table in sections(certificate).items():
+        width = max((len(label) for label, _ in table), default=0) + 2
+        rows = (wrapped(value, f"  {printable(label):{width}}") for label, value in table if value)
+        lines += ["", title, *rows]
+    lines += ["", "Assumptions", *(wrapped(text, "  - ") for text in certificate.assumptions)]
+    return "\n".join(lines)
+
+
+def _labels(certificate: Claim) -> dict[str, str]:
+    proof = recorded_proof(certificate)
+    return {**_TERMS, **(proof.term_labels if proof else {})}
+
+
+def _blame(certificate: Claim) -> str:
+    part = breakdown.most_to_blame(certificate)
+    return f"{breakdown.LABELS[part]}. {remedies.for_part(certificate, part)}" if part else ""
+
+
+def _risk(certificate: Claim, value: float, nearest: bool = False) -> str:
+    """To three digits, and rounded up unless `nearest`."""
+    scale, suffix = (100, "%") if is_rate(certificate) else (1, "")
+    return rounded_up(float(f"{value:.3g}") if nearest else value, scale) + suffix

@@ -1,0 +1,1 @@
+"""Making a stochastic model from a Keras one."""

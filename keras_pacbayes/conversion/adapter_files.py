@@ -1,0 +1,87 @@
+"""`save_adapters` and `load_adapters`."""
+
+import io
+import json
+import os
+import zipfile
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes._support import documents, storage
+from keras_pacbayes._support.text import printable
+from keras_pacbayes.conversion import converting, lora, requirements
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.models.digests import weights_digest
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.network import graph
+from keras_pacbayes.network.adapted import Adapted
+from keras_pacbayes.network.signature import has_signature, signature
+
+FORMAT_VERSION = 2
+
+
+def save_adapters(model: StochasticModel, path: storage.FilePath) -> None:
+    """Writes the adapters' prior and posterior, lambda, xi and the record, atomically.
+
+    The file is a `.npz` archive without the base model's weights or the optimizer's state.
+    """
+    if not isinstance(model, StochasticModel) or not isinstance(model.network, Adapted):
+        raise ValueError("`model` must be the result of `add_lora`. Others have `model.save`.")
+    header = {
+        "settings": model.network.settings,
+        "inherits": model.record.facts.parent is not None,
+        "outputs": model.describe_outputs(),
+        "base": _identity(model.network.base),
+        "base_signature": signature(model.network.base),
+    }
+    arrays: dict[str, Any] = {f"weight_{i}": w.numpy() for i, w in enumerate(_own_weights(model))}
+    model.record.save_own_variables(arrays)
+    text = documents.json_text("adapters file", FORMAT_VERSION, header)
+    archive = io.BytesIO()
+    np.savez(archive, header=np.frombuffer(text.encode(), np.uint8), **arrays)
+    storage.write_atomically(path, archive.getvalue())
+
+
+def load_adapters(base: keras.Model, path: storage.FilePath) -> StochasticModel:
+    """Returns the stochastic model that `save_adapters` stored, on top of `base`.
+
+    Raises:
+        CertificationError: if `base` does not have the weights that the adapters were made for.
+    """
+    requirements.check_model(base)
+    name = printable(os.fspath(path))
+    damaged = ValueError(f"{name} is cut short or was not written by `save_adapters`.")
+    with open(path, "rb") as file:
+        try:
+            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+            text = arrays["header"].tobytes()
+        except (zipfile.BadZipFile, KeyError, ValueError, EOFError, AttributeError) as error:
+            raise damaged from error
+    header, _ = documents.parse_json(text, name, "adapters file", FORMAT_VERSION)
+    is_same = header.get("base") == _identity(base)
+    if not (is_same and has_signature(base, header.get("base_signature", []))):
+        raise CertificationError(
+            f"The adapters in {name} were made for another base model. Load the same preset, and "
+            "build the same layers around it."
+        )
+    try:
+        model = lora.around(Adapted(base, **header["settings"]), header["outputs"])
+        if header.get("inherits"):
+            model = model.successor(model.network, None)
+        weights = _own_weights(model)
+        converting.assign_all(weights, [arrays[f"weight_{i}"] for i in range(len(weights))])
+        model.record.load_own_variables(arrays)
+    except (KeyError, IndexError, TypeError, AttributeError, json.JSONDecodeError) as error:
+        raise damaged from error
+    return model
+
+
+def _identity(base: keras.Model) -> dict[str, Any]:
+    return {"digest": weights_digest(base), "layers": len(graph.layers_of(base))}
+
+
+def _own_weights(model: StochasticModel) -> list[keras.Variable]:
+    owners = [*model.network.adapters, *model.distributions, model.bound_state, model.noise]
+    return [weight for owner in owners for weight in owner.weights]

@@ -1,0 +1,223 @@
+"""`add_lora`."""
+
+import math
+import random
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes._backend import backend
+from keras_pacbayes._backend.tensors import to_tensors
+from keras_pacbayes._support import validate
+from keras_pacbayes._support.aliases import Nest
+from keras_pacbayes._support.progress import log_slower_path
+from keras_pacbayes._support.streams import private_generator
+from keras_pacbayes._support.text import first_cause, some
+from keras_pacbayes.conversion import converting, requirements, selection
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.layers.stochastic import Stochastic
+from keras_pacbayes.models.any_model import candidates_of
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.network import graph
+from keras_pacbayes.network.adapted import Adapted
+from keras_pacbayes.network.adapter import ADAPTABLE, Adapter
+from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
+from keras_pacbayes.network.reference import run_draws
+from keras_pacbayes.network.tolerance import rounding_tolerance
+from keras_pacbayes.network.usage import trace_usage
+from keras_pacbayes.weights import scales
+
+_QUERY_AND_VALUE = {
+    f"{name}{suffix}"
+    for name in ("query", "value", "q", "v")
+    for suffix in ("", "_dense", "_proj", "_projection")
+}
+
+# The noise that the prior adds to a layer's output, as a share of that output. With much less, new
+# adapters pay too much KL to learn anything.
+_NEW_ADAPTER_NOISE = 0.2
+_TRAINED_ADAPTER_NOISE = 0.01
+
+_UNMERGED = "runs its base model once for each draw"
+
+
+def add_lora(
+    model: keras.Model,
+    rank: int = 4,
+    *,
+    alpha: float = 32,
+    dropout: float = 0.05,
+    layers: Any = None,
+    prior_source: str | None = None,
+    prior_data: Any = None,
+    prior_scale: float | None = None,
+    prior_candidates: int = 1,
+    seed: int | None = None,
+) -> StochasticModel:
+    """Returns a stochastic model in which only Gaussian low-rank adapters are drawn and trained.
+
+    An adapted layer's kernel, flattened to a matrix W, acts as W + (alpha / rank) A B. The prior
+    is centred on a random A and on B = 0. `model` is shared, not copied: do not change it later.
+
+    Args:
+        model: a built Keras or keras-hub model. To learn the prior, pass instead an earlier result
+            of `add_lora` with the rows that it trained on as `prior_data`. Its adapters' settings
+            are kept, and their posterior mean becomes the centre of the new prior.
+        rank: the adapters' rank.
+        alpha: their scale.
+        dropout: the rate on the adapters' inputs, in training only.
+        layers: the Dense or EinsumDense layers to adapt, chosen as in `make_stochastic`. The
+            default is every query and value projection.
+        prior_scale: for A and B. By default the prior adds 20% of noise to each adapted layer's
+            output, or 1% if it was learnt.
+        seed: seeds A and the training noise.
+
+    The other arguments are those of `make_stochastic`.
+
+    Example:
+
+    >>> tokens = keras.Input((5, 8))
+    >>> net = keras.Model(tokens, keras.layers.MultiHeadAttention(2, 4)(tokens, tokens))
+    >>> add_lora(net, prior_source="pretrained").stochastic_size()
+    128
+    """
+    candidates = validate.integer("prior_candidates", prior_candidates)
+    seed = validate.optional_integer("seed", seed, minimum=0)
+    if prior_scale is not None:
+        selection.check_scale("prior_scale", prior_scale)
+    earlier = model if isinstance(model, StochasticModel) else None
+    if earlier:
+        _check_continuation(earlier, prior_data)
+        base, source = earlier.network.base, earlier.record.facts.source
+        has_settings = (rank, alpha, dropout, layers) != (4, 32, 0.05, None)
+        if has_settings or prior_source not in (None, source):
+            raise ValueError(
+                "`model` has adapters already, whose settings and `prior_source` are kept. Pass "
+                "only `prior_data`, `prior_scale`, `prior_candidates` and `seed`."
+            )
+        prior_source = source if source == "pretrained" else None
+        candidates *= earlier.record.facts.candidates
+    else:
+        base = model
+        requirements.check_model(base)
+        requirements.check_declaration(base, prior_data, prior_source)
+        candidates *= candidates_of(base)
+    prior_rows, sample = converting.read_prior_rows(base, prior_data)
+    generator = private_generator("adapters", random.getrandbits(63) if seed is None else seed)
+
+    if earlier:
+        network, outputs = Adapted(base, **earlier.network.settings), earlier.describe_outputs()
+        converting.assign_all(_adapter_weights(network), earlier.means())
+        prior_rows = prior_rows.merged(earlier.record.prior_rows).merged(earlier.record.used_rows)
+    else:
+        rank, alpha = validate.integer("rank", rank), validate.positive("alpha", alpha)
+        if validate.probability("dropout", dropout) == 1:
+            raise ValueError("`dropout` must be below 1. Received: dropout=1")
+        network = Adapted(base, _targets(base, layers), rank, alpha, float(dropout))
+        for adapter in network.adapters:
+            adapter.down.assign(generator.normal(0, _natural_scale(adapter), adapter.down.shape))
+        if sample is not None and (
+            tied := network.merging_problems(trace_usage(base, sample).shared)
+        ):
+            raise CertificationError(tied)
+        network.settings["merges_draws"] = _merging_is_exact(network, sample, generator)
+        outputs = None if sample is None else describe_outputs(base, sample)
+
+    stochastic = around(network, outputs, seed)
+    noise = _TRAINED_ADAPTER_NOISE if earlier else _NEW_ADAPTER_NOISE
+    for each, adapter in zip(stochastic.distributions, network.adapters, strict=True):
+        scale = prior_scale or noise * _natural_scale(adapter)
+        each.start_at_prior(scale, scales.optimizer_gain(scale, bool(earlier)))
+    converting.seal(stochastic, prior_source, candidates, prior_rows)
+    return stochastic
+
+
+def around(
+    network: Adapted, outputs: list[OutputInfo] | None, seed: int | None = None
+) -> StochasticModel:
+    """The stochastic model whose drawn weights are the adapters'."""
+    choices = selection.choose_weights(network, Adapter)
+    return StochasticModel(network, choices, "normal", (), False, outputs, seed)
+
+
+def _check_continuation(earlier: StochasticModel, prior_data: Any) -> None:
+    if not isinstance(earlier.network, Adapted):
+        raise ValueError("`model` has been through `make_stochastic`. Pass the original network.")
+    if prior_data is None:
+        raise CertificationError(
+            "`model` has adapters already. To make them the centre of a new prior, pass every row "
+            "that they were trained or validated on as `prior_data`."
+        )
+    if not earlier.is_as_converted():
+        raise CertificationError(
+            "The base model changed after `add_lora`, on rows unknown. Start again from the base."
+        )
+
+
+def _targets(base: keras.Model, selector: Any) -> list[tuple[int, str]]:
+    parts = graph.layers_of(base)
+    if any(isinstance(part.layer, Stochastic | Adapted) for part in parts):
+        raise ValueError("`model` has stochastic layers or adapters. Pass a plain network.")
+    chosen = None if selector is None else selection.selected_weights(parts, selector)
+    dense = [(number, part) for number, part in enumerate(parts) if type(part.layer) in ADAPTABLE]
+    targets = [
+        (number, part.path)
+        for number, part in dense
+        if (
+            part.layer.name in _QUERY_AND_VALUE
+            if chosen is None
+            else any(id(weight) in chosen for weight in part.layer.weights)
+        )
+    ]
+    if not targets:
+        missing = "no query or value projection" if chosen is None else "none among `layers`"
+        raise ValueError(
+            f"`add_lora` adapts Dense and EinsumDense layers, and found {missing}. Name some with "
+            f"`layers=`: the model has {some([part.path for _, part in dense]) or 'none'}."
+        )
+    return targets
+
+
+def _adapter_weights(network: Adapted) -> list[keras.Variable]:
+    return [weight for each in network.adapters for weight in (each.down, each.up)]
+
+
+def _natural_scale(adapter: Adapter) -> float:
+    """The size of A's and B's entries at which the update is as large as the kernel."""
+    kernel, rank = scales.weight_size([adapter.target.kernel]), adapter.down.shape[1]
+    return math.sqrt(kernel / (adapter.factor * math.sqrt(rank)))
+
+
+def _merging_is_exact(network: Adapted, sample: Nest, generator: np.random.Generator) -> bool:
+    """Compares one pass for two draws with a pass for each, which is always right.
+
+    They differ if an adapted layer's first axis is not the batch, for example.
+    """
+    if sample is None:
+        log_slower_path(network.name, _UNMERGED, "there are no rows to try one pass on")
+        return False
+    rows = keras.tree.map_structure(lambda a: a[np.arange(6).reshape(2, 3) % len(a)], sample)
+    inputs, key = to_tensors(rows), backend.new_key(generator)
+    draws = []
+    for each in network.adapters:
+        ups = generator.normal(0, _natural_scale(each) / 3, (2, *each.up.shape))
+        draws += [(each.down, np.stack([each.down.numpy()] * 2)), (each.up, ups)]
+
+    def run(merged: bool, order: int = 1) -> np.ndarray:
+        network.settings["merges_draws"] = merged
+        weights = [(variable, to_tensors(values[::order])) for variable, values in draws]
+        leaves = keras.tree.flatten(run_draws(network, weights, inputs, key).outputs)
+        return np.concatenate([np.asarray(leaf, np.float64).ravel() for leaf in leaves])
+
+    reference = run(merged=False)
+    try:
+        found, swapped = run(merged=True), run(merged=True, order=-1)
+    except Exception as error:  # The shapes do not fit, in whichever way the back end says so.
+        log_slower_path(network.name, _UNMERGED, f"one pass fails: {first_cause(error)[:-1]}")
+        return False
+    allowed = rounding_tolerance(network) * np.abs(swapped - reference).max()
+    if np.abs(found - reference).max() < allowed:
+        return True
+    log_slower_path(network.name, _UNMERGED, "one pass gives other outputs")
+    return False

@@ -1,0 +1,90 @@
+"""What a network must be, and be declared to be, to become a prior."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes._support import validate
+from keras_pacbayes._support.text import some
+from keras_pacbayes.conversion import training_signs
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.network import graph
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, keras.Model):
+        raise ValueError(
+            "`model` must be a Keras 3 model. Wrap a single layer in `keras.Sequential`. "
+            f"Received: an object of type {type(model).__name__}"
+        )
+    if any(isinstance(part.layer, StochasticModel) for part in graph.layers_of(model)):
+        raise ValueError("`model` has been through `make_stochastic` already. Use it as it is.")
+    if not model.built or not model.weights:
+        raise ValueError(
+            "`model` has no weights. Start it with `keras.Input`, or call it once on a batch."
+        )
+    reject_preprocessor(model)
+    parts = graph.layers_of(model)
+    if float8 := [
+        p.path for p in parts if p.layer.weights and p.layer.quantization_mode == "float8"
+    ]:
+        raise ValueError(
+            f"{some(float8)} computes in float8, whose scales Keras fits to the training rows "
+            "outside the posterior. Use float32 or a mixed policy, or bound the model as it is "
+            "with `holdout_bound`."
+        )
+    if stateful := [part.path for part in parts if getattr(part.layer, "stateful", None) is True]:
+        raise CertificationError(
+            f"{some(stateful)} carries state from batch to batch, so examples are not scored "
+            "independently. Remove `stateful=True`, and make each whole sequence one example."
+        )
+    if broken := non_finite_weights(model):
+        raise ValueError(
+            f"`model` has NaN or infinite weights in {some(broken)}. Train it again with a lower "
+            "learning rate, or load an earlier checkpoint."
+        )
+
+
+def non_finite_weights(network: keras.Layer) -> list[str]:
+    return [
+        f"{part.path}/{weight.name}"
+        for part, weights in graph.weights_of(network)
+        for weight in weights
+        if keras.backend.is_float_dtype(weight.dtype) and not np.isfinite(weight.numpy()).all()
+    ]
+
+
+def reject_preprocessor(network: keras.Model) -> None:
+    """A keras-hub Task runs its preprocessor in `predict`, but not when it is called."""
+    if getattr(network, "preprocessor", None) is not None and hasattr(
+        network, "preprocess_samples"
+    ):
+        raise CertificationError(
+            f"{network.name!r} is a Task whose `predict` runs a preprocessor, which a certificate "
+            "would not cover. Apply that to the rows yourself, here and in use, and make the Task "
+            "with `preprocessor=None`, which `from_preset` takes too."
+        )
+
+
+def check_declaration(model: keras.Model, prior_data: Any, prior_source: str | None) -> None:
+    if prior_source is None:
+        if prior_data is None:
+            raise CertificationError(
+                "Say what the network has seen, since the prior must not depend on the rows to be "
+                "certified: pass `prior_data=` with every row that shaped it, or "
+                '`prior_source="untrained"` or `prior_source="pretrained"`.'
+            )
+        return
+    validate.choice("prior_source", prior_source, ("untrained", "pretrained"))
+    if prior_source == "untrained":
+        if prior_data is not None:
+            raise ValueError(
+                '`prior_source="untrained"` contradicts `prior_data`. Pass only the true one.'
+            )
+        if signs := training_signs.signs_of_training(model):
+            raise CertificationError(
+                f'`prior_source="untrained"` was declared, but the network {" and ".join(signs)}. '
+                + training_signs.REMEDY
+            )

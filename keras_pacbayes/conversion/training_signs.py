@@ -1,0 +1,97 @@
+"""Observed that a network declared untrained has met data."""
+
+import math
+
+import keras
+import numpy as np
+from scipy import stats
+
+from keras_pacbayes._backend import keras_private
+from keras_pacbayes._support.text import some
+from keras_pacbayes.network import graph
+from keras_pacbayes.weights.distribution import WeightDistribution
+
+REMEDY = (
+    "Pass the rows that it was trained or adapted on as `prior_data=`, and certify others. If they "
+    'come from other data altogether, pass `prior_source="pretrained"`.'
+)
+
+_FEWEST_TO_JUDGE = 16
+_FRESH_VALUES = 1024
+_MOST_OUTLIERS = 10
+_FALSE_ALARM = 1e-3
+
+
+def signs_of_training(network: keras.Model) -> list[str]:
+    """Each entry completes "the network ..."."""
+    signs = []
+    layers = graph.layers_of(network)
+    optimizers = [getattr(part.layer, "optimizer", None) for part in layers]
+    steps = sum(int(optimizer.iterations.numpy()) for optimizer in optimizers if optimizer)
+    if steps:
+        signs.append(f"has taken {steps:,} optimizer steps")
+    moved = [part.path for part in layers if _has_left_initial_state(part.layer)]
+    if moved:
+        signs.append(f"has weights that no longer match their initialisers in {some(moved, 3)}")
+    if adapted := adapted_lookups(network):
+        signs.append(f"has a vocabulary or bins from outside the constructor in {some(adapted, 3)}")
+    return signs
+
+
+def adapted_lookups(network: keras.Model) -> list[str]:
+    """The paths of layers whose vocabulary or bins seem to come from `adapt`."""
+
+    def is_adapted(layer: keras.Layer) -> bool:
+        if isinstance(layer, keras.layers.Discretization):
+            return layer.num_bins is not None
+        is_lookup = hasattr(layer, "adapt") and hasattr(layer, "get_vocabulary")
+        return is_lookup and not keras_private.was_given_vocabulary(layer)
+
+    return [part.path for part in graph.layers_of(network) if is_adapted(part.layer)]
+
+
+def looks_new(layer: keras.Layer) -> bool:
+    """Whether a layer of a pretrained network is a head that has yet to be trained."""
+    if not isinstance(layer, keras.layers.Dense) or layer.quantization_mode:
+        return False
+    if layer.bias is None or np.any(layer.bias.numpy()):
+        return False
+    kernel = np.asarray(layer.kernel, np.float32)
+    return not kernel.any() or _comes_from(layer.kernel_initializer, kernel)
+
+
+def _comes_from(initializer: keras.Initializer, kernel: np.ndarray) -> bool:
+    if not hasattr(initializer, "seed"):
+        return np.array_equal(initializer(kernel.shape), kernel)
+    if isinstance(initializer.seed, int) and np.allclose(initializer(kernel.shape), kernel, 1e-2):
+        return True
+    # A layer that was loaded has forgotten its seed, and only the values' distribution can tell.
+    if kernel.size < _FEWEST_TO_JUDGE or len(np.unique(kernel)) < kernel.size / 2:
+        return False
+    seeds = range(math.ceil(_FRESH_VALUES / kernel.size))
+    twins = (type(initializer).from_config({**initializer.get_config(), "seed": s}) for s in seeds)
+    fresh = np.concatenate([np.ravel(twin(kernel.shape)) for twin in twins])
+    # On average at most one new value exceeds all of as many others.
+    outliers = np.sum(np.abs(kernel) > np.abs(fresh).max())
+    if outliers > _MOST_OUTLIERS or np.abs(kernel).max() > 2 * np.abs(fresh).max():
+        return False
+    return bool(stats.ks_2samp(kernel.ravel(), fresh, method="asymp").pvalue > _FALSE_ALARM)
+
+
+def _has_left_initial_state(layer: keras.Layer) -> bool:
+    if isinstance(layer, WeightDistribution):
+        return layer.exact_kl() > 0
+    if isinstance(layer, keras.layers.Normalization):
+        constant = layer.weights
+    else:
+        constant = [
+            weight
+            for weight in layer.weights
+            if isinstance(
+                getattr(layer, f"{weight.name}_initializer", None),
+                keras.initializers.Zeros | keras.initializers.Ones,
+            )
+            and getattr(layer, weight.name, None) is weight
+        ]
+    # An LSTM's "zero" bias holds ones too.
+    return any(not np.isin(weight.numpy(), (0, 1)).all() for weight in constant)

@@ -1,0 +1,46 @@
+"""Reading the rows that a user says a network has seen."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from keras_pacbayes.data.census import Census, no_labels, take_census
+from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes.data.reading.forms import InputForm
+from keras_pacbayes.data.reading.sources import Given, is_dataset, open_source
+from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.errors import CertificationError
+
+
+def read_declared(data: Any, form: InputForm, argument: str) -> list[Census]:
+    """Counts one data set, or each of a list of them."""
+    if isinstance(data, Rows):
+        return [data.census]
+    sets = data if isinstance(data, list) and data and all(map(_is_set, data)) else [data]
+    found = []
+    for each in sets:
+        if not _is_set(each):
+            raise ValueError(
+                f"`{argument}` must be `(x, y)`, `(x, y, groups)`, a dataset, or a list of those. "
+                f"Received: an object of type {type(each).__name__}"
+            )
+        given = Given(*each) if isinstance(each, tuple) else Given(each)
+        try:
+            source = open_source(given.x, given.y, form, needs_labels=False)
+            found.append(take_census(source, given.groups, no_labels))
+        except ValueError as error:
+            kind = CertificationError if isinstance(error, CertificationError) else ValueError
+            raise kind(f"In `{argument}`: {error}") from error
+    if len({census.groups is None for census in found}) > 1:
+        raise ValueError(f"Only some sets in `{argument}` have groups. Give them to all.")
+    return found
+
+
+def footprint_of(sets: Sequence[Census]) -> Footprint:
+    footprint = Footprint.empty()
+    for census in sets:
+        footprint = footprint.merged(Footprint.of(census), other_rows=True)
+    return footprint
+
+
+def _is_set(data: Any) -> bool:
+    return is_dataset(data) or (isinstance(data, tuple) and len(data) in (2, 3))

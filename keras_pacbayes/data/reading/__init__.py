@@ -1,0 +1,1 @@
+"""Arrays, tables and datasets, as users hold them."""

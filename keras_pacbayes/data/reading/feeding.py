@@ -1,0 +1,71 @@
+"""Handing rows to Keras's `fit` and `predict`, which take fewer forms than the rest of this."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes._backend.tensors import to_tensors
+from keras_pacbayes._support.aliases import Nest
+from keras_pacbayes.data.reading.arrays import to_array, to_batch
+from keras_pacbayes.data.reading.forms import InputForm
+from keras_pacbayes.data.reading.sources import is_dataset
+
+
+def for_keras(x: Any, form: InputForm) -> Any:
+    """Inputs or a dataset. What Keras can take as it is, is left alone."""
+    if isinstance(x, keras.utils.PyDataset) and _holds_lists(x[0]):
+        return _WithArrays(x, form)
+    if is_dataset(x):
+        return x
+    x = form.arranged(x)
+    if isinstance(x, dict):
+        return {name: _one_input(part) for name, part in x.items()}
+    if isinstance(x, tuple | list) and len(x) == len(form.row_shapes):
+        return type(x)(part if isinstance(part, list) else _one_input(part) for part in x)
+    return x if isinstance(x, list) else _one_input(x)
+
+
+def _one_input(rows: Any) -> Any:
+    if hasattr(rows, "iloc") or isinstance(rows, list) or _is_text(rows):
+        return with_text_as_tensors(to_array(rows, "x"))
+    return rows
+
+
+def with_text_as_tensors(arrays: Nest) -> Nest:
+    """Keras takes no NumPy array of text."""
+    return keras.tree.map_structure(
+        lambda leaf: to_tensors(leaf) if _is_text(leaf) else leaf, arrays
+    )
+
+
+def _is_text(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype.kind in "OSU"
+
+
+def _holds_lists(item: Any) -> bool:
+    return isinstance(item, tuple | list) and any(isinstance(part, list) for part in item)
+
+
+class _WithArrays(keras.utils.PyDataset):
+    """The batches of a PyDataset that yields lists, as arrays and tuples of arrays."""
+
+    def __init__(self, dataset: keras.utils.PyDataset, form: InputForm) -> None:
+        super().__init__(dataset.workers, dataset.use_multiprocessing, dataset.max_queue_size)
+        self._dataset, self._form = dataset, form
+
+    @property
+    def num_batches(self) -> int | None:
+        return self._dataset.num_batches
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        x, *others = self._dataset[index]
+        batch = to_batch(x, others[0] if others else None, self._form).dense()
+        parts = [part for part in (*batch, *map(np.asarray, others[1:])) if part is not None]
+        return keras.tree.lists_to_tuples(with_text_as_tensors(parts))
+
+    def on_epoch_begin(self) -> None:
+        self._dataset.on_epoch_begin()
+
+    def on_epoch_end(self) -> None:
+        self._dataset.on_epoch_end()

@@ -1,0 +1,254 @@
+"""One way to stream rows from arrays, `tf.data.Dataset` and `keras.utils.PyDataset`."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_pacbayes._support.lazy_tensorflow import is_tf_dataset, tf
+from keras_pacbayes.data.reading import pipelines
+from keras_pacbayes.data.reading.arrays import Batch, joined, rows_within, to_batch
+from keras_pacbayes.data.reading.forms import UNKNOWN_FORM, InputForm, column_names
+from keras_pacbayes.errors import CertificationError
+
+_CHUNK_BYTES = 2**26
+_READ_BYTES = 2**23
+_BATCH_SIZE = 64
+
+ENDLESS = (
+    "The dataset never ends, so its rows cannot be counted. Pass the examples once each, "
+    "without `repeat()`."
+)
+
+
+class Source(abc.ABC):
+    """Rows that can be read more than once."""
+
+    form: InputForm
+
+    fixed = False
+    """Whether every pass is certain to give the same rows in the same order."""
+
+    known_to_end = True
+
+    random = False
+    """Whether rows are altered at random. A global seed makes that look the same on each pass."""
+
+    columns: tuple[str, ...] = ()
+    """The names of a table's columns. A dataset knows them once it has been read."""
+
+    has_batch_mates = False
+    """Whether a dataset that has been read put several rows into one batch."""
+
+    @abc.abstractmethod
+    def batches(self) -> Iterator[Batch]: ...
+
+    def first_rows(self, count: int) -> Batch:
+        for batch in _rebatched(self.batches(), lambda _: count):
+            return batch
+        raise ValueError("`x` is empty. Pass at least one example.")
+
+    def trial_rows(self, count: int) -> Batch:
+        """A few rows that take no pass over the data: spread over arrays, or a dataset's first."""
+        return self.first_rows(count)
+
+    def chunks(self) -> Iterator[Batch]:
+        """The rows in large pieces whose boundaries do not depend on the user's batch size."""
+        return _rebatched(self.batches(), lambda batch: rows_within(_CHUNK_BYTES, batch))
+
+    def pieces(self) -> Iterator[Batch]:
+        """The rows in pieces small enough to copy freely."""
+        return _rebatched(self.batches(), lambda batch: min(rows_within(_READ_BYTES, batch), 4096))
+
+    def batches_of(self, size: int) -> Iterator[Batch]:
+        return _rebatched(self.batches(), lambda _: size)
+
+    def _converted(self, elements: Iterable[Any], needs_labels: bool) -> Iterator[Batch]:
+        for element in elements:
+            x, y = _unpack(element, needs_labels)
+            leaves = keras.tree.flatten(x)
+            if not leaves or getattr(leaves[0], "shape", (1,))[:1] == (0,):
+                continue
+            batch = to_batch(x, y, self.form).dense()
+            self.columns = column_names(self.form.arranged(x))
+            self.has_batch_mates |= batch.size > 1
+            yield batch
+
+
+def is_dataset(data: Any) -> bool:
+    return is_tf_dataset(data) or isinstance(data, keras.utils.PyDataset)
+
+
+class Given(NamedTuple):
+    """Rows in the user's containers. `y` is None for a dataset."""
+
+    x: Any
+    y: Any = None
+    groups: Any = None
+
+    @classmethod
+    def of(cls, x: Any, y: Any = None, groups: Any = None) -> Given:
+        """`x` may also be one side of `split(dataset)`."""
+        if y is None and isinstance(x, tuple) and len(x) == 2 and is_dataset(x[0]):
+            x, y = x
+        return cls(x, y, groups)
+
+
+def open_source(
+    x: Any, y: Any, form: InputForm = UNKNOWN_FORM, needs_labels: bool = True
+) -> Source:
+    x, y, _ = Given.of(x, y)
+    if not is_dataset(x):
+        if y is None and needs_labels and (hasattr(x, "__len__") or x is None):
+            raise ValueError(
+                "`y` is missing. Pass the inputs and the labels as two arguments, or a dataset "
+                "that yields (inputs, labels)."
+            )
+        return _Arrays(x, y, form)
+    if y is not None:
+        raise ValueError("`y` must be None when `x` is a dataset, which yields its own labels.")
+    if is_tf_dataset(x):
+        return _TfData(x, form, needs_labels)
+    return _PyDataset(x, form, needs_labels)
+
+
+def peek(dataset: Any, form: InputForm) -> Batch | None:
+    """The first batch of a training dataset, where it is dense and reading it takes nothing."""
+    if not is_tf_dataset(dataset):
+        element = dataset[0]
+    elif pipelines.may_share_an_iterator(dataset):
+        return None
+    elif all(type(spec) is tf.TensorSpec for spec in keras.tree.flatten(dataset.element_spec)):
+        element = next(dataset.as_numpy_iterator(), None)
+    else:
+        return None
+    if not isinstance(element, tuple | list) or len(element) < 2:
+        return None
+    if is_tf_dataset(dataset) and any(np.ndim(a) == 0 for a in keras.tree.flatten(element[:2])):
+        raise ValueError("`fit` needs a dataset of batches. Add `.batch(32)` to it.")
+    return to_batch(element[0], element[1], form).dense()
+
+
+class _Arrays(Source):
+    fixed = True
+
+    def __init__(self, x: Any, y: Any, form: InputForm) -> None:
+        self._rows, self.form = to_batch(x, y, form), form
+        self.columns = column_names(form.arranged(x))
+
+    def batches(self) -> Iterator[Batch]:
+        return map(Batch.dense, self._rows.slices(rows_within(_READ_BYTES, self._rows)))
+
+    def trial_rows(self, count: int) -> Batch:
+        rows = np.unique(np.linspace(0, self._rows.size - 1, count).astype(int))
+        return self._rows.take(rows).dense()
+
+
+class Filtered(Source):
+    """The rows of another source that pass a test of each row alone."""
+
+    def __init__(self, source: Source, keep: Callable[[Batch], np.ndarray]) -> None:
+        self._source, self._keep, self.fixed, self.form = source, keep, source.fixed, source.form
+
+    def batches(self) -> Iterator[Batch]:
+        kept = (batch.take(self._keep(batch)) for batch in self._source.batches())
+        return (batch for batch in kept if batch.size)
+
+
+class _TfData(Source):
+    def __init__(self, dataset: tf.data.Dataset, form: InputForm, needs_labels: bool) -> None:
+        if pipelines.repeats_forever(dataset):
+            raise CertificationError(ENDLESS)
+        dataset = pipelines.made_dense(dataset)
+        specs = keras.tree.flatten(_unpack(dataset.element_spec, needs_labels))
+        if not all(spec is None or type(spec) is tf.TensorSpec for spec in specs):
+            raise ValueError(
+                "The dataset yields ragged tensors. Pad every row to one fixed length, or use "
+                "`padded_batch` with a model that masks the padding."
+            )
+        self.known_to_end = bool(dataset.cardinality() >= 0)
+        self.random = pipelines.alters_at_random(dataset)
+        self.form, self._needs_labels = form, needs_labels
+        is_batched = pipelines.is_batched(dataset, form)
+        self._dataset = dataset if is_batched else pipelines.in_batches(dataset, _BATCH_SIZE)
+
+    def batches(self) -> Iterator[Batch]:
+        try:
+            yield from self._converted(self._dataset.as_numpy_iterator(), self._needs_labels)
+        except tf.errors.InvalidArgumentError as error:
+            if "batch" not in error.message.partition("\n")[0].lower():
+                raise
+            raise ValueError(
+                "The dataset batches elements of different shapes. Pad them; or if they are "
+                "batches already, as those of `split` are, use `rebatch` or `unbatch`."
+            ) from error
+
+
+class _PyDataset(Source):
+    def __init__(self, dataset: keras.utils.PyDataset, form: InputForm, needs_labels: bool) -> None:
+        if dataset.num_batches is None:
+            raise CertificationError(ENDLESS + " Give the PyDataset a `__len__`.")
+        self._dataset, self.form, self._needs_labels = dataset, form, needs_labels
+
+    def batches(self) -> Iterator[Batch]:
+        self._dataset.on_epoch_begin()
+        items = (self._dataset[index] for index in range(self._dataset.num_batches))
+        # As in Keras, a list stands for the tuple (inputs, labels).
+        elements = (tuple(item) if self._is_a_pair(item) else item for item in items)
+        yield from self._converted(elements, self._needs_labels)
+        self._dataset.on_epoch_end()
+
+    def _is_a_pair(self, item: Any) -> bool:
+        if not isinstance(item, list) or len(item) not in (2, 3):
+            return False
+        # Without labels, a list may also hold a model's inputs.
+        may_be_inputs = not self._needs_labels and len(item) == len(self.form.row_shapes)
+        return not may_be_inputs or isinstance(item[0], list | tuple | dict)
+
+
+def _unpack(element: Any, needs_labels: bool) -> tuple[Any, Any]:
+    if isinstance(element, tuple) and len(element) == 2:
+        return element
+    if isinstance(element, tuple) and len(element) == 3:
+        if not needs_labels:
+            return element[:2]
+        raise ValueError(
+            "The dataset yields three items, and a bound is on the unweighted loss. Yield (inputs, "
+            "labels) only; pass groups as `groups=`, and mark padding with `ignore_label`."
+        )
+    # Labels inside a dict would be taken for inputs, and hide an overlap.
+    if needs_labels or isinstance(element, dict):
+        raise ValueError(
+            "The dataset must yield (inputs, labels) tuples. Use `as_supervised=True` in "
+            "`tfds.load`, or `dataset.map(lambda row: (row['image'], row['label']))`."
+        )
+    return element, None
+
+
+def _row_shapes(batch: Batch) -> list[tuple[int, ...]]:
+    return [leaf.shape[1:] for leaf in keras.tree.flatten((*batch,)) if leaf is not None]
+
+
+def _rebatched(batches: Iterable[Batch], size_for: Callable[[Batch], int]) -> Iterator[Batch]:
+    """Batches of `size_for(batch)` rows; shorter ones at the end and where the shape changes."""
+    pending: list[Batch] = []
+    rows = 0
+    for batch in batches:
+        if pending and _row_shapes(batch) != _row_shapes(pending[0]):
+            yield joined(pending)
+            pending, rows = [], 0
+        size, start = size_for(batch), 0
+        while rows + batch.size - start >= size:
+            stop = start + size - rows
+            whole = joined([*pending, batch.take(slice(start, stop))])
+            pending, rows, start = [], 0, stop
+            yield whole
+        if start < batch.size:
+            pending.append(batch.take(slice(start, None)))
+            rows += batch.size - start
+    if pending:
+        yield joined(pending)

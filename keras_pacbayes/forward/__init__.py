@@ -1,0 +1,1 @@
+"""Running a network with drawn weights, as fast as their law allows."""

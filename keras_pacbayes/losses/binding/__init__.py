@@ -1,0 +1,1 @@
+"""Binding a user's `loss=` to the outputs of a model."""

@@ -1,0 +1,1 @@
+"""Measuring a predictor on rows: exactly, or by Monte Carlo."""

@@ -1,0 +1,53 @@
+"""What is asked alike of a stochastic model and of a plain one."""
+
+from typing import Any
+
+import keras
+
+from keras_pacbayes.data.reading.forms import InputForm
+from keras_pacbayes.layers.stochastic import Stochastic
+from keras_pacbayes.models.digests import saved_digest
+from keras_pacbayes.models.record import Record, exported_record
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.network import graph
+from keras_pacbayes.network.inputs import input_form
+
+
+def require_stochastic(model: Any, caller: str) -> StochasticModel:
+    if isinstance(model, StochasticModel):
+        return model
+    layers = graph.layers_of(model) if isinstance(model, keras.Layer) else []
+    if any(isinstance(part.layer, Stochastic) for part in layers):
+        state = "has stochastic layers, but no record of its prior yet"
+    else:
+        state = "has no stochastic layer"
+    raise ValueError(
+        f"`{caller}` needs the model that `make_stochastic` returns, and `model` {state}. Call "
+        '`kpb.make_stochastic(model, prior_source="untrained")`, or with `prior_data=` if it has '
+        f"been trained. Received: an object of type {type(model).__name__}"
+    )
+
+
+def network_of(model: keras.Model) -> keras.Model:
+    """The centre of a stochastic model's prior, or a plain model itself."""
+    return model.network if isinstance(model, StochasticModel) else model
+
+
+def form_of(model: keras.Model) -> InputForm:
+    return model.input_form() if isinstance(model, StochasticModel) else input_form(model)
+
+
+def record_of(model: keras.Model) -> Record | None:
+    """A plain model has one only in the process that exported it."""
+    return model.record if isinstance(model, StochasticModel) else exported_record(model)
+
+
+def digest_of(model: keras.Model) -> str:
+    """The same before and after saving."""
+    return model.digest() if isinstance(model, StochasticModel) else saved_digest(model)
+
+
+def candidates_of(model: keras.Model) -> int:
+    """The number of priors that it may have been picked from."""
+    record = record_of(model)
+    return record.facts.candidates if record else 1

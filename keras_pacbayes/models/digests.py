@@ -1,0 +1,64 @@
+"""Digests of weights, which stored files rely on."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+
+from keras_pacbayes.network import graph, keras_lora
+from keras_pacbayes.network.adapter import Adapter
+from keras_pacbayes.network.reference import Assignments
+from keras_pacbayes.weights.distribution import WeightDistribution
+from keras_pacbayes.weights.noise import NoiseStream
+
+
+def weights_digest(network: keras.Model, substituted: Assignments = ()) -> str:
+    """Identifies a plain network, or the one that results from other values for some weights."""
+    return digest([value for _, value in frozen_digests(network, (), substituted)])
+
+
+def saved_digest(network: keras.Model, substituted: Assignments = ()) -> str:
+    """`weights_digest` after saving and loading. It differs only with Keras's own LoRA."""
+    return weights_digest(network, keras_lora.as_saved(network, substituted))
+
+
+def frozen_digests(
+    network: keras.Model, distributions: Sequence[WeightDistribution], substituted: Assignments = ()
+) -> list[tuple[str, str]]:
+    """The path and digest of everything that must not depend on the bound's rows."""
+    values = {id(variable): value for variable, value in substituted}
+    found = []
+    for located, weights in graph.weights_of(network):
+        if isinstance(located.layer, WeightDistribution | NoiseStream):
+            continue
+        found += [(f"{located.path}/{w.name}", digest([values.get(id(w), w)])) for w in weights]
+        if isinstance(located.layer, Adapter):
+            found.append((f"{located.path}/factor", digest([np.array(located.layer.factor)])))
+        if hasattr(located.layer, "adapt") and hasattr(located.layer, "get_vocabulary"):
+            words = json.dumps([str(word) for word in located.layer.get_vocabulary()])
+            found.append((f"{located.path}/vocabulary", digest([words])))
+        if isinstance(located.layer, keras.layers.Discretization):
+            edges = np.array(located.layer.bin_boundaries or (), np.float32)
+            found.append((f"{located.path}/bin_boundaries", digest([edges])))
+    for each in distributions:
+        scales = np.array([each.initial_scale, *each.scale_grid])
+        prior: list[np.ndarray | str] = [each.family_name, scales, *each.prior_shape()]
+        found.append((f"{each.layer_path}/prior_scale", digest(prior)))
+    return found
+
+
+def digest(parts: Sequence[np.ndarray | str]) -> str:
+    """SHA-256 of texts and arrays, the same on every back end."""
+    hasher = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, str):
+            hasher.update(f"{len(part)}:{part}".encode("utf-8", "surrogatepass"))
+            continue
+        array = np.asarray(part)
+        if array.dtype.kind in "iub":  # JAX holds 64-bit integers in 32 bits.
+            array = array.astype("<i8")
+        hasher.update(f"{array.shape}:".encode())
+        hasher.update(array.tobytes())
+    return hasher.hexdigest()

@@ -1,0 +1,1 @@
+"""Any Keras network: its layers, inputs and outputs, and running it with other weights."""

@@ -1,0 +1,111 @@
+"""A frozen network with low-rank adapters beside some of its layers."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+from keras_pacbayes._backend import bases, keras_private
+from keras_pacbayes._backend.keras_private import Untracked
+from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes._support.text import some
+from keras_pacbayes.network import graph
+from keras_pacbayes.network.adapter import Adapter
+from keras_pacbayes.network.reference import Assignments, Routes
+
+
+@keras.saving.register_keras_serializable("keras_pacbayes")
+class Adapted(bases.Model):
+    """Runs `base` unchanged, while its adapted layers' outputs are added to.
+
+    Args:
+        targets: the adapted layers, each as its number in `layers_of(base)` and its path.
+        merges_draws: whether several draws can share one pass through `base`.
+    """
+
+    def __init__(
+        self,
+        base: keras.Model,
+        targets: Sequence[Sequence[Any]],
+        rank: int,
+        alpha: float,
+        dropout: float,
+        merges_draws: bool = False,
+    ) -> None:
+        super().__init__(name=f"{base.name}_lora", dtype="float32", autocast=False)
+        self.base = base
+        layers = graph.layers_of(base)
+        self.adapters = [
+            Adapter(layers[number].layer, path, rank, alpha / rank, dropout)
+            for number, path in targets
+        ]
+        settings = {
+            "targets": [list(target) for target in targets],
+            "rank": rank,
+            "alpha": alpha,
+            "dropout": dropout,
+            "merges_draws": merges_draws,
+        }
+        self._untracked = Untracked([settings])
+        self.built = True
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments after `base`."""
+        return self._untracked.items[0]
+
+    @property
+    def output_names(self) -> list[str]:
+        return getattr(self.base, "output_names", [])
+
+    def call(self, inputs: Nest, training: bool = False) -> Nest:
+        routes = ((each.target, functools.partial(each.route, training)) for each in self.adapters)
+        with keras_private.intercept(routes):
+            return self.base(inputs, training=training)
+
+    def routes_for_draws(self, draws: Assignments) -> Routes | None:
+        """Gives the adapters stacked draws, so that `base` runs once on all groups of rows."""
+        stacks = {id(variable): values for variable, values in draws}
+        own = {id(weight) for each in self.adapters for weight in (each.down, each.up)}
+        if not self.settings["merges_draws"] or stacks.keys() != own:
+            return None
+
+        def stacked(each: Adapter, _: Callable[..., Tensor], x: Tensor, training: bool) -> Tensor:
+            return each.update(x, stacks[id(each.down)], stacks[id(each.up)], training)
+
+        return [(each, functools.partial(stacked, each)) for each in self.adapters]
+
+    def merging_problems(self, shared: frozenset[int]) -> list[str]:
+        """`shared` is from `Usage`."""
+        targets = zip(self.adapters, self.settings["targets"], strict=True)
+        tied = [path for each, (_, path) in targets if id(each.target.kernel) in shared]
+        if not tied:
+            return []
+        return [
+            f"The kernel of {some(tied)} is also used outside its layer, where an adapter would "
+            "not act until it is merged. Leave it out of `layers=`."
+        ]
+
+    def merged(self, weights: Assignments) -> Assignments:
+        """The kernels of `base` that have the effect of the adapters with these weights."""
+        values = {id(variable): value for variable, value in weights}
+        return [
+            (each.target.kernel, each.merged_kernel(values[id(each.down)], values[id(each.up)]))
+            for each in self.adapters
+        ]
+
+    def get_config(self) -> dict[str, Any]:
+        return {"base": keras.saving.serialize_keras_object(self.base), **self.settings}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Adapted":
+        base = keras.saving.deserialize_keras_object(config["base"], custom_objects)
+        return cls(**{**config, "base": base})
+
+    def get_build_config(self) -> None:
+        """The constructor builds everything."""
+
+
+def base_of(network: keras.Model) -> keras.Model:
+    return network.base if isinstance(network, Adapted) else network

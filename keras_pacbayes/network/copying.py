@@ -1,0 +1,129 @@
+"""Copying a network, so that the stochastic model and the original are independent."""
+
+import contextlib
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes._backend import bases, keras_private
+from keras_pacbayes._backend.tensors import to_tensors
+from keras_pacbayes._support.aliases import Nest
+from keras_pacbayes._support.text import first_cause
+from keras_pacbayes.network import graph, keras_lora
+from keras_pacbayes.network.reference import run_with
+
+
+def faithful_copy(network: keras.Model, sample: Nest | None) -> keras.Model:
+    try:
+        copy = _through_a_file(network)
+        _check_same(network, copy, sample)
+    except Exception as error:  # Users' constructors and configs can fail in any way.
+        raise ValueError(_why_no_copy(network, error)) from error
+    return copy
+
+
+def _why_no_copy(network: keras.Model, error: Exception) -> str:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, OSError) and cause.errno:
+            return (
+                f"{network.name!r} is copied through a temporary file, which could not be written "
+                f"({os.strerror(cause.errno)}). Make room, or set TMPDIR to another folder."
+            )
+        cause = cause.__cause__ or cause.__context__
+    remedy = "Give each custom layer a complete `get_config`."
+    if not graph.has_users_code(network):
+        remedy = "Check that `save` and `load_model` give it back whole."
+    return f"Keras cannot rebuild {network.name!r} from its config: {first_cause(error)} {remedy}"
+
+
+def _through_a_file(network: keras.Model) -> keras.Model:
+    # Unlike `clone_model`, saving keeps vocabularies and handles subclassed models.
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        warnings.catch_warnings(action="ignore"),
+        _distinct_names(network),
+    ):
+        path = Path(folder, "network.keras")
+        keras.saving.save_model(_Holder(network), path)
+        custom_objects = {**_custom_objects(network), "_Holder": _Holder}
+        # The file was written just above from objects already running in this process.
+        copy = keras.saving.load_model(path, custom_objects, compile=False, safe_mode=False).network
+    for original, copied in zip(*map(keras_lora.unsaved_weights, (network, copy)), strict=True):
+        copied.assign(original.numpy())
+    return copy
+
+
+@contextlib.contextmanager
+def _distinct_names(network: keras.Model) -> Iterator[None]:
+    """Keras saves a named function by reference, but a lambda as code, without its globals."""
+    names = {function: function.__name__ for function in graph.users_functions(network)}
+    try:
+        for number, function in enumerate(names):
+            function.__name__ = f"function_{number}"
+        yield
+    finally:
+        for function, name in names.items():
+            function.__name__ = name
+
+
+class _Holder(bases.Model):
+    """Saves a network without its loss and metrics, which need not be serialisable."""
+
+    def __init__(self, network: keras.Model) -> None:
+        super().__init__()
+        self.network = network
+        self.built = True
+
+    def get_config(self) -> dict[str, Any]:
+        return {"network": serialize_network(self.network)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "_Holder":
+        return cls(keras.saving.deserialize_keras_object(config["network"]))
+
+
+def serialize_network(network: keras.Model) -> dict[str, Any]:
+    """The network's config, without what it or any model inside it was compiled with."""
+    models = [part for part, _, _ in graph.layers_of(network) if isinstance(part, keras.Model)]
+    with keras_private.shadow((model, "get_compile_config", dict) for model in models):
+        return keras.saving.serialize_keras_object(network)
+
+
+def _custom_objects(network: keras.Model) -> dict[str, Any]:
+    """The user's classes and functions in the network, so that none needs to be registered."""
+    found: dict[str, Any] = {}
+    for layer, _, _ in graph.layers_of(network):
+        for value in (layer, *vars(layer).values()):
+            thing = value if hasattr(value, "__name__") else type(value)
+            module = getattr(thing, "__module__", None) or ""
+            if callable(value) and not module.startswith(("keras.", "builtins")):
+                found[keras.saving.get_registered_name(thing)] = thing
+    return found
+
+
+def _check_same(network: keras.Model, copy: keras.Model, sample: Nest | None) -> None:
+    ours, theirs = map(graph.all_weights, (network, copy))
+    if [tuple(w.shape) for w in ours] != [tuple(w.shape) for w in theirs]:
+        raise ValueError("the copy has other weights")
+    if len(graph.layers_of(network)) != len(graph.layers_of(copy)):
+        raise ValueError("the copy has other layers")
+    for original, copied in zip(ours, theirs, strict=True):
+        copied.trainable = original.trainable
+    if sample is None:
+        return
+    outputs = []
+    for model in (network, copy):
+        seeds = [(s, np.zeros(s.shape, s.dtype)) for s in graph.seed_states(model)]
+        outputs.append(keras.tree.flatten(run_with(model, seeds, to_tensors(sample))[0]))
+    for expected, found in zip(*outputs, strict=True):
+        pair = (np.asarray(expected, np.float64), np.asarray(found, np.float64))
+        # The same operations on the same shapes round alike on any hardware.
+        if not np.allclose(*pair, rtol=1e-4, atol=1e-6, equal_nan=True):
+            raise ValueError("the copy computes other outputs")

@@ -1,0 +1,90 @@
+"""Finding the layers and weights of a network, and naming them by path."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_pacbayes._backend import keras_private
+
+
+class Located(NamedTuple):
+    """A layer, its path from the root, and whether only plain graphs lie above it."""
+
+    layer: keras.Layer
+    path: str
+    in_graph: bool
+
+
+def layers_of(network: keras.Layer) -> list[Located]:
+    """Every layer once, the root first, in an order that survives saving and loading."""
+    seen: set[int] = set()
+
+    def visit(layer: keras.Layer, path: str, in_graph: bool) -> Iterator[Located]:
+        if id(layer) in seen:
+            return
+        seen.add(id(layer))
+        yield Located(layer, path or layer.name, in_graph)
+        transparent = keras_private.is_plain_graph(layer) or getattr(layer, "only_wraps", False)
+        for child in keras_private.sublayers(layer):
+            child_path = f"{path}/{child.name}" if path else child.name
+            yield from visit(child, child_path, in_graph and transparent)
+
+    return list(visit(network, "", True))
+
+
+def weights_of(network: keras.Layer) -> list[tuple[Located, list[keras.Variable]]]:
+    """Every layer with its own weights. A tied weight goes to the first layer that holds it."""
+    seen: set[int] = set()
+    found = []
+    for located in layers_of(network):
+        weights = [w for w in keras_private.own_weights(located.layer) if id(w) not in seen]
+        seen.update(map(id, weights))
+        found.append((located, weights))
+    return found
+
+
+def all_weights(network: keras.Layer) -> list[keras.Variable]:
+    return [weight for _, weights in weights_of(network) for weight in weights]
+
+
+def parameters_among(layer: keras.Layer, weights: list[keras.Variable]) -> list[keras.Variable]:
+    """Those of a layer's weights that gradient descent can train, even if they are frozen now."""
+    parameters = set(map(id, keras_private.own_parameters(layer)))
+    return [w for w in weights if id(w) in parameters and keras.backend.is_float_dtype(w.dtype)]
+
+
+def seed_states(network: keras.Layer) -> list[keras.Variable]:
+    """The states of the network's own random generators, such as those of dropout."""
+    weights = set(map(id, network.weights))
+    return list({id(v): v for v in network.variables if id(v) not in weights}.values())
+
+
+def only_submodel(model: keras.Model) -> keras.Model | None:
+    inside = keras_private.sublayers(model)
+    return inside[0] if len(inside) == 1 and isinstance(inside[0], keras.Model) else None
+
+
+def users_functions(network: keras.Layer) -> list[Callable[..., Any]]:
+    """Those that its layers hold, such as a Lambda's or an activation."""
+    values = (value for part in layers_of(network) for value in vars(part.layer).values())
+    return [value for value in values if inspect.isfunction(value) and _is_users(value)]
+
+
+def has_users_code(network: keras.Layer) -> bool:
+    """Whether it may compute with more than its weights and its config, such as a global."""
+    has_own_layers = any(_is_users(part.layer) for part in layers_of(network))
+    return has_own_layers or bool(users_functions(network))
+
+
+def _is_users(code: Any) -> bool:
+    return not (code.__module__ or "").startswith(("keras.", "keras_hub.", "keras_pacbayes."))
+
+
+def runs_in_float32(network: keras.Layer) -> bool:
+    precise = ("float32", "float64")
+    return all(
+        not keras.backend.is_float_dtype(layer.compute_dtype) or layer.compute_dtype in precise
+        for layer, _, _ in layers_of(network)
+    )

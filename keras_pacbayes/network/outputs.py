@@ -1,0 +1,113 @@
+"""Reading from a network what its outputs are called and whether they are logits."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_pacbayes._backend import keras_private
+from keras_pacbayes._backend.tensors import to_tensors
+from keras_pacbayes._support.aliases import Nest
+from keras_pacbayes.network import graph
+from keras_pacbayes.network.adapted import base_of
+from keras_pacbayes.network.reference import run_with
+
+_UNKNOWN_LENGTH = 32
+_ROWS = 4
+
+
+class OutputInfo(NamedTuple):
+    """`from_logits` is None where the probe could not tell."""
+
+    name: str
+    from_logits: bool | None
+
+
+def made_up_inputs(network: keras.Model, dtypes: Sequence[str] = ()) -> Nest | None:
+    """A few rows that the network accepts, or None if none can be made without real data.
+
+    `dtypes` are for a subclassed model, which does not know its own.
+    """
+    network, generator = base_of(network), np.random.default_rng(0)
+
+    def rows(shape: tuple[Any, ...], dtype: str = "float32") -> np.ndarray:
+        full = (_ROWS, *(size or _UNKNOWN_LENGTH for size in shape[1:]))
+        # As token ids these are all 1, which is neither padding nor out of range.
+        values = generator.uniform(1, 1.99, full)
+        return values.astype(str if dtype == "string" else dtype)
+
+    symbolic = keras_private.graph_inputs(network)
+    # Any failure means only that these rows do not suit the network.
+    with contextlib.suppress(Exception):
+        if symbolic is None:
+            kinds, shapes = iter(dtypes), keras_private.input_shapes(network)
+            inputs = keras.tree.map_shape_structure(
+                lambda s: rows(s, next(kinds, "float32")), shapes
+            )
+        else:
+            inputs = keras.tree.map_structure(lambda t: rows(t.shape, t.dtype), symbolic)
+        run_with(network, [], to_tensors(inputs))
+        return inputs
+    return None
+
+
+def describe_outputs(network: keras.Model, inputs: Nest) -> list[OutputInfo]:
+    """Outputs are probabilities if they stay in [0, 1] even when the biases are made huge.
+
+    Unlike a look at the last layer, this also works for subclassed models and `Lambda` layers.
+    """
+    tensors = to_tensors(inputs)
+    outputs = run_with(network, [], tensors).outputs
+    generator = np.random.default_rng(0)
+    # A weight that starts at zero could hold the outputs at zero too.
+    biases = [
+        (weight, generator.normal(0, 30, weight.shape).astype(np.float32))
+        for located, weights in graph.weights_of(network)
+        for weight in graph.parameters_among(located.layer, weights)
+        if weight.name.endswith(("bias", "beta")) or not weight.numpy().any()
+    ]
+    trials = [outputs]
+    for sign in (1, -1):
+        trials.append(run_with(network, [(w, sign * v) for w, v in biases], tensors).outputs)
+        louder = keras.tree.map_structure(
+            lambda a, factor=100 * sign: a * factor if a.dtype.kind == "f" else a, inputs
+        )
+        with contextlib.suppress(Exception):  # Floats that are token ids go out of range.
+            trials.append(run_with(network, [], to_tensors(louder)).outputs)
+    per_output = zip(*map(keras.tree.flatten, trials), strict=True)
+    return [
+        OutputInfo(name, _are_logits(values))
+        for name, values in zip(_names(network, outputs), per_output, strict=True)
+    ]
+
+
+def output_ranks(network: keras.Model, dtypes: Sequence[str] = ()) -> dict[str, int]:
+    """By name, in flat order. Empty where that cannot be told without real inputs."""
+    network = base_of(network)
+    outputs = keras_private.graph_outputs(network)
+    if outputs is None and (inputs := made_up_inputs(network, dtypes)) is not None:
+        outputs = run_with(network, [], to_tensors(inputs)).outputs
+    if outputs is None:
+        return {}
+    ranks = (len(leaf.shape) for leaf in keras.tree.flatten(outputs))
+    return dict(zip(_names(network, outputs), ranks, strict=True))
+
+
+def _are_logits(trials: tuple[Any, ...]) -> bool | None:
+    values = np.concatenate([np.asarray(trial, np.float32).ravel() for trial in trials])
+    values = values[np.isfinite(values)]
+    if not values.any():
+        return None
+    return bool(values.min() < 0 or values.max() > 1.001)
+
+
+def _names(network: keras.Model, outputs: Nest) -> list[str]:
+    paths = [path for path, _ in keras.tree.flatten_with_path(outputs)]
+    if isinstance(outputs, dict):
+        return ["/".join(map(str, path)) for path in paths]
+    declared = list(getattr(network, "output_names", None) or ())
+    if len(set(declared)) == len(paths):
+        return declared
+    return [f"output_{position}" for position in range(len(paths))]

@@ -1,0 +1,222 @@
+"""Running any layer on shards of a batch, each shard with its own draw of the weights.
+
+The layer's code runs unchanged while its variables read as the draw. That is right for tied,
+reused, recurrent and subclassed layers alike, and is the reference for any faster path.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from keras_pacbayes._backend import backend, keras_private
+from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes._support.progress import log_slower_path
+from keras_pacbayes.network import graph
+
+Assignments = Sequence[tuple[keras.Variable, Tensor]]
+Routes = Sequence[tuple[keras.Layer, keras_private.Interceptor]]
+Overrides = Sequence[tuple[keras.Layer, keras_private.Interceptor, Tensor]]
+
+_state = threading.local()
+
+
+class Result(NamedTuple):
+    """A layer's outputs, their Keras masks by flat position, and the weights it tried to write."""
+
+    outputs: Nest
+    masks: dict[int, Tensor]
+    updates: list[Tensor]
+
+    def with_masks(self) -> Nest:
+        leaves = keras.tree.flatten(self.outputs)
+        for position, mask in self.masks.items():
+            keras_private.set_mask(leaves[position], mask)
+        return self.outputs
+
+
+def substituting() -> bool:
+    """Whether an enclosing call has already chosen the weights."""
+    return getattr(_state, "depth", 0) > 0
+
+
+def run_with(
+    layer: keras.Layer,
+    weights: Assignments,
+    inputs: Nest,
+    training: bool = False,
+    updatable: Sequence[keras.Variable] = (),
+    observe: Callable[[keras_private.Substitution], None] | None = None,
+    on_read: Callable[[keras.Variable], None] | None = None,
+) -> Result:
+    """Calls `layer` with other values for some variables, and changes none of its state.
+
+    BatchNormalization runs in inference mode unless its statistics are among `updatable`.
+    """
+    # An inner scope does not inherit the outer one's values, and JAX keeps all state there.
+    values = {id(variable): (variable, variable.value) for variable in layer.variables}
+    values.update((id(variable), (variable, value)) for variable, value in weights)
+    frozen = _frozen_batch_norms(layer, updatable) if training else []
+    _state.depth = getattr(_state, "depth", 0) + 1
+    try:
+        with keras_private.Substitution(values.values(), on_read) as scope:
+            with keras_private.intercept((norm, _in_inference_mode) for norm in frozen):
+                outputs = layer(inputs, training=training)
+            updates = [variable.value for variable in updatable]
+    finally:
+        _state.depth -= 1
+    if observe:
+        observe(scope)
+    masks = enumerate(map(keras_private.get_mask, keras.tree.flatten(outputs)))
+    return Result(outputs, {i: mask for i, mask in masks if mask is not None}, updates)
+
+
+def run_draws(
+    layer: keras.Layer,
+    draws: Assignments,
+    inputs: Nest,
+    key: Tensor,
+    training: bool = False,
+    updatable: Sequence[keras.Variable] = (),
+    overrides: Overrides = (),
+) -> Result:
+    """Runs draw i on `inputs[i]` for every i. All results are stacked along the same axis.
+
+    Args:
+        draws: variables with their stacked draws.
+        key: seeds the layer's own random generators, differently for each draw.
+        overrides: layers to compute by another function, each with a stacked tensor whose i-th
+            entry that function receives first.
+    """
+    count = keras.tree.flatten(inputs)[0].shape[0]
+    seeds = graph.seed_states(layer)
+    can_merge = hasattr(layer, "routes_for_draws") and not (overrides or updatable)
+    routes = layer.routes_for_draws(draws) if can_merge else None
+    if routes:
+        return run_merged(layer, routes, inputs, key, training)
+    if seeds:
+        keys = ops.reshape(backend.split_key(key, count * len(seeds)), (-1, count, 2))
+        draws = [*draws, *((seed, ops.cast(keys[i], seed.dtype)) for i, seed in enumerate(seeds))]
+
+    def run_one(entry: tuple[Nest, list[Tensor], list[Tensor]]) -> tuple[Any, ...]:
+        rows, values, extras = entry
+        weights = [(variable, value) for (variable, _), value in zip(draws, values, strict=True)]
+        interceptors = [
+            (target, functools.partial(function, extra))
+            for (target, function, _), extra in zip(overrides, extras, strict=True)
+        ]
+        with keras_private.intercept(interceptors):
+            return (*run_with(layer, weights, rows, training, updatable),)
+
+    stacked = (inputs, [value for _, value in draws], [extra for _, _, extra in overrides])
+    return Result(*_map_draws(run_one, stacked, layer))
+
+
+def _map_draws(function: Callable[[Nest], Nest], stacked: Nest, layer: keras.Layer) -> Nest:
+    """Applies `function` along the first axis: as batched operations, or as a loop in the graph."""
+    if keras.tree.flatten(stacked)[0].shape[0] == 1:
+        single = function(keras.tree.map_structure(lambda leaf: leaf[0], stacked))
+        return keras.tree.map_structure(lambda leaf: leaf[None], single)
+    if obstacle := _vectorizing_obstacle(layer):
+        log_slower_path(layer.name, "loops over its draws", obstacle)
+        return ops.map(function, stacked)
+    return backend.vectorized_map(function, stacked)
+
+
+def run_merged(
+    layer: keras.Layer, routes: Routes, inputs: Nest, key: Tensor, training: bool
+) -> Result:
+    """One pass over the rows of all draws, for a layer whose `routes` tell the draws apart."""
+    seeds = graph.seed_states(layer)
+    leading = ops.shape(keras.tree.flatten(inputs)[0])[:2]
+    keys = backend.split_key(key, len(seeds) + 1)
+    states = [(seed, ops.cast(keys[i], seed.dtype)) for i, seed in enumerate(seeds)]
+    with keras_private.intercept(routes):
+        result = run_with(layer, states, keras.tree.map_structure(flattened, inputs), training)
+    outputs, masks = keras.tree.map_structure(
+        lambda leaf: ops.reshape(leaf, (*leading, *ops.shape(leaf)[1:])), result[:2]
+    )
+    return Result(outputs, masks, [])
+
+
+def flattened(stacked: Tensor) -> Tensor:
+    """Joins the axis of the draws with that of the rows."""
+    return ops.reshape(stacked, (-1, *ops.shape(stacked)[2:]))
+
+
+def run_sharded(run_groups: Callable[[Nest], Result], inputs: Nest, count: int) -> Result:
+    """Runs a batch of any size with row r in group r mod `count`, as `run_draws` takes groups."""
+    rows = ops.shape(keras.tree.flatten(inputs)[0])[0]
+    per_shard = (rows + count - 1) // count
+    # Wrapping around pads the last shards with real rows, whose outputs are dropped below.
+    layout = ops.transpose(ops.reshape(ops.arange(per_shard * count) % rows, (-1, count)))
+
+    def join(stacked: Tensor) -> Tensor:
+        return flattened(ops.swapaxes(stacked, 0, 1))[:rows]
+
+    result = run_groups(keras.tree.map_structure(lambda a: ops.take(a, layout, axis=0), inputs))
+    outputs, masks = keras.tree.map_structure(join, (result.outputs, result.masks))
+    return Result(outputs, masks, [ops.mean(update, axis=0) for update in result.updates])
+
+
+def call_by_shard(
+    layer: keras.Layer, draws: Assignments, call: Callable[..., Tensor], inputs: Tensor, **more: Any
+) -> Tensor:
+    """A route for a layer without sublayers: draw k meets the k-th of equal parts of the batch."""
+    count, drawn = draws[0][1].shape[0], {id(variable) for variable, _ in draws}
+    fixed = [variable for variable in layer.variables if id(variable) not in drawn]
+    variables = [*(variable for variable, _ in draws), *fixed]
+    tensors = {"inputs": inputs, **{name: v for name, v in more.items() if ops.is_tensor(v)}}
+
+    @backend.traced_once
+    def one_shard(values: list[Tensor], parts: list[Tensor]) -> Tensor:
+        with keras_private.Substitution(zip(variables, values, strict=True)):
+            return call(**{**more, **dict(zip(tensors, parts, strict=True))})
+
+    weights = zip(*(ops.unstack(values) for _, values in draws), strict=True)
+    parts = zip(*(ops.split(tensor, count) for tensor in tensors.values()), strict=True)
+    shared = [backend.read(variable) for variable in fixed]
+    return ops.concatenate(
+        [one_shard([*own, *shared], [*part]) for own, part in zip(weights, parts, strict=True)]
+    )
+
+
+def shard_membership(rows: Tensor, count: int) -> Tensor:
+    """A (rows, count) matrix with a 1 where `run_sharded` puts that row in that shard."""
+    return ops.one_hot(ops.arange(rows) % count, count, dtype="float32")
+
+
+def _in_inference_mode(call: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    return call(*args, **{**kwargs, "training": False})
+
+
+def _frozen_batch_norms(layer: keras.Layer, updatable: Iterable[keras.Variable]) -> list[Any]:
+    live = set(map(id, updatable))
+    return [
+        located.layer
+        for located in graph.layers_of(layer)
+        if isinstance(located.layer, keras.layers.BatchNormalization)
+        and id(located.layer.moving_mean) not in live
+    ]
+
+
+# TensorFlow loops over the draws for each convolution. Past a few, one loop around all is cheaper.
+_MOST_CONVOLUTIONS = 4
+
+
+def _vectorizing_obstacle(network: keras.Layer) -> str | None:
+    """None if all operations are known to batch over draws. A loop is right for any layer."""
+    layers = [located.layer for located in graph.layers_of(network)]
+    for layer in layers:
+        is_ours = type(layer).__module__.startswith("keras_pacbayes.")
+        is_known = is_ours or keras_private.is_stock(layer)
+        if not is_known or isinstance(layer, keras.layers.RNN | keras.layers.Lambda):
+            return f"layer {layer.name!r} may not batch over them"
+        if any(getattr(spec, "dtype", None) == "string" for spec in getattr(layer, "inputs", ())):
+            return "it takes text"
+    if sum(hasattr(layer, "kernel_size") for layer in layers) > _MOST_CONVOLUTIONS:
+        return "it has many convolutions"
+    return None

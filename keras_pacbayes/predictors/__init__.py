@@ -1,0 +1,1 @@
+"""The ways of predicting that a guarantee can cover."""

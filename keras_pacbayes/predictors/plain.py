@@ -1,0 +1,47 @@
+"""Turning a fixed predictor into an ordinary Keras model."""
+
+import keras
+import numpy as np
+
+from keras_pacbayes._support.text import some
+from keras_pacbayes.layers.stochastic import Stochastic
+from keras_pacbayes.network import graph
+from keras_pacbayes.network.copying import faithful_copy
+from keras_pacbayes.network.outputs import made_up_inputs
+from keras_pacbayes.predictors.fixed import Fixed
+
+
+def plain_network(fixed: Fixed) -> keras.Model:
+    """A copy that holds the weights itself, and nothing of this library."""
+    copy = faithful_copy(fixed.network, made_up_inputs(fixed.network))
+    by_id = {id(variable): value for variable, value in fixed.weights}
+    for original, copied in zip(*map(graph.all_weights, (fixed.network, copy)), strict=True):
+        if id(original) in by_id:
+            # By way of NumPy: on JAX, `predict` would delete a buffer that the two shared.
+            copied.assign(np.array(by_id[id(original)]))
+            copied.trainable = True
+    if _wrappers(copy):
+        copy = _unwrapped(copy)
+    if left := _wrappers(copy):
+        raise ValueError(
+            f"{some(left)} from `kpb.layers` cannot be taken out of a subclassed model. Build the "
+            "model from plain Keras layers, and let `make_stochastic` convert them."
+        )
+    return copy
+
+
+def _wrappers(network: keras.Model) -> list[str]:
+    return [part.path for part in graph.layers_of(network) if isinstance(part.layer, Stochastic)]
+
+
+def _unwrapped(network: keras.Model) -> keras.Model:
+    def inner(layer: keras.Layer) -> keras.Layer:
+        if not isinstance(layer, Stochastic):
+            return layer
+        layer.layer.name = layer.name
+        return layer.layer
+
+    parts = graph.layers_of(network)
+    if not all(part.in_graph for part in parts if isinstance(part.layer, Stochastic)):
+        return network
+    return keras.models.clone_model(network, clone_function=inner, recursive=True)

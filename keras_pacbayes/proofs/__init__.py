@@ -1,0 +1,1 @@
+"""One object for each theorem: what it measures, how it spends delta, and its formula."""

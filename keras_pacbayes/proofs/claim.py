@@ -1,0 +1,46 @@
+"""The fields of a certificate, which proofs and wording read."""
+
+from dataclasses import dataclass, field
+
+from keras_pacbayes._support.documents import Count, Finite, Fraction, NotNegative
+from keras_pacbayes.losses.binding.loss_record import LossConfig
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Claim:
+    """`Certificate` documents these, and adds its words and its file."""
+
+    bound: NotNegative
+    empirical_risk: NotNegative
+    kl: NotNegative | None
+    n: Count
+    delta: Fraction
+    method: str
+    loss: str
+    predictor: str
+    assumptions: list[str]
+    terms: dict[str, Finite]
+    delta_spent: dict[str, Finite]
+    quantity: str
+    loss_definition: str
+    loss_config: LossConfig
+    attack: str
+    population: str
+    leaves_out: list[str] = field(default_factory=list)
+    provisos: list[str] = field(default_factory=list)
+    cautions: list[str] = field(default_factory=list)
+    unit: str
+    duplicates: str
+    rows: Count
+    prior: str
+    checks: list[str]
+    seed: int | None
+    digests: dict[str, str]
+    input_dtypes: list[str] = field(default_factory=list)
+    signature: list[Finite]
+    versions: dict[str, str]
+
+
+def loss_scale(claim: Claim) -> float:
+    """What the risks among its terms are divided by."""
+    return claim.terms.get("loss_scale", 1.0)

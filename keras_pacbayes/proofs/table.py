@@ -1,0 +1,81 @@
+"""Every proof that this version issues or verifies, and through them every predictor."""
+
+from keras_pacbayes._support import validate
+from keras_pacbayes._support.text import some
+from keras_pacbayes.bounds import localized
+from keras_pacbayes.bounds.methods import FORMULAS
+from keras_pacbayes.predictors.fixed import Mean, OneDraw, PlainNetwork, Prior
+from keras_pacbayes.predictors.gibbs import Gibbs
+from keras_pacbayes.proofs.base import Proof
+from keras_pacbayes.proofs.claim import Claim
+from keras_pacbayes.proofs.cumulant import CumulantProof
+from keras_pacbayes.proofs.draw import DrawProof
+from keras_pacbayes.proofs.gibbs import GibbsProof
+from keras_pacbayes.proofs.holdout import ClopperPearsonProof, HoldOutProof
+from keras_pacbayes.proofs.localized import LocalizedProof
+from keras_pacbayes.proofs.mean import MeanProof
+from keras_pacbayes.proofs.options import Options
+from keras_pacbayes.proofs.recursive import RecursiveProof
+from keras_pacbayes.proofs.vote import VoteProof
+
+_GIBBS = [
+    *(GibbsProof(method) for method in FORMULAS),
+    LocalizedProof("localized", "Localized PAC-Bayes, Phi form", localized.phi_form),
+    LocalizedProof(
+        "localized-bernstein", "Localized PAC-Bayes, Bernstein form", localized.bernstein_form
+    ),
+]
+
+# Those of `certify`.
+PROOFS: list[Proof] = [
+    *_GIBBS,
+    DrawProof("kl", "single-draw", "PAC-Bayes-kl for a single draw"),
+    DrawProof(
+        "mixture", "single-draw-mixture", "Catoni's bound averaged over lambda, for a single draw"
+    ),
+    *(MeanProof(gibbs) for gibbs in _GIBBS),
+    *(VoteProof(gibbs) for gibbs in _GIBBS),
+    CumulantProof(Gibbs),
+    CumulantProof(OneDraw),
+    RecursiveProof("kl", "Recursive PAC-Bayes, split-kl"),
+    RecursiveProof("mixture", "Recursive PAC-Bayes, with Catoni's bound averaged over lambda"),
+]
+
+_HOLD_OUT = [
+    kind(predictor)
+    for kind in (HoldOutProof, ClopperPearsonProof)
+    for predictor in (PlainNetwork, Prior, Mean)
+]
+
+METHOD_NAMES = tuple(dict.fromkeys(proof.method for proof in PROOFS))
+PREDICTOR_NAMES = tuple(dict.fromkeys(proof.predictor.name for proof in PROOFS))
+PREDICTORS = {proof.predictor.name: proof.predictor for proof in [*PROOFS, *_HOLD_OUT]}
+
+
+def requested_proof(options: Options) -> Proof:
+    method = validate.choice("method", options.method, METHOD_NAMES)
+    predictor = validate.choice("predictor", options.predictor, PREDICTOR_NAMES)
+    has_previous = options.previous is not None
+    offered = {
+        (proof.method, proof.predictor.name): proof
+        for proof in PROOFS
+        if proof.takes_previous == has_previous
+    }
+    if (method, predictor) in offered:
+        return offered[method, predictor]
+    if methods := [name for name, covered in offered if covered == predictor]:
+        remedy = f"Use one of the methods {some(methods)}."
+    else:
+        remedy = f"Use one of the predictors {some(sorted({covered for _, covered in offered}))}."
+    together = " and `previous`" if has_previous else ""
+    raise ValueError(
+        f'`method="{method}"` has no bound for `predictor="{predictor}"`{together}. {remedy}'
+    )
+
+
+def recorded_proof(claim: Claim) -> Proof | None:
+    """None for a certificate of a later version, or one that was edited."""
+    for proof in [*PROOFS, *_HOLD_OUT]:
+        if (proof.name, proof.predictor.name) == (claim.method, claim.predictor):
+            return proof
+    return None

@@ -1,0 +1,1 @@
+"""The prior and the posterior over a layer's weights."""

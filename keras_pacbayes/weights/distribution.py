@@ -1,0 +1,287 @@
+"""The prior and posterior over one layer's weights."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_pacbayes._backend import backend, bases
+from keras_pacbayes._backend.keras_private import Untracked
+from keras_pacbayes._support.aliases import Namespace, Tensor
+from keras_pacbayes.weights.families import FAMILIES
+from keras_pacbayes.weights.families.base import Family
+from keras_pacbayes.weights.subspace import Subspace
+
+# Keeps exp(2 * log_scale) and its inverse far inside float32.
+LOG_SCALE_RANGE = (-20.0, 10.0)
+
+
+class Moments(NamedTuple):
+    """Of each entry of one weight."""
+
+    mean: Tensor
+    variance: Tensor
+
+
+class RawWeight(NamedTuple):
+    """A draw is `centre + unit * (gain * shift + exp(log_scale) * noise)`."""
+
+    centre: Tensor
+    shift: Tensor
+    log_scale: Tensor
+    gain: Tensor
+    unit: Tensor
+
+
+class ExposesDistributions:
+    """Keeps `posterior` and `prior` from Keras's saving, which evaluates every listed property."""
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name not in ("posterior", "prior")]
+
+
+class WeightDistribution(ExposesDistributions, bases.Layer):
+    """A fixed prior and a trainable posterior over the weights of one layer.
+
+    The layer's own variables are the prior's centre, which training never writes to. Instances
+    come from `model.distributions`.
+
+    Attributes:
+        layer_path: where the layer is in the network.
+        posterior: a TFP distribution over the layer's weights, flattened and joined. In a
+            subspace it is over the coordinates of their change.
+        prior: the same for the prior.
+    """
+
+    def __init__(
+        self,
+        centres: Sequence[keras.Variable],
+        layer_path: str,
+        family: str,
+        scale_grid: Sequence[float] = (),
+        prior_scale: float = 1.0,
+        gain: float = 1.0,
+        subspace_dimension: int = 0,
+        inherits: bool = False,
+    ) -> None:
+        """`inherits`: whether the prior is an earlier posterior, with a scale for each weight."""
+        super().__init__(name="weight_distribution", dtype="float32")
+        self.layer_path = layer_path
+        self.family_name = family
+        self.scale_grid = tuple(scale_grid)
+        self.subspace_dimension = subspace_dimension
+        self._centres = Untracked(centres)
+        parts = [(centre.name, tuple(centre.shape)) for centre in centres]
+        self._subspace = None
+        if subspace_dimension:
+            self._subspace = Subspace([shape for _, shape in parts], subspace_dimension)
+            parts = [("subspace", (subspace_dimension,))]
+        self._shifts = [self._filled(f"{name}_shift", shape) for name, shape in parts]
+        self._log_scales = [self._filled(f"{name}_log_scale", shape) for name, shape in parts]
+        self._prior_scale = self._filled("prior_scale", (), prior_scale, trainable=False)
+        self._gain = self._filled("gain", (), gain, trainable=False)
+        self._widths = [
+            self._filled(f"{name}_width", shape, 1.0, trainable=False)
+            for name, shape in parts
+            if inherits
+        ]
+        self.built = True
+
+    def start_at_prior(self, prior_scale: float, gain: float) -> None:
+        """`gain` is how many prior scales a weight moves per unit step of the optimizer."""
+        self._prior_scale.assign(prior_scale)
+        self._gain.assign(gain)
+        for variable in (*self._shifts, *self._log_scales):
+            variable.assign(ops.zeros(variable.shape, "float32"))
+
+    def recentre(self) -> None:
+        """Moves the prior's centre to the posterior mean. Only a conversion may do this."""
+        for centre, mean in zip(self.centres(), self.means(), strict=True):
+            centre.assign(mean)
+
+    def inherit(self, earlier: "WeightDistribution") -> None:
+        """Makes `earlier`'s posterior the prior. Only a conversion may do this."""
+        for centre, mean in zip(self.centres(), earlier.means(), strict=True):
+            centre.assign(mean)
+        widths = earlier._widened(list(map(np.exp, earlier._parameters(np)[1])), np)
+        for variable, width in zip(self._widths, widths, strict=True):
+            variable.assign(width)
+        self.start_at_prior(earlier.initial_scale, float(earlier._gain.numpy()))
+
+    def centres(self) -> tuple[keras.Variable, ...]:
+        return self._centres.items
+
+    def prior_shape(self) -> list[np.ndarray]:
+        """What defines the prior beside its centre, family and scale. For most, nothing."""
+        widths = [width.numpy() for width in self._widths]
+        return [np.array(self.subspace_dimension), *widths] if self._subspace else widths
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.family_name]
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(centre.shape) for centre in self.centres())
+
+    @property
+    def initial_scale(self) -> float:
+        return float(self._prior_scale.numpy())
+
+    @property
+    def prior_scale(self) -> float:
+        """The prior's scale: the grid's best for today's posterior, where there is a grid."""
+        return self.initial_scale * float(self._stretch(np))
+
+    @property
+    def posterior(self) -> Any:
+        shifts, log_scales = self._parameters(np)
+        return self._as_tfp(shifts, list(map(np.exp, log_scales)))
+
+    @property
+    def prior(self) -> Any:
+        zeros = [np.zeros(shift.shape) for shift in self._shifts]
+        return self._as_tfp(zeros, [zero + self._stretch(np) for zero in zeros])
+
+    def kl(self) -> Tensor:
+        """KL(posterior || prior) as a differentiable tensor."""
+        return self._kl_and_stretch(ops)[0]
+
+    def exact_kl(self) -> float:
+        """KL(posterior || prior) in float64."""
+        return float(np.maximum(self._kl_and_stretch(np)[0], 0.0))
+
+    def means(self, xp: Namespace = ops) -> list[Tensor]:
+        gain = _read(self._gain, xp)
+        return self._to_weights([gain * _read(shift, xp) for shift in self._shifts], xp)
+
+    def moments(self, xp: Namespace = ops) -> list[Moments]:
+        """The posterior's."""
+        return list(map(Moments, self.means(xp), self._variances(self._parameters(xp)[1], xp)))
+
+    def prior_moments(self, stretch: float) -> list[Moments]:
+        """At `stretch` times the initial scale."""
+        variances = self._variances([ops.zeros(s.shape, "float32") for s in self._shifts], ops)
+        pairs = zip(self.centres(), variances, strict=True)
+        return [Moments(centre.value, stretch**2 * variance) for centre, variance in pairs]
+
+    def mean_and_variance(self, xp: Namespace) -> tuple[Tensor, Tensor]:
+        """The posterior's, as flat vectors."""
+        means, variances = zip(*self.moments(xp), strict=True)
+        return _flat(means, xp), _flat(variances, xp)
+
+    def raw_weights(self) -> list[RawWeight]:
+        """Only outside a subspace."""
+        gain, unit = _read(self._gain, ops), _read(self._prior_scale, ops)
+        units = self._widened([unit] * len(self._shifts), ops)
+        stored = (self.centres(), self._shifts, self._log_scales)
+        values = ([_read(variable, ops) for variable in part] for part in stored)
+        return list(map(RawWeight, *values, [gain] * len(units), units))
+
+    def sample(self, key: Tensor, count: int) -> tuple[list[Tensor], Tensor]:
+        """`count` posterior draws of each weight, and log prior - log posterior for each draw."""
+        family, stretch = self.family, self._stretch(ops)
+        draws, log_ratios = [], ops.zeros((count,), "float32")
+        for shift, log_scale, noise in zip(
+            *self._parameters(ops), self._noise(key, count), strict=True
+        ):
+            draw = shift + ops.exp(log_scale) * noise
+            draws.append(draw)
+            if self.scale_grid:
+                draw, log_scale = draw / stretch, log_scale - ops.log(stretch)
+            terms = family.log_ratio(noise, draw, log_scale)
+            log_ratios += ops.sum(ops.reshape(terms, (count, -1)), axis=1)
+        return self._to_weights(draws, ops), log_ratios
+
+    def exact_sample(
+        self, uniform: Callable[[tuple[int, ...]], np.ndarray]
+    ) -> tuple[list[np.ndarray], float]:
+        """One draw made in float64 from uniform numbers, and its log posterior - log prior."""
+        family, stretch = self.family, float(self._stretch(np))
+        draws, log_ratio = [], 0.0
+        for shift, log_scale in zip(*self._parameters(np), strict=True):
+            noise = family.quantile(uniform(shift.shape))
+            draws.append(shift + np.exp(log_scale) * noise)
+            terms = family.log_ratio(noise, draws[-1] / stretch, log_scale - np.log(stretch))
+            log_ratio -= terms.sum()
+        pairs = zip(self._to_weights(draws, np), self.centres(), strict=True)
+        return [np.asarray(w, centre.numpy().dtype) for w, centre in pairs], float(log_ratio)
+
+    def sample_prior(self, key: Tensor, count: int, stretch: float = 1.0) -> list[Tensor]:
+        """`count` draws at `stretch` times the initial scale."""
+        return self._to_weights([stretch * noise for noise in self._noise(key, count)], ops)
+
+    def _filled(
+        self, name: str, shape: tuple[int, ...], value: float = 0.0, trainable: bool = True
+    ) -> keras.Variable:
+        initializer = keras.initializers.Constant(value)
+        return self.add_weight(shape, initializer, trainable=trainable, autocast=False, name=name)
+
+    def _as_tfp(self, shifts: list[np.ndarray], scales: list[np.ndarray]) -> Any:
+        shift, scale = (
+            self.initial_scale * _flat(self._widened(p, np), np) for p in (shifts, scales)
+        )
+        centre = 0 if self._subspace else _flat([_read(c, np) for c in self.centres()], np)
+        return self.family.as_tfp(centre + shift, scale)
+
+    def _parameters(self, xp: Namespace) -> tuple[list[Tensor], list[Tensor]]:
+        gain = _read(self._gain, xp)
+        return (
+            [gain * _read(shift, xp) for shift in self._shifts],
+            [xp.clip(_read(log_scale, xp), *LOG_SCALE_RANGE) for log_scale in self._log_scales],
+        )
+
+    def _noise(self, key: Tensor, count: int) -> list[Tensor]:
+        keys = backend.split_key(key, len(self._shifts))
+        return [self.family.noise(keys[i], (count, *s.shape)) for i, s in enumerate(self._shifts)]
+
+    def _widened(self, standardised: Sequence[Tensor], xp: Namespace) -> Sequence[Tensor]:
+        if not self._widths:
+            return standardised
+        return [w * _read(width, xp) for w, width in zip(standardised, self._widths, strict=True)]
+
+    def _to_weights(self, standardised: Sequence[Tensor], xp: Namespace) -> list[Tensor]:
+        changes = [_read(self._prior_scale, xp) * w for w in self._widened(standardised, xp)]
+        if self._subspace:
+            changes = self._subspace.spread(changes[0], xp)
+        pairs = zip(self.centres(), changes, strict=True)
+        if xp is np:
+            return [_read(centre, np) + change for centre, change in pairs]
+        return [centre.value + ops.cast(change, centre.value.dtype) for centre, change in pairs]
+
+    def _variances(self, log_scales: Sequence[Tensor], xp: Namespace) -> list[Tensor]:
+        unit = _read(self._prior_scale, xp) * math.sqrt(self.family.variance)
+        scales = self._widened([xp.exp(log_scale) for log_scale in log_scales], xp)
+        variances = [xp.square(unit * scale) for scale in scales]
+        return self._subspace.spread(variances[0], xp, False) if self._subspace else variances
+
+    def _stretch(self, xp: Namespace) -> Tensor:
+        return self._kl_and_stretch(xp)[1] if self.scale_grid else 1.0
+
+    def _kl_and_stretch(self, xp: Namespace) -> tuple[Tensor, Tensor]:
+        """The KL, and the prior's scale as a multiple of the initial one."""
+        family = self.family
+        shifts, log_scales = self._parameters(xp)
+        kl = sum(xp.sum(family.kl(*pair, xp)) for pair in zip(shifts, log_scales, strict=True))
+        if not self.scale_grid:
+            return kl, 1.0
+        # Stretching the prior only rescales the posterior's expected energy under it.
+        dimension = self.subspace_dimension or self.size
+        energy = kl + sum(map(xp.sum, log_scales)) + dimension / family.power
+        grid = np.array(self.scale_grid) if xp is np else ops.array(self.scale_grid, "float32")
+        stretches = grid / _read(self._prior_scale, xp)
+        logs = xp.log(stretches)
+        kls = kl + energy * xp.expm1(-family.power * logs) + dimension * logs
+        best = xp.argmin(kls)
+        return xp.take(kls, best), xp.take(stretches, best)
+
+
+def _flat(parts: Sequence[Tensor], xp: Namespace) -> Tensor:
+    return xp.concatenate([xp.reshape(part, (-1,)) for part in parts])
+
+
+def _read(variable: keras.Variable, xp: Namespace) -> Tensor:
+    return np.asarray(variable.numpy(), np.float64) if xp is np else backend.read(variable)
