@@ -68,16 +68,18 @@ def work(processes, rank):
     from support import blobs, certify, mlp, move_posterior
 
     import keras_pacbayes as kpb
+    from keras_pacbayes._backend import base
+    from keras_pacbayes.losses.binding.model_loss import ModelLoss
 
     x, y = blobs(640)
-    measured, losses = [], Sample.losses
+    measured, measure = [], ModelLoss.measure
 
-    def noting(self, rows, outputs):
-        if (device := backend.chosen_device()) is not None:
-            measured.append((str(device), rows.size))
-        return losses(self, rows, outputs)
+    def noting(self, y, *args, **options):
+        if (device := base._device()) is not None:
+            measured.append((str(device), len(y)))
+        return measure(self, y, *args, **options)
 
-    Sample.losses = noting
+    ModelLoss.measure = noting
 
     def new_model(scale):
         keras.utils.set_random_seed(0)

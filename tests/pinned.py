@@ -1,7 +1,7 @@
 """Seeded results and the public surface, as a refactoring must leave them.
 
-`python tests/pinned.py` writes those of the current back end into tests/fixtures/pinned. Run it only
-for a change that is meant to move a figure, and read the diff.
+`python tests/pinned.py` writes those of the current back end into tests/fixtures/pinned. Run it
+only for a change that is meant to move a figure, and read the diff.
 """
 
 import argparse

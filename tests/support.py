@@ -1,5 +1,8 @@
 """Small data sets and models that many tests use."""
 
+import dataclasses
+import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -13,6 +16,19 @@ from scipy import optimize
 from scipy.special import rel_entr
 
 import keras_pacbayes as kpb
+from keras_pacbayes._backend import backend
+from keras_pacbayes._backend.tensors import to_tensors
+from keras_pacbayes.auditing.reading import read_unlabelled
+from keras_pacbayes.bounds import localized
+from keras_pacbayes.bounds.methods import FORMULAS
+from keras_pacbayes.certificates.arithmetic import recorded_measurement
+from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.measuring.monte_carlo import MonteCarlo
+from keras_pacbayes.network.reference import run_draws, run_sharded
+from keras_pacbayes.network.usage import trace_usage
+from keras_pacbayes.proofs.claim import loss_scale
+from keras_pacbayes.proofs.gibbs import GibbsProof
+from keras_pacbayes.proofs.table import PROOFS, recorded_proof
 
 ROOT = Path(__file__).parents[1]
 
@@ -99,3 +115,36 @@ def noisy_signs(rows, seed=0, noise=0.1):
 def row_risks(x, y, wrong_sign):
     """The exact Gibbs loss of a one-weight classifier."""
     return np.where((x[:, 0] > 0) == y, wrong_sign, 1 - wrong_sign)
+
+
+GIBBS_PROOFS = {proof.method: proof for proof in PROOFS if isinstance(proof, GibbsProof)}
+
+
+def gibbs_bound(method, terms, log_partitions):
+    """The formula alone, at the best point of the grid for a localized method."""
+    if method in FORMULAS:
+        return FORMULAS[method].bound(terms)
+    return localized.best_on_grid(GIBBS_PROOFS[method].form, terms, log_partitions)[0]
+
+
+def with_matching_bound(certificate):
+    """A forgery whose arithmetic is right."""
+    bound = recorded_proof(certificate).bound(recorded_measurement(certificate))
+    return dataclasses.replace(certificate, bound=loss_scale(certificate) * bound.value)
+
+
+def stacked_draws(model, key, count):
+    """The reference: `count` whole draws of each of the network's variables."""
+    keys = backend.split_key(key, len(model.distributions))
+    draws = [each.sample(keys[i], count)[0] for i, each in enumerate(model.distributions)]
+    return list(zip(model.centres(), itertools.chain(*draws), strict=True))
+
+
+def run_shards(model, draws, x, key):
+    run = functools.partial(run_draws, model.network, draws, key=key)
+    return run_sharded(run, to_tensors(x), draws[0][1].shape[0]).outputs
+
+
+def monte_carlo(model, x, **options):
+    rows = read_unlabelled(model, Given(x), "natural")
+    return MonteCarlo(model, rows, trace_usage(model.network, x), scheduler=None, **options)

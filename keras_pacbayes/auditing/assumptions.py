@@ -97,7 +97,8 @@ def _about_prior(model: StochasticModel, attempts: int) -> list[str]:
     each = " for each attempt" if attempts > 1 else ""
     found.append(
         "These rows had no part in choosing the architecture, the prior's scale, the split, the "
-        f"loss, any scaler or vocabulary, or when the prior's training stopped. {tried} tried{each}."
+        f"loss, any scaler or vocabulary, or when the prior's training stopped. "
+        f"{tried} tried{each}."
     )
     return found
 

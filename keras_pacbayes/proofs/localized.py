@@ -23,7 +23,7 @@ class LocalizedProof(GibbsProof):
     share_labels: Mapping[str, str] = {"partition": "The bound on log Z"}
 
     def __init__(self, method: str, title: str, form: localized.Form) -> None:
-        self.method, self.name, self.title, self._form = method, method, title, form
+        self.method, self.name, self.title, self.form = method, method, title, form
 
     def split_delta(self, delta: float, meter: Meter, options: Options) -> Shares:
         return methods.split_delta(delta, partition=localized.PARTITION_SHARE)
@@ -35,13 +35,13 @@ class LocalizedProof(GibbsProof):
         draws = meter.monte_carlo(prior_noise=1.0, whole_weights=True, groups=wanted)
         for each, risk in zip(found, meter.risks(draws, "Localizing"), strict=True):
             logs = localized.log_partition_bounds(risk.scale * risk.values, shares["partition"])
-            _, point = localized.best_on_grid(self._form, each.pac_bayes_terms(), logs)
+            _, point = localized.best_on_grid(self.form, each.pac_bayes_terms(), logs)
             each.terms["prior_draws"] = len(risk.values)
             each.terms.update(zip(_POINT, point, strict=True))
         return found
 
     def bound(self, found: Measurement) -> Bound:
-        return Bound(self._form(found.pac_bayes_terms(), _point(found), localized.GRID_SIZE))
+        return Bound(self.form(found.pac_bayes_terms(), _point(found), localized.GRID_SIZE))
 
     def check_record(self, found: Measurement) -> None:
         found.check_monte_carlo()

@@ -3,13 +3,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from support import blobs, certify, mlp, move_posterior, tensorflow_only, untrained
+from support import blobs, certify, mlp, monte_carlo, move_posterior, tensorflow_only, untrained
 
 import keras_pacbayes as kpb
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.forward.frozen_part import find_frozen_part
+from keras_pacbayes.measuring import meter
 from keras_pacbayes.network.usage import trace_usage
-from keras_pacbayes.proofs import gibbs
+from keras_pacbayes.predictors.gibbs import Gibbs
 
 pytestmark = pytest.mark.backend
 
@@ -54,7 +55,7 @@ class Smuggling(Looped):
 
 def part_of(model, x):
     usage = trace_usage(model.network, x)
-    return find_frozen_part(model.network, probing_draw(model), x, usage), usage
+    return find_frozen_part(model.network, Gibbs(model).probing_weights(), x, usage), usage
 
 
 def built(network):
@@ -78,10 +79,11 @@ def test_the_rest_gives_the_whole_networks_outputs_from_few_features(make, featu
     part, usage = part_of(model, x)
     assert part.row_size == features
     assert part.usage.flops < usage.flops
-    fast, reference = FreshDraws(model, usage, frozen=part), FreshDraws(model, usage)
     found, expected = (
-        draws(Batch(draws.prepared(x), None), 3, np.random.default_rng(0)).values
-        for draws in (fast, reference)
+        monte_carlo(model, x, frozen=frozen)
+        .evaluator(Batch(rows, None), np.random.default_rng(0), count=3)
+        .values
+        for frozen, rows in ((part, part(x)), (None, x))
     )
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
@@ -103,9 +105,11 @@ def test_nothing_is_kept_after_a_drawn_weight_or_a_random_layer():
 
 
 @pytest.mark.filterwarnings("ignore:Keras cannot rebuild")
-def test_a_network_that_cannot_be_replayed_runs_whole():
+def test_a_network_that_cannot_be_replayed_runs_whole(caplog):
+    caplog.set_level("INFO", "keras_pacbayes")
     model = untrained(built(Smuggling()), layers="head")
     assert part_of(model, blobs(8)[0])[0] is None
+    assert "runs its frozen layers again for each draw, because a replay fails" in caplog.text
     assert certify(model, *blobs(20)).n == 20
 
 
@@ -113,7 +117,7 @@ def test_the_certificate_is_that_of_the_whole_network(monkeypatch):
     x, y = blobs(300)
     model = move_posterior(untrained(mlp(layers.Dense(6, "relu")), layers="head"))
     fast = certify(model, x, y, passes=7, batch_size=64)
-    monkeypatch.setattr(gibbs, "find_frozen_part", lambda *_: None)
+    monkeypatch.setattr(meter, "find_frozen_part", lambda *_: None)
     assert certify(model, x, y, passes=7, batch_size=64) == fast
 
 

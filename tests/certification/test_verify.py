@@ -5,13 +5,21 @@ import keras
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
-from support import blobs, certify, mlp, move_posterior, untrained
+from support import (
+    GIBBS_PROOFS,
+    blobs,
+    certify,
+    mlp,
+    move_posterior,
+    untrained,
+    with_matching_bound,
+)
 
 import keras_pacbayes as kpb
 
 X, Y = blobs()
 KINDS = {
-    **{method: {"method": method} for method in METHODS},
+    **{method: {"method": method} for method in GIBBS_PROOFS},
     "draw": {"predictor": "draw", "attempts": 3},
     "vote": {"predictor": "vote"},
     "mean": {"predictor": "mean", "unlabelled": blobs(seed=1)[0]},
@@ -80,8 +88,7 @@ def test_other_models_and_data_are_noticed(model, issued):
 def test_a_consistent_forgery_needs_the_model_or_the_data(model, issued):
 
     for kind, changes in [("kl", {"kl": 0.0}), ("draw", {"empirical_risk": 0.0})]:
-        forged = edited(issued[kind], **changes)
-        forged = edited(forged, bound=_bound(forged))
+        forged = with_matching_bound(edited(issued[kind], **changes))
         assert kpb.verify(forged)
         assert "The certificate records" in kpb.verify(forged, model, X, Y).problems[0]
 

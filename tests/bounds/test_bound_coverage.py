@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from scipy import stats
+from support import GIBBS_PROOFS, gibbs_bound
 
 from keras_pacbayes.bounds import localized, methods, sampling
 from keras_pacbayes.bounds.classical import Terms
@@ -17,7 +18,7 @@ def covers(failures):
     return np.sum(failures) <= stats.binom.ppf(0.999, len(failures), DELTA)
 
 
-@pytest.mark.parametrize("method", methods.METHODS)
+@pytest.mark.parametrize("method", GIBBS_PROOFS)
 def test_bounds_cover_the_luckiest_of_many_hypotheses(method):
     """Every hypothesis has risk 0.3, and the posterior picks the best-looking of 10^12."""
     generator, n, risk, hypotheses = np.random.default_rng(0), 400, 0.3, 1e12
@@ -31,14 +32,12 @@ def test_bounds_cover_the_luckiest_of_many_hypotheses(method):
             b: math.log(found @ np.exp(-b * counts / n) / found.sum()) for b in localized.TILTS
         }
         for outcomes, paid in ((failures, kl), (wrong_failures, kl / 10)):
-            outcomes.append(
-                methods.gibbs_bound(method, Terms(best, paid, n, DELTA), partitions)[0] < risk
-            )
+            outcomes.append(gibbs_bound(method, Terms(best, paid, n, DELTA), partitions) < risk)
     assert covers(failures)
     assert not covers(wrong_failures)
 
 
-@pytest.mark.parametrize("method", methods.METHODS)
+@pytest.mark.parametrize("method", GIBBS_PROOFS)
 @pytest.mark.parametrize("risk", [0.02, 0.3])
 def test_exact_failure_probability_for_one_hypothesis(method, risk):
     n = 200
@@ -46,9 +45,9 @@ def test_exact_failure_probability_for_one_hypothesis(method, risk):
 
     def failure_probability(claimed_n):
         bounds = [
-            methods.gibbs_bound(
+            gibbs_bound(
                 method, Terms(k / n, 0, claimed_n, DELTA), {b: -b * k / n for b in localized.TILTS}
-            )[0]
+            )
             for k in counts
         ]
         return stats.binom.pmf(counts, n, risk) @ (np.array(bounds) < risk)

@@ -10,6 +10,7 @@ from support import (
     blobs,
     certify,
     compiled,
+    inverse_kl,
     linear,
     mlp,
     move_posterior,
@@ -131,7 +132,12 @@ def test_tiny_scales_and_huge_logits_stay_finite():
         model.fit(x * 1e6, y, batch_size=40, epochs=3, verbose=0).history["loss"]
     ).all()
     assert all(np.isfinite(weight).all() for weight in model.get_weights())
-    assert certify(model, x * 1e6, y).bound <= 1
+    certificate = certify(model, x * 1e6, y)
+    # So little noise changes no prediction.
+    error = np.mean(model.predict(x * 1e6, verbose=0).argmax(axis=1) != y)
+    assert certificate.empirical_risk == pytest.approx(error)
+    budget = (model.kl() + np.log(2 * np.sqrt(40) / 0.04)) / 40
+    assert certificate.bound == pytest.approx(inverse_kl(certificate.terms["risk_bound"], budget))
 
 
 def test_dropout_has_new_masks_in_training_and_is_off_in_predictions():

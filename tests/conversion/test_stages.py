@@ -27,6 +27,7 @@ from tensorflow_probability import distributions as tfd
 import keras_pacbayes as kpb
 from keras_pacbayes.bounds.predictors import single_draw
 from keras_pacbayes.predictors.exact_draws import exact_draw
+from keras_pacbayes.predictors.gibbs import Gibbs
 from keras_pacbayes.weights.subspace import Subspace, share_dimensions
 
 pytestmark = pytest.mark.backend
@@ -184,7 +185,7 @@ def test_a_subspace_draws_along_its_own_directions_only():
         np.testing.assert_allclose(found @ basis, change, atol=1e-6)
         return found
 
-    drawn = np.array([coordinates(one_draw(model, generator)) for _ in range(400)])
+    drawn = np.array([coordinates(Gibbs(model).draw(generator)) for _ in range(400)])
     standard = (drawn - each.posterior.mean().numpy()) / each.posterior.stddev().numpy()
     assert stats.kstest(standard.ravel(), "norm").pvalue > 0.01
     exact = exact_draw(model, 0)
@@ -236,7 +237,7 @@ def test_hand_built_layers_take_neither():
 
 
 @pytest.mark.parametrize(
-    "folder", sorted(ROOT.glob("tests/fixtures/*")), ids=lambda path: path.name
+    "folder", sorted(ROOT.glob("tests/fixtures/format_*")), ids=lambda path: path.name
 )
 def test_stored_stages_open_whole(folder):
     stage = keras.saving.load_model(folder / "stage.keras")

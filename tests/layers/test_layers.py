@@ -4,14 +4,23 @@ import keras
 import numpy as np
 import pytest
 import zoo
-from support import blobs, certify, compiled, move_posterior, untrained
+from support import (
+    blobs,
+    certify,
+    compiled,
+    monte_carlo,
+    move_posterior,
+    run_shards,
+    stacked_draws,
+    untrained,
+)
 from tensorflow_probability import distributions as tfd
 
 import keras_pacbayes as kpb
 from keras_pacbayes._backend import backend
 from keras_pacbayes._backend.tensors import to_tensors
 from keras_pacbayes.data.reading.arrays import Batch
-from keras_pacbayes.network import reference
+from keras_pacbayes.network.reference import run_draws
 from keras_pacbayes.network.usage import trace_usage
 
 pytestmark = pytest.mark.backend
@@ -37,11 +46,13 @@ def test_layer(name, tmp_path):
     assert model.stochastic_size() == sum(np.prod(w.shape) for w in network.trainable_weights)
     np.testing.assert_allclose(model(x), network(x), atol=1e-5)
 
+    owners = {id(v): each.layer_path for each in model.distributions for v in each.weights}
     before = [v.numpy() for v in model.trainable_variables]
     compiled(model, 100).fit(x, y, batch_size=len(x), epochs=2, verbose=0)
     for variable, old in zip(model.trainable_variables, before, strict=True):
-        # Softmax is blind to the keys' bias, so that one gets no gradient.
-        assert np.any(variable.numpy() != old) or name == "MultiHeadAttention"
+        # Softmax is blind to the bias of an attention's keys, so that one gets no gradient.
+        is_blind = owners.get(id(variable), "").endswith("/key") and "bias" in variable.name
+        assert np.any(variable.numpy() != old) or is_blind
 
     move_posterior(model)
     by_tfp = sum(float(tfd.kl_divergence(e.posterior, e.prior)) for e in model.distributions)
@@ -50,11 +61,10 @@ def test_layer(name, tmp_path):
         draws = np.concatenate([np.reshape(d, (4000, -1)) for d in each.sample(key(), 4000)[0]], 1)
         np.testing.assert_allclose(draws.var(axis=0), each.posterior.variance(), rtol=0.12)
 
-    stacked = [d for i, each in enumerate(model.distributions) for d in each.sample(key(i), 3)[0]]
-    draws = list(zip(model.centres(), stacked, strict=True))
-    sharded = reference.run_sharded(model.network, draws, to_tensors(x), key()).outputs
+    draws = stacked_draws(model, key(), 3)
+    sharded = run_shards(model, draws, x, key())
     for k in range(3):
-        plain = with_weights(network, model, [d[k] for d in stacked])(x[k::3])
+        plain = with_weights(network, model, [stacked[k] for _, stacked in draws])(x[k::3])
         np.testing.assert_allclose(np.asarray(sharded)[k::3], plain, atol=1e-4)
 
     model.save(tmp_path / "model.keras")
@@ -81,14 +91,12 @@ def test_certification_draws_have_the_law_of_weight_draws(name, drawn_per_exampl
     model = move_posterior(untrained(network, prior_scale=0.4))
     usage = trace_usage(model.network, x)
     assert len(usage.single_use) == drawn_per_example
-    fast = FreshDraws(model, usage)
+    fast = monte_carlo(model, x)
     assert fast.per_example == (drawn_per_example == len(model.distributions))
     count, copies = 6000, np.repeat(x[None, :1], 6000, axis=0)
-    found = fast(Batch(copies[:, 0], None), count, np.random.default_rng(0)).values
-    draws = model.assignments(lambda i, each: each.sample(key(i), count)[0])
-    reference = np.asarray(
-        reference.run_draws(model.network, draws, to_tensors(copies), key()).outputs
-    )[:, 0]
+    found = fast.evaluator(Batch(copies[:, 0], None), np.random.default_rng(0), count=count).values
+    draws = stacked_draws(model, key(), count)
+    reference = np.asarray(run_draws(model.network, draws, to_tensors(copies), key()).outputs)[:, 0]
     spread = reference.std(axis=0)
     np.testing.assert_allclose(
         found.mean(axis=0) / spread, reference.mean(axis=0) / spread, atol=0.08
@@ -99,11 +107,11 @@ def test_certification_draws_have_the_law_of_weight_draws(name, drawn_per_exampl
 def test_prior_draws_are_shared_by_a_group_and_posterior_draws_of_dense_layers_are_not():
     network, x, _ = zoo.build("Dense")
     model = untrained(network)
-    usage, copies = trace_usage(model.network, x), Batch(np.tile(x[0], (6, 1)), None)
-    prior = FreshDraws(model, usage, 1.0, whole_weights=True)(
-        copies, 2, np.random.default_rng(0)
-    ).values
-    posterior = FreshDraws(model, usage)(copies, 2, np.random.default_rng(0)).values
+    copies, noise = Batch(np.tile(x[0], (6, 1)), None), np.random.default_rng(0)
+    prior, posterior = (
+        monte_carlo(model, x, **options).evaluator(copies, noise, count=2).values
+        for options in ({"prior_noise": 1.0, "whole_weights": True}, {})
+    )
     assert len(np.unique(prior.round(4), axis=0)) == 2
     assert len(np.unique(posterior.round(4), axis=0)) == 6
 

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from support import blobs, certify, compiled, mlp, move_posterior
+from support import blobs, certify, compiled, mlp, move_posterior, run_shards, stacked_draws
 
 import keras_pacbayes as kpb
 from keras_pacbayes._backend import backend, keras_private
@@ -78,8 +78,8 @@ def test_draws_equal_merged_kernels(name):
     model = move_posterior(adapted(around(middle), rank=2, prior_scale=0.05))
     assert model.network.settings["merges_draws"] == merges
     key = backend.new_key(np.random.default_rng(0))
-    draws = model.assignments(lambda _, each: each.sample(key, 3)[0])
-    found = reference.run_sharded(model.network, draws, ops.array(X[:7]), key).outputs
+    draws = stacked_draws(model, key, 3)
+    found = run_shards(model, draws, X[:7], key)
     for number in range(3):
         kernels = model.network.merged([(weight, values[number]) for weight, values in draws])
         expected = reference.run_with(model.network.base, kernels, X[number:7:3]).outputs

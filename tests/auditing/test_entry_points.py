@@ -415,3 +415,17 @@ def test_a_model_built_from_an_exported_one_keeps_its_record():
         with pytest.raises(kpb.CertificationError, match="trained or certified on"):
             kpb.holdout_bound(around, *FRESH)
         assert kpb.holdout_bound(around, *blobs(seed=4)).terms["candidates"] == 3
+
+
+@pytest.mark.parametrize("end", [0, -1])
+def test_a_common_first_word_or_final_mark_is_not_taken_for_padding(end):
+    generator, batches = np.random.default_rng(0), []
+    for length in (5, 6, 7):
+        tokens = generator.integers(2, 50, (40, length))
+        tokens[generator.random(40) < 0.7, end] = 1
+        batches.append((tokens, generator.integers(2, size=40)))
+    specs = (tf.TensorSpec((None, None), "int64"), tf.TensorSpec((None,), "int64"))
+    dataset = tf.data.Dataset.from_generator(lambda: batches, output_signature=specs)
+    body = [layers.Embedding(50, 4), layers.GlobalAveragePooling1D(), layers.Dense(2)]
+    network = keras.Sequential([keras.Input((None,), dtype="int64"), *body])
+    assert kpb.holdout_bound(network, dataset).n == 120

@@ -1,12 +1,13 @@
 """Recent GPUs round the factors of some matrix products to 10 bits. This emulates that."""
 
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from keras import layers, ops
 from keras.src import backend
-from support import certify, mlp
+from support import certify, mlp, with_matching_bound
 
 import keras_pacbayes as kpb
 
@@ -80,11 +81,8 @@ def test_a_certificate_verifies_on_other_hardware_but_a_forgery_does_not(loss):
 
     y = np.where(np.arange(4000) % 4, y, (y + 1) % 10)
     honest = kpb.holdout_bound(model, x, y, loss=loss)
-    vars(honest)["empirical_risk"] -= 0.15
-    scale = honest.terms.get("loss_scale", 1)
-    scaled = kpb.Certificate(**{**vars(honest), "empirical_risk": honest.empirical_risk / scale})
-    vars(honest)["bound"] = scale * _bound(scaled)
-    assert "The certificate records a loss" in kpb.verify(honest, model, x, y).problems[0]
+    forged = with_matching_bound(replace(honest, empirical_risk=honest.empirical_risk - 0.15))
+    assert "The certificate records a loss" in kpb.verify(forged, model, x, y).problems[0]
 
 
 def test_costs_are_not_rounded():

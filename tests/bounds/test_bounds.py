@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, stats
+from support import GIBBS_PROOFS, gibbs_bound
 
-from keras_pacbayes.bounds import classical, localized, methods, sampling
+from keras_pacbayes.bounds import classical, localized, sampling
 from keras_pacbayes.bounds.classical import Terms
 from keras_pacbayes.bounds.inversion import kl_inverse, round_up
 
@@ -54,11 +55,11 @@ def test_a_nan_bound_is_vacuous():
     assert round_up(math.nan) == 1
 
 
-@pytest.mark.parametrize("method", methods.METHODS)
+@pytest.mark.parametrize("method", GIBBS_PROOFS)
 @given(risk=risks, kl=kls, n=sizes, delta=deltas)
 def test_bounds_exceed_the_risk_and_grow_with_each_cost(method, risk, kl, n, delta):
     def bound(*terms):
-        return methods.gibbs_bound(method, Terms(*terms), NO_LOCALIZATION)[0]
+        return gibbs_bound(method, Terms(*terms), NO_LOCALIZATION)
 
     base = bound(risk, kl, n, delta)
     assert risk <= base <= 1
@@ -129,8 +130,8 @@ def test_fixed_bets_refuse_values_out_of_range(values):
         sampling.fixed_bets(np.array(values), 0.05)
 
 
-@pytest.mark.parametrize("method", methods.METHODS)
+@pytest.mark.parametrize("method", GIBBS_PROOFS)
 def test_all_of_delta_is_spent_and_no_more(method):
-    parts = methods.split_delta(method, 0.035)
+    parts = GIBBS_PROOFS[method].split_delta(0.035, None, None)
     assert sum(parts.values()) == pytest.approx(0.035, rel=1e-14)
     assert ("partition" in parts) == method.startswith("localized")

@@ -11,9 +11,10 @@ from support import blobs, certify, compiled, mlp, move_posterior, untrained
 import keras_pacbayes as kpb
 from keras_pacbayes._backend import backend
 from keras_pacbayes._backend.tensors import to_numpy, to_tensors
+from keras_pacbayes.forward import rules
 from keras_pacbayes.forward.dense_noise import Flipped
-from keras_pacbayes.forward.rules import LOCAL, SHARDS, WEIGHTS
-from keras_pacbayes.network import reference
+from keras_pacbayes.forward.rules import LOCAL, LOCAL_NOISE, RULES, SHARDS
+from keras_pacbayes.forward.runner import Runner
 from keras_pacbayes.weights.gaussian_step import GaussianStep
 
 pytestmark = pytest.mark.backend
@@ -23,16 +24,22 @@ def key(seed=0):
     return backend.new_key(np.random.default_rng(seed))
 
 
-def sites_of(model, x):
-    return training_draws.find_sites(model.network, model.distributions, to_tensors(x))
+def fastest(model, x, sampling=SHARDS, shards=4):
+    return Runner.for_training(model.network, model.distributions, to_tensors(x), sampling, shards)
 
 
-def outputs(model, x, sites, sampling, seed, shards=4):
-    keys = backend.split_key(seed, len(model.distributions))
-    drawn = training_draws.draw(model.distributions, sites, keys, shards, sampling)
-    routed = (drawn.routes, shards) if drawn.routes else None
-    result = reference.run_sharded(model.network, drawn.weights, x, seed, routed=routed)
-    return result.outputs, drawn
+def slowest(model):
+    return Runner(model.network, model.distributions)
+
+
+def is_one_pass(runner):
+    return RULES[-1] not in runner.rules
+
+
+def outputs(runner, x, seed, shards=4):
+    keys = backend.split_key(seed, len(runner.distributions))
+    drawn = runner.draw(runner.posteriors(), keys, shards)
+    return runner.run_batch(drawn, x, seed).outputs, drawn
 
 
 def with_gradient(model, function):
@@ -55,13 +62,13 @@ def with_gradient(model, function):
 def test_one_pass_gives_the_outputs_of_a_pass_for_each_shard(name):
     network, x, _ = zoo.build(name)
     model = move_posterior(untrained(network, prior_scale=0.3))
-    sites, x = sites_of(model, x), to_tensors(x)
+    runner, x = fastest(model, x, shards=3), to_tensors(x)
     if name in ("Dense", "Conv2D", "nested", "reused", "Dense on sequences", "Embedding"):
-        assert sites
+        assert is_one_pass(runner)
     if name in ("tied", "subclassed", "masked LSTM", "MultiHeadAttention"):
-        assert sites is None
-    if sites:
-        fast, reference = (outputs(model, x, s, SHARDS, key(), 3)[0] for s in (sites, None))
+        assert not is_one_pass(runner)
+    if is_one_pass(runner):
+        fast, reference = (outputs(each, x, key(), 3)[0] for each in (runner, slowest(model)))
         np.testing.assert_allclose(fast, reference, atol=1e-4)
 
 
@@ -70,13 +77,25 @@ def test_one_pass_gives_the_outputs_of_a_pass_for_each_shard(name):
 )
 def test_noise_moves_to_activations_only_where_a_weight_meets_a_row_once(name, dense):
     network, x, _ = zoo.build(name)
-    assert sum(site.is_dense for site in sites_of(untrained(network), x)) == dense
+    assert fastest(untrained(network), x, LOCAL).rules.count(LOCAL_NOISE) == dense
 
 
-def test_a_layer_that_does_not_see_one_row_per_example_takes_the_reference_path():
+def test_a_layer_that_does_not_see_one_row_per_example_takes_the_reference_path(caplog):
+    caplog.set_level("INFO", "keras_pacbayes")
     steps = keras.Input((5, 4))
-    time_first = layers.Dense(3)(ops.transpose(steps, (1, 0, 2)))
-    assert sites_of(untrained(keras.Model(steps, time_first[0])), np.ones((2, 5, 4), "f4")) is None
+    time_first = layers.Dense(3, name="by_step")(ops.transpose(steps, (1, 0, 2)))
+    model = untrained(keras.Model(steps, time_first[0]))
+    assert not is_one_pass(fastest(model, np.ones((2, 5, 4), "f4")))
+    assert "a pass for each shard, because 'by_step' is not known to treat each row" in caplog.text
+
+
+def test_each_layer_gets_its_fastest_rule_and_the_log_says_why_no_faster(caplog):
+    caplog.set_level("INFO", "keras_pacbayes")
+    body = [layers.Dense(64), layers.Dense(64, name="wide"), layers.LayerNormalization()]
+    runner = fastest(untrained(mlp(*body)), blobs(4)[0])
+    assert [RULES.index(rule) for rule in runner.rules] == [2, 1, 3, 2]
+    assert "'wide' uses Flipout, because whole weights are asked for." in caplog.messages
+    assert "too small to gain from Flipout" in caplog.messages[-1]
 
 
 @pytest.mark.parametrize("stage", [1, 2])
@@ -110,21 +129,21 @@ def test_flipped_draws_have_the_log_ratio_that_tfp_gives():
 
 @pytest.mark.parametrize("sampling", [SHARDS, LOCAL])
 def test_wide_dense_layers_have_the_outputs_and_gradients_of_whole_draws(sampling, monkeypatch):
-    monkeypatch.setattr(training_draws, "_SMALLEST_FLIPPED", 1)
+    monkeypatch.setattr(rules, "_SMALLEST_FLIPPED", 1)
     model = move_posterior(untrained(mlp(layers.Dense(5, "tanh")), prior_scale=0.4))
     x = blobs(4)[0] / 2
 
-    def sampled(sites, sampling, first_seed):
+    def sampled(runner, first_seed):
         def function(seed):
-            found = outputs(model, ops.array(x), sites, sampling, seed)[0]
+            found = outputs(runner, ops.array(x), seed)[0]
             return ops.sum(ops.sin(found)), found
 
         run = with_gradient(model, function)
         results = [to_numpy(run(key(first_seed + i))) for i in range(1500)]
         return np.array([r[0][1].ravel() for r in results]), np.array([r[1] for r in results])
 
-    found, gradients = sampled(sites_of(model, x), sampling, 0)
-    expected, expected_gradients = sampled(None, WEIGHTS, 10**6)
+    found, gradients = sampled(fastest(model, x, sampling), 0)
+    expected, expected_gradients = sampled(slowest(model), 10**6)
     assert stats.ks_2samp(found, expected).pvalue.min() > 1e-4
     assert stats.ttest_ind(gradients, expected_gradients, equal_var=False).pvalue.min() > 1e-4
     assert stats.ttest_1samp(gradients, 0).pvalue.min() < 1e-20
@@ -142,10 +161,10 @@ def test_local_sampling_gives_each_row_a_draw_and_survives_rows_of_zeros(tmp_pat
 
 def test_algorithm1_keeps_the_gradient_of_its_log_ratios():
     model = compiled(move_posterior(untrained()), 100, objective="algorithm1", sampling="local")
-    x, sites = ops.array(blobs(4)[0]), sites_of(model, blobs(4)[0])
+    x, runner = ops.array(blobs(4)[0]), fastest(model, blobs(4)[0], model.sampling)
 
     def log_ratio(seed):
-        return (ops.sum(outputs(model, x, sites, model.sampling, seed)[1].log_ratios),)
+        return (ops.sum(outputs(runner, x, seed)[1].log_ratios),)
 
     assert np.all(np.asarray(with_gradient(model, log_ratio)(key())[1]) != 0)
 

@@ -20,7 +20,7 @@ def generator():
 
 def measure(loss, y, scores, from_logits=True, mask=None):
     resolved = resolve_loss(loss, ["output"], lambda: [from_logits])
-    resolved.read_labels(y, [scores.shape])
+    resolved.bind([scores.shape]).read_labels(y)
     return resolved.measure(y, scores.astype("float32"), {} if mask is None else {0: mask})
 
 

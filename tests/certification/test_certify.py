@@ -6,6 +6,7 @@ import pytest
 from keras import layers, ops
 from scipy import stats
 from support import (
+    GIBBS_PROOFS,
     blobs,
     certify,
     compiled,
@@ -39,7 +40,7 @@ def test_the_default_certificate_from_first_principles():
     assert 0 <= c.bound - expected < 1e-9
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", GIBBS_PROOFS)
 def test_methods_on_shared_draws(method):
     x, y = noisy_signs(2000)
     model = linear([0.0], 1.0, distribution="laplace")
@@ -74,7 +75,9 @@ def test_coverage_of_the_whole_procedure():
         x = generator.normal(size=(rows, features)).astype("float32")
         y = generator.integers(2, size=rows)  # Every predictor's risk is 1/2.
         set_posterior_mean(model.distributions[0], (2 * y - 1) @ x / 6)
-        c = certify(model, x, y, passes=100, delta=0.2, method=METHODS[trial % len(METHODS)])
+        c = certify(
+            model, x, y, passes=100, delta=0.2, method=GIBBS_PROOFS[trial % len(GIBBS_PROOFS)]
+        )
         failures += c.bound < 0.5
         wrong_failures += inverse_kl(c.terms["risk_bound"], math.log(1 / 0.2) / rows) < 0.5
     assert failures <= stats.binom.ppf(0.99, 20, 0.2) < wrong_failures

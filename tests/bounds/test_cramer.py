@@ -10,6 +10,10 @@ from support import inverse_kl
 
 from keras_pacbayes.bounds import cramer, sampling
 from keras_pacbayes.bounds.classical import Terms
+from keras_pacbayes.predictors.fixed import OneDraw
+from keras_pacbayes.predictors.gibbs import Gibbs
+from keras_pacbayes.proofs.base import Measurement
+from keras_pacbayes.proofs.cumulant import CumulantProof
 
 sizes = st.floats(-12, 12).map(math.exp)
 
@@ -66,6 +70,11 @@ def assert_coverage(found, risk):
     assert failures <= stats.binom.ppf(0.999, len(found), DELTA) < wrong_failures
 
 
+def bound_of(risk, terms, kl, n, spent):
+    proof = CumulantProof(OneDraw if kl is None else Gibbs)
+    return proof.bound(Measurement(risk, kl, n, terms, spent, is_bounded=False)).value
+
+
 def lucky_posterior(law, generator):
     """All hypotheses have the same risk, and the posterior favours the lucky ones."""
     losses = law.rvs((HYPOTHESES, N), random_state=generator)
@@ -117,7 +126,8 @@ def test_coverage_with_two_moments_of_a_bounded_loss():
     for _ in range(100):
         losses = np.where(generator.random(200) < 0.005, 1.0, 0.001)
         terms = {"log_ratio": 0, "log_priors": 0, "square_risk": np.mean(losses**2)}
-        moments = (second_moment_bound(terms, None, 200, spent), terms["square_risk"])
-        claims = ({**terms, "variance_proxy": v} for v in moments)
-        found.append([bound_of(losses.mean(), claim, None, 200, spent) for claim in claims])
+        proved = bound_of(losses.mean(), terms, None, 200, spent)
+        as_measured = {**terms, "variance_proxy": terms["square_risk"]}
+        wrong = bound_of(losses.mean(), as_measured, None, 200, {"pac_bayes": DELTA / 2})
+        found.append([proved, wrong])
     assert_coverage(found, 0.005 + 0.995 * 0.001)

@@ -13,7 +13,9 @@ pytestmark = pytest.mark.backend
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
-every_format = pytest.mark.parametrize("folder", sorted(FIXTURES.iterdir()), ids=lambda p: p.name)
+every_format = pytest.mark.parametrize(
+    "folder", sorted(FIXTURES.glob("format_*")), ids=lambda p: p.name
+)
 
 _REOPEN = """
 import json, sys, keras, stored

@@ -12,6 +12,8 @@ import tensorflow as tf
 from support import ROOT, blobs, certify, linear, mlp, move_posterior, run_python, untrained
 
 import keras_pacbayes as kpb
+from keras_pacbayes.forward.evaluator import Evaluator
+from keras_pacbayes.measuring.monte_carlo import MonteCarlo
 
 pytestmark = pytest.mark.backend
 
@@ -57,13 +59,14 @@ def test_two_processes():
 
 
 def test_every_part_has_noise_of_its_own(monkeypatch):
-    seen, losses = [], Sample.losses
+    seen, outputs_of = [], MonteCarlo.outputs
 
-    def noting(self, rows, outputs):
+    def noting(self, rows, noise):
+        outputs = outputs_of(self, rows, noise)
         seen.append(outputs.values / rows.x)
-        return losses(self, rows, outputs)
+        return outputs
 
-    monkeypatch.setattr(Sample, "losses", noting)
+    monkeypatch.setattr(MonteCarlo, "outputs", noting)
     x = np.linspace(1, 2, 256, dtype="float32")[:, None]
     certify(linear([0.0], 1.0), x, x[:, 0] > 1.5, batch_size=4)
     assert len(np.unique(np.round(seen, 3), axis=0)) == len(seen) == 128
@@ -76,15 +79,15 @@ def batches(monkeypatch):
     class Counter:
         count, limit = 0, None
 
-    losses = Sample.losses
+    call = Evaluator.__call__
 
-    def counting(self, rows, outputs):
+    def counting(self, *args, **options):
         Counter.count += 1
         if Counter.count == Counter.limit:
             raise KeyboardInterrupt
-        return losses(self, rows, outputs)
+        return call(self, *args, **options)
 
-    monkeypatch.setattr(Sample, "losses", counting)
+    monkeypatch.setattr(Evaluator, "__call__", counting)
     return Counter
 
 
