@@ -4,13 +4,16 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-jax lint docs benchmark
+.PHONY: demo test test-slow test-jax lint docs benchmark
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 -m 'not slow'
+
+test-slow: .venv/installed-test
+	$(BIN)/python -m pytest -q -n 2 -m slow
 
 test-jax: .venv/installed-test
 	KERAS_BACKEND=jax $(BIN)/python -m pytest -q -n 2 -m backend

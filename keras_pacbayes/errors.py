@@ -4,7 +4,11 @@ from collections.abc import Iterable
 
 
 class CertificationError(ValueError):
-    """A guarantee would not hold. `problems` lists each cause with its remedy."""
+    """A guarantee would not hold. `problems` lists each cause with its remedy.
+
+    Args:
+        problems: one text or several.
+    """
 
     def __init__(self, problems: str | Iterable[str]) -> None:
         self.problems = (problems,) if isinstance(problems, str) else tuple(problems)

@@ -186,21 +186,21 @@ def arguments_of(function):
     ]
 
 
-def public_objects():
-    namespaces = [kpb, callbacks, chernoff, losses, kpb.layers, kpb.diagnostics, kpb.theory]
-    for namespace in namespaces:
-        for name in namespace.__all__:
-            if callable(thing := getattr(namespace, name)):
-                yield f"{namespace.__name__}.{name}".removeprefix("keras_pacbayes."), thing
+def public_callables():
+    found = {}
+    for namespace in (kpb, callbacks, chernoff, losses, kpb.layers, kpb.diagnostics, kpb.theory):
+        prefix = f"{namespace.__name__}.".removeprefix("keras_pacbayes.")
+        found |= {prefix + name: getattr(namespace, name) for name in namespace.__all__}
+    for kind in (kpb.Certificate, kpb.SelectiveClassifier, kpb.DriftMonitor):
+        for name, member in inspect.getmembers(kind):
+            if not name.startswith("_"):
+                found[f"{kind.__name__}.{name}"] = getattr(member, "fget", member)
+    return {name: thing for name, thing in found.items() if callable(thing)}
 
 
 def public_surface():
     """The arguments of each public function, class and method, and each command's flags."""
-    surface = {name: arguments_of(thing) for name, thing in public_objects()}
-    for kind in (kpb.Certificate, kpb.SelectiveClassifier, kpb.DriftMonitor):
-        for name, member in inspect.getmembers(kind):
-            if not name.startswith("_") and (callable(member) or isinstance(member, property)):
-                surface[f"{kind.__name__}.{name}"] = arguments_of(getattr(member, "fget", member))
+    surface = {name: arguments_of(thing) for name, thing in public_callables().items()}
     for name in ("kl", "log_priors", "digest", "summary"):
         surface[f"StochasticModel.{name}"] = arguments_of(getattr(StochasticModel, name))
     (commands,) = (a for a in parser()._actions if isinstance(a, argparse._SubParsersAction))

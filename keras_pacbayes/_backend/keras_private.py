@@ -1,4 +1,4 @@
-"""Every use of Keras's and tf.data's private API. tests/_backend/test_keras_private.py pins each one."""
+"""Every use of Keras's and tf.data's private API. The tests pin each one."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator

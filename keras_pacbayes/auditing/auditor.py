@@ -71,6 +71,16 @@ def audit(
 
     Without `x`, the model is checked on made-up inputs and the rows are not checked.
 
+    Args:
+        model: the result of `make_stochastic`.
+        x: as for `certify`.
+        y: as for `certify`.
+        loss: as for `certify`.
+        groups: as for `certify`.
+        duplicates: as for `certify`.
+        from_logits: as for `certify`.
+        trained_on: as for `certify`.
+
     Raises:
         CertificationError: listing every problem found.
 

@@ -71,12 +71,20 @@ class Certificate(Claim):
         return breakdown.parts(self)
 
     def save(self, path: storage.FilePath) -> None:
-        """Writes JSON, atomically."""
+        """Writes JSON, atomically.
+
+        Args:
+            path: the file.
+        """
         documents.write_json(path, "certificate", FORMAT_VERSION, dataclasses.asdict(self))
 
     @classmethod
     def load(cls, path: storage.FilePath) -> "Certificate":
-        """Reads a file written by `save`. This checks its form, not its truth."""
+        """Reads a file written by `save`. This checks its form, not its truth.
+
+        Args:
+            path: the file.
+        """
         content, version = documents.read_json(path, "certificate", FORMAT_VERSION)
         if version == 1:
             content = {"input_dtypes": [], **from_format_1(content)}

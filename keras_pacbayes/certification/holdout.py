@@ -44,14 +44,21 @@ def holdout_bound(
 
     Args:
         model: a stochastic model, or any plain Keras model.
+        x: inputs that the network has never seen, or a dataset of (inputs, labels).
+        y: as for `certify`.
+        delta: as for `certify`.
+        loss: as for `certify`.
         predictor: for a stochastic model, "prior" is the network that it was made from, for which
             the rows given to `certify` are held out. "mean" is the trained posterior's mean, which
             needs rows that were neither trained nor certified on.
+        groups: as for `certify`.
+        attempts: as for `certify`.
+        duplicates: as for `certify`.
+        from_logits: as for `certify`.
         trained_on: training rows that `model` has no record of, in any form that `prior_data`
             takes. They are checked against `x`. With `groups`, every row that the model trained
             on needs its group, which `fit` does not record: pass `(x, y, groups)`.
-
-    The other arguments are those of `certify`.
+        attack: certify the error rate under this attack.
 
     Example:
 

@@ -37,6 +37,9 @@ def certify_per_class(
     they cover the same draw.
 
     Args:
+        model: the result of `make_stochastic`.
+        x: as for `certify`.
+        y: as for `certify`.
         classes: those to certify, chosen without looking at their errors. The default is all.
         **options: those of `certify`, except `predictor="mean"`, `cumulant` and `previous`.
 

@@ -26,6 +26,10 @@ def save_adapters(model: StochasticModel, path: storage.FilePath) -> None:
     """Writes the adapters' prior and posterior, lambda, xi and the record, atomically.
 
     The file is a `.npz` archive without the base model's weights or the optimizer's state.
+
+    Args:
+        model: the result of `add_lora`.
+        path: the file.
     """
     if not isinstance(model, StochasticModel) or not isinstance(model.network, Adapted):
         raise ValueError("`model` must be the result of `add_lora`. Others have `model.save`.")
@@ -46,6 +50,10 @@ def save_adapters(model: StochasticModel, path: storage.FilePath) -> None:
 
 def load_adapters(base: keras.Model, path: storage.FilePath) -> StochasticModel:
     """Returns the stochastic model that `save_adapters` stored, on top of `base`.
+
+    Args:
+        base: the network that was given to `add_lora`.
+        path: the file.
 
     Raises:
         CertificationError: if `base` does not have the weights that the adapters were made for.

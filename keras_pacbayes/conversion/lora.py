@@ -69,11 +69,12 @@ def add_lora(
         dropout: the rate on the adapters' inputs, in training only.
         layers: the Dense or EinsumDense layers to adapt, chosen as in `make_stochastic`. The
             default is every query and value projection.
+        prior_source: as for `make_stochastic`.
+        prior_data: as for `make_stochastic`.
         prior_scale: for A and B. By default the prior adds 20% of noise to each adapted layer's
             output, or 1% if it was learnt.
+        prior_candidates: as for `make_stochastic`.
         seed: seeds A and the training noise.
-
-    The other arguments are those of `make_stochastic`.
 
     Example:
 

@@ -39,8 +39,8 @@ def adversarial_examples(
         draws: draws per step. A plain model is run once.
         seed: seeds the draws and the random start.
         batch_size: rows attacked together.
-
-    `loss` and `from_logits` are those of `SelectiveClassifier`.
+        loss: as for `SelectiveClassifier`.
+        from_logits: as for `SelectiveClassifier`.
 
     Example:
 

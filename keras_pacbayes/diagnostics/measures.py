@@ -28,6 +28,10 @@ def detection_auroc(clean: Predictions, other: Predictions) -> float:
     """The chance that an input of `other` gets a higher risk than a clean one; ties count half.
 
     An input with many pixels or tokens is scored by their mean risk.
+
+    Args:
+        clean: the `Predictions` for normal inputs.
+        other: those for the inputs to detect.
     """
     negatives, positives = risk_per_row(clean), risk_per_row(other)
     truth = np.repeat([0, 1], [len(negatives), len(positives)])
@@ -37,14 +41,27 @@ def detection_auroc(clean: Predictions, other: Predictions) -> float:
 def calibration_error(
     predictions: Predictions, y: Any, bins: int = 15, ignore_label: int | None = None
 ) -> float:
-    """The mean gap between 1 - risk and the accuracy, over `bins` intervals of equal width."""
+    """The mean gap between 1 - risk and the accuracy, over `bins` intervals of equal width.
+
+    Args:
+        predictions: from `SelectiveClassifier.predict`.
+        y: the true labels.
+        bins: the number of intervals.
+        ignore_label: a label that is not scored.
+    """
     return reliability(predictions, y, bins, ignore_label).calibration_error
 
 
 def risk_coverage(
     predictions: Predictions, y: Any, ignore_label: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each threshold that changes anything: the share accepted, and the error among those."""
+    """For each threshold that changes anything: the share accepted, and the error among those.
+
+    Args:
+        predictions: from `SelectiveClassifier.predict`.
+        y: the true labels.
+        ignore_label: a label that is not scored.
+    """
     risk, wrong = _outcomes(predictions, y, ignore_label)
     _, level, counts = np.unique(risk, return_inverse=True, return_counts=True)
     accepted = np.cumsum(counts)

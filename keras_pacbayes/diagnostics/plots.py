@@ -21,7 +21,12 @@ _HIGHEST_RATE = 0.2
 
 
 def plot_risk_distributions(clean: Predictions, others: Mapping[str, Predictions]) -> Figure:
-    """Histograms of the risk of clean inputs and of other sets, each of those with its AUROC."""
+    """Histograms of the risk of clean inputs and of other sets, each of those with its AUROC.
+
+    Args:
+        clean: the `Predictions` for normal inputs.
+        others: those for each other set, by name.
+    """
     figure, axes = _figure()
     labels = [f"{k}, AUROC {measures.detection_auroc(clean, v):.3f}" for k, v in others.items()]
     risks = [measures.risk_per_row(each) for each in (clean, *others.values())]
@@ -40,7 +45,14 @@ def plot_risk_distributions(clean: Predictions, others: Mapping[str, Predictions
 def plot_reliability(
     predictions: Named, y: Any, bins: int = 15, ignore_label: int | None = None
 ) -> Figure:
-    """Accuracy against confidence, for one `Predictions` or a dict of them on the same rows."""
+    """Accuracy against confidence.
+
+    Args:
+        predictions: one `Predictions`, or a dict of them by name.
+        y: the true labels.
+        bins: the number of intervals.
+        ignore_label: a label that is not scored.
+    """
     figure, axes = _figure()
     axes.plot([0, 1], [0, 1], color="grey", linestyle=":")
     handles, labels = [], []
@@ -54,7 +66,13 @@ def plot_reliability(
 
 
 def plot_risk_coverage(predictions: Named, y: Any, ignore_label: int | None = None) -> Figure:
-    """The error among accepted inputs against their share. Takes what `plot_reliability` does."""
+    """The error among accepted inputs against their share.
+
+    Args:
+        predictions: one `Predictions`, or a dict of them by name.
+        y: the true labels.
+        ignore_label: a label that is not scored.
+    """
     figure, axes = _figure()
     handles = []
     for each in _named(predictions).values():
@@ -73,6 +91,9 @@ def plot_rate_functions(cumulants: Mapping[str, CumulantEstimate]) -> Figure:
     """Compares models by `chernoff.estimate_cumulant`. A higher rate means a smaller likely gap.
 
     Measure them on rows that none of the models was trained on.
+
+    Args:
+        cumulants: each model's estimate, by name.
     """
     if not cumulants or not all(isinstance(each, CumulantEstimate) for each in cumulants.values()):
         raise ValueError("`cumulants` must be a dict of results of `chernoff.estimate_cumulant`.")

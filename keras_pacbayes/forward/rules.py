@@ -80,11 +80,13 @@ def _batched_obstacle(site: Site) -> str | None:
 
 
 def _flipout_obstacle(site: Site) -> str | None:
+    if obstacle := _batched_obstacle(site):
+        return obstacle
     if not site.is_summarised:
         return "its log ratios must be exact, or its prior is not a plain one"
     if site.shards == 1 or math.prod(site.layer.kernel.shape) < _SMALLEST_FLIPPED:
         return "it is too small to gain from Flipout"
-    return _batched_obstacle(site)
+    return None
 
 
 def _local(site: Site, law: Law, key: Tensor, count: int, rows: int | None) -> Drawn:

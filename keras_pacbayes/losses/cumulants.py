@@ -121,7 +121,12 @@ class SubGaussian(Quadratic):
 @_register
 @dataclass(frozen=True)
 class SubGamma(Quadratic):
-    """psi = lambda^2 variance / (2 (1 - scale lambda)), for all weights."""
+    """psi = lambda^2 variance / (2 (1 - scale lambda)), for all weights.
+
+    Args:
+        variance: in the loss's units, squared.
+        scale: in the loss's units.
+    """
 
     variance: float
     scale: float
@@ -164,6 +169,9 @@ class L2(Quadratic):
     """psi = 2 constant lambda^2 ||weights||^2, over the stochastic weights.
 
     It can only hold if the loss is the same for all examples where those weights are 0.
+
+    Args:
+        constant: M.
     """
 
     constant: float

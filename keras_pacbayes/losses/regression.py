@@ -73,7 +73,7 @@ class _InRange(RegressionLoss):
         return y
 
     def definition(self, classes: int) -> str:
-        averaged = " The columns are averaged." * (classes > 1)
+        averaged = " The columns are averaged." if classes > 1 else ""
         return (
             f"Predictions are clipped to the range from {self.low} to {self.high}, in which all "
             f"future targets must lie.{averaged}"
@@ -108,7 +108,12 @@ class SquaredError(_InRange):
 
 @keras.saving.register_keras_serializable("keras_pacbayes")
 class AbsoluteError(_InRange):
-    """The absolute error, with the arguments of `SquaredError`."""
+    """The absolute error of predictions clipped to a range that holds every target.
+
+    Args:
+        low: as for `SquaredError`.
+        high: as for `SquaredError`.
+    """
 
     name = "absolute_error"
     noun = "mean absolute error, with predictions clipped,"
@@ -120,6 +125,9 @@ class OutsideTolerance(RegressionLoss):
     """Whether any column misses its target by more than `tolerance`. It needs no range.
 
     Training uses miss / (miss + tolerance) in its place.
+
+    Args:
+        tolerance: the largest miss that is no error, in the targets' units.
     """
 
     name = "outside_tolerance"
@@ -134,7 +142,7 @@ class OutsideTolerance(RegressionLoss):
         return f"chance of missing by more than {self.tolerance:g}"
 
     def definition(self, classes: int) -> str:
-        return "A prediction misses if any of its columns does." * (classes > 1)
+        return "A prediction misses if any of its columns does." if classes > 1 else ""
 
     def surrogate(self) -> BoundedLoss:
         return _SmoothMiss(self.tolerance)

@@ -2,7 +2,7 @@
 
 Recent GPUs round the factors of some matrix products to 10 bits, and which ones depends on the
 batch's shape. Such errors are unrelated, so they grow with the root of a network's depth. The
-tolerance is 32 of them, as a share of the largest output. tests/network/test_hardware.py emulates this.
+tolerance is 32 of them, as a share of the largest output. The tests emulate this.
 """
 
 import keras

@@ -129,11 +129,15 @@ class SelectiveClassifier:
         """Abstains as rarely as it can while certifying `error` among accepted inputs.
 
         Args:
+            model: a stochastic model, or a plain one.
             x: labelled rows that nothing was trained or certified on.
+            y: their labels; None with a dataset.
             error: the target error rate.
+            delta: the whole probability that the guarantee is false.
+            groups: as for `holdout_bound`.
+            duplicates: as for `holdout_bound`.
+            trained_on: as for `holdout_bound`.
             **options: those of the constructor, except `threshold`.
-
-        The other arguments are those of `holdout_bound`.
 
         Raises:
             CertificationError: if no threshold certifies `error`, or the rows are not fresh.
@@ -162,7 +166,17 @@ class SelectiveClassifier:
     ) -> "SelectiveClassifier":
         """Abstains as often as `rejection_rate` provably allows, judged on unlabelled rows.
 
-        The arguments are those of `for_error`. The error among accepted inputs is not bounded.
+        The error among accepted inputs is not bounded.
+
+        Args:
+            model: a stochastic model, or a plain one.
+            x: inputs that nothing was trained or certified on.
+            rejection_rate: the largest share of predictions to withhold.
+            delta: the whole probability that the guarantee is false.
+            groups: as for `holdout_bound`.
+            duplicates: as for `holdout_bound`.
+            trained_on: as for `holdout_bound`.
+            **options: those of the constructor, except `threshold`.
         """
         rate = validate.fraction("rejection_rate", rejection_rate, 0.1)
         delta = validate.fraction("delta", delta, 0.05)
@@ -185,6 +199,12 @@ class SelectiveClassifier:
 
         A certificate on "zero_one" gives the "vote" score, and one on "expected_error" the
         "confidence" score. Every call makes new draws, and the guarantee averages over them.
+
+        Args:
+            model: the stochastic model that was certified.
+            certificate: its Gibbs certificate.
+            rejection_rate: the largest share of predictions to withhold.
+            draws: how many networks to draw in each call.
         """
         rate = validate.fraction("rejection_rate", rejection_rate, 0.1)
         bound, options = markov.read_certificate(model, certificate, rate)
@@ -194,16 +214,30 @@ class SelectiveClassifier:
         return new
 
     def predict(self, x: Any, batch_size: int | None = None) -> Predictions:
-        """Takes inputs or a dataset, and no labels."""
+        """The classes, their estimated risks, and where to abstain.
+
+        Args:
+            x: inputs or a dataset, without labels.
+            batch_size: rows per forward pass. The default follows the network's size.
+        """
         return self._predict(x, validate.optional_integer("batch_size", batch_size), False)
 
     def save(self, path: storage.FilePath) -> None:
-        """Writes the rule and its guarantee as JSON, atomically. The model is saved separately."""
+        """Writes the rule and its guarantee as JSON, atomically. The model is saved separately.
+
+        Args:
+            path: the file.
+        """
         documents.write_json(path, "classifier", FORMAT_VERSION, self._content())
 
     @classmethod
     def load(cls, path: storage.FilePath, model: keras.Model) -> "SelectiveClassifier":
-        """Reads a file written by `save`, for the model that it was made with."""
+        """Reads a file written by `save`.
+
+        Args:
+            path: the file.
+            model: the model that it was made with.
+        """
         return cls._from_content(
             *documents.read_json(path, "classifier", FORMAT_VERSION), path, model
         )

@@ -110,6 +110,7 @@ class DriftMonitor:
             x: normal inputs that nothing was trained or certified on.
             false_alarm: half of it pays for the bound on the normal rate.
             rejection_rate: the share of normal inputs that may count as suspicious.
+            horizon: as for the constructor.
             **options: those of `SelectiveClassifier.for_rejection_rate`.
         """
         delta = validate.fraction("false_alarm", false_alarm, 0.01) / 2
@@ -158,13 +159,22 @@ class DriftMonitor:
         self._state = dataclasses.replace(self._state, alarm_at=None, log_wealth=wealth)
 
     def save(self, path: storage.FilePath) -> None:
-        """Writes the state and the classifier as JSON, atomically."""
+        """Writes the state and the classifier as JSON, atomically.
+
+        Args:
+            path: the file.
+        """
         content = {"state": dataclasses.asdict(self._state), **self.classifier._content()}
         documents.write_json(path, "monitor", FORMAT_VERSION, content)
 
     @classmethod
     def load(cls, path: storage.FilePath, model: keras.Model) -> "DriftMonitor":
-        """Reads a file written by `save`, for the model that it was made with."""
+        """Reads a file written by `save`.
+
+        Args:
+            path: the file.
+            model: the model that it was made with.
+        """
         content, version = documents.read_json(path, "monitor", FORMAT_VERSION)
         state = documents.checked_record(_State, content.get("state"), path)
         if (state.alarm_at or 0) > state.seen:

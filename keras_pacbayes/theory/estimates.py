@@ -69,12 +69,16 @@ def estimate(
     `terms["effective_sample_size"]` is near 1 where a single draw carries all the weight.
 
     Args:
+        model: the result of `make_stochastic`.
+        x: as for `certify`.
+        y: as for `certify`.
         method: "equation3" or "algorithm1".
+        delta: the failure probability inside the formula.
+        loss: as for `certify`.
         shards: draws per batch. The default is that of the model's `PacBayesLoss`.
         batch_size: rows per batch.
+        from_logits: as for `certify`.
         seed: seeds the draws.
-
-    The other arguments are those of `certify`.
 
     Example:
 

@@ -53,6 +53,9 @@ def log_partition_estimate(
     largest R-hat (above 1.1, raise `steps`), and the paper's biased log-sum-exp estimate.
 
     Args:
+        model: the result of `make_stochastic`.
+        x: as for `certify`.
+        y: as for `certify`.
         lam: lambda, for the loss in its own units.
         xi: the lower end of the integral, as a share of `lam`.
         loss: as for `certify`. It must have a gradient, and may be `Unbounded`.
@@ -60,6 +63,8 @@ def log_partition_estimate(
         chains: per temperature.
         steps: kept per chain, after as many to tune the step size.
         draws: posterior draws for the log-sum-exp estimate.
+        from_logits: as for `certify`.
+        seed: seeds the chains and the draws.
     """
     model = require_stochastic(model, "log_partition_estimate")
     if any(each.prior_shape() for each in model.distributions):

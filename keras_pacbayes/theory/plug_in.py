@@ -55,6 +55,15 @@ def estimate_cumulant(
 ) -> CumulantEstimate:
     """Measures the loss's cumulant function, for a plain model or over a posterior's `draws`.
 
+    Args:
+        model: a stochastic model, or a plain one.
+        x: as for `certify`.
+        y: as for `certify`.
+        loss: as for `certify`.
+        draws: how many networks to draw.
+        from_logits: as for `certify`.
+        seed: seeds the draws.
+
     Example:
 
     >>> x = np.random.default_rng(0).normal(size=(500, 4))
@@ -80,7 +89,13 @@ def estimate(
 ) -> Estimate:
     """The PAC-Bayes-Chernoff bound with the measured cumulant in place of the true one.
 
-    `options` are those of `estimate_cumulant`.
+
+    Args:
+        model: the result of `make_stochastic`.
+        x: as for `certify`.
+        y: as for `certify`.
+        delta: the failure probability inside the formula.
+        **options: those of `estimate_cumulant`.
     """
     model = require_stochastic(model, "estimate")
     delta = validate.fraction("delta", delta, 0.05)

@@ -59,6 +59,9 @@ def wide_network_estimate(
         n: the number of training examples.
         width: that of the hidden layers.
         kl_constant: the paper's C_KL.
+        lam: lambda.
+        xi: the localization, from 0 to below 1.
+        delta: the failure probability inside the formula.
 
     Example:
 

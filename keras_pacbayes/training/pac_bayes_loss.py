@@ -60,6 +60,7 @@ class PacBayesLoss(ModelObjective):
         cumulant: for "chernoff", as for `certify`. `L2` and `EmpiricalInputGradient` act as
             regularisers, with the weight that the bound gives them.
         chernoff_lambda: fixes that bound's lambda, which is otherwise optimal at every step.
+        name: Keras's name for the loss.
 
     Example:
 

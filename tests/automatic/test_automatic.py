@@ -12,6 +12,7 @@ from support import blobs, certify, inverse_kl, linear, mlp, noisy_signs, set_po
 import keras_pacbayes as kpb
 from keras_pacbayes.automatic import prior
 from keras_pacbayes.callbacks import BoundMonitor
+from keras_pacbayes.data import census
 
 
 def fitted(network, *data, source="untrained", **options):
@@ -208,3 +209,17 @@ def test_a_tight_certificate_blames_nothing_and_the_planner_foresees_it():
     certificate = certify(linear([9.0], 1.0), x, y, method="mixture", passes=100)
     assert certificate.bound == pytest.approx(0.33, abs=0.001)
     assert "Most to blame" not in str(certificate)
+
+
+def test_the_rows_are_fingerprinted_once_and_then_only_by_fit(monkeypatch):
+    scanned, scan = [], census._scan
+
+    def counting(*arguments):
+        found = scan(*arguments)
+        scanned.append(found.rows)
+        return found
+
+    monkeypatch.setattr(census, "_scan", counting)
+    x, y = blobs(100)
+    kpb.fit_and_certify(mlp(), x, y, "untrained", epochs=1, verbose=False)
+    assert scanned == [100, 50]
