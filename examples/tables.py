@@ -1,9 +1,7 @@
-"""Reading named columns of a CSV or TSV file, as people and spreadsheets save them."""
+"""Reading named columns of a CSV or TSV file in UTF-8, gzipped or not."""
 
-import codecs
 import csv
 import gzip
-import io
 import re
 import unicodedata
 import zlib
@@ -11,8 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-_DELIMITERS = "\t,;|"
-_LINES_BEFORE_HEADER = 20
+import pandas as pd  # type: ignore[import-untyped]
 
 
 class Table(NamedTuple):
@@ -23,85 +20,78 @@ class Table(NamedTuple):
 
 
 def read_table(path: Path, names: Sequence[str]) -> Table:
-    """Skips anything above the header, and empty rows. Names match whatever their case."""
-    lines = list(io.StringIO(_decoded(path), newline=None))
-    first, delimiter, header = _find_header(path, lines, [_plain(name) for name in names])
-    rows = _rows(path, lines, first + 1, delimiter, header)
-    if not rows:
-        raise ValueError(f"{path} has no rows below its header.")
-    columns = {
-        name: [unicodedata.normalize("NFKC", row[header.index(_plain(name))]) for _, row in rows]
-        for name in names
-    }
-    if empty := [name for name, cells in columns.items() if not any(cells)]:
-        raise ValueError(f"{path} has nothing in its column {empty[0]!r}.")
-    return Table(columns, [line for line, _ in rows])
-
-
-def _decoded(path: Path) -> str:
-    raw = path.read_bytes()
+    """Skips empty rows and repeats of the header. Names match whatever their case."""
+    tabs = path.name.lower().endswith((".tsv", ".tsv.gz"))
+    remedy = (
+        "Give each row one cell for each column. Cells that hold tabs or line breaks need CSV."
+        if tabs
+        else "Separate cells by commas, or by tabs in a .tsv file. Give each row one cell for each "
+        "column, in double quotes if it holds a comma, a line break or a (doubled) quote."
+    )
     try:
-        raw = gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw
-        if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return raw.decode("utf-16")
-        try:
-            return raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252")
-            print(f"{path} is not UTF-8, and is read as Windows-1252.")
-            return text
-    except (UnicodeDecodeError, EOFError, zlib.error, gzip.BadGzipFile):
-        raise ValueError(f"{path} is cut short or is not text. Save it as CSV in UTF-8.") from None
+        with pd.read_csv(
+            path,
+            sep="\t" if tabs else ",",
+            quoting=csv.QUOTE_NONE if tabs else csv.QUOTE_MINIMAL,  # GLUE has stray quotes
+            encoding="utf-8-sig",
+            header=None,  # or pandas renames repeated columns, and makes an index of extra cells
+            engine="python",  # the C engine pads short rows with cells that look empty
+            dtype=object,
+            na_filter=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            chunksize=10_000,
+        ) as reader:
+            # A wrong header explains more than the ragged rows that follow from it.
+            first = reader.get_chunk(1)
+            header = [_text(cell, tabs) for cell in first.to_numpy().ravel()]
+            places = {name: _place(path, name, header) for name in names}
+            records = pd.concat([first, *reader]).to_numpy()
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as CSV or TSV in UTF-8.") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise ValueError(f"{path} is cut short or is not gzip. Unpack or fetch it anew.") from None
+    except pd.errors.EmptyDataError:
+        raise ValueError(f"{path} is empty. Export it with a header and rows.") from None
+    except (pd.errors.ParserError, csv.Error) as error:
+        raise ValueError(
+            f"{path} has a ragged row, a stray quote or another separator ({error}). {remedy}"
+        ) from None
+
+    rows, line = {}, 0
+    for record in records:
+        row = [_text(cell, tabs) for cell in record if cell is not None]
+        line += 1 + sum(cell.count("\n") for cell in record if cell)
+        if any(row) and len(row) < len(header):
+            raise ValueError(f"{path}, line {line}: {len(row)} of {len(header)} cells. {remedy}")
+        if any(row) and list(map(_plain, row)) != list(map(_plain, header)):
+            rows[line] = row
+    if not rows:
+        raise ValueError(f"{path} has no rows below its header. Export it with its rows.")
+    columns = {name: [row[place] for row in rows.values()] for name, place in places.items()}
+    if empty := [name for name, cells in columns.items() if not any(cells)]:
+        raise ValueError(f"{path} has nothing in its column {empty[0]!r}. Fill it in.")
+    return Table(columns, list(rows))
+
+
+def _text(cell: str, tabs: bool) -> str:
+    # Spreadsheets quote whole cells in TSV too.
+    if tabs and re.fullmatch(r'"([^"]|"")*"', cell):
+        cell = cell[1:-1].replace('""', '"')
+    return unicodedata.normalize("NFKC", cell.strip().replace("\r\n", "\n"))
 
 
 def _plain(name: str) -> str:
     return re.sub(r"[\s_]+", " ", name).strip().casefold()
 
 
-def _find_header(path: Path, lines: list[str], names: list[str]) -> tuple[int, str, list[str]]:
-    for number, line in enumerate(lines[:_LINES_BEFORE_HEADER]):
-        for delimiter in _DELIMITERS:
-            cells = csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)
-            header = [_plain(cell) for cell in next(cells, [])]
-            if set(names) <= set(header):
-                if repeated := [name for name in names if header.count(name) > 1]:
-                    raise ValueError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
-                return number, delimiter, header
-    raise ValueError(
-        f"{path} has no header with the columns {names}. It begins {''.join(lines[:1])[:80]!r}. "
-        "Add a header, or name the right columns."
-    )
-
-
-def _rows(
-    path: Path, lines: list[str], start: int, delimiter: str, header: list[str]
-) -> list[tuple[int, list[str]]]:
-    # Many TSV files have no quoting, and there a stray quote would swallow the rows after it.
-    tabs = {line.count("\t") for line in lines[start:] if line.strip()}
-    unquoted = delimiter == "\t" and tabs == {len(header) - 1}
-    reader = csv.reader(
-        lines[start:],
-        delimiter=delimiter,
-        quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
-        skipinitialspace=True,
-        strict=True,
-    )
-    width, rows = max(i for i, name in enumerate(header) if name) + 1, []
-    try:
-        for cells in reader:
-            row = [(_unwrapped(cell) if unquoted else cell).strip() for cell in cells]
-            if not any(row) or [_plain(cell) for cell in row] == header:
-                continue
-            if len(row) < width or any(row[len(header) :]):
-                raise csv.Error(f"{len(row)} cells under {len(header)} columns")
-            rows.append((start + reader.line_num, row))
-    except csv.Error as error:
+def _place(path: Path, name: str, header: list[str]) -> int:
+    places = [place for place, cell in enumerate(header) if _plain(cell) == _plain(name)]
+    if len(places) > 1:
+        raise ValueError(f"{path} has two columns named {name!r}. Rename one.")
+    if not places:
         raise ValueError(
-            f"{path}, line {start + reader.line_num}: {error}. Remove the line if it is no row, "
-            f"and put cells that hold {delimiter!r} or quotes in double quotes."
-        ) from None
-    return rows
-
-
-def _unwrapped(cell: str) -> str:
-    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', cell) else cell
+            f"{path} has no column {name!r}: line 1 reads as {str(header)[:200]}. Begin the file "
+            "with a header that names it, and separate cells by commas, or by tabs in a .tsv file."
+        )
+    return places[0]

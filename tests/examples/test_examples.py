@@ -80,7 +80,7 @@ def test_housing_from_a_file_with_blanks_and_text(tmp_path):
     with pytest.raises(ValueError, match="trained on other rows"):
         runs.pin_rows(tmp_path / "out", "prior", (np.ones(3), np.ones(3)))
 
-    table.to_csv(tmp_path / "commas.csv", index=False, sep=";", decimal=",")
+    table.to_csv(tmp_path / "commas.csv", index=False, decimal=",")
     with pytest.raises(ValueError, match=r"line 2: longitude is .* decimal point"):
         housing.load_housing(tmp_path / "commas.csv")
 

@@ -1,5 +1,6 @@
 """The long examples at a tiny size, with tensorflow-datasets prepared in its real layouts."""
 
+import gzip
 import json
 
 import architectures
@@ -240,30 +241,66 @@ def test_long_texts_are_cut_and_the_question_is_kept():
     assert [bytes(row[row >= 0].tolist()) for row in tokens] == [b" xxxxx| y?", b" x| y?"]
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        b'text,label\n"good, ""very"" good",Yes\ncaf\xc3\xa9,no\n',
-        b'Export\r\n\r\n Text ;id;LABEL\r\n"good, ""very"" good";1;YES\r\n;;\r\ncaf\xe9;2; no\r\n',
-        'label\ttext\nYes\tgood, "very" good\nno\tcafé'.encode("utf-16"),
-        b'text\tlabel\n"good, ""very"" good"\tYes\ncaf\xc3\xa9\tno\n',
-    ],
-)
-def test_a_users_file(content, tmp_path):
-    (tmp_path / "file").write_bytes(content)
-    texts, classes = text_data.read_texts(tmp_path / "file", ["text"], "label")
+USERS_FILES = {
+    "plain.csv": 'text,label\n"good, ""very"" good",Yes\ncafé,no\n'.encode(),
+    "excel.csv": ' Text ,id,LABEL\r\n"good, ""very"" good",1,YES\r\n,,\r\ncafé,2, no\r\n'.encode(
+        "utf-8-sig"
+    ),
+    "joined.csv": 'text,label\n"good, ""very"" good",Yes\n\ntext,label\ncafé,no'.encode(),
+    "plain.tsv.gz": gzip.compress('label\ttext\nYes\tgood, "very" good\nno\tcafé'.encode()),
+    "QUOTED.TSV": '"text"\t"label"\n"good, ""very"" good"\tYes\ncafé\tno\n'.encode(),
+}
+
+
+@pytest.mark.parametrize("name", USERS_FILES)
+def test_a_users_file(name, tmp_path):
+    (tmp_path / name).write_bytes(USERS_FILES[name])
+    texts, classes = text_data.read_texts(tmp_path / name, ["text"], "label")
     assert texts.cells[:, 0].tolist() == ['good, "very" good', "café"]
     assert (texts.labels.tolist(), classes) == ([1, 0], ["no", "yes"])
+
+
+def test_glue_keeps_stray_quotes_and_text_that_looks_like_a_value(tmp_path):
+    sentences = ['" opens', "null", 'closes "', '" both " and more', "007"]
+    (tmp_path / "train.tsv").write_text("sentence\tlabel\n" + "\t1\n".join([*sentences, ""]))
+    assert text_data.load_glue("sst2", "train", tmp_path, None).cells[:, 0].tolist() == sentences
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "text,label\ncafé,0\n".encode("cp1252"), "not UTF-8"),
+        ("a.tsv", "text\tlabel\na\t0\n".encode("utf-16"), "not UTF-8"),
+        ("a.csv.gz", gzip.compress(b"text,label\na,0\n", mtime=0)[:-9], "cut short"),
+        ("a.csv.gz", b"text,label\na,0\n", "not gzip"),
+        ("a.txt", b"text\tlabel\na\t0\n", r"by tabs in a \.tsv file"),
+        ("a.tsv", b'text\tlabel\n"a\nb"\t0\n', "line 2: 1 of 2 cells.*line breaks need CSV"),
+    ],
+)
+def test_a_file_in_another_form(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        text_data.read_texts(tmp_path / name, ["text"], "label")
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("a,0\nb,1\n", "no header"),
+        ("", "is empty"),
+        ("a,0\nb,1\n", "no column 'text'"),
+        ("Export\ntext,label\na,0\n", r"line 1 reads as \['Export'\]"),
+        ("\ntext,label\na,0\n", "Begin the file with a header"),
+        ("text;label\na, b;0\n", "separate cells by commas"),
+        ('text;label\n"a, b";0\n', "another separator"),
+        ("text,label,Label\na,0,1\n", "two columns named 'label'"),
         ("text,label\n", "no rows"),
-        ("text,label\na,0\nb, c,1\n", "line 3: 3 cells"),
-        ("text,label\na,0\nb,\n", "line 3: the label ''"),
-        ('text,label\n"a,0\nb,1\n', "unexpected end"),
+        ("text,label\n,0\n,1\n", "nothing in its column 'text'"),
+        ("text,label\na,0\nb, c,1\n", "2 fields in line 3, saw 3"),
+        ("text,label\n1,a,0\n2,b,1\n", "2 fields in line 2, saw 3"),
+        ("label,text\n0,a\n1\n", "line 3: 1 of 2 cells"),
+        ('text,label\n"a\nb",0\n\nc,\n', "line 5: the label ''"),
+        ('text,label\n"a,0\nb,1\n', "stray quote"),
+        ('text,label\na,0\nb,1\nc,0\n"d" e,1\nf,1\n', "stray quote"),
         ("text,label\na,0\nb,0.0\n", "1 different labels"),
         ("text,label\na,yes\nb,no\nc,N/A\nd,n/a\n", "line 4: the label 'n/a'"),
         ("text,label\na,0\nb,1\nc,1\nTotal,2\n", "line 5: this looks like a total"),
