@@ -13,6 +13,7 @@ from keras_pacbayes._support import storage, validate
 from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes.auditing.reading import Reading, read_labelled
 from keras_pacbayes.bounds import predictors
+from keras_pacbayes.bounds.classical import Terms
 from keras_pacbayes.data.reading.arrays import to_batch
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.losses.unbounded import require_bounded
@@ -121,7 +122,7 @@ class SGDDensityMonitor(bases.Callback):
         bound = math.nan
         if math.isfinite(log_ratio):
             risk = meter.fixed_risk(Fixed(self.model))
-            bound = predictors.single_draw(risk, log_ratio, meter.rows.n, self._delta, 0.0)
+            bound = predictors.single_draw(Terms(risk, log_ratio, meter.rows.n, self._delta))
         scalars = {
             "log_density_gain": float(self._gain),
             "log_ratio_estimate": float(log_ratio),

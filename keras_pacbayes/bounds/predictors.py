@@ -7,14 +7,9 @@ from keras_pacbayes.bounds.classical import Terms
 from keras_pacbayes.bounds.inversion import round_up
 
 
-def single_draw(
-    risk: float, log_ratio: float, n: int, delta: float, log_priors: float, mixed: bool = False
-) -> float:
-    """For one draw, from its own empirical risk and its log posterior - log prior."""
-    terms = Terms(risk, log_ratio, n, delta, log_priors)
-    if mixed:
-        return classical.mixture(terms)
-    return classical.pac_bayes_kl(replace(terms, kl=max(log_ratio, -terms.entry_cost)))
+def single_draw(terms: Terms) -> float:
+    """PAC-Bayes-kl for one draw. `terms.kl` is its log posterior - log prior, of either sign."""
+    return classical.pac_bayes_kl(replace(terms, kl=max(terms.kl, -terms.entry_cost)))
 
 
 def tandem(terms: Terms) -> float:

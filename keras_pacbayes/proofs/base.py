@@ -50,6 +50,11 @@ class Measurement:
         risk, delta = self.terms[f"{prefix}risk_bound"], self.shares[f"{prefix}pac_bayes"]
         return Terms(risk, self.kl, self.n, delta, self.terms["log_priors"])
 
+    def draw_terms(self, risk: float, prefix: str = "") -> Terms:
+        """The same for one draw, whose risk is exact."""
+        delta = self.shares[f"{prefix}pac_bayes"]
+        return Terms(risk, self.terms["log_ratio"], self.n, delta, self.terms["log_priors"])
+
     def count(self, name: str) -> int:
         if self.terms[name] < 1 or self.terms[name] != int(self.terms[name]):
             raise ValueError(name)

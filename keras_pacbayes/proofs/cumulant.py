@@ -154,20 +154,15 @@ class CumulantProof(Proof):
         return ["The variance proxy or psi, which rest on the user's constants."]
 
     def _budget(self, found: Measurement) -> float:
-        divergence = found.kl if self._is_gibbs else found.terms["log_ratio"]
-        terms = Terms(
-            0.0, divergence, found.n, found.shares["pac_bayes"], found.terms["log_priors"]
-        )
+        kl = found.kl if self._is_gibbs else found.terms["log_ratio"]
+        terms = Terms(0.0, kl, found.n, found.shares["pac_bayes"], found.terms["log_priors"])
         events = found.count("chernoff_events") if "chernoff_events" in found.terms else 1
         return max(0.0, cramer.complexity(terms, events))
 
     def _second_moment_bound(self, found: Measurement) -> float:
         if self._is_gibbs:
             return pac_bayes_kl(found.pac_bayes_terms("square_"))
-        terms, delta = found.terms, found.shares["square_pac_bayes"]
-        return single_draw(
-            terms["square_risk"], terms["log_ratio"], found.n, delta, terms["log_priors"]
-        )
+        return single_draw(found.draw_terms(found.terms["square_risk"], "square_"))
 
 
 def _declared_terms(cumulant: Cumulant, observed: Observed, unit: float) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """The bound for one fixed draw of the weights."""
 
-from keras_pacbayes.bounds import predictors
+from keras_pacbayes.bounds.methods import Formula
 from keras_pacbayes.measuring.meter import Meter
 from keras_pacbayes.predictors.fixed import OneDraw
 from keras_pacbayes.proofs.base import Bound, Measurement, Proof, Shares
@@ -8,12 +8,16 @@ from keras_pacbayes.proofs.options import Options
 
 
 class DrawProof(Proof):
-    """The draw's own log ratio takes the KL's place, and its risk needs no Monte Carlo step."""
+    """The draw's own log ratio takes the KL's place, and its risk needs no Monte Carlo step.
+
+    `formula` must be proved for a single draw, whose log ratio can be negative.
+    """
 
     predictor = OneDraw
 
-    def __init__(self, method: str, name: str, title: str) -> None:
-        self.method, self.name, self.title = method, name, title
+    def __init__(self, method: str, name: str, formula: Formula) -> None:
+        self.method, self.name = method, name
+        self.title, self._formula = formula
 
     def split_delta(self, delta: float, meter: Meter, options: Options) -> Shares:
         return {"pac_bayes": delta}
@@ -25,12 +29,4 @@ class DrawProof(Proof):
         return Measurement(risk, None, meter.rows.n, terms, shares, digests=draw.digests())
 
     def bound(self, found: Measurement) -> Bound:
-        value = predictors.single_draw(
-            found.risk,
-            found.terms["log_ratio"],
-            found.n,
-            found.shares["pac_bayes"],
-            found.terms["log_priors"],
-            mixed=self.method == "mixture",
-        )
-        return Bound(value)
+        return Bound(self._formula(found.draw_terms(found.risk)))

@@ -3,7 +3,9 @@
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.text import some
 from keras_pacbayes.bounds import localized
-from keras_pacbayes.bounds.methods import FORMULAS
+from keras_pacbayes.bounds.classical import mixture
+from keras_pacbayes.bounds.methods import FORMULAS, Formula
+from keras_pacbayes.bounds.predictors import single_draw
 from keras_pacbayes.predictors.fixed import Mean, OneDraw, PlainNetwork, Prior
 from keras_pacbayes.predictors.gibbs import Gibbs
 from keras_pacbayes.proofs.base import Proof
@@ -26,13 +28,14 @@ _GIBBS = [
     ),
 ]
 
+_DRAW_KL = Formula("PAC-Bayes-kl for a single draw", single_draw)
+_DRAW_MIXTURE = Formula("Catoni's bound averaged over lambda, for a single draw", mixture)
+
 # Those of `certify`.
 PROOFS: list[Proof] = [
     *_GIBBS,
-    DrawProof("kl", "single-draw", "PAC-Bayes-kl for a single draw"),
-    DrawProof(
-        "mixture", "single-draw-mixture", "Catoni's bound averaged over lambda, for a single draw"
-    ),
+    DrawProof("kl", "single-draw", _DRAW_KL),
+    DrawProof("mixture", "single-draw-mixture", _DRAW_MIXTURE),
     *(MeanProof(gibbs) for gibbs in _GIBBS),
     *(VoteProof(gibbs) for gibbs in _GIBBS),
     CumulantProof(Gibbs),

@@ -25,7 +25,7 @@ from support import (
 from tensorflow_probability import distributions as tfd
 
 import keras_pacbayes as kpb
-from keras_pacbayes.bounds.predictors import single_draw
+from keras_pacbayes.bounds.classical import Terms, mixture
 from keras_pacbayes.predictors.exact_draws import exact_draw
 from keras_pacbayes.predictors.gibbs import Gibbs
 from keras_pacbayes.weights.subspace import Subspace, share_dimensions
@@ -217,7 +217,7 @@ def test_a_subspace_that_memorises_random_labels_is_covered():
         fitting = np.linalg.lstsq(x @ basis.T, 8.0 * (2 * y - 1))[0]
         each._shifts[0].assign(fitting / float(each._gain.numpy()))
         c = certify(model, x, y, predictor="draw", method="mixture")
-        found.append([c.bound, single_draw(c.empirical_risk, 0, 24, 0.05, 0, mixed=True)])
+        found.append([c.bound, mixture(Terms(c.empirical_risk, 0, 24, 0.05))])
     failures, wrong_failures = np.sum(np.array(found) < 0.5, axis=0)
     assert failures <= stats.binom.ppf(0.999, 12, 0.05) < wrong_failures
 

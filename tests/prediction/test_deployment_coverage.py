@@ -26,21 +26,19 @@ def overfitted(generator, hypotheses=20_000, n=60, risk=0.5):
     return risks, softmax(-2 * n * risks)
 
 
-@pytest.mark.parametrize("mixed", [False, True])
-def test_single_draw(mixed):
+@pytest.mark.parametrize("formula", [predictors.single_draw, classical.mixture])
+def test_single_draw(formula):
     generator, found = np.random.default_rng(0), []
     for _ in range(150):
         risks, posterior = overfitted(generator)
         drawn = generator.choice(len(risks), p=posterior)
         log_ratio = math.log(posterior[drawn] * len(risks))
-        found.append(
-            [predictors.single_draw(risks[drawn], r, 60, DELTA, 0, mixed) for r in (log_ratio, 0)]
-        )
+        found.append([formula(Terms(risks[drawn], r, 60, DELTA)) for r in (log_ratio, 0)])
     assert_coverage(*(np.array(found) < 0.5).T)
 
 
 def test_a_negative_log_ratio_cannot_take_the_bound_below_the_measured_risk():
-    assert 0.2 <= predictors.single_draw(0.2, -1e3, 100, 0.05, 0) < 0.2 + 1e-6
+    assert 0.2 <= predictors.single_draw(Terms(0.2, -1e3, 100, 0.05)) < 0.2 + 1e-6
 
 
 def test_tandem():
