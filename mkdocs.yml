@@ -15,6 +15,7 @@ nav:
   - Using it:
       - automatic.md
       - training.md
+      - dashboard.md
       - data.md
       - choosing-a-bound.md
       - assumptions.md

@@ -2,6 +2,7 @@
 
 import math
 import os
+import weakref
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,14 @@ from keras_pacbayes._backend import bases
 from keras_pacbayes._support import storage, validate
 from keras_pacbayes._support.text import printable
 from keras_pacbayes.bounds import classical, methods, paper
+from keras_pacbayes.certificates.certificate import Certificate, require_certificate
 from keras_pacbayes.losses import Unbounded
 from keras_pacbayes.models.any_model import require_stochastic
 from keras_pacbayes.models.bound_state import TOTALS
+from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
-from .event_files import EventFiles
+from .dashboard import Dashboard
 
 RUN = "bound"
 
@@ -24,6 +27,7 @@ HEADLINES = {
     "equation3_estimate": "estimate/equation3",
     "algorithm1_estimate": "estimate/algorithm1",
     "error": "risk/error",
+    "val_error": "risk/validation_error",
     "kl": "kl/total",
     "lambda": "parameters/lambda",
     "xi": "parameters/xi",
@@ -36,13 +40,20 @@ _BOUNDED_ONLY = (
     "importance",
 )
 
+# Keras does not show a callback the others, and `CertifyOnEnd` has to find these.
+_STARTED: "weakref.WeakSet[BoundMonitor]" = weakref.WeakSet()
+
 
 class BoundMonitor(bases.Callback):
     """Writes the running bound and its parts to TensorBoard. All are estimates.
 
     At the end of each epoch, `certificate_estimate`, `equation3_estimate`, `algorithm1_estimate`,
     `error`, `kl`, `lambda` and `xi` also reach the progress bar, `History` and other callbacks.
+    So does `val_error`, the error of drawn weights on the validation rows, if there are any.
     Risks are in the loss's own units. An unbounded loss has no Eq. 3, Algorithm 1, lambda or xi.
+
+    TensorBoard also gets a Custom Scalars layout, each layer's prior scale, histograms of its
+    posterior, and the certificate of a `CertifyOnEnd` in the same `fit`.
 
     Args:
         log_dir: where TensorBoard's files go. With None, only the logs are filled.
@@ -64,47 +75,69 @@ class BoundMonitor(bases.Callback):
         self._every = (
             None if update_freq == "epoch" else validate.integer("update_freq", update_freq)
         )
-        self._files = EventFiles(log_dir, RUN)
+        self._dashboard = Dashboard(log_dir, RUN)
         self._written_totals = np.zeros(len(TOTALS))
         self._batches_written = 0
 
     def check_early(self) -> None:
         """`fit_and_certify` calls this before it trains the prior."""
-        self._files.check()
+        self._dashboard.check()
+
+    def write_certificate(self, certificate: Certificate) -> None:
+        """Shows a certificate in TensorBoard's Text view, at the last epoch that was written.
+
+        Args:
+            certificate: the result of `certify`, `fit_and_certify` or `Certificate.load`.
+        """
+        self._dashboard.write_certificate(require_certificate(certificate))
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
-        model = require_stochastic(self.model, "BoundMonitor")
-        if not isinstance(model.loss, PacBayesLoss):
+        loss = self._stochastic().loss
+        if not isinstance(loss, PacBayesLoss):
             raise ValueError(
                 "`BoundMonitor` needs a model compiled with `loss=kpb.PacBayesLoss(model, n=...)`."
             )
-        self._files.open()
+        self._dashboard.open(
+            is_bounded=not isinstance(loss.loss, Unbounded),
+            is_chernoff=loss.objective == "chernoff",
+        )
+        _STARTED.add(self)
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        self.model.bound_state.reset_totals()
+        state = self._stochastic().bound_state
+        state.reset_totals()
+        state.reset_validation()
         self._written_totals, self._batches_written = np.zeros(len(TOTALS)), 0
 
     def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
         if self._every and batch + 1 >= self._batches_written + self._every:
-            totals = self.model.bound_state.totals()
+            totals = self._stochastic().bound_state.totals()
             step = int(self.model.optimizer.iterations.numpy())
-            self._files.write(self._scalars(totals - self._written_totals, logs), step, "by_batch_")
+            self._dashboard.write_batch(self._scalars(totals - self._written_totals, logs), step)
             self._written_totals, self._batches_written = totals, batch + 1
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        scalars = self._scalars(self.model.bound_state.totals(), logs)
-        self._files.write(scalars, epoch + 1)
-        if logs is not None and scalars:
+        model = self._stochastic()
+        scalars = self._scalars(model.bound_state.totals(), logs)
+        if not math.isnan(error := model.bound_state.validation_error()):
+            scalars["risk/validation_error"] = error * model.loss.unit
+        self._dashboard.write_epoch(scalars, model.distributions, epoch + 1)
+        if logs is not None:
             logs.update({name: scalars[tag] for name, tag in HEADLINES.items() if tag in scalars})
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
-        self._files.close()
+        self._dashboard.close()
+
+    def _stochastic(self) -> StochasticModel:
+        # Not kept: on JAX, reading `self.model` is what brings its variables up to date.
+        return require_stochastic(self.model, "BoundMonitor")
 
     def _scalars(self, totals: np.ndarray, logs: dict[str, Any] | None) -> dict[str, float]:
         """By TensorBoard tag. Risks are means over recent batches; the KL is the current one."""
         if not totals[0] > 0:
             return {}
-        model, loss = self.model, self.model.loss
+        model = self._stochastic()
+        loss = model.loss
         mean = dict(zip(TOTALS, totals / totals[0], strict=True))
         per_layer = [(each.layer_path, each.exact_kl()) for each in model.distributions]
         kl = math.fsum(value for _, value in per_layer)
@@ -120,7 +153,7 @@ class BoundMonitor(bases.Callback):
             "terms_of_equation3_estimate/confidence": equation3.confidence,
             "terms_of_equation3_estimate/denominator": equation3.denominator,
             "terms_of_equation3_estimate/log_partition": mean["log_partition"],
-            "parameters/lambda": lam,
+            "parameters/lambda": loss.lam,
             "parameters/xi": xi,
             "risk/error": mean["error"],
             "risk/surrogate": mean["risk"],
@@ -140,9 +173,13 @@ class BoundMonitor(bases.Callback):
     def _certificate_estimate(self, error: float, kl: float) -> float:
         if not math.isfinite(error + kl):
             return math.nan
-        loss = self.model.loss
+        model = self._stochastic()
+        loss = model.loss
         delta = methods.split_delta(loss.delta)["pac_bayes"]
         risk = float(np.clip(error, 0, 1))
-        return classical.pac_bayes_kl(
-            classical.Terms(risk, kl, loss.n, delta, self.model.log_priors())
-        )
+        return classical.pac_bayes_kl(classical.Terms(risk, kl, loss.n, delta, model.log_priors()))
+
+
+def monitors_beside(callback: bases.Callback) -> list[BoundMonitor]:
+    """Those in the same call of `fit`, which gives all its callbacks one `params` object."""
+    return [monitor for monitor in _STARTED if monitor.params is callback.params]

@@ -10,11 +10,14 @@ from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certification.certifying import certify, checked_proof
 from keras_pacbayes.proofs.options import Options
 
+from .bound_monitor import monitors_beside
+
 
 class CertifyOnEnd(bases.Callback):
     """Audits the model when training begins, and certifies it when training ends.
 
     It runs after all other callbacks, so it certifies the weights that `EarlyStopping` restores.
+    A `BoundMonitor` in the same `fit` shows the certificate in TensorBoard.
 
     Args:
         x: as for `certify`.
@@ -65,3 +68,5 @@ class CertifyOnEnd(bases.Callback):
                 print(self.certificate)
             error.add_note("The certificate is printed above, and kept in the callback.")
             raise
+        for monitor in monitors_beside(self):
+            monitor.write_certificate(self.certificate)

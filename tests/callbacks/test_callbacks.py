@@ -1,9 +1,8 @@
 import keras
 import numpy as np
 import pytest
+from event_reading import read_events
 from support import blobs, certify, compiled, mlp, untrained
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensorboard.util.tensor_util import make_ndarray
 
 import keras_pacbayes as kpb
 from keras_pacbayes.callbacks import BoundMonitor, CertifyOnEnd
@@ -11,19 +10,10 @@ from keras_pacbayes.callbacks import BoundMonitor, CertifyOnEnd
 pytestmark = pytest.mark.backend
 
 
-def read_events(folder):
-    events = EventAccumulator(str(folder), size_guidance={"tensors": 0}).Reload()
-    return {
-        tag: {event.step: float(make_ndarray(event.tensor_proto)) for event in events.Tensors(tag)}
-        for tag in events.Tags()["tensors"]
-    }
-
-
 def test_monitor(tmp_path, capsys):
     x, y = blobs(1000)
-    model = compiled(
-        untrained(mlp(keras.layers.Dense(8, name="hidden"))), 1000, metrics=["accuracy"]
-    )
+    model = untrained(mlp(keras.layers.Dense(8, name="hidden")))
+    compiled(model, 1000, metrics=["accuracy"], objective="localized")
     history = model.fit(x, y, 50, 6, 2, [BoundMonitor(tmp_path, update_freq=10)]).history
     assert "certificate_estimate" in capsys.readouterr().out
 

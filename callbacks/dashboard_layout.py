@@ -1,0 +1,86 @@
+"""What the dashboard calls each value, and which chart shows it."""
+
+from tensorboard.plugins.custom_scalar import layout_pb2
+
+# The digit sorts it before all other tags, Keras's too.
+HEADLINE = "0_headline/estimates"
+
+_ON_SURROGATE = "Computed on the smooth surrogate loss."
+_UNPROVED = f"{_ON_SURROGATE} An estimate, which can fall below the true risk."
+
+# By tag, or by the part of a tag before its first slash.
+_DESCRIPTIONS = {
+    HEADLINE: (
+        "The bound's estimate, the training and validation error, and Eq. 3, which is computed on "
+        "the smooth surrogate loss. Each is a run of its own. None of them is proved."
+    ),
+    "estimate/certificate": (
+        "An estimate of what `certify` would give: PAC-Bayes-kl at the running training error and "
+        "the current KL. It is not proved."
+    ),
+    "estimate/equation3": f"The paper's Eq. 3, with the exact KL. {_UNPROVED}",
+    "estimate/algorithm1": f"The paper's Algorithm 1, which does not see the KL. {_UNPROVED}",
+    "terms_of_equation3_estimate": (
+        f"A part of Eq. 3, which is (fit + confidence) / denominator. {_ON_SURROGATE}"
+    ),
+    "importance_weights": f"How many of a batch's draws count in Algorithm 1. {_ON_SURROGATE}",
+    "risk/error": "The loss to be certified, for drawn weights, on the training rows.",
+    "risk/validation_error": "The loss to be certified, for drawn weights, on the validation rows.",
+    "risk/surrogate": "The smooth surrogate loss, for drawn weights, on the training rows.",
+    "kl/total": "KL(posterior || prior) in nats.",
+    "kl_by_layer": "This layer's part of the KL, in nats.",
+    "parameters/lambda": "The objective's inverse temperature.",
+    "parameters/xi": "How far the objective localizes the prior. It often falls to its floor, 1/n.",
+    "prior_scale_by_layer": "The scale of this layer's prior, in the units of its weights.",
+    "posterior_shift_by_layer": "Posterior mean minus prior mean, in units of the prior's scale.",
+    "posterior_scale_by_layer": "The posterior's scales, in units of the prior's scale.",
+}
+_CHERNOFF_DESCRIPTIONS = {
+    **_DESCRIPTIONS,
+    HEADLINE: f"{_DESCRIPTIONS[HEADLINE]} The Chernoff bound's estimate uses the surrogate too.",
+    "estimate/certificate": f"The Chernoff objective's running mean. {_UNPROVED}",
+}
+
+
+def description(tag: str, is_chernoff: bool) -> str:
+    known = _CHERNOFF_DESCRIPTIONS if is_chernoff else _DESCRIPTIONS
+    return known.get(tag) or known[tag.partition("/")[0]]
+
+
+def layout(is_bounded: bool, is_chernoff: bool) -> layout_pb2.Layout:
+    """For the Custom Scalars view."""
+    if not is_bounded:
+        headline = "Errors, and bound estimate on the surrogate"
+    elif is_chernoff:
+        headline = "Errors; bound estimate and Eq. 3 on the surrogate"
+    else:
+        headline = "Bound estimate, errors, Eq. 3 on the surrogate"
+    overview = {headline: [HEADLINE], "KL by layer (nats)": ["kl_by_layer/"]}
+    tuned = {"Lambda": ["parameters/lambda"], "Xi": ["parameters/xi"]} if is_bounded else {}
+    tuned["Prior scale by layer"] = ["prior_scale_by_layer/"]
+    categories = [
+        _category("The bound during training: estimates, not proved", overview),
+        _category("Parameters of the bound", tuned),
+    ]
+    if is_bounded:
+        surrogate = {
+            "Eq. 3 (surrogate loss)": ["estimate/equation3"],
+            "Terms of Eq. 3 (surrogate loss)": [
+                "terms_of_equation3_estimate/(fit|confidence|denominator)"
+            ],
+            "Algorithm 1 (surrogate loss)": ["estimate/algorithm1"],
+            "Surrogate loss": ["risk/surrogate"],
+        }
+        categories.append(_category("The paper's estimates, on the surrogate loss", surrogate))
+    return layout_pb2.Layout(category=categories)
+
+
+def _category(title: str, charts: dict[str, list[str]]) -> layout_pb2.Category:
+    """A chart shows the tags that start with one of its patterns."""
+    return layout_pb2.Category(
+        title=title,
+        chart=[
+            layout_pb2.Chart(title=name, multiline=layout_pb2.MultilineChartContent(tag=patterns))
+            for name, patterns in charts.items()
+        ],
+    )
