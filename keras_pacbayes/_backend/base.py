@@ -84,6 +84,10 @@ class Backend(abc.ABC):
     def placing_on(self, device: Any) -> contextlib.AbstractContextManager[Any]:
         """Inside the block, new tensors are made on `device`."""
 
+    def can_assign(self, value: Tensor) -> bool:
+        """Whether a variable can take this value here, without a trace leaking into it."""
+        return True
+
     def replica_count(self) -> int:
         """The number of replicas that each see part of a batch, and whose gradients are summed."""
         return 1

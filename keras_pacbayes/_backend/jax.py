@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
+from keras_pacbayes._backend import keras_private
 from keras_pacbayes._backend.base import Backend, Function, WithBackwardPass
 from keras_pacbayes._backend.team import Team
 from keras_pacbayes._backend.tensors import to_numpy
@@ -67,6 +68,9 @@ class Jax(Backend):
 
     def is_concrete(self, value: Any) -> bool:
         return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+    def can_assign(self, value: Tensor) -> bool:
+        return keras_private.in_stateless_scope() or self.is_concrete(value)
 
     def read(self, variable: keras.Variable) -> Tensor:
         return variable.value

@@ -77,6 +77,10 @@ def lora_weights(layer: keras.Layer, name: str) -> list[keras.Variable]:
     return [getattr(layer, each) for each in (f"_{name}", f"lora_{name}_a", f"lora_{name}_b")]
 
 
+def in_stateless_scope() -> bool:
+    return private_backend.in_stateless_scope()
+
+
 def get_mask(tensor: Tensor) -> Tensor | None:
     return private_backend.get_keras_mask(tensor)
 

@@ -95,10 +95,12 @@ def _about_prior(model: StochasticModel, attempts: int) -> list[str]:
     facts, found = model.record.facts, _about_prior_training(model)
     tried = f"At most {facts.candidates:,} priors were" if facts.candidates > 1 else "One prior was"
     each = " for each attempt" if attempts > 1 else ""
+    scale = "the prior's scale"
+    if any(layer.prior_count > 1 for layer in model.distributions):
+        scale = "the grid of the prior's scales (the choice on it is paid for)"
     found.append(
-        "These rows had no part in choosing the architecture, the prior's scale, the split, the "
-        f"loss, any scaler or vocabulary, or when the prior's training stopped. "
-        f"{tried} tried{each}."
+        f"These rows had no part in choosing the architecture, {scale}, the split, the loss, any "
+        f"scaler or vocabulary, or when the prior's training stopped. {tried} tried{each}."
     )
     return found
 

@@ -14,7 +14,7 @@ from keras_pacbayes.auditing.auditor import Auditor
 from keras_pacbayes.auditing.freshness import Role
 from keras_pacbayes.auditing.reading import Reading
 from keras_pacbayes.automatic import early_checks, rates
-from keras_pacbayes.automatic.recipe import Recipe, has_own_training
+from keras_pacbayes.automatic.recipe import Recipe
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.remedies import ONE_CALL
@@ -27,6 +27,7 @@ from keras_pacbayes.data.splitting import SplitRule, split_rows
 from keras_pacbayes.losses.unbounded import require_bounded
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network.copying import faithful_copy
+from keras_pacbayes.network.graph import has_own_training
 from keras_pacbayes.proofs.options import Options
 from keras_pacbayes.proofs.table import requested_proof
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
@@ -175,8 +176,10 @@ def fit_and_certify(
     objective = PacBayesLoss(
         model, rows.n, "kl", sampling="local", loss=loss, from_logits=from_logits, delta=delta
     )
-    model.compile(training.adam(_UNSPLIT_RATE if learns_all else _POSTERIOR_RATE), objective)
-    training.run(model, verbose)
+    with warnings.catch_warnings():  # This route has its own words for both.
+        warnings.filterwarnings("ignore", "The `train_step` and|The posterior has not learnt")
+        model.compile(training.adam(_UNSPLIT_RATE if learns_all else _POSTERIOR_RATE), objective)
+        training.run(model, verbose)
     found = certify(
         model,
         rows,

@@ -22,6 +22,7 @@ from keras_pacbayes.losses import ZeroOne
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.copying import faithful_copy
+from keras_pacbayes.network.graph import has_own_training
 from keras_pacbayes.network.reference import run_with
 from keras_pacbayes.training.loss_setup import resolved_loss
 
@@ -153,11 +154,6 @@ class Recipe:
         if all(self._newness()) and certified.name == ZeroOne.name:
             decay = _new_classifiers_decay(network, rows.census.rows)
         return prior.trainable(network, resolved, training.adam(rate, weight_decay=decay))
-
-
-def has_own_training(network: keras.Model) -> bool:
-    names = ("train_step", "compute_loss")
-    return any(getattr(type(network), name) is not getattr(keras.Model, name) for name in names)
 
 
 def _new_classifiers_decay(network: keras.Model, rows: int) -> float:

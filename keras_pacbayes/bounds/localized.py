@@ -23,6 +23,9 @@ PARTITION_SHARE = 0.1
 """The part of delta that pays for the bounds on Z."""
 
 
+_FIXED_POINT_STEPS = 3
+
+
 class GridPoint(NamedTuple):
     lam: float
     tilt: float
@@ -59,6 +62,17 @@ def phi_form(terms: Terms, point: GridPoint, grid_size: int) -> float:
         return point.lam * _phi(temperature, p) - point.tilt * _phi(-temperature, p) <= allowed
 
     return largest_risk(is_plausible)
+
+
+def phi_estimate(terms: Terms, point: GridPoint, xp: Namespace = np) -> Tensor:
+    """`phi_form` between the grid's points, by a few steps that approach it from above."""
+    temperature, risk = point.lam / terms.n, 1.0
+    allowed = _numerator(terms, point, events=GRID_SIZE)
+    for _ in range(_FIXED_POINT_STEPS):
+        tilted = xp.log1p(xp.expm1(temperature) * risk) / temperature
+        phi = (allowed + point.tilt * tilted) / point.lam
+        risk = xp.expm1(-temperature * phi) / xp.expm1(-temperature)
+    return risk
 
 
 def best_on_grid(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_pacbayes._support.aliases import Namespace, Tensor
-from keras_pacbayes.bounds.classical import Terms
+from keras_pacbayes.bounds.classical import TEMPERATURES, Terms
 from keras_pacbayes.bounds.localized import bernstein_g
 
 _LEAST_DENOMINATOR = 0.01
@@ -40,6 +40,15 @@ class Grid:
         room = 1 - _LEAST_DENOMINATOR
         largest = self.zeta * self.n * 6 * room / (3 * self.inflation(xi) + 2 * room)
         return 1 + position * (largest - 1)
+
+    def at(self, lambda_position: Tensor, xi_position: Tensor) -> tuple[Tensor, Tensor]:
+        xi = self.xi_at(xi_position)
+        return self.lambda_at(lambda_position, xi), xi
+
+    def phi_lambda(self, lam: Tensor, xi: Tensor) -> Tensor:
+        """The same place as `lam` in the Phi form's range, which no denominator limits."""
+        position = (lam - 1) / (self.lambda_at(1.0, xi) - 1)
+        return 1 + position * (TEMPERATURES[-1] * self.n - 1)
 
 
 class Shards(NamedTuple):

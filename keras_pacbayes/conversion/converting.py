@@ -55,9 +55,8 @@ def make_stochastic(
             the form that `model` takes: `(x, y)`, `(x, y, groups)`, a dataset, or a list of them.
         prior_source: "untrained" if `model` has seen no data, or "pretrained" to attest that the
             rows it saw, beyond any `prior_data`, are independent of those to be certified.
-        prior_scale: one number, or a dict by layer name. The default follows each layer's weight
-            size: 2% of it for a trained layer, 70% for a new one, and 300% if a Dense layer is the
-            only new one.
+        prior_scale: one number, or a dict by layer name. By default a trained layer gets 2% of its
+            weights' size, and a new layer's scale is learnt, at a price of 5.5 nats.
         scale_mode: "absolute"; "fan_in" divides `prior_scale` by the root of the layer's fan-in;
             "weight_size" multiplies it by the layer's root-mean-square weight.
         prior_scale_grid: scales from which each layer picks the one that suits its posterior
@@ -93,7 +92,12 @@ def make_stochastic(
     dimensions = selection.choose_dimensions(model, choices, subspace)
     learnt = prior_data is not None
     is_new = selection.newness(prior_source, learnt)
-    prior_scales = selection.choose_scales(model, choices, prior_scale, scale_mode, is_new)
+    learnt_scales = [False] * len(choices)
+    if not grid:
+        learnt_scales = selection.choose_learnt(model, choices, prior_scale, is_new)
+    prior_scales = selection.choose_scales(
+        model, choices, prior_scale, scale_mode, is_new, learnt_scales
+    )
 
     prior_rows, sample = read_prior_rows(model, prior_data)
     network = _independent_copy(model, sample)
@@ -107,13 +111,14 @@ def make_stochastic(
         outputs,
         seed,
         subspace=dimensions,
+        learnt_scales=learnt_scales,
     )
     for each, scale, choice in zip(stochastic.distributions, prior_scales, choices, strict=True):
         if not choice.positions:  # Built by hand, and perhaps trained since.
             each.recentre()
         if each.scale_grid:
             scale = grid[int(np.argmin(np.abs(np.log(np.array(grid) / scale))))]
-        each.start_at_prior(scale, scales.optimizer_gain(scale, learnt))
+        each.start_at_prior(scale, scales.optimizer_gain(scale, learnt, each.learns_scale))
     seal(stochastic, prior_source, candidates * candidates_of(model), prior_rows)
     return stochastic
 

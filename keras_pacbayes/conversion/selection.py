@@ -14,7 +14,7 @@ from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models.settings import ChosenWeights
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.graph import Located
-from keras_pacbayes.weights import scales
+from keras_pacbayes.weights import learnt_scale, scales
 from keras_pacbayes.weights.subspace import share_dimensions
 
 
@@ -50,8 +50,9 @@ def choose_scales(
     prior_scale: Any,
     mode: str,
     is_new: Callable[[keras.Layer], bool],
+    learnt: Sequence[bool],
 ) -> list[float]:
-    """One prior scale per choice."""
+    """One prior scale per choice. Those that are `learnt` only start there."""
     layers = graph.layers_of(network)
     if isinstance(prior_scale, Mapping):
         for name in prior_scale:
@@ -63,7 +64,7 @@ def choose_scales(
     new = [layers[choice.number].layer for choice in choices if is_new(layers[choice.number].layer)]
     is_lone = len(new) == 1 and isinstance(new[0], keras.layers.Dense)
     chosen = []
-    for choice in choices:
+    for number, choice in enumerate(choices):
         layer = layers[choice.number].layer
         scale = _given_scale(prior_scale, choice.path)
         if isinstance(layer, Stochastic):
@@ -71,11 +72,30 @@ def choose_scales(
             continue
         own = keras_private.own_weights(layer)
         weights = [own[position] for position in choice.positions]
-        if scale is None:
+        if learnt[number]:
+            is_head = not any(learnt[number + 1 :])
+            share = learnt_scale.HEAD_SHARE if is_head else learnt_scale.BODY_SHARE
+            chosen.append(share * scales.weight_size(weights))
+        elif scale is None:
             chosen.append(scales.default_scale(weights, is_new(layer), is_lone))
         else:
             chosen.append(scales.resolve_scale(scale, mode, weights))
     return [check_scale("prior_scale", scale) for scale in chosen]
+
+
+def choose_learnt(
+    network: keras.Model,
+    choices: Sequence[ChosenWeights],
+    prior_scale: Any,
+    is_new: Callable[[keras.Layer], bool],
+) -> list[bool]:
+    """For each choice, whether its scale trains: that of a new matrix does, unless it is given."""
+    layers, learnt = graph.layers_of(network), []
+    for number, path, positions in choices:
+        layer = layers[number].layer
+        has_matrix = any(len(keras_private.own_weights(layer)[i].shape) > 1 for i in positions)
+        learnt.append(has_matrix and is_new(layer) and _given_scale(prior_scale, path) is None)
+    return learnt
 
 
 def choose_dimensions(

@@ -202,10 +202,7 @@ class MonteCarlo:
 def _laws(model: StochasticModel, prior_noise: float | None) -> Sequence[Law]:
     if prior_noise is None:
         return list(model.distributions)
-    return [
-        PriorLaw(each, prior_noise * each.prior_scale / each.initial_scale)
-        for each in model.distributions
-    ]
+    return [PriorLaw(each, prior_noise * each.stretch) for each in model.distributions]
 
 
 def _batches(repeats: np.ndarray, size: int) -> Iterator[np.ndarray]:

@@ -1,7 +1,9 @@
 """The variables of the training objective. Keras never trains or saves those of a loss."""
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import keras
 import numpy as np
@@ -35,18 +37,17 @@ class BoundState(bases.Layer):
         )
         self.prior_risk_totals = self._tally("prior_risk_totals", 2)
         self._totals = self._tally("totals", len(TOTALS))
+        self._validation_error = math.nan
         self.built = True
 
-    def lambda_and_xi(self, grid: Grid) -> tuple[Tensor, Tensor]:
-        lam, xi = (
-            ops.sigmoid(ops.clip(_GAIN * raw, -_LOGIT_LIMIT, _LOGIT_LIMIT))
-            for raw in (self._lambda, self._xi)
-        )
-        return _placed(grid, lam, xi)
+    def positions(self) -> list[Tensor]:
+        """Where lambda and xi are in their ranges, from 0 to 1."""
+        logits = (_GAIN * raw for raw in (self._lambda, self._xi))
+        return [ops.sigmoid(ops.clip(logit, -_LOGIT_LIMIT, _LOGIT_LIMIT)) for logit in logits]
 
     def exact_lambda_and_xi(self, grid: Grid) -> tuple[float, float]:
         logits = _GAIN * np.array([self._lambda.numpy(), self._xi.numpy()], np.float64)
-        lam, xi = _placed(grid, *expit(np.clip(logits, -_LOGIT_LIMIT, _LOGIT_LIMIT)))
+        lam, xi = grid.at(*expit(np.clip(logits, -_LOGIT_LIMIT, _LOGIT_LIMIT)))
         return float(lam), float(xi)
 
     def add_batch(self, rows: Tensor, means: Mapping[str, Tensor]) -> None:
@@ -60,11 +61,35 @@ class BoundState(bases.Layer):
     def reset_totals(self) -> None:
         self._totals.assign(np.zeros(len(TOTALS), np.float32))
 
+    @contextlib.contextmanager
+    def validating(self) -> Iterator[None]:
+        """Keeps the batches inside the block out of the totals, and notes their error."""
+        training = self._totals.numpy()
+        self.reset_totals()
+        try:
+            yield
+            self._validation_error = mean_of("error", self.totals())
+        finally:
+            self._totals.assign(training)
+
+    def validation_error(self) -> float:
+        """That of the last evaluation, or NaN."""
+        return self._validation_error
+
+    def reset_validation(self) -> None:
+        self._validation_error = math.nan
+
     def _tally(self, name: str, size: int) -> keras.Variable:
         # Each replica keeps its own, and the first one's is read.
         return self.add_weight((size,), "zeros", trainable=False, aggregation="none", name=name)
 
 
-def _placed(grid: Grid, lambda_position: Tensor, xi_position: Tensor) -> tuple[Tensor, Tensor]:
-    xi = grid.xi_at(xi_position)
-    return grid.lambda_at(lambda_position, xi), xi
+class EpochTotals(bases.Callback):
+    """Starts a `BoundState`'s totals anew with each epoch."""
+
+    def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        self.model.bound_state.reset_totals()
+
+
+def mean_of(name: str, totals: np.ndarray) -> float:
+    return float(totals[TOTALS.index(name)] / totals[0]) if totals[0] > 0 else math.nan

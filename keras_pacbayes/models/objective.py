@@ -19,6 +19,7 @@ class Draws(NamedTuple):
 
     Attributes:
         log_ratios: log prior - log posterior for each shard's draw.
+        positions: those of lambda and xi. On JAX only the forward pass may see their variables.
         masks: the outputs' Keras masks by flat position.
         run_prior: runs the same batch with draws from the prior.
         inputs: the batch.
@@ -27,6 +28,7 @@ class Draws(NamedTuple):
 
     log_ratios: Tensor
     kl: Tensor
+    positions: list[Tensor]
     masks: dict[int, Tensor]
     training: bool
     run_prior: Callable[[], Result]
@@ -50,6 +52,10 @@ class ModelObjective(bases.Loss, abc.ABC):
     @abc.abstractmethod
     def attach(self, model: keras.Model) -> None:
         """Called by `compile`, also after loading."""
+
+    @abc.abstractmethod
+    def review(self, error: float) -> None:
+        """Called when `fit` ends, with the mean loss of its last epoch."""
 
     @abc.abstractmethod
     def label_check(self, sample: Batch) -> LabelReader:

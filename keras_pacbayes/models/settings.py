@@ -29,6 +29,7 @@ class Settings:
 
     Attributes:
         subspace: for each choice, its subspace's dimension or 0. Empty stands for all 0.
+        learnt_scales: for each choice, whether its prior's scale trains. Empty stands for none.
         inherits: whether the prior is an earlier posterior.
         runners: those that training has needed so far.
     """
@@ -42,6 +43,7 @@ class Settings:
         outputs: Sequence[Sequence[Any]] | None,
         subspace: Sequence[int],
         inherits: bool,
+        learnt_scales: Sequence[bool],
     ) -> None:
         self.choices = [ChosenWeights(*choice) for choice in choices]
         self.distribution = distribution
@@ -50,6 +52,7 @@ class Settings:
         self.outputs = [OutputInfo(*output) for output in outputs] if outputs else None
         self.subspace = tuple(subspace)
         self.inherits = inherits
+        self.learnt_scales = tuple(learnt_scales)
         self.rows_are_recorded = False
         self.runners: dict[str, Runner] = {}
 
@@ -63,13 +66,15 @@ class Settings:
             "outputs": self.outputs and [list(output) for output in self.outputs],
             "subspace": list(self.subspace),
             "inherits": self.inherits,
+            "learnt_scales": list(self.learnt_scales),
         }
 
     def distributions_for(self, network: keras.Model) -> list[WeightDistribution]:
         layers = graph.layers_of(network)
         dimensions = self.subspace or [0] * len(self.choices)
+        learnt = self.learnt_scales or [False] * len(self.choices)
         distributions = []
-        for (index, path, positions), dimension in zip(self.choices, dimensions, strict=True):
+        for number, (index, path, positions) in enumerate(self.choices):
             layer = layers[index].layer
             if isinstance(layer, Stochastic):
                 layer.weight_distribution.layer_path = path
@@ -87,8 +92,9 @@ class Settings:
                     path,
                     self.distribution,
                     self.scale_grid,
-                    subspace_dimension=dimension,
+                    subspace_dimension=dimensions[number],
                     inherits=self.inherits,
+                    learns_scale=learnt[number],
                 )
             )
         return distributions

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,13 +23,15 @@ from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.forward.rules import SHARDS
 from keras_pacbayes.forward.runner import Runner
 from keras_pacbayes.models import digests, record
-from keras_pacbayes.models.bound_state import BoundState
+from keras_pacbayes.models.bound_state import BoundState, EpochTotals, mean_of
 from keras_pacbayes.models.fit_checks import inspect_training_data
 from keras_pacbayes.models.objective import Draws, Handoff, ModelObjective
 from keras_pacbayes.models.settings import Settings
 from keras_pacbayes.models.summary import summary_table
 from keras_pacbayes.network import graph, keras_lora
+from keras_pacbayes.network.adapted import base_of
 from keras_pacbayes.network.copying import serialize_network
+from keras_pacbayes.network.graph import has_own_training
 from keras_pacbayes.network.inputs import input_form
 from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
 from keras_pacbayes.network.reference import Result, run_with
@@ -62,10 +65,18 @@ class StochasticModel(bases.Model):
         name: str | None = None,
         subspace: Sequence[int] = (),
         inherits: bool = False,
+        learnt_scales: Sequence[bool] = (),
     ) -> None:
         super().__init__(name=name or f"stochastic_{network.name}", dtype="float32", autocast=False)
         self._settings = Settings(
-            choices, distribution, scale_grid, train_batch_norm, outputs, subspace, inherits
+            choices,
+            distribution,
+            scale_grid,
+            train_batch_norm,
+            outputs,
+            subspace,
+            inherits,
+            learnt_scales,
         )
         self.network = network
         self.distributions: list[WeightDistribution] = self._settings.distributions_for(network)
@@ -109,7 +120,7 @@ class StochasticModel(bases.Model):
 
     def log_priors(self) -> float:
         """Log of the number of priors that this one may have been picked from."""
-        grids = (len(each.scale_grid) or 1 for each in self.distributions)
+        grids = (each.prior_count for each in self.distributions)
         return math.log(self.record.facts.candidates) + sum(map(math.log, grids))
 
     def stochastic_size(self) -> int:
@@ -163,7 +174,8 @@ class StochasticModel(bases.Model):
 
     def successor(self, network: keras.Model, seed: int | None) -> "StochasticModel":
         """A model of the same form around a copy of the network, ready to inherit a prior."""
-        config: dict[str, Any] = self._settings.config() | {"scale_grid": (), "inherits": True}
+        config: dict[str, Any] = self._settings.config()
+        config |= {"scale_grid": (), "learnt_scales": (), "inherits": True}
         return StochasticModel(network, **config, seed=seed)
 
     def call(self, inputs: Nest, training: bool = False) -> Nest:
@@ -197,7 +209,14 @@ class StochasticModel(bases.Model):
 
         kl = sum(posterior.kl() for posterior in posteriors)
         self.handoff.draws = Draws(
-            drawn.log_ratios, kl, result.masks, training, run_prior, inputs, run
+            drawn.log_ratios,
+            kl,
+            self.bound_state.positions(),
+            result.masks,
+            training,
+            run_prior,
+            inputs,
+            run,
         )
         return result.with_masks()
 
@@ -223,6 +242,13 @@ class StochasticModel(bases.Model):
             raise ValueError(
                 "Pass one `PacBayesLoss` as `loss`, not a list or dict: it covers all outputs and "
                 "counts the KL once. Its own `loss=` argument takes one loss per output."
+            )
+        if has_own_training(base_of(self.network)):
+            warnings.warn(
+                f"The `train_step` and `compute_loss` of {base_of(self.network).name!r} are not "
+                "used: its weights are the prior, and stay as they are. Train the prior with them "
+                "first, move any augmentation into layers, or write a custom loop.",
+                stacklevel=2,
             )
         optimizer = keras.optimizers.get(optimizer)
         # Keras would do this from our own dtype policy, which is always float32.
@@ -275,13 +301,18 @@ class StochasticModel(bases.Model):
             sets.append((validation[0], validation[1]) if is_arrays else (validation, None))
             fed = for_keras(sets[-1][0], form)
             given["validation_data"] = (fed, *validation[1:]) if is_arrays else fed
-        if isinstance(callbacks := given.get("callbacks"), list | tuple):
-            given["callbacks"] = sorted(callbacks, key=_callback_rank)
+        if not isinstance(callbacks := given.get("callbacks"), keras.callbacks.CallbackList):
+            listed = keras.tree.flatten(callbacks or [])
+            given["callbacks"] = [EpochTotals(), *sorted(listed, key=_callback_rank)]
         with self._training_on(sets):
-            return super().fit(*call.args, **call.kwargs)
+            history = super().fit(*call.args, **call.kwargs)
+        if isinstance(self.loss, ModelObjective):
+            self.loss.review(mean_of("error", self.bound_state.totals()))
+        return history
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().evaluate(for_keras(x, self.input_form()), *args, **kwargs)
+        with self.bound_state.validating():
+            return super().evaluate(for_keras(x, self.input_form()), *args, **kwargs)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         return super().predict(for_keras(x, self.input_form()), *args, **kwargs)

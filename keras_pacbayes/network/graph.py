@@ -88,3 +88,8 @@ def runs_in_float32(network: keras.Layer) -> bool:
         not keras.backend.is_float_dtype(layer.compute_dtype) or layer.compute_dtype in precise
         for layer, _, _ in layers_of(network)
     )
+
+
+def has_own_training(network: keras.Model) -> bool:
+    names = ("train_step", "compute_loss")
+    return any(getattr(type(network), name) is not getattr(keras.Model, name) for name in names)

@@ -67,7 +67,7 @@ def log_partition_estimate(
         seed: seeds the chains and the draws.
     """
     model = require_stochastic(model, "log_partition_estimate")
-    if any(each.prior_shape() for each in model.distributions):
+    if not all(each.has_plain_prior for each in model.distributions):
         raise ValueError("`model` must have a plain prior, without `subspace` or `next_stage`.")
     lam, xi = validate.positive("lam", lam), validate.fraction("xi", xi, 0.01)
     nodes, weights = np.polynomial.legendre.leggauss(validate.integer("temperatures", temperatures))

@@ -9,6 +9,9 @@ from keras import ops
 from keras_pacbayes._support.aliases import Tensor
 from keras_pacbayes.bounds import classical, paper
 from keras_pacbayes.bounds.classical import Terms
+from keras_pacbayes.bounds.localized import GridPoint, phi_estimate
+
+PHI = "localized-phi"
 
 _FINE_TEMPERATURES = np.geomspace(1e-5, 30, 4096).astype(np.float32)
 
@@ -17,6 +20,8 @@ class Step(NamedTuple):
     """One batch's view of the bound.
 
     Attributes:
+        lam: lambda within the range of Eq. 3.
+        phi_lam: the same place within the wider range of the Phi form.
         prior_risk: the prior's own mean loss.
         cap: the most localization, in nats, that `certify` could prove.
     """
@@ -25,6 +30,7 @@ class Step(NamedTuple):
     shards: paper.Shards
     lam: Tensor
     xi: Tensor
+    phi_lam: Tensor
     grid: paper.Grid
     prior_risk: Tensor
     cap: float
@@ -40,20 +46,26 @@ class Step(NamedTuple):
         )
 
 
-def safeguarded_log_partition(step: Step) -> Tensor:
+def safeguarded_log_partition(step: Step, lam: Tensor) -> Tensor:
     """The importance estimate of log Z, held to what is possible and provable.
 
     The true Z does not depend on the posterior. Unguarded, the estimate cancels the KL.
     """
-    tilt = step.xi * step.lam
+    tilt = step.xi * lam
     estimate = paper.log_partition_estimate(step.with_fixed_posterior().shards, tilt, ops)
     lowest = ops.maximum(-tilt * step.prior_risk, -step.cap)
     return ops.minimum(ops.maximum(estimate, lowest), 0.0)
 
 
 def localized(step: Step) -> Tensor:
-    log_partition = safeguarded_log_partition(step)
+    log_partition = safeguarded_log_partition(step, step.lam)
     return paper.equation3(step.terms, log_partition, step.lam, step.xi, step.grid, ops).value
+
+
+def localized_phi(step: Step) -> Tensor:
+    log_partition = safeguarded_log_partition(step, step.phi_lam)
+    point = GridPoint(step.phi_lam, step.xi * step.phi_lam, log_partition)
+    return phi_estimate(step.terms, point, ops)
 
 
 def algorithm1(step: Step) -> Tensor:
@@ -76,6 +88,7 @@ def catoni(step: Step) -> Tensor:
 
 
 OBJECTIVES: dict[str, Callable[[Step], Tensor]] = {
+    PHI: localized_phi,
     "localized": localized,
     "algorithm1": algorithm1,
     "kl": kl,
@@ -88,7 +101,7 @@ OBJECTIVES: dict[str, Callable[[Step], Tensor]] = {
 def evaluate(objective: str, step: Step) -> Tensor:
     """The objective's value. Where it has no use for lambda or xi, they follow Eq. 3."""
     value = OBJECTIVES[objective](step)
-    if objective in ("localized", "algorithm1"):
+    if objective in (PHI, "localized", "algorithm1"):
         return value
     if objective == "catoni":
         step = step._replace(lam=ops.stop_gradient(step.lam))

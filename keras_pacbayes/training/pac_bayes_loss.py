@@ -17,14 +17,16 @@ from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.forward.attack import squared_gradient_norms
 from keras_pacbayes.forward.rules import WEIGHTS
 from keras_pacbayes.losses.base import RowValues
-from keras_pacbayes.losses.binding.model_loss import ModelLoss
+from keras_pacbayes.losses.binding.model_loss import ModelLoss, with_class_axis
 from keras_pacbayes.losses.binding.resolving import check_loss
+from keras_pacbayes.losses.classification import ZeroOne
 from keras_pacbayes.losses.cumulants import Cumulant, EmpiricalInputGradient
 from keras_pacbayes.models.any_model import require_stochastic
 from keras_pacbayes.models.objective import Draws, ModelObjective
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network.reference import shard_membership
 from keras_pacbayes.training import cumulant_objective, objectives
+from keras_pacbayes.training.chance import warn_if_at_chance
 from keras_pacbayes.training.loss_setup import check_from_logits, checked_loss, loss_for
 
 # The prior's risk is measured on this many rows at the start of training, and then kept.
@@ -45,9 +47,9 @@ class PacBayesLoss(ModelObjective):
     Args:
         model: the result of `make_stochastic`.
         n: the number of independent examples, or groups, that will be certified.
-        objective: "localized" (the paper's Eq. 3 with safeguards), "algorithm1" (the paper's
-            Algorithm 1, which does not restrain the KL), "kl", "quadratic", "mcallester", "catoni"
-            or "chernoff".
+        objective: "localized-phi" (the paper's localized bound in its tighter form), "localized"
+            (its Eq. 3 with safeguards), "algorithm1" (its Algorithm 1, which does not restrain the
+            KL), "kl", "quadratic", "mcallester", "catoni" or "chernoff".
         shards: draws per batch.
         sampling: with "local", each Gaussian Dense layer that meets an example once draws its
             outputs instead of its weights. That is the fastest, and gives every row its own draw.
@@ -60,6 +62,8 @@ class PacBayesLoss(ModelObjective):
         cumulant: for "chernoff", as for `certify`. `L2` and `EmpiricalInputGradient` act as
             regularisers, with the weight that the bound gives them.
         chernoff_lambda: fixes that bound's lambda, which is otherwise optimal at every step.
+        kl_weight: multiplies the KL in the objective. Below 1 it trades a looser bound for a lower
+            error. `BoundMonitor` and `certify` count the whole KL.
         name: Keras's name for the loss.
 
     Example:
@@ -73,7 +77,7 @@ class PacBayesLoss(ModelObjective):
         self,
         model: StochasticModel,
         n: int,
-        objective: str = "localized",
+        objective: str = "localized-phi",
         shards: int = 4,
         *,
         sampling: str = "shards",
@@ -84,6 +88,7 @@ class PacBayesLoss(ModelObjective):
         zeta: float = paper.Grid.zeta,
         cumulant: Cumulant | None = None,
         chernoff_lambda: float | None = None,
+        kl_weight: float = 1.0,
         name: str = "pac_bayes_loss",
     ) -> None:
         super().__init__(name=name, dtype="float32")
@@ -104,7 +109,9 @@ class PacBayesLoss(ModelObjective):
         self.cumulant, self.chernoff_lambda = cumulant_objective.checked_settings(
             objective, loss, cumulant, chernoff_lambda
         )
+        self.kl_weight = validate.positive("kl_weight", kl_weight)
         self.unit = 1.0
+        self._classes = 0  # Of the output, where the loss is one error rate.
         self._owner = Untracked([])  # Keras's loading would go round the cycle for ever.
         if model is not _ATTACHED_BY_COMPILE:
             self.attach(require_stochastic(model, "PacBayesLoss"))
@@ -112,7 +119,8 @@ class PacBayesLoss(ModelObjective):
     @property
     def lam(self) -> float:
         """The current lambda."""
-        return self._attached().bound_state.exact_lambda_and_xi(self.grid)[0]
+        lam, xi = self._attached().bound_state.exact_lambda_and_xi(self.grid)
+        return self.grid.phi_lambda(lam, xi) if self.objective == objectives.PHI else lam
 
     @property
     def xi(self) -> float:
@@ -134,6 +142,10 @@ class PacBayesLoss(ModelObjective):
         checked = checked_loss(self._attached(), self.loss, self.from_logits, sample, soft=True)
         return functools.partial(checked.read_labels, soft=True)
 
+    def review(self, error: float) -> None:
+        if self._classes:
+            warn_if_at_chance(error, self._attached().record.used_rows.classes, self._classes)
+
     def terms(self, risk: Tensor, kl: Tensor) -> Terms:
         return Terms(risk, kl, self.n, self.delta, self._attached().log_priors())
 
@@ -147,18 +159,24 @@ class PacBayesLoss(ModelObjective):
                 "`model(x, training=True)` just before it, with the model that it was made for."
             )
         loss = loss_for(model.describe_outputs(), self.loss, self.from_logits)
-        self.unit = loss.bind([tuple(leaf.shape) for leaf in keras.tree.flatten(y_pred)]).unit
+        shapes = [tuple(leaf.shape) for leaf in keras.tree.flatten(y_pred)]
+        self.unit = loss.bind(shapes).unit
+        if loss.target().name == ZeroOne.name and len(shapes) == 1:
+            self._classes = max(with_class_axis(shapes[0])[-1] or 2, 2)
         rows = _in_range(loss.surrogate(), y_true, y_pred, draws.masks, sample_weight)
         prior_draws = localized.affordable_prior_draws(model.stochastic_size())
+        lam, xi = self.grid.at(*draws.positions)
         step = objectives.Step(
-            self.terms(_mean(rows), draws.kl),
+            self.terms(_mean(rows), self.kl_weight * draws.kl),
             _shards(rows, draws.log_ratios),
-            *model.bound_state.lambda_and_xi(self.grid),
+            lam,
+            xi,
+            self.grid.phi_lambda(lam, xi),
             self.grid,
             self._prior_risk(loss.surrogate(), y_true, draws),
             localized.localization_cap(prior_draws, localized.PARTITION_SHARE * self.delta),
         )
-        if draws.training:
+        if backend.can_assign(draws.kl):
             self._tally(step, _in_range(loss.target(), y_true, y_pred, draws.masks))
         if self.objective == "chernoff":
             batch = cumulant_objective.Batchwise(
@@ -193,6 +211,7 @@ class PacBayesLoss(ModelObjective):
             "zeta": self.grid.zeta,
             "cumulant": keras.saving.serialize_keras_object(self.cumulant),
             "chernoff_lambda": self.chernoff_lambda,
+            "kl_weight": self.kl_weight,
         }
 
     @classmethod
@@ -219,7 +238,7 @@ class PacBayesLoss(ModelObjective):
 
         wanted = min(self.n, _PRIOR_RISK_ROWS)
         totals = ops.stop_gradient(ops.cond(known[1] < wanted, measure_more, lambda: known))
-        if draws.training:
+        if draws.training and backend.can_assign(totals):
             variable.assign(totals)
         return totals[0] / totals[1]
 
@@ -228,7 +247,7 @@ class PacBayesLoss(ModelObjective):
         means = {
             "risk": step.terms.risk,
             "error": _mean(errors),
-            "log_partition": objectives.safeguarded_log_partition(step),
+            "log_partition": objectives.safeguarded_log_partition(step, step.lam),
             "algorithm1": objectives.algorithm1(step),
             "effective_sample_size": paper.effective_sample_size(
                 step.shards, step.xi * step.lam, ops

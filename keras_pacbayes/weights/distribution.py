@@ -11,6 +11,7 @@ from keras import ops
 from keras_pacbayes._backend import backend, bases
 from keras_pacbayes._backend.keras_private import Untracked
 from keras_pacbayes._support.aliases import Namespace, Tensor
+from keras_pacbayes.weights import learnt_scale
 from keras_pacbayes.weights.families import FAMILIES
 from keras_pacbayes.weights.families.base import Family
 from keras_pacbayes.weights.subspace import Subspace
@@ -66,9 +67,11 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         gain: float = 1.0,
         subspace_dimension: int = 0,
         inherits: bool = False,
+        learns_scale: bool = False,
     ) -> None:
         """`inherits`: whether the prior is an earlier posterior, with a scale for each weight."""
-        super().__init__(name="weight_distribution", dtype="float32")
+        # TensorBoard's tags come from the variables' paths, and so from this name.
+        super().__init__(name=f"posterior.{layer_path.replace('/', '.')}", dtype="float32")
         self.layer_path = layer_path
         self.family_name = family
         self.scale_grid = tuple(scale_grid)
@@ -88,13 +91,15 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
             for name, shape in parts
             if inherits
         ]
+        self.learns_scale = learns_scale
+        self._growth = self._filled("growth", ()) if learns_scale else None
         self.built = True
 
     def start_at_prior(self, prior_scale: float, gain: float) -> None:
         """`gain` is how many prior scales a weight moves per unit step of the optimizer."""
         self._prior_scale.assign(prior_scale)
         self._gain.assign(gain)
-        for variable in (*self._shifts, *self._log_scales):
+        for variable in (*self._shifts, *self._log_scales, *self._growths()):
             variable.assign(ops.zeros(variable.shape, "float32"))
 
     def recentre(self) -> None:
@@ -109,7 +114,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         widths = earlier._widened(list(map(np.exp, earlier._parameters(np)[1])), np)
         for variable, width in zip(self._widths, widths, strict=True):
             variable.assign(width)
-        self.start_at_prior(earlier.initial_scale, float(earlier._gain.numpy()))
+        self.start_at_prior(float(earlier._unit(np)), float(earlier._gain.numpy()))
 
     def centres(self) -> tuple[keras.Variable, ...]:
         return self._centres.items
@@ -117,7 +122,18 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
     def prior_shape(self) -> list[np.ndarray]:
         """What defines the prior beside its centre, family and scale. For most, nothing."""
         widths = [width.numpy() for width in self._widths]
-        return [np.array(self.subspace_dimension), *widths] if self._subspace else widths
+        shape = [np.array(self.subspace_dimension), *widths] if self._subspace else widths
+        return [*shape, np.array(learnt_scale.GRID_SIZE)] if self.learns_scale else shape
+
+    @property
+    def has_plain_prior(self) -> bool:
+        """Whether it has one scale, for independent weights."""
+        return not (self._subspace or self._widths)
+
+    @property
+    def prior_count(self) -> int:
+        """The number of priors that training picks among."""
+        return learnt_scale.GRID_SIZE if self.learns_scale else len(self.scale_grid) or 1
 
     @property
     def family(self) -> Family:
@@ -133,8 +149,13 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
 
     @property
     def prior_scale(self) -> float:
-        """The prior's scale: the grid's best for today's posterior, where there is a grid."""
-        return self.initial_scale * float(self._stretch(np))
+        """The prior's scale: as learnt, or the best on `scale_grid` for today's posterior."""
+        return float(self._unit(np)) * self.stretch
+
+    @property
+    def stretch(self) -> float:
+        """The prior's scale in the posterior's units. It is 1 without a `scale_grid`."""
+        return float(self._stretch(np))
 
     @property
     def posterior(self) -> Any:
@@ -145,6 +166,11 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
     def prior(self) -> Any:
         zeros = [np.zeros(shift.shape) for shift in self._shifts]
         return self._as_tfp(zeros, [zero + self._stretch(np) for zero in zeros])
+
+    def standardised(self) -> tuple[np.ndarray, np.ndarray]:
+        """The posterior's shifts and scales, flat and in units of the prior's scale."""
+        shifts, log_scales = (_flat(parts, np) for parts in self._parameters(np))
+        return shifts / self.stretch, np.exp(log_scales) / self.stretch
 
     def kl(self) -> Tensor:
         """KL(posterior || prior) as a differentiable tensor."""
@@ -163,7 +189,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         return list(map(Moments, self.means(xp), self._variances(self._parameters(xp)[1], xp)))
 
     def prior_moments(self, stretch: float) -> list[Moments]:
-        """At `stretch` times the initial scale."""
+        """With a scale of `stretch`, in the posterior's units."""
         variances = self._variances([ops.zeros(s.shape, "float32") for s in self._shifts], ops)
         pairs = zip(self.centres(), variances, strict=True)
         return [Moments(centre.value, stretch**2 * variance) for centre, variance in pairs]
@@ -175,11 +201,13 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
 
     def raw_weights(self) -> list[RawWeight]:
         """Only outside a subspace."""
-        gain, unit = _read(self._gain, ops), _read(self._prior_scale, ops)
+        gain, unit = _read(self._gain, ops), self._unit(ops)
         units = self._widened([unit] * len(self._shifts), ops)
-        stored = (self.centres(), self._shifts, self._log_scales)
-        values = ([_read(variable, ops) for variable in part] for part in stored)
-        return list(map(RawWeight, *values, [gain] * len(units), units))
+        parts = zip(self.centres(), self._shifts, self._raw_log_scales(ops), units, strict=True)
+        return [
+            RawWeight(_read(centre, ops), _read(shift, ops), log_scale, gain, unit)
+            for centre, shift, log_scale, unit in parts
+        ]
 
     def sample(self, key: Tensor, count: int) -> tuple[list[Tensor], Tensor]:
         """`count` posterior draws of each weight, and log prior - log posterior for each draw."""
@@ -211,7 +239,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         return [np.asarray(w, centre.numpy().dtype) for w, centre in pairs], float(log_ratio)
 
     def sample_prior(self, key: Tensor, count: int, stretch: float = 1.0) -> list[Tensor]:
-        """`count` draws at `stretch` times the initial scale."""
+        """`count` draws with a scale of `stretch`, in the posterior's units."""
         return self._to_weights([stretch * noise for noise in self._noise(key, count)], ops)
 
     def _filled(
@@ -222,7 +250,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
 
     def _as_tfp(self, shifts: list[np.ndarray], scales: list[np.ndarray]) -> Any:
         shift, scale = (
-            self.initial_scale * _flat(self._widened(p, np), np) for p in (shifts, scales)
+            float(self._unit(np)) * _flat(self._widened(p, np), np) for p in (shifts, scales)
         )
         centre = 0 if self._subspace else _flat([_read(c, np) for c in self.centres()], np)
         return self.family.as_tfp(centre + shift, scale)
@@ -231,7 +259,21 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         gain = _read(self._gain, xp)
         return (
             [gain * _read(shift, xp) for shift in self._shifts],
-            [xp.clip(_read(log_scale, xp), *LOG_SCALE_RANGE) for log_scale in self._log_scales],
+            [xp.clip(log_scale, *LOG_SCALE_RANGE) for log_scale in self._raw_log_scales(xp)],
+        )
+
+    def _raw_log_scales(self, xp: Namespace) -> list[Tensor]:
+        values = [_read(log_scale, xp) for log_scale in self._log_scales]
+        return [learnt_scale.LOG_SCALE_GAIN * v for v in values] if self.learns_scale else values
+
+    def _growths(self) -> list[keras.Variable]:
+        return [self._growth] if self.learns_scale else []
+
+    def _unit(self, xp: Namespace) -> Tensor:
+        """The size of a weight that the posterior's parameters call 1."""
+        unit = _read(self._prior_scale, xp)
+        return (
+            unit * learnt_scale.growth(_read(self._growth, xp), xp) if self.learns_scale else unit
         )
 
     def _noise(self, key: Tensor, count: int) -> list[Tensor]:
@@ -244,7 +286,8 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         return [w * _read(width, xp) for w, width in zip(standardised, self._widths, strict=True)]
 
     def _to_weights(self, standardised: Sequence[Tensor], xp: Namespace) -> list[Tensor]:
-        changes = [_read(self._prior_scale, xp) * w for w in self._widened(standardised, xp)]
+        unit = self._unit(xp)
+        changes = [unit * w for w in self._widened(standardised, xp)]
         if self._subspace:
             changes = self._subspace.spread(changes[0], xp)
         pairs = zip(self.centres(), changes, strict=True)
@@ -253,7 +296,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         return [centre.value + ops.cast(change, centre.value.dtype) for centre, change in pairs]
 
     def _variances(self, log_scales: Sequence[Tensor], xp: Namespace) -> list[Tensor]:
-        unit = _read(self._prior_scale, xp) * math.sqrt(self.family.variance)
+        unit = self._unit(xp) * math.sqrt(self.family.variance)
         scales = self._widened([xp.exp(log_scale) for log_scale in log_scales], xp)
         variances = [xp.square(unit * scale) for scale in scales]
         return self._subspace.spread(variances[0], xp, False) if self._subspace else variances

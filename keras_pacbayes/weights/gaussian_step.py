@@ -35,7 +35,9 @@ class GaussianStep:
     """The `Law` of a posterior that `applies_to` accepts."""
 
     def __init__(self, distribution: WeightDistribution) -> None:
-        self._weights = [_summarised(raw) for raw in distribution.raw_weights()]
+        self._weights = [
+            _summarised(raw, distribution.learns_scale) for raw in distribution.raw_weights()
+        ]
 
     @staticmethod
     def applies_to(each: WeightDistribution) -> bool:
@@ -70,22 +72,27 @@ class GaussianStep:
         return weight.mean, weight.scale * noise, even, weight.slope * noise
 
 
-def _summarised(raw: RawWeight) -> _Weight:
-    gain, unit, step = raw.gain, raw.unit, raw.gain * raw.unit
+def _summarised(raw: RawWeight, learns_scale: bool) -> _Weight:
+    gain = raw.gain
     constants: list[Tensor] = []
 
-    def forward(shift: Tensor, log_scale: Tensor) -> tuple[list[Tensor], Callable[..., Tensor]]:
+    def forward(
+        shift: Tensor, log_scale: Tensor, unit: Tensor
+    ) -> tuple[list[Tensor], Callable[..., Tensor]]:
         log_scale = ops.clip(log_scale, *LOG_SCALE_RANGE)
-        ratio = ops.exp(log_scale)
+        ratio, step = ops.exp(log_scale), gain * unit
         scale, excess = unit * ratio, ops.square(ratio) - 1
         level = ops.sum(log_scale) - 0.5 * gain * gain * ops.sum(ops.square(shift))
         constants.extend([level, gain * shift * ratio, excess])
 
         def backward(by_mean: Tensor, by_scale: Tensor, by_kl: Tensor) -> list[Tensor]:
             by_shift = step * by_mean + (by_kl * gain * gain) * shift
-            return [by_shift, scale * by_scale + by_kl * excess]
+            by_unit = None
+            if learns_scale:
+                by_unit = gain * ops.sum(by_mean * shift) + ops.sum(by_scale * ratio)
+            return [by_shift, scale * by_scale + by_kl * excess, by_unit]
 
         return [raw.centre + step * shift, scale, 0.5 * ops.sum(excess) - level], backward
 
-    outputs = backend.with_gradient(forward, raw.shift, raw.log_scale)
+    outputs = backend.with_gradient(forward, raw.shift, raw.log_scale, raw.unit)
     return _Weight(*outputs, *map(ops.stop_gradient, constants))

@@ -19,7 +19,7 @@ class Law(Protocol):
 
 @dataclass(frozen=True)
 class PriorLaw:
-    """The prior in the posterior's place, at `stretch` times its initial scale."""
+    """The prior in the posterior's place, with a scale of `stretch` in the posterior's units."""
 
     distribution: WeightDistribution
     stretch: float = 1.0

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
+from keras_pacbayes.weights import learnt_scale
+
 SCALE_MODES = ("absolute", "fan_in", "weight_size")
 
 # As multiples of a layer's root-mean-square weight. A new layer needs room to learn everything;
@@ -42,12 +44,14 @@ def default_scale(weights: Sequence[keras.Variable], is_new: bool, is_lone: bool
     return (_LONE_LAYER_SHARE if is_lone else _NEW_LAYER_SHARE) * weight_size(weights)
 
 
-def optimizer_gain(prior_scale: float, learnt_prior: bool) -> float:
+def optimizer_gain(prior_scale: float, learnt_prior: bool, learns_scale: bool = False) -> float:
     """Prior scales moved per unit step of the optimizer.
 
     Adam's usual step of 0.001 is a third of a typical learnt prior's scale. Applied to the weights
     directly, its jitter alone would cost hundreds of nats.
     """
+    if learns_scale:
+        return learnt_scale.SHIFT_GAIN
     return 1.0 if learnt_prior else 1 / float(np.clip(prior_scale, *_NATURAL_SCALES))
 
 
