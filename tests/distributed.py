@@ -13,8 +13,6 @@ import struct
 import subprocess
 import sys
 
-from keras_pacbayes._backend import backend
-
 PORT = 23456
 
 
@@ -114,7 +112,7 @@ def work(processes, rank):
         return None
 
     def fails_on_one(y, scores):
-        has_failed = rank == 1 and backend.chosen_device() is not None
+        has_failed = rank == 1 and base._device() is not None
         return np.full(len(y), 2.0 if has_failed else 0.5)
 
     report = {"alone": results(contextlib.nullcontext), "together": results(scope)}

@@ -182,6 +182,7 @@ def test_the_honest_twin_passes(entry):
     assert (found.provisos, found.cautions) == ([], [])
 
 
+@pytest.mark.slow
 @without("unlabelled rows of the mean")
 def test_padding_that_changes_the_output_is_refused(entry):
     model = converted(text_network(mask_zero=False), seen=sequences(0))
@@ -197,6 +198,7 @@ def test_a_frozen_weight_that_changed_is_refused(entry):
         ENTRY_POINTS[entry](model, *FRESH)
 
 
+@pytest.mark.slow
 @every_entry_point
 def test_an_input_that_is_common_in_training_alone_is_left_out_of_the_statement(entry):
     x = np.concatenate([SEEN[0], np.zeros((100, 4), "float32")])
@@ -211,6 +213,7 @@ def test_an_input_that_is_common_in_training_alone_is_left_out_of_the_statement(
     assert "25% of the training rows" in " ".join(rest) or entry == "fit_and_certify"
 
 
+@pytest.mark.slow
 @without("unlabelled rows of the mean", "for_rejection_rate", "monitor")
 def test_label_frequencies_far_beyond_chance_are_reported(entry):
     model = converted(seen=tuple(part[SEEN[1] < 2] for part in SEEN))
@@ -259,6 +262,7 @@ def test_choosing_among_declared_priors_on_the_held_out_rows_is_covered():
     assert failures <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", ["holdout of the mean", "for_error", "monitor"])
 def test_fit_records_no_groups_so_trained_on_must_give_them(entry):
     model, trained = compiled(converted(seen=(*SEEN, GROUPS)), 100), blobs(300, seed=2)
@@ -369,6 +373,7 @@ def test_chance_repeats_are_covered_on_the_population_that_is_named():
     assert kpb.verify(found, network, *second)
 
 
+@pytest.mark.slow
 @without("unlabelled rows of the mean", "monitor")
 def test_a_common_input_that_went_to_a_test_set_is_left_out_of_the_statement(entry):
     x, y = blobs(900, seed=3)

@@ -24,6 +24,7 @@ def gibbs_error(model, x, y):
     return np.mean(kpb.sample_predictions(model, x, 30, seed=0, batch_size=5000).argmax(-1) != y)
 
 
+@pytest.mark.slow
 @pytest.mark.backend
 def test_the_default_learns_a_prior_and_comes_near_the_hold_out_bound(tmp_path):
     network, (x, y) = mlp(layers.Dense(16, "relu"), layers.BatchNormalization()), blobs(1000)
@@ -43,6 +44,7 @@ def test_the_default_learns_a_prior_and_comes_near_the_hold_out_bound(tmp_path):
         certify(model, x, y)
 
 
+@pytest.mark.slow
 def test_the_bounds_rows_do_not_shape_the_prior():
     x, y = blobs(200)
     in_bound = np.isin(x[:, 0], kpb.split(x, y, 0.5, seed=0)[1][0][:, 0])
@@ -53,12 +55,14 @@ def test_the_bounds_rows_do_not_shape_the_prior():
     assert digests[0] == digests[1]
 
 
+@pytest.mark.slow
 def test_random_labels_are_not_certified():
     x = np.random.default_rng(0).normal(size=(300, 40))
     y = np.random.default_rng(1).integers(2, size=300)
     assert fitted(mlp(layers.Dense(64, "relu"), classes=2, features=40), x, y)[1].bound > 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.backend
 def test_without_a_split_the_scales_are_learnt_and_paid_for():
     model, certificate = fitted(mlp(layers.Dense(4)), *blobs(600), prior_fraction=0)
@@ -67,6 +71,7 @@ def test_without_a_split_the_scales_are_learnt_and_paid_for():
     assert gibbs_error(model, *blobs(5000, seed=1)) < certificate.bound < 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("weight", "n"), [(1.0, 400), (-0.3, 200)])
 def test_a_trained_network_is_split_for_only_if_that_helps(weight, n):
     network = keras.Sequential([keras.Input((1,)), layers.Dense(1, use_bias=False)])
@@ -77,6 +82,7 @@ def test_a_trained_network_is_split_for_only_if_that_helps(weight, n):
     assert 0.1 < certificate.bound < 0.25
 
 
+@pytest.mark.slow
 def test_groups_in_a_table_and_a_draw_to_export():
     (x, y), groups = blobs(400), np.arange(400) // 4
     options = {
@@ -113,6 +119,7 @@ def test_a_vocabulary_adapted_on_unknown_rows_is_refused(make, rows, monkeypatch
         fitted(network(adapted), rows, [0, 1], source="pretrained")
 
 
+@pytest.mark.slow
 def test_text_with_a_vocabulary_from_other_rows():
     y = np.arange(240) % 2
     x = np.array([f"{('bad', 'good')[label]} w{row}" for row, label in enumerate(y)])
@@ -122,12 +129,14 @@ def test_text_with_a_vocabulary_from_other_rows():
     assert fitted(network, x[20:], y[20:], **options)[1].bound < 0.2
 
 
+@pytest.mark.slow
 def test_a_frozen_network_trains_the_layers_that_are_named():
     network = mlp(layers.Dense(8))
     network.trainable = False
     assert fitted(network, *blobs(400), layers="head", epochs=40)[1].bound < 0.3
 
 
+@pytest.mark.slow
 def test_several_outputs_with_the_networks_own_loss_weights():
     rows, (x, y) = keras.Input((4,)), blobs()
     network = keras.Model(
@@ -144,6 +153,7 @@ def test_several_outputs_with_the_networks_own_loss_weights():
     assert [np.array_equal(*pair) for pair in kernels] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_dataset_and_a_regression_loss():
     x = np.random.default_rng(0).uniform(-1, 1, (600, 4)).astype("float32")
     dataset = tf.data.Dataset.from_tensor_slices((x, x[:, 0])).batch(50)
@@ -152,6 +162,7 @@ def test_a_dataset_and_a_regression_loss():
     assert certificate.bound < np.var(x[:, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [

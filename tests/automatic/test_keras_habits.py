@@ -34,6 +34,7 @@ def closing_over(scale):
     return layers.Lambda(scaled)
 
 
+@pytest.mark.slow
 @pytest.mark.backend
 @pytest.mark.filterwarnings("error:Keras cannot rebuild")
 @pytest.mark.parametrize(
@@ -100,6 +101,7 @@ def test_a_stochastic_model_with_keras_lora_saves_whole_and_exports(tmp_path):
     assert kpb.verify(certificate, keras.saving.load_model(tmp_path / "plain.keras"), X, Y)
 
 
+@pytest.mark.slow
 def test_keras_lora_learns_in_the_prior():
     model, _ = one_call(with_keras_lora(trained=False))
     assert model.network.layers[0].lora_kernel_b.numpy().any()
@@ -154,6 +156,7 @@ def test_a_failed_write_is_not_blamed_on_the_config(monkeypatch):
     assert "get_config" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_scheduler_steers_the_prior_and_the_posterior():
     network, epochs = mlp(), []
 
@@ -174,6 +177,7 @@ class Halving(keras.callbacks.Callback):
         self.model.optimizer.learning_rate = float(self.model.optimizer.learning_rate) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("callback", "factor"),
     [
@@ -191,6 +195,7 @@ class Still(keras.Sequential):
         return {"loss": 0.0}
 
 
+@pytest.mark.slow
 def test_a_networks_own_train_step_trains_the_prior_or_the_user_is_told():
     network = Still([keras.Input((4,)), layers.Dense(3)])
     with pytest.warns(UserWarning, match="without the `train_step`"):
@@ -228,6 +233,7 @@ def test_refusals_come_before_any_training(options, message, monkeypatch):
         one_call(mlp(), **options)
 
 
+@pytest.mark.slow
 def test_sparse_rows_train_like_dense_ones():
     kls = []
     for x in (X, sparse.csr_matrix(X)):

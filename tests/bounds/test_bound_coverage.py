@@ -83,6 +83,7 @@ def test_shared_draws_count_as_groups():
     assert not covers(wrong_failures)
 
 
+@pytest.mark.slow
 def test_sampling_bounds_cover_rows_ordered_by_difficulty():
     generator, means = np.random.default_rng(0), np.linspace(0, 0.6, 400)
     bets, chernoff, first_half = [], [], []

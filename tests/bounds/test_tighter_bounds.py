@@ -42,6 +42,7 @@ def test_the_mixture_lies_between_chernoffs_bound_and_pac_bayes_kl(n, risk):
     assert classical.mixture(terms) < classical.pac_bayes_kl(terms)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("formula", [classical.pac_bayes_kl, classical.mixture])
 def test_the_recursive_bound_covers_a_posterior_that_picks_lucky_corrections(formula):
     """Each of 10^9 hypotheses differs from the earlier one on a tenth of the inputs, to no gain."""

@@ -10,6 +10,7 @@ from keras_pacbayes.callbacks import BoundMonitor, CertifyOnEnd
 pytestmark = pytest.mark.backend
 
 
+@pytest.mark.slow
 def test_monitor(tmp_path, capsys):
     x, y = blobs(1000)
     model = untrained(mlp(keras.layers.Dense(8, name="hidden")))

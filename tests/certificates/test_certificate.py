@@ -133,6 +133,7 @@ def test_the_commonest_class_of_pixels_and_the_cheapest_class():
     assert costs.terms["constant_risk"] == pytest.approx(0.9)
 
 
+@pytest.mark.slow
 def test_advice_after_one_call_names_only_its_arguments():
     x, y = blobs(60)[0], np.arange(60) % 3
     options = {"epochs": 1, "predictor": "draw", "verbose": False}

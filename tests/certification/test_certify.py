@@ -70,19 +70,18 @@ def test_coverage_of_the_whole_procedure():
     """The posterior is fitted to few rows in many dimensions, and its true risk is known."""
     generator, features, rows = np.random.default_rng(0), 40, 80
     model = linear(np.zeros(features), 1.0)
-    failures, wrong_failures = 0, 0
+    failures, wrong_failures, methods = 0, 0, list(GIBBS_PROOFS)
     for trial in range(20):
         x = generator.normal(size=(rows, features)).astype("float32")
         y = generator.integers(2, size=rows)  # Every predictor's risk is 1/2.
         set_posterior_mean(model.distributions[0], (2 * y - 1) @ x / 6)
-        c = certify(
-            model, x, y, passes=100, delta=0.2, method=GIBBS_PROOFS[trial % len(GIBBS_PROOFS)]
-        )
+        c = certify(model, x, y, passes=100, delta=0.2, method=methods[trial % len(methods)])
         failures += c.bound < 0.5
         wrong_failures += inverse_kl(c.terms["risk_bound"], math.log(1 / 0.2) / rows) < 0.5
     assert failures <= stats.binom.ppf(0.99, 20, 0.2) < wrong_failures
 
 
+@pytest.mark.slow
 def test_random_labels_fool_algorithm1_and_not_the_certificate():
     generator = np.random.default_rng(0)
     x, y = generator.normal(size=(400, 400)).astype("float32"), generator.integers(2, size=400)
@@ -98,6 +97,7 @@ def test_random_labels_fool_algorithm1_and_not_the_certificate():
     assert certify(model, x, y).bound > 0.5
 
 
+@pytest.mark.slow
 def test_noisy_labels_get_a_valid_certificate_that_is_not_vacuous():
     def rows(count, seed):
         x, y = blobs(count, seed, classes=2, features=30)

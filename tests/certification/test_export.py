@@ -12,6 +12,7 @@ from support import blobs, certify, compiled, mlp, move_posterior, tensorflow_on
 
 import keras_pacbayes as kpb
 from keras_pacbayes import losses
+from keras_pacbayes.losses.binding.resolving import BY_NAME
 
 pytestmark = pytest.mark.backend
 
@@ -60,9 +61,10 @@ def predicted(model, certificate, x=X):
 
 
 def test_the_table_has_every_loss():
-    assert {*LOSSES, "dice"} == set(kpb.losses.resolving.BY_NAME)
+    assert {*LOSSES, "dice"} == set(BY_NAME)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_every_loss(name, tmp_path):
     loss, y, by_row = LOSSES[name]
@@ -101,6 +103,7 @@ def test_an_unbounded_loss_is_not_clipped():
     assert "holds for a group's mean loss" in str(grouped).splitlines()[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", zoo.NAMES)
 def test_every_model(name):
     network, x, _ = zoo.build(name)
@@ -231,6 +234,7 @@ def test_keras_own_export_points_to_ours(tmp_path):
         compiled(untrained(), 60).export(tmp_path)
 
 
+@pytest.mark.slow
 @tensorflow_only
 def test_a_task_is_refused_until_its_preprocessor_is_left_out():
     import keras_hub

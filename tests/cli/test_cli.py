@@ -43,6 +43,7 @@ def run(originals, tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_certify_is_a_release_gate_and_agrees_with_the_library(run):
     line = "certify model.keras data.npz --passes 2 --checkpoint parts --max-risk"
     assert run(f"{line} 0.5")[0] == 0
@@ -143,6 +144,7 @@ def test_bad_files_get_one_line(run, damage, line, message):
     assert set(Path().iterdir()) == before
 
 
+@pytest.mark.slow
 def test_the_installed_command_prints_nothing_but_its_error(tmp_path):
     code = (
         "import sys; from importlib.metadata import entry_points as e; "

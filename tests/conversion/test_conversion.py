@@ -27,6 +27,7 @@ def two_layers():
     return mlp(layers.Dense(25, name="hidden"), layers.LayerNormalization(name="norm"))
 
 
+@pytest.mark.slow
 def test_conversion_keeps_accuracy_and_leaves_the_original_alone(trained):
     before = trained.get_weights()
     model = kpb.make_stochastic(trained, prior_data=blobs(400))
@@ -111,6 +112,7 @@ def test_summary_shows_state_size_and_kl():
     assert rows["Total"] == ["78", "175", f"{model.kl():,.2f}"]
 
 
+@pytest.mark.slow
 def test_dict_inputs_and_several_outputs():
     left, right = keras.Input((2,), name="left"), keras.Input((2,), name="right")
     shared = layers.Dense(8, "relu")
@@ -142,6 +144,7 @@ def test_list_inputs():
     assert certify(model, [x[:, :2], x[:, 2:]], y) == certify(model, (x[:, :2], x[:, 2:]), y)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:Keras cannot rebuild")
 def test_gpt2_backbone(tmp_path):
     import keras_hub
@@ -217,6 +220,7 @@ def test_bad_arguments(make, options, message):
         kpb.make_stochastic(make(), **{"prior_source": "untrained", **options})
 
 
+@pytest.mark.slow
 def test_other_back_ends_get_a_clear_message():
     done = run_python("import keras_pacbayes", check=False, KERAS_BACKEND="numpy")
     assert "Set KERAS_BACKEND=tensorflow" in done.stderr

@@ -29,6 +29,7 @@ def adapted(network=None, **options):
     return kpb.add_lora(network or attention(), prior_source="pretrained", **options)
 
 
+@pytest.mark.slow
 def test_defaults_adapt_query_and_value_and_share_everything_else():
     base = attention()
     model, before = adapted(base), base.get_weights()
@@ -113,6 +114,7 @@ def test_a_certified_draw_merges_with_an_update_of_the_adapters_rank():
     assert kpb.verify(c, shipped, X, Y)
 
 
+@pytest.mark.slow
 def test_adapters_prior_and_record_survive_saving(tmp_path):
     model = compiled(adapted(prior_data=(X[:20], Y[:20]), prior_candidates=3), 100)
     model.fit(X[20:], Y[20:], verbose=0)
@@ -137,6 +139,7 @@ def test_adapters_prior_and_record_survive_saving(tmp_path):
         kpb.load_adapters(attention(), tmp_path / "cut.npz")
 
 
+@pytest.mark.slow
 def test_trained_adapters_become_a_prior_that_remembers_all_its_rows():
     first = compiled(adapted(), 60, rate=0.1)
     first.fit(X[:60], Y[:60], verbose=0)

@@ -33,6 +33,7 @@ from keras_pacbayes.weights.subspace import Subspace, share_dimensions
 pytestmark = pytest.mark.backend
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"distribution": "laplace"}, {"prior_scale_grid": [0.1, 1]}, {"subspace": 9}]
 )
@@ -88,6 +89,7 @@ def test_the_excess_loss_is_measured_against_the_certified_predictor(earlier):
         assert not kpb.verify(forged)
 
 
+@pytest.mark.slow
 def test_an_update_on_few_rows_keeps_what_many_rows_proved():
     first, new_rows = linear([4.0], 1.0), noisy_signs(300, seed=1, noise=0.3)
     x, y = noisy_signs(20_000, noise=0.3)
@@ -120,7 +122,7 @@ def test_a_previous_certificate_for_anything_else_is_refused():
     refused("true class is 0", kpb.certify_per_class(first, *old, delta=0.02, verbose=False)[0])
     refused("has spent 0.02", delta=0.02)
     refused("inconsistent", dataclasses.replace(good, bound=0.01))
-    refused("needs `predictor", predictor="draw")
+    refused("Use one of the predictors 'gibbs'", predictor="draw")
     refused("`previous` must be", "certificate.json")
     refused("the prior saw", model=kpb.next_stage(first), rows=old)
     refused(start, certify(move_posterior(first, seed=5), *old, delta=0.02))
@@ -142,6 +144,7 @@ def test_the_earlier_delta_is_paid_for_each_prior_tried():
     assert certify(first, x, y, previous=paid_already).delta_spent["previous"] == 0.002
 
 
+@pytest.mark.slow
 def test_a_stage_needs_the_groups_that_fit_did_not_record():
     (x, y), groups, first = blobs(), np.arange(200) % 50, compiled(untrained(), 100)
     first.fit(x[:100], y[:100], verbose=0)
@@ -153,6 +156,7 @@ def test_a_stage_needs_the_groups_that_fit_did_not_record():
     assert certify(declared, x[100:], y[100:], groups=groups[100:] + 50).n == 50
 
 
+@pytest.mark.slow
 def test_a_stage_knows_every_row_that_shaped_its_prior():
     (x, y), model = blobs(), compiled(untrained(prior_candidates=3), 200)
     model.fit(tf.data.Dataset.from_tensor_slices((x, y)).batch(50), verbose=0)
@@ -194,6 +198,7 @@ def test_a_subspace_draws_along_its_own_directions_only():
     assert exact.log_ratio == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_subspace_model_learns_and_its_certificates_cover_new_data():
     (x, y), (new_x, new_y) = blobs(1500), blobs(3000, seed=1)
     model = compiled(untrained(mlp(layers.Dense(30, "relu")), subspace=60), 1500, rate=0.03)

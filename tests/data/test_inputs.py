@@ -71,6 +71,7 @@ def one_call(network, x, y, **options):
     return kpb.fit_and_certify(network, x, y, "untrained", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_certificate_of_the_arrays(form, tmp_path):
     network, (x, y) = mlp(), FORMS[form](tmp_path)
@@ -81,6 +82,7 @@ def test_every_form_gives_the_certificate_of_the_arrays(form, tmp_path):
     np.testing.assert_array_equal(classifier.predict(x).classes, np.argmax(network(X), 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "prior_fraction"),
     [
@@ -117,6 +119,7 @@ def test_single_sequences_from_a_generator_are_not_taken_for_batches():
     assert kpb.holdout_bound(network, varying).n == 3
 
 
+@pytest.mark.slow
 def test_a_pydataset_of_two_inputs():
     inputs = [keras.Input((2,)), keras.Input((2,))]
     network = keras.Model(inputs, layers.Dense(3)(layers.Concatenate()(inputs)))
@@ -147,6 +150,7 @@ def table_network(as_dict=True):
     return keras.Model(inputs if as_dict else [*inputs.values()], layers.Dense(3)(features))
 
 
+@pytest.mark.slow
 @tensorflow_only
 @pytest.mark.parametrize("as_dict", [True, False])
 def test_a_table_of_text_and_numbers(as_dict):
@@ -160,6 +164,7 @@ def test_a_table_of_text_and_numbers(as_dict):
     assert np.mean(outputs.argmax(1) != y) == pytest.approx(certificate.empirical_risk)
 
 
+@pytest.mark.slow
 @tensorflow_only
 def test_fit_evaluate_and_predict_take_a_table_or_a_dict_with_text():
     model, rows = compiled(untrained(table_network()), 120), table()
@@ -207,6 +212,7 @@ def filling(fill=ops.nan_to_num):
     return keras.Model(inputs, layers.Dense(3)(fill(inputs)))
 
 
+@pytest.mark.slow
 def test_blanks_that_the_model_fills_in():
     model, certificate = one_call(filling(), with_blanks(), Y)
     x, y = kpb.split(with_blanks(), Y, 0.5)[1]

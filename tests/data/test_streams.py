@@ -62,6 +62,7 @@ def test_version_2_is_a_stored_format():
     ]
 
 
+@pytest.mark.slow
 def test_a_sorted_table_that_was_shuffled_with_the_default_seed_gets_a_true_bound():
     y = (np.arange(ROWS) < ROWS // 10).astype(int)[SHUFFLES["default_rng"](0)]
     x = np.random.default_rng(1).normal(size=(ROWS, 4))  # So no model errs on less than 10%.

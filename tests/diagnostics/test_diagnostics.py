@@ -61,6 +61,7 @@ def test_names_in_a_legend_stay_text():
     assert [patch.get_data().values.sum() for patch in figure.axes[0].patches] == [1, 1]
 
 
+@pytest.mark.slow
 def test_training_is_plotted_from_the_history_or_the_latest_logs(tmp_path):
     model = compiled(untrained(), 200)
     for epochs in (3, 2):

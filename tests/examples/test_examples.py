@@ -32,6 +32,7 @@ def digits_file(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_demo(tmp_path):
     certificate = demo.main(tmp_path, epochs=8)
     assert certificate.bound < 0.2
@@ -40,6 +41,7 @@ def test_demo(tmp_path):
     assert list((tmp_path / "logs").rglob("events.*"))
 
 
+@pytest.mark.slow
 def test_mnist_example(digits_file, tmp_path):
     arguments = ["--data", digits_file, "--out", tmp_path, "--prior-epochs", 15, "--epochs", 1]
     certificate = mnist.main(list(map(str, arguments)))
@@ -66,6 +68,7 @@ def test_wider_networks_stay_closer_to_linear():
     assert (wide[2:] < narrow[2:] / 3).all()
 
 
+@pytest.mark.slow
 def test_housing_from_a_file_with_blanks_and_text(tmp_path):
     generator = np.random.default_rng(0)
     table = pd.DataFrame(generator.uniform(1, 9, (1500, 8)), columns=housing._NUMBERS)

@@ -106,6 +106,7 @@ def test_loaders(tfds_dir):
         assert texts.labels.tolist() == [0, 1] * 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet50", "wrn-28-10", "densenet121", "efficientnet-b0"])
 def test_architectures(name):
     """benchmarks/large_models.py makes every layer stochastic, which takes minutes."""
@@ -116,6 +117,7 @@ def test_architectures(name):
     )
 
 
+@pytest.mark.slow
 def test_from_scratch_resumes_and_feeds_the_detection_example(
     tfds_dir, tmp_path, monkeypatch, capsys
 ):
@@ -139,6 +141,7 @@ def tiny_body(images):
     return architectures.block(pooled, 4)
 
 
+@pytest.mark.slow
 def test_the_papers_one_pass_gives_estimates_only(tfds_dir, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(architectures.BODIES, "resnet50", tiny_body)
     options = {"preset": "paper", "dataset": "imagenet", "size": 32, "prior_fraction": 0}
@@ -146,6 +149,7 @@ def test_the_papers_one_pass_gives_estimates_only(tfds_dir, tmp_path, monkeypatc
     assert capsys.readouterr().out.count("This is not a certificate") == 2
 
 
+@pytest.mark.slow
 def test_the_small_cnn_trains_with_the_papers_optimizer():
     network, (x, y) = architectures.classifier("small-cnn", (8, 8, 3), 2), pictures(16, (8, 8), 2)
     options = type("Options", (), {"dataset": "cifar10", "network": "small-cnn"})
@@ -167,6 +171,7 @@ def tiny_resnet(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_transfer_on_a_folder_of_images(tiny_resnet, tmp_path):
     for number, (image, label) in enumerate(zip(*pictures(60, (40, 50), 2), strict=True)):
         tf.io.write_file(f"{tmp_path}/photos/class {label}/{number}.png", tf.io.encode_png(image))
@@ -179,6 +184,7 @@ def test_transfer_on_a_folder_of_images(tiny_resnet, tmp_path):
         transfer.main(arguments(tmp_path / "other", **options))
 
 
+@pytest.mark.slow
 def test_segmentation_on_cityscapes(tfds_dir, tiny_resnet, tmp_path):
     options = {"encoder": tiny_resnet, "height": 32, "width": 1, "prior_epochs": 1}
     certificate = segmentation.main(arguments(tmp_path, tfds_dir=tfds_dir, **options))
@@ -199,6 +205,7 @@ def distilgpt2():
     return "hf://distilbert/distilgpt2"
 
 
+@pytest.mark.slow
 def test_real_gpt2_weights_train_save_load_and_certify(distilgpt2, tfds_dir, tmp_path):
     options = {"model": distilgpt2, "prior_fraction": 0, "epochs": 1, "batch_size": 20, "passes": 1}
     certificate = gpt2_lora.main(arguments(tmp_path, tfds_dir=tfds_dir, **options))

@@ -63,6 +63,7 @@ def built(network):
     return network
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "features"),
     [

@@ -58,6 +58,7 @@ def with_gradient(model, function):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", zoo.NAMES)
 def test_one_pass_gives_the_outputs_of_a_pass_for_each_shard(name):
     network, x, _ = zoo.build(name)
@@ -127,6 +128,7 @@ def test_flipped_draws_have_the_log_ratio_that_tfp_gives():
     assert len(np.unique(kernels.round(5), axis=0)) > 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", [SHARDS, LOCAL])
 def test_wide_dense_layers_have_the_outputs_and_gradients_of_whole_draws(sampling, monkeypatch):
     monkeypatch.setattr(rules, "_SMALLEST_FLIPPED", 1)
@@ -149,6 +151,7 @@ def test_wide_dense_layers_have_the_outputs_and_gradients_of_whole_draws(samplin
     assert stats.ttest_1samp(gradients, 0).pvalue.min() < 1e-20
 
 
+@pytest.mark.slow
 def test_local_sampling_gives_each_row_a_draw_and_survives_rows_of_zeros(tmp_path):
     network = mlp(layers.Dense(5, use_bias=False))
     model = compiled(untrained(network), 100, sampling="local")
@@ -169,6 +172,7 @@ def test_algorithm1_keeps_the_gradient_of_its_log_ratios():
     assert np.all(np.asarray(with_gradient(model, log_ratio)(key())[1]) != 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("policy", "jit"), [("float32", True), ("mixed_bfloat16", "auto")])
 def test_convolutions_and_wide_layers_learn_with_xla_and_mixed_precision(policy, jit):
     keras.config.set_dtype_policy(policy)

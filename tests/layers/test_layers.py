@@ -37,6 +37,7 @@ def with_weights(network, model, values):
     return network
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:Keras cannot rebuild")
 @pytest.mark.parametrize("name", zoo.NAMES)
 def test_layer(name, tmp_path):
@@ -74,6 +75,7 @@ def test_layer(name, tmp_path):
     assert certify(loaded, x, y).kl == model.kl()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "drawn_per_example"),
     [
@@ -86,7 +88,9 @@ def test_layer(name, tmp_path):
         ("subclassed", 0),
     ],
 )
-def test_certification_draws_have_the_law_of_weight_draws(name, drawn_per_example):
+def test_certification_draws_have_the_law_of_weight_draws(name, drawn_per_example, monkeypatch):
+    # TensorFlow would unroll a convolution once for each of the draws.
+    monkeypatch.setattr("keras_pacbayes.network.reference._MOST_CONVOLUTIONS", 0)
     network, x, _ = zoo.build(name)
     model = move_posterior(untrained(network, prior_scale=0.4))
     usage = trace_usage(model.network, x)
@@ -123,6 +127,7 @@ def test_each_shard_has_its_own_draw_at_any_batch_size(rows):
     assert len(np.unique(outputs.round(4), axis=0)) == min(rows, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "shape"),
     [

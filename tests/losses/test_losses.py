@@ -118,6 +118,7 @@ def test_logits_are_told_from_probabilities(tail, from_logits):
     assert describe_outputs(network, np.full((2, 4), 0.01, "float32"))[0].from_logits is from_logits
 
 
+@pytest.mark.slow
 def test_a_tagger_honours_its_padding_mask_and_n_counts_sentences(generator):
     x = generator.integers(1, 9, size=(60, 8))
     x[:, 5:] = 0
@@ -132,6 +133,7 @@ def test_a_tagger_honours_its_padding_mask_and_n_counts_sentences(generator):
     assert certificate.empirical_risk < 0.03
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [losses.Dice(), losses.MultiLabelError()])
 def test_surrogates_train_their_losses(generator, loss):
     x = generator.normal(size=(64, 6, 1)).astype("float32")

@@ -69,6 +69,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_value_certificate_training_and_saving(name, tmp_path):
     loss, y, largest, reference = CASES[name]
@@ -91,6 +92,7 @@ def test_value_certificate_training_and_saving(name, tmp_path):
     assert kpb.verify(trained, model, X, y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_coverage_when_the_posterior_memorises_noise(name):
     """Labels are independent of the inputs, so the true risk is that on fresh labels."""
@@ -176,6 +178,7 @@ def rare_positives(rows, seed):
     return generator.normal(np.where(y, 0.5, -2)[:, None], size=(rows, 2)).astype("float32"), y
 
 
+@pytest.mark.slow
 def test_coverage_by_class():
     model, true, pooled_failures = linear([9.0, 0.0], 1e-6), stats.norm.cdf([-2, -0.5]), 0
     for seed in range(4):

@@ -34,12 +34,14 @@ def check_same_as_alone(report):
         np.testing.assert_allclose(report["together"]["step"], report["alone"]["step"], rtol=0.01)
 
 
+@pytest.mark.slow
 def test_two_devices():
     (report,) = reports(sys.executable, ROOT / "tests/distributed.py", "1", "0")
     check_same_as_alone(report)
     assert (report["devices"], report["rows"]) == (2, 3 * 640)
 
 
+@pytest.mark.slow
 def test_two_processes():
     if (
         not shutil.which("unshare")
@@ -91,6 +93,7 @@ def batches(monkeypatch):
     return Counter
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"predictor": "draw"}, {"predictor": "vote"}])
 def test_an_interrupted_run_resumes_to_the_same_certificate(options, batches, tmp_path):
     model, (x, y) = move_posterior(linear([1.0] * 4, 1.0)), blobs(640, classes=2)
@@ -103,6 +106,7 @@ def test_an_interrupted_run_resumes_to_the_same_certificate(options, batches, tm
     assert batches.count - batches.limit < 0.45 * total
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_anything_else_is_passed_over(tmp_path):
     model, (x, y) = move_posterior(untrained()), blobs(200)
     other_labels = np.where(np.arange(200) == 7, (y + 1) % 3, y)
@@ -122,6 +126,7 @@ def test_a_checkpoint_of_anything_else_is_passed_over(tmp_path):
     assert kept == certify(model, x, y, batch_size=4)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_tells_apart_networks_with_the_same_weights(tmp_path):
     x, y = blobs(400)
     for offset in (0.0, 0.3):

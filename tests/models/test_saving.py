@@ -28,6 +28,7 @@ print(json.dumps([*found, whole.kl()]))
 """
 
 
+@pytest.mark.slow
 def test_files_open_whole_in_a_fresh_process_and_training_goes_on(tmp_path):
     model = stored.new_model()
     stored.train(model)
@@ -49,6 +50,7 @@ stored.train(stored.new_model(), 4, [keras.callbacks.BackupAndRestore(sys.argv[1
 """
 
 
+@pytest.mark.slow
 def test_training_resumes_after_a_kill_as_if_uninterrupted(tmp_path):
     assert run_python(_KILLED, tmp_path / "backup", check=False).returncode == -9
     resumed, uninterrupted = stored.new_model(seed=7), stored.new_model()
@@ -92,6 +94,7 @@ def test_stored_models_still_open(folder):
             kpb.audit(model, *stored.PRIOR_ROWS)
 
 
+@pytest.mark.slow
 @every_format
 def test_stored_files_for_deployment_still_open(folder):
     model = keras.saving.load_model(folder / "model.keras")

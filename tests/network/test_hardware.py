@@ -46,6 +46,7 @@ def test_the_emulation_rounds():
     assert 1e-5 < np.abs(rounded - network(x)).max() < 1e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("depth", "classes", "activation"),
     [(1, 10, None), (4, 10, "softmax"), (8, 1, "sigmoid"), (16, 1, None), (32, 10, None)],
@@ -66,6 +67,7 @@ def test_a_dependence_on_the_batch_below_the_tolerance_is_still_found():
         kpb.holdout_bound(mlp(Leaky(), features=16, classes=10), *rows(50, 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["zero_one", "brier"])
 def test_a_certificate_verifies_on_other_hardware_but_a_forgery_does_not(loss):
     model = kpb.make_stochastic(deep(4), prior_source="pretrained", prior_scale=1e-3)

@@ -26,6 +26,7 @@ def overfitted(generator, hypotheses=20_000, n=60, risk=0.5):
     return risks, softmax(-2 * n * risks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("formula", [predictors.single_draw, classical.mixture])
 def test_single_draw(formula):
     generator, found = np.random.default_rng(0), []

@@ -40,6 +40,7 @@ def names_for(page):
     return {"keras": keras, "kpb": kpb, "tf": tf, **names}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [

@@ -125,6 +125,7 @@ def test_every_package_is_in_the_wheel():
     assert set(listed) == found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path", sorted(p for p in SOURCES if ">>>" in p.read_text()), ids=lambda p: p.stem
 )

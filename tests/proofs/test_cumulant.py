@@ -172,6 +172,7 @@ def test_a_measured_cumulant_gives_an_estimate_and_a_plot():
         by_chernoff(model, x, y, cumulant)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gamma", "l2", "per model", "custom", "empirical"])
 @pytest.mark.parametrize("lam", [None, 0.1])
 def test_the_objective_is_the_bound(name, lam):
@@ -190,6 +191,7 @@ def test_the_objective_is_the_bound(name, lam):
     assert model.evaluate(x, y, batch_size=64, verbose=0) == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["l2", "gradient"])
 def test_training_finds_the_optimal_posterior_with_the_theorys_regulariser(name, tmp_path):
     """With loss 9 + x w, the risk is linear and both regularisers are multiples of w^2."""
@@ -234,7 +236,7 @@ MOMENT = chernoff.SecondMoment(2.0)
         ({"cumulant": chernoff.SecondMoment(1e-3)}, "on these rows it is"),
         ({"cumulant": chernoff.Custom(lambda w, lam: -lam, second_moment=2)}, "never negative"),
         ({"cumulant": chernoff.Custom(lambda w, lam: math.nan, second_moment=2)}, "infinite"),
-        ({"predictor": "vote"}, "covers the predictors"),
+        ({"predictor": "vote"}, "has no bound for"),
         ({"loss": Unbounded(lambda y, out: out[:, 0])}, "not negative"),
         ({"loss": Unbounded(lambda y, out: ops.exp(99 * ops.abs(y)))}, "must be finite"),
         (

@@ -59,6 +59,7 @@ def test_groups_get_the_bound_for_losses_between_zero_and_one():
     assert divergence == pytest.approx(np.log(20) / 25)
 
 
+@pytest.mark.slow
 def test_training_rows_stay_stale_after_export_or_set_weights():
     model = compiled(untrained(), 100)
     model.fit(*TRAINING, verbose=0)

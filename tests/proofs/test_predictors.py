@@ -145,6 +145,7 @@ def test_the_mean_from_first_principles(distribution):
     assert kpb.verify(c, model, x, y)
 
 
+@pytest.mark.slow
 def test_the_mean_needs_fresh_rows():
     seen, trained, (x, y), fresh = (blobs(60, seed) for seed in range(4))
     model = compiled(kpb.make_stochastic(mlp(), prior_data=seen), 60)
@@ -173,6 +174,7 @@ print(json.dumps([np.asarray(model(np.ones((1, 4)))).tolist() for model in model
 """
 
 
+@pytest.mark.slow
 def test_exported_models_load_without_the_library(tmp_path):
     (x, y), expected = blobs(), []
     normed = mlp(layers.Dense(5), layers.BatchNormalization(), layers.Dropout(0.5))
@@ -215,7 +217,7 @@ def test_export_refuses_what_the_certificate_does_not_cover():
         ({"predictor": "mean"}, "unlabelled="),
         ({"unlabelled": np.ones((9, 4))}, "go together"),
         ({"predictor": "mean", "unlabelled": np.ones((9, 5))}, "cannot run on `unlabelled`"),
-        ({"predictor": "draw", "method": "catoni"}, "its own bound"),
+        ({"predictor": "draw", "method": "catoni"}, "Use one of the methods 'kl', 'mixture'"),
         ({"predictor": "vote", "votes": 0}, "`votes`"),
         ({"predictor": "vote", "loss": "expected_error"}, "needs the error rate"),
         ({"predictor": "vote", "attack": kpb.PGD(0.1)}, "depends on the posterior"),

@@ -18,6 +18,7 @@ Y = X @ np.linspace(-1, 1, 6, dtype="float32")
 GRAM = X.T.astype(float) @ X / 40
 
 
+@pytest.mark.slow
 def test_the_integral_form_against_a_linear_gaussian_model():
     def log_partition(tilt):
         precision, pull = np.eye(6) / 0.25 + 2 * tilt * GRAM, 2 * tilt * X.T @ Y / 40

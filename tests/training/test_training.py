@@ -29,6 +29,7 @@ def squared_error(y, logits):
     return ops.square(ops.sigmoid(logits[:, 0]) - ops.cast(y, "float32"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("classes", "activation", "labels", "options"),
     [
@@ -59,6 +60,7 @@ def test_learns_from_a_random_prior(classes, activation, labels, options):
     assert all(map(np.array_equal, prior, (each.prior.mean() for each in model.distributions)))
 
 
+@pytest.mark.slow
 def test_keras_features(tmp_path):
     (x, y), validation = blobs(300), blobs(100, seed=1)
     model = compiled(untrained(prior_scale=0.1), 3000, rate=0.02, metrics=["accuracy"])
@@ -90,6 +92,7 @@ def test_the_objective_means_the_same_at_any_batch_size():
     assert values == pytest.approx([values[0]] * 3, rel=0.01)
 
 
+@pytest.mark.slow
 def test_sample_weights_reweight_the_risk_and_not_the_kl():
     x, y = blobs(40)
     model = compiled(move_posterior(untrained(prior_scale=1e-6)), 40, objective="mcallester")
@@ -103,6 +106,7 @@ def test_sample_weights_reweight_the_risk_and_not_the_kl():
     assert value(everything) != pytest.approx(value(first_half), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_draws_differ_under_jit_compile_with_the_right_variance():
     class Outputs(keras.metrics.Mean):
         def update_state(self, y_true, y_pred, sample_weight=None):
@@ -116,6 +120,7 @@ def test_draws_differ_under_jit_compile_with_the_right_variance():
     assert np.mean(history["square"]) == pytest.approx(0.25, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision(policy):
     keras.config.set_dtype_policy(policy)
@@ -181,6 +186,7 @@ print(json.dumps([single, step(tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]
 """
 
 
+@pytest.mark.slow
 @tensorflow_only
 def test_two_replicas_take_the_same_step_as_one_with_their_own_noise():
     (one, _), (two, distinct_keys) = json.loads(run_python(_REPLICAS).stdout)
@@ -229,6 +235,7 @@ def test_a_loss_belongs_to_one_model():
         untrained().compile("adam", kpb.PacBayesLoss(untrained(), 100))
 
 
+@pytest.mark.slow
 def test_a_lone_new_head_learns_from_few_rows_with_the_defaults():
     x, y = load_digits(return_X_y=True)
     model = compiled(untrained(mlp(classes=10, features=64)), len(y), rate=0.02)
