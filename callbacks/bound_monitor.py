@@ -14,7 +14,7 @@ from keras_pacbayes.bounds import classical, methods, paper
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
 from keras_pacbayes.losses import Unbounded
 from keras_pacbayes.models.any_model import require_stochastic
-from keras_pacbayes.models.bound_state import TOTALS
+from keras_pacbayes.models.bound_state import TOTALS, mean_of
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
@@ -127,6 +127,8 @@ class BoundMonitor(bases.Callback):
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         self._dashboard.close()
+        if (model := self._stochastic()) is not self.model:  # A plain model's `fit` does not.
+            model.loss.review(mean_of("error", model.bound_state.totals()))
 
     def _stochastic(self) -> StochasticModel:
         # Not kept: on JAX, reading `self.model` is what brings its variables up to date.
@@ -139,7 +141,7 @@ class BoundMonitor(bases.Callback):
         model = self._stochastic()
         loss = model.loss
         mean = dict(zip(TOTALS, totals / totals[0], strict=True))
-        per_layer = [(each.layer_path, each.exact_kl()) for each in model.distributions]
+        per_layer = [(each.layer_path, each.kl_estimate()) for each in model.distributions]
         kl = math.fsum(value for _, value in per_layer)
         lam, xi = model.bound_state.exact_lambda_and_xi(loss.grid)
         equation3 = paper.equation3(

@@ -67,13 +67,14 @@ def move_posterior(model, size=0.3, seed=0):
     generator = np.random.default_rng(seed)
     for each in model.distributions:
         for variable in each.trainable_variables:
-            gain = float(each._gain.numpy()) if variable.name.endswith("shift") else 1.0
+            is_shift = variable.name.endswith(("shift", "correlations"))
+            gain = float(each._gain.numpy()) if is_shift else each._log_scale_gain
             variable.assign(generator.normal(0, size / gain, variable.shape))
     return model
 
 
 def set_posterior_mean(distribution, *means):
-    unit = distribution.initial_scale * float(distribution._gain.numpy())
+    unit = float(distribution._unit(np)) * float(distribution._gain.numpy())
     for shift, centre, mean in zip(
         distribution._shifts, distribution.centres(), means, strict=True
     ):

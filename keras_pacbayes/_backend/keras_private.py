@@ -77,6 +77,13 @@ def lora_weights(layer: keras.Layer, name: str) -> list[keras.Variable]:
     return [getattr(layer, each) for each in (f"_{name}", f"lora_{name}_a", f"lora_{name}_b")]
 
 
+def add_sublayer(layer: keras.Layer, name: str, sublayer: keras.Layer) -> None:
+    """Keras takes no new state once a layer is built."""
+    layer._tracker.unlock()
+    setattr(layer, name, sublayer)
+    layer._tracker.lock()
+
+
 def in_stateless_scope() -> bool:
     return private_backend.in_stateless_scope()
 

@@ -22,7 +22,7 @@ from keras_pacbayes.losses import BoundedCrossEntropy, ZeroOne
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.models.settings import ChosenWeights
 from keras_pacbayes.network import graph
-from keras_pacbayes.network.reference import run_with
+from keras_pacbayes.network.reference import masks_of, run_with
 from keras_pacbayes.weights import scales
 
 _SHUFFLED_BATCHES = 256
@@ -108,8 +108,7 @@ class _Trainer(bases.Model):
     def compute_loss(
         self, x: Nest = None, y: Nest = None, y_pred: Nest = None, *_: Any, **__: Any
     ) -> Tensor:
-        masks = enumerate(map(keras_private.get_mask, keras.tree.flatten(y_pred)))
-        values, weights = self._rows(y, y_pred, {i: m for i, m in masks if m is not None})
+        values, weights = self._rows(y, y_pred, masks_of(y_pred))
         mean = ops.divide_no_nan(ops.sum(values * weights), ops.sum(weights))
         return (self._scale * mean + sum(self.losses)) / backend.replica_count()
 

@@ -101,7 +101,7 @@ def certify(
     >>> certificate.n, certificate.bound > certificate.empirical_risk
     (500, True)
     """
-    require_stochastic(model, "certify")
+    model = require_stochastic(model, "certify")
     options = Options(
         delta=delta,
         method=method,

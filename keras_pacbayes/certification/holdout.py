@@ -14,6 +14,7 @@ from keras_pacbayes.certification.meters import local_meter
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.forward.attack import PGD
 from keras_pacbayes.losses.unbounded import require_bounded
+from keras_pacbayes.models.any_model import as_stochastic
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.predictors.fixed import Fixed, Mean, PlainNetwork, Prior
 from keras_pacbayes.predictors.gibbs import predictor_of
@@ -70,6 +71,7 @@ def holdout_bound(
     if not isinstance(model, keras.Model):
         raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
     require_bounded(loss)
+    model = as_stochastic(model)
     kind: type[Fixed] = _OF_A_STOCHASTIC_MODEL[
         validate.choice("predictor", predictor, _OF_A_STOCHASTIC_MODEL)
     ]

@@ -18,7 +18,7 @@ from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.measuring.meter import Meter
-from keras_pacbayes.models.any_model import network_of
+from keras_pacbayes.models.any_model import as_stochastic, network_of
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network.adapted import base_of
 from keras_pacbayes.predictors.finishing import finishes_alike, inside_of
@@ -60,6 +60,7 @@ def verify(
     found = Verification(require_certificate(certificate))
     if model is not None and not isinstance(model, keras.Model):
         raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
+    model = as_stochastic(model)
     if x is not None and model is None:
         raise ValueError("The rows can only be checked with the model. Pass that too.")
     try:

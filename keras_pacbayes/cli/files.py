@@ -13,7 +13,7 @@ import numpy as np
 
 from keras_pacbayes._backend import keras_private
 from keras_pacbayes._support.text import first_cause, printable, some
-from keras_pacbayes.models.any_model import network_of
+from keras_pacbayes.models.any_model import as_stochastic, network_of
 from keras_pacbayes.network.adapted import base_of
 
 _BYTES_PER_GB = 2**30
@@ -34,7 +34,7 @@ def load_model(path: Path, options: argparse.Namespace) -> keras.Model:
     for module in options.imports:
         importlib.import_module(module)
     try:
-        return keras.saving.load_model(path, compile=True, safe_mode=True)
+        return as_stochastic(keras.saving.load_model(path, compile=True, safe_mode=True))
     except Exception as error:  # Keras passes on whatever its parsers and layers raise.
         raise ValueError(
             f"{path} cannot be opened as a model: {first_cause(error)} If it has custom layers, "

@@ -26,6 +26,7 @@ from keras_pacbayes.network.outputs import describe_outputs, made_up_inputs
 from keras_pacbayes.network.signature import signature
 from keras_pacbayes.weights import scales
 from keras_pacbayes.weights.families import FAMILIES
+from keras_pacbayes.weights.tfp.distribution import tfp_settings
 
 _SAMPLE_ROWS = 4
 
@@ -40,6 +41,8 @@ def make_stochastic(
     prior_scale_grid: Sequence[float] | None = None,
     prior_candidates: int = 1,
     distribution: str = "normal",
+    prior: Any = None,
+    posterior: Any = None,
     layers: Any = None,
     subspace: int | None = None,
     train_batch_norm: bool = False,
@@ -65,6 +68,10 @@ def make_stochastic(
             The price is log(prior_candidates) nats, and a hold-out bound divides its delta by it.
             To choose among their certificates, also pass `attempts` to `certify`.
         distribution: "normal" or "laplace".
+        prior: in its place, a scalar TensorFlow Probability distribution for each weight, in units
+            of `prior_scale` about the weight's centre. The default is the standard normal.
+        posterior: a TFP class: `Normal` (the default), `Laplace`, `Logistic`,
+            `MultivariateNormalDiagPlusLowRankCovariance` or `MultivariateNormalTriL`.
         layers: which layers become stochastic, with all inside them: a name, a type, a layer, a
             function from a layer to a bool, or a list of those. The default is all trainable ones.
         subspace: confines prior and posterior to a random subspace of about this dimension, shared
@@ -89,12 +96,13 @@ def make_stochastic(
     grid = _checked_grid(prior_scale_grid)
     choices = selection.choose_weights(model, layers)
     subspace = validate.optional_integer("subspace", subspace)
+    tfp = tfp_settings(prior, posterior, distribution)
+    if tfp and (grid or subspace):
+        raise ValueError("`prior` and `posterior` take no `prior_scale_grid` or `subspace`.")
     dimensions = selection.choose_dimensions(model, choices, subspace)
     learnt = prior_data is not None
     is_new = selection.newness(prior_source, learnt)
-    learnt_scales = [False] * len(choices)
-    if not grid:
-        learnt_scales = selection.choose_learnt(model, choices, prior_scale, is_new)
+    learnt_scales = selection.choose_learnt(model, choices, prior_scale, is_new, bool(grid))
     prior_scales = selection.choose_scales(
         model, choices, prior_scale, scale_mode, is_new, learnt_scales
     )
@@ -112,6 +120,7 @@ def make_stochastic(
         seed,
         subspace=dimensions,
         learnt_scales=learnt_scales,
+        tfp=tfp,
     )
     for each, scale, choice in zip(stochastic.distributions, prior_scales, choices, strict=True):
         if not choice.positions:  # Built by hand, and perhaps trained since.

@@ -66,12 +66,15 @@ def choose_scales(
     chosen = []
     for number, choice in enumerate(choices):
         layer = layers[choice.number].layer
-        scale = _given_scale(prior_scale, choice.path)
         if isinstance(layer, Stochastic):
-            chosen.append(layer.prior_scale)
-            continue
-        own = keras_private.own_weights(layer)
-        weights = [own[position] for position in choice.positions]
+            if layer.prior_scale is not None:
+                chosen.append(layer.prior_scale)
+                continue
+            weights, scale, layer = layer.weight_distribution.centres(), None, layer.layer
+        else:
+            own = keras_private.own_weights(layer)
+            weights = tuple(own[position] for position in choice.positions)
+            scale = _given_scale(prior_scale, choice.path)
         if learnt[number]:
             is_head = not any(learnt[number + 1 :])
             share = learnt_scale.HEAD_SHARE if is_head else learnt_scale.BODY_SHARE
@@ -88,13 +91,18 @@ def choose_learnt(
     choices: Sequence[ChosenWeights],
     prior_scale: Any,
     is_new: Callable[[keras.Layer], bool],
+    has_grid: bool,
 ) -> list[bool]:
-    """For each choice, whether its scale trains: that of a new matrix does, unless it is given."""
+    """For each choice, whether it is a new matrix whose scale is left to training."""
     layers, learnt = graph.layers_of(network), []
     for number, path, positions in choices:
         layer = layers[number].layer
+        if isinstance(layer, Stochastic):
+            learnt.append(layer.prior_scale is None and is_new(layer.layer))
+            continue
         has_matrix = any(len(keras_private.own_weights(layer)[i].shape) > 1 for i in positions)
-        learnt.append(has_matrix and is_new(layer) and _given_scale(prior_scale, path) is None)
+        is_given = has_grid or _given_scale(prior_scale, path) is not None
+        learnt.append(has_matrix and is_new(layer) and not is_given)
     return learnt
 
 

@@ -13,6 +13,7 @@ from keras_pacbayes.network.adapted import Adapted
 from keras_pacbayes.network.copying import faithful_copy
 from keras_pacbayes.network.outputs import made_up_inputs
 from keras_pacbayes.predictors.gibbs import Gibbs
+from keras_pacbayes.weights.tfp.distribution import TfpDistribution
 
 
 def next_stage(
@@ -70,6 +71,8 @@ def _check(model: StochasticModel, prior_data: Any) -> None:
             "`next_stage` does not take layers from `kpb.layers`. Build the network from plain "
             "Keras layers, and let `make_stochastic` convert them."
         )
+    if any(isinstance(each, TfpDistribution) for each in model.distributions):
+        raise ValueError("`next_stage` does not take a model with `prior=` or `posterior=`.")
     if not model.is_as_converted() or model.live_statistics():
         raise CertificationError(
             "The prior, a frozen weight or a statistic of `model` changed after `make_stochastic`. "

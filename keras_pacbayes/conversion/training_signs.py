@@ -80,7 +80,7 @@ def _comes_from(initializer: keras.Initializer, kernel: np.ndarray) -> bool:
 
 def _has_left_initial_state(layer: keras.Layer) -> bool:
     if isinstance(layer, WeightDistribution):
-        return layer.exact_kl() > 0
+        return bool(np.any(layer.standardised()[0]))
     if isinstance(layer, keras.layers.Normalization):
         constant = layer.weights
     else:

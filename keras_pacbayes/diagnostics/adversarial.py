@@ -11,7 +11,7 @@ from keras_pacbayes._support import validate
 from keras_pacbayes.auditing.reading import Reading, open_labelled
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.forward.attack import PGD, Threat, check_attack, perturbed
-from keras_pacbayes.models.any_model import network_of
+from keras_pacbayes.models.any_model import as_stochastic, network_of
 from keras_pacbayes.network.inputs import check_values
 from keras_pacbayes.predictors.fixed import Fixed
 from keras_pacbayes.predictors.gibbs import predictor_of
@@ -54,6 +54,7 @@ def adversarial_examples(
     draws = validate.integer("draws", draws)
     batch_size = validate.integer("batch_size", batch_size)
     noise = np.random.default_rng(validate.integer("seed", seed, minimum=0))
+    model = as_stochastic(model)
     source, scoring = open_labelled(model, Given(x, y), Reading(loss, from_logits=from_logits))
     threat, predictor = Threat(attack, scoring, "`adversarial_examples`"), predictor_of(model)
     evaluator = predictor.evaluator(threat)

@@ -9,7 +9,6 @@ from keras import ops
 from keras_pacbayes._backend import backend
 from keras_pacbayes._support.aliases import Tensor
 from keras_pacbayes.weights.distribution import Moments, WeightDistribution
-from keras_pacbayes.weights.families.normal import Normal
 from keras_pacbayes.weights.gaussian_step import GaussianStep
 
 # A row of zeros has no variance, where the root has no gradient. This is near float32's least.
@@ -19,7 +18,7 @@ _LEAST_VARIANCE = 1e-37
 def has_gaussian_weights(layer: keras.layers.Dense, each: WeightDistribution) -> bool:
     """Whether `each` draws all of the layer's weights, independently and from a Gaussian."""
     own = list(map(id, each.centres())) == list(map(id, layer.weights))
-    return own and isinstance(each.family, Normal) and not each.subspace_dimension
+    return own and each.is_mean_field_gaussian
 
 
 def noisy_activations(

@@ -81,7 +81,7 @@ class Runner:
     def posteriors(self) -> list[Law]:
         """They hold tensors, so each trace needs its own."""
         return [
-            GaussianStep(site.distribution) if site.is_summarised else site.distribution
+            GaussianStep(site.distribution) if site.is_summarised else site.distribution.law()
             for site in self.sites
         ]
 

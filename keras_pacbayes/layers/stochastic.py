@@ -1,19 +1,53 @@
 """The wrapper that makes any layer stochastic."""
 
-import functools
+import threading
+import weakref
 from typing import Any
 
 import keras
 
 from keras_pacbayes._backend import bases
+from keras_pacbayes._backend.tensors import static_shape
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes.forward.rules import SHARDS
+from keras_pacbayes.forward.runner import Runner
 from keras_pacbayes.network import graph
-from keras_pacbayes.network.reference import run_draws, run_sharded, run_with, substituting
+from keras_pacbayes.network.reference import Masked, masked, run_with, substituting
 from keras_pacbayes.weights import scales
 from keras_pacbayes.weights.distribution import ExposesDistributions, WeightDistribution
 from keras_pacbayes.weights.families import FAMILIES
 from keras_pacbayes.weights.noise import NoiseStream
+from keras_pacbayes.weights.tfp.distribution import TfpDistribution, tfp_settings
+
+_FIRST_SCALE = 0.05
+
+
+class LastDraw(threading.local):
+    """Carries a training call's log ratios and KL to the loss, within one trace."""
+
+    value: tuple[Tensor, Tensor] | None = None
+
+
+class TrainingState:
+    """Plain data, kept apart because Keras would track and save a layer's dicts.
+
+    Attributes:
+        team: the token of the model's `Companion`, once `PacBayesLoss` has been made for it.
+        companion: that layer, for the one that holds it, from loading until it is built.
+    """
+
+    def __init__(self, tfp: dict[str, Any] | None) -> None:
+        self.tfp = tfp
+        self.sampling = SHARDS
+        self.runners: dict[str, Runner] = {}
+        self.last_draw = LastDraw()
+        self.team: str | None = None
+        self.companion: keras.Layer | None = None
+
+
+# The newest layer with each token. A loss that is being loaded cannot see its model, only this.
+COMPANIONS: weakref.WeakValueDictionary[str, keras.Layer] = weakref.WeakValueDictionary()
 
 
 @keras.saving.register_keras_serializable("keras_pacbayes")
@@ -21,15 +55,17 @@ class Stochastic(ExposesDistributions, bases.Layer):
     """Puts a fixed prior and a trainable posterior on the trainable weights of a layer.
 
     The prior is centred on the weights that the layer is built with. In training, the batch is cut
-    into shards that each get their own draw; otherwise the posterior mean is used. To train on a
-    bound and certify, pass the finished network to `make_stochastic`, which keeps these layers'
-    settings, freezes all other weights, and records where the prior came from.
+    into shards that each get their own draw; otherwise the posterior mean is used. A new model
+    whose weights are all in such layers compiles with `PacBayesLoss` as it is. Pass any other to
+    `make_stochastic`, which keeps these layers' settings.
 
     Args:
         layer: any Keras layer that takes its tensors in its first argument.
-        prior_scale: the prior's scale.
+        prior_scale: the prior's scale. By default it is learnt, at a price of 5.5 nats.
         distribution: "normal" or "laplace".
-        shards: draws per batch. Inside a stochastic model, `PacBayesLoss` decides that instead.
+        prior: as for `make_stochastic`.
+        posterior: as for `make_stochastic`.
+        shards: draws per batch. `PacBayesLoss` overrules it.
 
     Attributes:
         posterior: a TFP distribution over the layer's weights, flattened and joined.
@@ -49,8 +85,10 @@ class Stochastic(ExposesDistributions, bases.Layer):
         self,
         layer: keras.Layer,
         *,
-        prior_scale: float = 0.05,
+        prior_scale: float | None = None,
         distribution: str = "normal",
+        prior: Any = None,
+        posterior: Any = None,
         shards: int = 4,
         **kwargs: Any,
     ) -> None:
@@ -59,11 +97,14 @@ class Stochastic(ExposesDistributions, bases.Layer):
         # The inner layer casts for itself, and the draws must stay in full precision.
         super().__init__(**{**kwargs, "dtype": "float32", "autocast": False})
         self.layer = layer
-        self.prior_scale = validate.positive("prior_scale", prior_scale)
+        self.prior_scale = (
+            None if prior_scale is None else validate.positive("prior_scale", prior_scale)
+        )
         self.distribution = validate.choice("distribution", distribution, FAMILIES)
         self.shards = validate.integer("shards", shards)
         self.supports_masking = layer.supports_masking
         self._noise = NoiseStream()
+        self.training_state = TrainingState(tfp_settings(prior, posterior, distribution))
 
     def build(self, input_shape: Any) -> None:
         if not self.layer.built:
@@ -82,10 +123,25 @@ class Stochastic(ExposesDistributions, bases.Layer):
             )
         for centre in centres:
             centre.trainable = False
-        gain = scales.optimizer_gain(self.prior_scale, learnt_prior=False)
-        self.weight_distribution = WeightDistribution(
-            centres, self.name, self.distribution, prior_scale=self.prior_scale, gain=gain
-        )
+        state, learns_scale = self.training_state, self.prior_scale is None
+        # While Keras builds, weights may have no values yet. Conversion sets this start again.
+        scale = self.prior_scale or _FIRST_SCALE
+        gain = scales.optimizer_gain(scale, learnt_prior=False, learns_scale=learns_scale)
+        if state.tfp:
+            self.weight_distribution: WeightDistribution = TfpDistribution(
+                centres, self.name, state.tfp, learns_scale, scale, gain
+            )
+        else:
+            self.weight_distribution = WeightDistribution(
+                centres,
+                self.name,
+                self.distribution,
+                prior_scale=scale,
+                gain=gain,
+                learns_scale=learns_scale,
+            )
+        if state.companion is not None:  # Last, as it was when it was added.
+            self.companion, state.companion = state.companion, None
 
     @property
     def posterior(self) -> Any:
@@ -98,14 +154,27 @@ class Stochastic(ExposesDistributions, bases.Layer):
     def call(self, inputs: Nest, training: bool = False) -> Nest:
         if substituting():
             return self.layer(inputs, training=training)
-        weights = self.weight_distribution
+        weights, state = self.weight_distribution, self.training_state
+        state.last_draw.value = None
         if not training:
             means = list(zip(weights.centres(), weights.means(), strict=True))
             return run_with(self.layer, means, inputs).outputs
-        keys = self._noise.next_keys(2)
-        draws = list(zip(weights.centres(), weights.sample(keys[0], self.shards)[0], strict=True))
-        run = functools.partial(run_draws, self.layer, draws, key=keys[1], training=training)
-        return run_sharded(run, inputs, self.shards).with_masks()
+        runner, keys = self._runner(inputs), self._noise.next_keys(2)
+        (posterior,) = runner.posteriors()
+        drawn = runner.draw([posterior], keys, self.shards)
+        if state.team:
+            state.last_draw.value = (drawn.log_ratios, posterior.kl())
+        return runner.run_batch(drawn, masked(inputs), keys[1], training=True).with_masks()
+
+    def _runner(self, inputs: Nest) -> Runner:
+        state, distributions = self.training_state, [self.weight_distribution]
+        if not state.team or isinstance(masked(inputs), Masked):
+            return Runner(self.layer, distributions)
+        shapes = [static_shape(leaf)[1:] for leaf in keras.tree.flatten(inputs)]
+        if (case := repr((shapes, state.sampling, self.shards))) not in state.runners:
+            settings = (state.sampling, self.shards)
+            state.runners[case] = Runner.for_training(self.layer, distributions, inputs, *settings)
+        return state.runners[case]
 
     def compute_output_spec(self, inputs: Nest, training: bool = False) -> Nest:
         return self.layer.compute_output_spec(inputs)
@@ -121,12 +190,20 @@ class Stochastic(ExposesDistributions, bases.Layer):
             "prior_scale": self.prior_scale,
             "distribution": self.distribution,
             "shards": self.shards,
+            **(self.training_state.tfp or {}),
+            "team": self.training_state.team,
+            "companion": keras.saving.serialize_keras_object(getattr(self, "companion", None)),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Stochastic":
-        layer = keras.saving.deserialize_keras_object(config["layer"])
-        return cls(**{**config, "layer": layer})
+        config = dict(config)
+        team, companion = config.pop("team", None), config.pop("companion", None)
+        new = cls(layer=keras.saving.deserialize_keras_object(config.pop("layer")), **config)
+        new.training_state.companion = keras.saving.deserialize_keras_object(companion)
+        if team in COMPANIONS:
+            COMPANIONS[team].join(new)
+        return new
 
     def _built_distribution(self) -> WeightDistribution:
         if not self.built:

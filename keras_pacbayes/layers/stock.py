@@ -13,7 +13,7 @@ class StockStochastic(Stochastic):
     stock: type[keras.Layer]
 
     def __init__(self, *args: Any, layer: keras.Layer | None = None, **kwargs: Any) -> None:
-        ours = ("prior_scale", "distribution", "shards", "name", "trainable")
+        ours = ("prior_scale", "distribution", "prior", "posterior", "shards", "name", "trainable")
         settings = {name: kwargs.pop(name) for name in ours if name in kwargs}
         super().__init__(self.stock(*args, **kwargs) if layer is None else layer, **settings)
 

@@ -6,6 +6,7 @@ import keras
 
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.layers.stochastic import Stochastic
+from keras_pacbayes.models.companion import companion_of
 from keras_pacbayes.models.digests import saved_digest
 from keras_pacbayes.models.record import Record, exported_record
 from keras_pacbayes.models.stochastic_model import StochasticModel
@@ -13,12 +14,30 @@ from keras_pacbayes.network import graph
 from keras_pacbayes.network.inputs import input_form
 
 
+def as_stochastic(model: Any) -> Any:
+    """For a plain model that trains on a bound, a view that shares all of its state."""
+    if isinstance(model, StochasticModel) or (companion := companion_of(model)) is None:
+        return model
+    parts = graph.layers_of(model)
+    if any(isinstance(part.layer, StochasticModel) for part in parts):
+        return model
+    choices = [
+        (i, part.path, ()) for i, part in enumerate(parts) if isinstance(part.layer, Stochastic)
+    ]
+    outputs = companion.describe_outputs()
+    view = StochasticModel(
+        model, choices, "normal", (), False, outputs, seed=0, companion=companion
+    )
+    view.loss = getattr(model, "loss", None)
+    return view
+
+
 def require_stochastic(model: Any, caller: str) -> StochasticModel:
-    if isinstance(model, StochasticModel):
+    if isinstance(model := as_stochastic(model), StochasticModel):
         return model
     layers = graph.layers_of(model) if isinstance(model, keras.Layer) else []
     if any(isinstance(part.layer, Stochastic) for part in layers):
-        state = "has stochastic layers, but no record of its prior yet"
+        state = "has stochastic layers, but has not been given to `PacBayesLoss`"
     else:
         state = "has no stochastic layer"
     raise ValueError(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
+from keras_pacbayes.models.bound_state import BoundState
 from keras_pacbayes.network import graph, keras_lora
 from keras_pacbayes.network.adapter import Adapter
 from keras_pacbayes.network.reference import Assignments
@@ -31,7 +32,7 @@ def frozen_digests(
     values = {id(variable): value for variable, value in substituted}
     found = []
     for located, weights in graph.weights_of(network):
-        if isinstance(located.layer, WeightDistribution | NoiseStream):
+        if isinstance(located.layer, WeightDistribution | NoiseStream | BoundState):
             continue
         found += [(f"{located.path}/{w.name}", digest([values.get(id(w), w)])) for w in weights]
         if isinstance(located.layer, Adapter):

@@ -24,6 +24,7 @@ class Draws(NamedTuple):
         run_prior: runs the same batch with draws from the prior.
         inputs: the batch.
         run_again: runs other inputs with the same draws.
+        is_drawn: False where the outputs are those of the posterior mean.
     """
 
     log_ratios: Tensor
@@ -32,8 +33,9 @@ class Draws(NamedTuple):
     masks: dict[int, Tensor]
     training: bool
     run_prior: Callable[[], Result]
-    inputs: Nest
-    run_again: Callable[[Nest], Result]
+    inputs: Nest = None
+    run_again: Callable[[Nest], Result] | None = None
+    is_drawn: bool = True
 
 
 class Handoff(threading.local):

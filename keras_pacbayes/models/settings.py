@@ -11,6 +11,7 @@ from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.outputs import OutputInfo
 from keras_pacbayes.weights.distribution import WeightDistribution
+from keras_pacbayes.weights.tfp.distribution import TfpDistribution
 
 
 class ChosenWeights(NamedTuple):
@@ -30,6 +31,7 @@ class Settings:
     Attributes:
         subspace: for each choice, its subspace's dimension or 0. Empty stands for all 0.
         learnt_scales: for each choice, whether its prior's scale trains. Empty stands for none.
+        tfp: the arguments `prior` and `posterior`, as `tfp_settings` gives them.
         inherits: whether the prior is an earlier posterior.
         runners: those that training has needed so far.
     """
@@ -44,6 +46,7 @@ class Settings:
         subspace: Sequence[int],
         inherits: bool,
         learnt_scales: Sequence[bool],
+        tfp: dict[str, Any] | None,
     ) -> None:
         self.choices = [ChosenWeights(*choice) for choice in choices]
         self.distribution = distribution
@@ -52,6 +55,7 @@ class Settings:
         self.outputs = [OutputInfo(*output) for output in outputs] if outputs else None
         self.subspace = tuple(subspace)
         self.inherits = inherits
+        self.tfp = tfp
         self.learnt_scales = tuple(learnt_scales)
         self.rows_are_recorded = False
         self.runners: dict[str, Runner] = {}
@@ -66,6 +70,7 @@ class Settings:
             "outputs": self.outputs and [list(output) for output in self.outputs],
             "subspace": list(self.subspace),
             "inherits": self.inherits,
+            "tfp": self.tfp,
             "learnt_scales": list(self.learnt_scales),
         }
 
@@ -86,9 +91,13 @@ class Settings:
                     f"Layer {path!r} has no weights after loading. Give its model a `build` "
                     "method that creates them, or convert again and use `load_weights`."
                 )
+            centres = [own[position] for position in positions]
+            if self.tfp:
+                distributions.append(TfpDistribution(centres, path, self.tfp, learnt[number]))
+                continue
             distributions.append(
                 WeightDistribution(
-                    [own[position] for position in positions],
+                    centres,
                     path,
                     self.distribution,
                     self.scale_grid,

@@ -24,6 +24,7 @@ from keras_pacbayes.forward.rules import SHARDS
 from keras_pacbayes.forward.runner import Runner
 from keras_pacbayes.models import digests, record
 from keras_pacbayes.models.bound_state import BoundState, EpochTotals, mean_of
+from keras_pacbayes.models.companion import Companion
 from keras_pacbayes.models.fit_checks import inspect_training_data
 from keras_pacbayes.models.objective import Draws, Handoff, ModelObjective
 from keras_pacbayes.models.settings import Settings
@@ -66,6 +67,8 @@ class StochasticModel(bases.Model):
         subspace: Sequence[int] = (),
         inherits: bool = False,
         learnt_scales: Sequence[bool] = (),
+        tfp: dict[str, Any] | None = None,
+        companion: Companion | None = None,
     ) -> None:
         super().__init__(name=name or f"stochastic_{network.name}", dtype="float32", autocast=False)
         self._settings = Settings(
@@ -77,12 +80,15 @@ class StochasticModel(bases.Model):
             subspace,
             inherits,
             learnt_scales,
+            tfp,
         )
         self.network = network
         self.distributions: list[WeightDistribution] = self._settings.distributions_for(network)
-        self.bound_state = BoundState()
+        self.bound_state = companion.bound_state if companion else BoundState()
         self.noise = NoiseStream(seed)
-        self.record = record.Record(keras_lora.unsaved_weights(network))
+        self.record = (
+            companion.record if companion else record.Record(keras_lora.unsaved_weights(network))
+        )
         self.handoff = Handoff()
         self.shards = 4
         self.sampling = SHARDS
@@ -171,6 +177,13 @@ class StochasticModel(bases.Model):
         if any(layout.startswith(fingerprints.KEYED) and layout != own for layout in layouts):
             return dataclasses.replace(form, names=())
         return form
+
+    def set_sampling(self, sampling: str, shards: int) -> None:
+        self.sampling, self.shards = sampling, shards
+
+    def draws_for(self, outputs: Nest) -> Draws | None:
+        """What the forward pass that gave `outputs` left for the loss."""
+        return self.handoff.draws
 
     def successor(self, network: keras.Model, seed: int | None) -> "StochasticModel":
         """A model of the same form around a copy of the network, ready to inherit a prior."""

@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from keras_pacbayes._support.text import printable
+from keras_pacbayes.models.bound_state import BoundState
 from keras_pacbayes.network import graph
 from keras_pacbayes.weights.distribution import WeightDistribution
 from keras_pacbayes.weights.noise import NoiseStream
@@ -29,14 +30,14 @@ def summary_table(
     updated = set(map(id, live))
     total_frozen, total_kl = 0, 0.0
     for part, weights in graph.weights_of(network):
-        if isinstance(part.layer, WeightDistribution | NoiseStream):
+        if isinstance(part.layer, WeightDistribution | NoiseStream | BoundState):
             continue
         frozen = sum(math.prod(w.shape) for w in weights if id(w) not in stochastic)
         total_frozen += frozen
         name = Text(printable(part.path))
         note = ", live statistics" if any(id(w) in updated for w in weights) else ""
         if each := by_path.get(part.path):
-            kl = each.exact_kl()
+            kl = each.kl_estimate()
             total_kl += kl
             figures = (f"{each.size:,}", f"{frozen:,}", f"{each.prior_scale:.3g}", f"{kl:,.2f}")
             table.add_row(name, each.family_name + note, *figures)

@@ -38,6 +38,18 @@ class Result(NamedTuple):
         return self.outputs
 
 
+class Masked(NamedTuple):
+    """An input with its Keras mask, which cutting it into shards would lose."""
+
+    values: Tensor
+    mask: Tensor
+
+
+def masked(inputs: Nest) -> Nest:
+    mask = None if keras.tree.is_nested(inputs) else keras_private.get_mask(inputs)
+    return inputs if mask is None else Masked(inputs, mask)
+
+
 def substituting() -> bool:
     """Whether an enclosing call has already chosen the weights."""
     return getattr(_state, "depth", 0) > 0
@@ -56,6 +68,9 @@ def run_with(
 
     BatchNormalization runs in inference mode unless its statistics are among `updatable`.
     """
+    if isinstance(inputs, Masked):
+        keras_private.set_mask(*inputs)
+        inputs = inputs.values
     # An inner scope does not inherit the outer one's values, and JAX keeps all state there.
     values = {id(variable): (variable, variable.value) for variable in layer.variables}
     values.update((id(variable), (variable, value)) for variable, value in weights)
@@ -70,8 +85,12 @@ def run_with(
         _state.depth -= 1
     if observe:
         observe(scope)
+    return Result(outputs, masks_of(outputs), updates)
+
+
+def masks_of(outputs: Nest) -> dict[int, Tensor]:
     masks = enumerate(map(keras_private.get_mask, keras.tree.flatten(outputs)))
-    return Result(outputs, {i: mask for i, mask in masks if mask is not None}, updates)
+    return {position: mask for position, mask in masks if mask is not None}
 
 
 def run_draws(

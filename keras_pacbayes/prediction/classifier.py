@@ -23,7 +23,14 @@ from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.binding.decisions import DecisionRule
 from keras_pacbayes.losses.binding.loss_record import LossConfig, loss_config, recorded_loss
 from keras_pacbayes.losses.binding.resolving import check_loss
-from keras_pacbayes.models.any_model import candidates_of, digest_of, form_of, network_of, record_of
+from keras_pacbayes.models.any_model import (
+    as_stochastic,
+    candidates_of,
+    digest_of,
+    form_of,
+    network_of,
+    record_of,
+)
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network.inputs import check_inputs, check_values, without_blanks
 from keras_pacbayes.network.outputs import made_up_inputs
@@ -84,6 +91,7 @@ class SelectiveClassifier:
     ) -> None:
         if not isinstance(model, keras.Model):
             raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
+        model = as_stochastic(model)
         self._score = validate.choice("score", score, SCORES)
         self._draws = validate.integer("draws", draws)
         seed = validate.optional_integer("seed", seed, minimum=0)
@@ -145,10 +153,12 @@ class SelectiveClassifier:
         error = validate.fraction("error", error, 0.01)
         delta = validate.fraction("delta", delta, 0.05)
         new = cls._with_fixed_draws(model, options)
-        auditor = Auditor(model, Role.HELD_OUT, trained_on)
+        auditor = Auditor(new._model, Role.HELD_OUT, trained_on)
         reading = Reading(new._loss, duplicates, new._from_logits)
         audit = auditor.check(*auditor.read_labelled(Given.of(x, y, groups), reading))
-        choice = thresholds.for_error(new._tally(audit.rows), error, delta / candidates_of(model))
+        choice = thresholds.for_error(
+            new._tally(audit.rows), error, delta / candidates_of(new._model)
+        )
         return new._adopt(choice, audit, delta)
 
     @classmethod
@@ -181,10 +191,10 @@ class SelectiveClassifier:
         rate = validate.fraction("rejection_rate", rejection_rate, 0.1)
         delta = validate.fraction("delta", delta, 0.05)
         new = cls._with_fixed_draws(model, options)
-        auditor = Auditor(model, Role.HELD_OUT, trained_on)
+        auditor = Auditor(new._model, Role.HELD_OUT, trained_on)
         audit = auditor.check(auditor.read_unlabelled(Given.of(x, None, groups), duplicates))
         counts = new._tally(audit.rows)
-        choice = thresholds.for_rejection_rate(counts, rate, delta / candidates_of(model))
+        choice = thresholds.for_rejection_rate(counts, rate, delta / candidates_of(new._model))
         return new._adopt(choice, audit, delta)
 
     @classmethod
@@ -360,6 +370,7 @@ class SelectiveClassifier:
     def _from_content(
         cls, content: dict[str, Any], version: int, path: storage.FilePath, model: keras.Model
     ) -> "SelectiveClassifier":
+        model = as_stochastic(model)
         rule, proved = rule_files.read_content(content, version, path, model)
         loss, from_logits = recorded_loss(rule.loss_config)
         new = cls(

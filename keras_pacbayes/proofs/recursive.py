@@ -111,7 +111,7 @@ class RecursiveProof(Proof):
 
     def measure(self, meter: Meter, shares: Shares, options: Options) -> Measurement:
         model, previous = meter.stochastic, _previous(options)
-        draws = meter.monte_carlo()
+        draws, kl = meter.monte_carlo(), model.kl()
         earlier = meter.monte_carlo(prior_noise=1.0 if previous.predictor == Gibbs.name else 0.0)
 
         def split_losses(batch: Batch, noise: np.random.Generator) -> np.ndarray:
@@ -126,7 +126,7 @@ class RecursiveProof(Proof):
             terms |= {f"{prefix}risk": worst.mean, **worst.record(upper, prefix)}
         return Measurement(
             risk=terms.pop("risk"),
-            kl=model.kl(),
+            kl=kl,
             n=meter.rows.n,
             terms=terms,
             shares=shares,

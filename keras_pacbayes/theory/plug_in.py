@@ -11,7 +11,7 @@ from keras_pacbayes.auditing.reading import Reading, read_labelled
 from keras_pacbayes.bounds import cramer
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS, Terms
 from keras_pacbayes.data.reading.sources import Given
-from keras_pacbayes.models.any_model import require_stochastic
+from keras_pacbayes.models.any_model import as_stochastic, require_stochastic
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.predictors.fixed import Fixed
 from keras_pacbayes.predictors.gibbs import predictor_of
@@ -72,6 +72,7 @@ def estimate_cumulant(
     >>> round(cumulant.rate(cumulant.inverse_rate(0.01)), 6)
     0.01
     """
+    model = as_stochastic(model)
     predictor, draws = predictor_of(model), validate.integer("draws", draws)
     noise = np.random.default_rng(validate.integer("seed", seed, minimum=0))
     rows, scoring = read_labelled(model, Given(x, y), Reading(loss, "natural", from_logits))

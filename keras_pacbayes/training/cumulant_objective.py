@@ -1,6 +1,6 @@
 """The PAC-Bayes-Chernoff bound as a training objective."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from keras_pacbayes.losses.cumulants import (
     check_cumulant,
 )
 from keras_pacbayes.losses.unbounded import NEEDS_CHERNOFF, Unbounded
-from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.weights.distribution import WeightDistribution
 
 _LAMBDAS = np.geomspace(1e-12, 1e8, 2048).astype(np.float32)
 
@@ -60,12 +60,17 @@ def checked_settings(
 
 
 def objective(
-    model: StochasticModel, batch: Batchwise, cumulant: Cumulant | None, lam: float | None
+    distributions: Sequence[WeightDistribution],
+    batch: Batchwise,
+    cumulant: Cumulant | None,
+    lam: float | None,
 ) -> Tensor:
     """With `lam`, the bound at that lambda, whose minimiser is the optimal posterior."""
     terms, unit = batch.terms, batch.unit
     budget = cramer.complexity(terms, cumulant.events if cumulant else 1)
-    observed = Observed(lambda: _weights(model), lambda: unit**2 * batch.gradient(), budget, ops)
+    observed = Observed(
+        lambda: _weights(distributions), lambda: unit**2 * batch.gradient(), budget, ops
+    )
     if isinstance(cumulant, Custom):
         weights = observed.weights()
 
@@ -88,6 +93,6 @@ def objective(
     return terms.risk + cramer.parametric_gap(psi, lam * unit, budget)
 
 
-def _weights(model: StochasticModel) -> Weights:
-    pairs = [each.mean_and_variance(ops) for each in model.distributions]
+def _weights(distributions: Sequence[WeightDistribution]) -> Weights:
+    pairs = [each.mean_and_variance(ops) for each in distributions]
     return Weights(*(ops.concatenate(list(parts)) for parts in zip(*pairs, strict=True)))

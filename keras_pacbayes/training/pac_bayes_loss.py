@@ -12,18 +12,22 @@ from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes.bounds import localized, paper
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS, Terms
+from keras_pacbayes.conversion.adopting import adopted
 from keras_pacbayes.data.census import LabelReader
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.forward.attack import squared_gradient_norms
 from keras_pacbayes.forward.rules import WEIGHTS
+from keras_pacbayes.layers.stochastic import COMPANIONS, Stochastic
 from keras_pacbayes.losses.base import RowValues
 from keras_pacbayes.losses.binding.model_loss import ModelLoss, with_class_axis
 from keras_pacbayes.losses.binding.resolving import check_loss
 from keras_pacbayes.losses.classification import ZeroOne
 from keras_pacbayes.losses.cumulants import Cumulant, EmpiricalInputGradient
 from keras_pacbayes.models.any_model import require_stochastic
+from keras_pacbayes.models.companion import Companion
 from keras_pacbayes.models.objective import Draws, ModelObjective
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.network import graph
 from keras_pacbayes.network.reference import shard_membership
 from keras_pacbayes.training import cumulant_objective, objectives
 from keras_pacbayes.training.chance import warn_if_at_chance
@@ -45,7 +49,7 @@ class PacBayesLoss(ModelObjective):
     they reweight the risk and leave the KL's share alone.
 
     Args:
-        model: the result of `make_stochastic`.
+        model: the result of `make_stochastic`, or a new model built from `kpb.layers`.
         n: the number of independent examples, or groups, that will be certified.
         objective: "localized-phi" (the paper's localized bound in its tighter form), "localized"
             (its Eq. 3 with safeguards), "algorithm1" (its Algorithm 1, which does not restrain the
@@ -75,7 +79,7 @@ class PacBayesLoss(ModelObjective):
 
     def __init__(
         self,
-        model: StochasticModel,
+        model: keras.Model,
         n: int,
         objective: str = "localized-phi",
         shards: int = 4,
@@ -114,7 +118,7 @@ class PacBayesLoss(ModelObjective):
         self._classes = 0  # Of the output, where the loss is one error rate.
         self._owner = Untracked([])  # Keras's loading would go round the cycle for ever.
         if model is not _ATTACHED_BY_COMPILE:
-            self.attach(require_stochastic(model, "PacBayesLoss"))
+            self.attach(_owner_for(model))
 
     @property
     def lam(self) -> float:
@@ -127,16 +131,17 @@ class PacBayesLoss(ModelObjective):
         """The current xi."""
         return self._attached().bound_state.exact_lambda_and_xi(self.grid)[1]
 
-    def attach(self, model: StochasticModel) -> None:
+    def attach(self, model: StochasticModel | Companion) -> None:
         if any(owner is not model for owner in self._owner.items):
             raise ValueError(
                 "This `PacBayesLoss` was made for another model. Create one for each model."
             )
         self._owner = Untracked([model])
-        model.shards, model.sampling = self.shards, self.sampling
         # One needs the log ratios' gradient, and the other the input's gradient for real weights.
-        if self.objective == "algorithm1" or isinstance(self.cumulant, EmpiricalInputGradient):
-            model.sampling = WEIGHTS
+        is_whole = self.objective == "algorithm1" or isinstance(
+            self.cumulant, EmpiricalInputGradient
+        )
+        model.set_sampling(WEIGHTS if is_whole else self.sampling, self.shards)
 
     def label_check(self, sample: Batch) -> LabelReader:
         checked = checked_loss(self._attached(), self.loss, self.from_logits, sample, soft=True)
@@ -152,7 +157,7 @@ class PacBayesLoss(ModelObjective):
     # Keras's own `__call__` would cast the labels and scale the KL by the sample weights.
     def __call__(self, y_true: Nest, y_pred: Nest, sample_weight: Nest = None) -> Tensor:
         model = self._attached()
-        draws = model.handoff.draws
+        draws = model.draws_for(y_pred)
         if draws is None:
             raise ValueError(
                 "`PacBayesLoss` needs outputs from drawn weights. Use `fit` or `evaluate`, or call "
@@ -176,7 +181,7 @@ class PacBayesLoss(ModelObjective):
             self._prior_risk(loss.surrogate(), y_true, draws),
             localized.localization_cap(prior_draws, localized.PARTITION_SHARE * self.delta),
         )
-        if backend.can_assign(draws.kl):
+        if draws.is_drawn and backend.can_assign(draws.kl):
             self._tally(step, _in_range(loss.target(), y_true, y_pred, draws.masks))
         if self.objective == "chernoff":
             batch = cumulant_objective.Batchwise(
@@ -187,7 +192,9 @@ class PacBayesLoss(ModelObjective):
                     rows._replace(values=_gradient_norms(loss.surrogate(), y_true, draws))
                 ),
             )
-            value = cumulant_objective.objective(model, batch, self.cumulant, self.chernoff_lambda)
+            value = cumulant_objective.objective(
+                model.distributions, batch, self.cumulant, self.chernoff_lambda
+            )
             value = objectives.with_followers(value, step)
         else:
             value = objectives.evaluate(self.objective, step)
@@ -212,6 +219,7 @@ class PacBayesLoss(ModelObjective):
             "cumulant": keras.saving.serialize_keras_object(self.cumulant),
             "chernoff_lambda": self.chernoff_lambda,
             "kl_weight": self.kl_weight,
+            "team": next((getattr(owner, "token", None) for owner in self._owner.items), None),
         }
 
     @classmethod
@@ -219,9 +227,14 @@ class PacBayesLoss(ModelObjective):
         objects = {
             k: keras.saving.deserialize_keras_object(config.get(k)) for k in ("loss", "cumulant")
         }
-        return cls(_ATTACHED_BY_COMPILE, **{**config, **objects})
+        config = {**config, **objects}
+        team = config.pop("team", None)
+        loss = cls(_ATTACHED_BY_COMPILE, **config)
+        if team in COMPANIONS:  # A plain model's `compile` tells its loss nothing.
+            loss.attach(COMPANIONS[team])
+        return loss
 
-    def _attached(self) -> StochasticModel:
+    def _attached(self) -> StochasticModel | Companion:
         if not self._owner.items:
             raise ValueError("This `PacBayesLoss` has no model yet. Pass it to `model.compile`.")
         return self._owner.items[0]
@@ -257,6 +270,13 @@ class PacBayesLoss(ModelObjective):
         self._attached().bound_state.add_batch(rows, means)
 
 
+def _owner_for(model: Any) -> StochasticModel | Companion:
+    is_plain = isinstance(model, keras.Model) and not isinstance(model, StochasticModel)
+    if is_plain and any(isinstance(part.layer, Stochastic) for part in graph.layers_of(model)):
+        return adopted(model)
+    return require_stochastic(model, "PacBayesLoss")
+
+
 def _in_range(loss: ModelLoss, *arguments: Any) -> RowValues:
     """Keeps a user's loss from breaking the formulas, without changing values in range."""
     rows = loss.rows(*arguments)
@@ -265,9 +285,9 @@ def _in_range(loss: ModelLoss, *arguments: Any) -> RowValues:
 
 
 def _gradient_norms(loss: ModelLoss, y: Nest, draws: Draws) -> Tensor:
-    return squared_gradient_norms(
-        lambda moved: loss.rows(y, *draws.run_again(moved)[:2]).values, draws.inputs
-    )
+    if (run := draws.run_again) is None:
+        raise ValueError("A gradient in the input needs a model from `make_stochastic`.")
+    return squared_gradient_norms(lambda moved: loss.rows(y, *run(moved)[:2]).values, draws.inputs)
 
 
 def _ratio(total: Tensor, weight: Tensor) -> Tensor:

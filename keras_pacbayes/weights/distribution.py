@@ -11,10 +11,13 @@ from keras import ops
 from keras_pacbayes._backend import backend, bases
 from keras_pacbayes._backend.keras_private import Untracked
 from keras_pacbayes._support.aliases import Namespace, Tensor
+from keras_pacbayes._support.lazy_tensorflow import tf
 from keras_pacbayes.weights import learnt_scale
 from keras_pacbayes.weights.families import FAMILIES
 from keras_pacbayes.weights.families.base import Family
+from keras_pacbayes.weights.families.normal import Normal
 from keras_pacbayes.weights.subspace import Subspace
+from keras_pacbayes.weights.tfp.live import as_float64, live
 
 # Keeps exp(2 * log_scale) and its inverse far inside float32.
 LOG_SCALE_RANGE = (-20.0, 10.0)
@@ -41,7 +44,7 @@ class ExposesDistributions:
     """Keeps `posterior` and `prior` from Keras's saving, which evaluates every listed property."""
 
     def __dir__(self) -> list[str]:
-        return [name for name in super().__dir__() if name not in ("posterior", "prior")]
+        return [name for name in super().__dir__() if name not in ("posterior", "prior", "family")]
 
 
 class WeightDistribution(ExposesDistributions, bases.Layer):
@@ -53,7 +56,8 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
     Attributes:
         layer_path: where the layer is in the network.
         posterior: a TFP distribution over the layer's weights, flattened and joined. In a
-            subspace it is over the coordinates of their change.
+            subspace it is over the coordinates of their change. On TensorFlow it follows the
+            variables and has their gradients. On JAX it is a snapshot.
         prior: the same for the prior.
     """
 
@@ -159,17 +163,24 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
 
     @property
     def posterior(self) -> Any:
-        shifts, log_scales = self._parameters(np)
-        return self._as_tfp(shifts, list(map(np.exp, log_scales)))
+        mean, scale = live(self._live_mean, self.weights), live(self._live_scale, self.weights)
+        return self.family.as_tfp(mean, scale)
 
     @property
     def prior(self) -> Any:
-        zeros = [np.zeros(shift.shape) for shift in self._shifts]
-        return self._as_tfp(zeros, [zero + self._stretch(np) for zero in zeros])
+        return self.family.as_tfp(*self._live_prior(0.0, 1.0))
+
+    @property
+    def is_mean_field_gaussian(self) -> bool:
+        return isinstance(self.family, Normal) and not self._subspace
+
+    def law(self) -> Any:
+        """The posterior as a `Law`, for one trace."""
+        return self
 
     def standardised(self) -> tuple[np.ndarray, np.ndarray]:
         """The posterior's shifts and scales, flat and in units of the prior's scale."""
-        shifts, log_scales = (_flat(parts, np) for parts in self._parameters(np))
+        shifts, log_scales = (flat_vector(parts, np) for parts in self._parameters(np))
         return shifts / self.stretch, np.exp(log_scales) / self.stretch
 
     def kl(self) -> Tensor:
@@ -179,6 +190,10 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
     def exact_kl(self) -> float:
         """KL(posterior || prior) in float64."""
         return float(np.maximum(self._kl_and_stretch(np)[0], 0.0))
+
+    def kl_estimate(self) -> float:
+        """For showing. It is sampled where the KL has no closed form."""
+        return self.exact_kl()
 
     def means(self, xp: Namespace = ops) -> list[Tensor]:
         gain = _read(self._gain, xp)
@@ -197,7 +212,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
     def mean_and_variance(self, xp: Namespace) -> tuple[Tensor, Tensor]:
         """The posterior's, as flat vectors."""
         means, variances = zip(*self.moments(xp), strict=True)
-        return _flat(means, xp), _flat(variances, xp)
+        return flat_vector(means, xp), flat_vector(variances, xp)
 
     def raw_weights(self) -> list[RawWeight]:
         """Only outside a subspace."""
@@ -248,12 +263,32 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         initializer = keras.initializers.Constant(value)
         return self.add_weight(shape, initializer, trainable=trainable, autocast=False, name=name)
 
-    def _as_tfp(self, shifts: list[np.ndarray], scales: list[np.ndarray]) -> Any:
-        shift, scale = (
-            float(self._unit(np)) * _flat(self._widened(p, np), np) for p in (shifts, scales)
+    # `prior` and `posterior` are in float64, or a tiny scale would be lost beside its centre.
+    def _live_mean(self) -> Tensor:
+        shift = _flat64(self._shifts) * as_float64(backend.read(self._gain))
+        return self._live_centre() + self._live_units() * shift
+
+    def _live_scale(self) -> Tensor:
+        log_scale = tf.clip_by_value(
+            self._log_scale_gain * _flat64(self._log_scales), *LOG_SCALE_RANGE
         )
-        centre = 0 if self._subspace else _flat([_read(c, np) for c in self.centres()], np)
-        return self.family.as_tfp(centre + shift, scale)
+        return self._live_units() * tf.exp(log_scale)
+
+    def _live_prior(self, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        def units() -> Tensor:
+            return self._live_units() * as_float64(self._stretch(ops))
+
+        moved = live(lambda: self._live_centre() + loc * units(), self.weights)
+        return moved, live(lambda: scale * units(), self.weights)
+
+    def _live_centre(self) -> Tensor:
+        return np.zeros(self.subspace_dimension) if self._subspace else _flat64(self.centres())
+
+    def _live_units(self) -> Tensor:
+        widths = (
+            _flat64(self._widths) if self._widths else np.ones(self.subspace_dimension or self.size)
+        )
+        return as_float64(self._unit(ops)) * widths
 
     def _parameters(self, xp: Namespace) -> tuple[list[Tensor], list[Tensor]]:
         gain = _read(self._gain, xp)
@@ -264,7 +299,11 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
 
     def _raw_log_scales(self, xp: Namespace) -> list[Tensor]:
         values = [_read(log_scale, xp) for log_scale in self._log_scales]
-        return [learnt_scale.LOG_SCALE_GAIN * v for v in values] if self.learns_scale else values
+        return [self._log_scale_gain * value for value in values] if self.learns_scale else values
+
+    @property
+    def _log_scale_gain(self) -> float:
+        return learnt_scale.LOG_SCALE_GAIN if self.learns_scale else 1.0
 
     def _growths(self) -> list[keras.Variable]:
         return [self._growth] if self.learns_scale else []
@@ -322,8 +361,12 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         return xp.take(kls, best), xp.take(stretches, best)
 
 
-def _flat(parts: Sequence[Tensor], xp: Namespace) -> Tensor:
+def flat_vector(parts: Sequence[Tensor], xp: Namespace) -> Tensor:
     return xp.concatenate([xp.reshape(part, (-1,)) for part in parts])
+
+
+def _flat64(variables: Sequence[keras.Variable]) -> Tensor:
+    return tf.concat([tf.reshape(as_float64(backend.read(v)), [-1]) for v in variables], 0)
 
 
 def _read(variable: keras.Variable, xp: Namespace) -> Tensor:

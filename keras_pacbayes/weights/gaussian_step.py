@@ -17,7 +17,6 @@ from keras_pacbayes.weights.distribution import (
     RawWeight,
     WeightDistribution,
 )
-from keras_pacbayes.weights.families.normal import Normal
 
 
 class _Weight(NamedTuple):
@@ -42,8 +41,7 @@ class GaussianStep:
     @staticmethod
     def applies_to(each: WeightDistribution) -> bool:
         is_single = all(centre.dtype == "float32" for centre in each.centres())
-        is_plain = not (each.subspace_dimension or each.scale_grid)
-        return isinstance(each.family, Normal) and is_plain and is_single
+        return each.is_mean_field_gaussian and is_single and not each.scale_grid
 
     def kl(self) -> Tensor:
         return sum(weight.kl for weight in self._weights)

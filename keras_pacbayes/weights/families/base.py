@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from keras_pacbayes._support.aliases import Namespace, Tensor
+from keras_pacbayes.weights.tfp.live import tfp_distributions
 
 
 class Family(abc.ABC):
@@ -40,8 +41,6 @@ class Family(abc.ABC):
     def kl(self, shift: Tensor, log_scale: Tensor, xp: Namespace) -> Tensor:
         """KL(posterior || prior) for each weight."""
 
-    def as_tfp(self, loc: np.ndarray, scale: np.ndarray) -> Any:
-        # TensorFlow Probability takes seconds to import, and training does not need it.
-        from tensorflow_probability import distributions
-
-        return distributions.Independent(getattr(distributions, self.tfp_name)(loc, scale), 1)
+    def as_tfp(self, loc: Tensor, scale: Tensor) -> Any:
+        tfd = tfp_distributions()
+        return tfd.Independent(getattr(tfd, self.tfp_name)(loc, scale), 1)

@@ -1,0 +1,1 @@
+"""Priors and posteriors from TensorFlow Probability, and views of ours as its distributions."""
