@@ -9,7 +9,7 @@ import argparse
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -58,6 +58,8 @@ RUNS = {
     "mnist-lenet5": Run("mnist", 60_000, lenet5, 20),
 }
 
+LINEAR = Run("digits", 1500, lambda _: [layers.Flatten()], 30)
+
 
 def load(run: Run, folder: Path) -> tuple[np.ndarray, ...]:
     """Training images and labels, then those for testing."""
@@ -71,16 +73,37 @@ def load(run: Run, folder: Path) -> tuple[np.ndarray, ...]:
     return x[: run.rows], file["y_train"][: run.rows], x_test, file["y_test"]
 
 
-def measure(run: Run, folder: Path, seed: int) -> list[float]:
+def families() -> dict[str, dict[str, Any]]:
+    from tensorflow_probability import distributions as tfd
+
+    mixture = tfd.MixtureSameFamily(tfd.Categorical(probs=[0.5, 0.5]), tfd.Normal(0.0, [0.2, 1.4]))
+    return {
+        "built-in": {},
+        "Student prior": {"prior": tfd.StudentT(4.0, 0.0, 1.0)},
+        "logistic prior": {"prior": tfd.Logistic(0.0, 1.0)},
+        "mixture prior": {"prior": mixture},
+        "Laplace": {"prior": tfd.Laplace(0.0, 1.0), "posterior": tfd.Laplace},
+        "low rank": {"posterior": tfd.MultivariateNormalDiagPlusLowRankCovariance},
+        "full covariance": {"posterior": tfd.MultivariateNormalTriL},
+    }
+
+
+def measure(
+    run: Run, folder: Path, seed: int, predictor: str, family: dict[str, Any]
+) -> list[float]:
     x, y, x_test, y_test = load(run, folder)
     keras.utils.set_random_seed(seed)
     net = keras.Sequential([keras.Input(x.shape[1:]), *run.body(x.shape[1]), layers.Dense(10)])
-    model = kpb.make_stochastic(net, prior_source="untrained")
+    model = kpb.make_stochastic(net, prior_source="untrained", **family)
     model.compile("adam", kpb.PacBayesLoss(model, n=len(y)))
     model.fit(x, y, epochs=run.epochs, verbose=0)
-    certificate = kpb.certify(model, x, y, verbose=False)
+    certificate = kpb.certify(model, x, y, predictor=predictor, verbose=False)
     predicted = kpb.sample_predictions(model, x_test, 200_000 // len(y_test), seed=0).argmax(-1)
-    return [certificate.bound, float(np.mean(predicted != y_test)), model.kl()]
+    return [
+        certificate.bound,
+        float(np.mean(predicted != y_test)),
+        certificate.kl or certificate.terms["log_ratio"],
+    ]
 
 
 def main() -> None:
@@ -88,10 +111,16 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--families", action="store_true", help="compare them on one draw")
     options = parser.parse_args()
-    for name in options.runs:
+    cases: list[Any] = [(name, RUNS[name], "gibbs", {}) for name in options.runs]
+    if options.families:
+        cases = [(name, LINEAR, "draw", family) for name, family in families().items()]
+    for name, run, predictor, family in cases:
         start = time.perf_counter()
-        results = [measure(RUNS[name], options.data, seed) for seed in range(options.seeds)]
+        results = [
+            measure(run, options.data, seed, predictor, family) for seed in range(options.seeds)
+        ]
         bound, error, kl = np.mean(results, axis=0)
         each = ", ".join(f"{result[0]:.3f}" for result in results)
         seconds = (time.perf_counter() - start) / options.seeds

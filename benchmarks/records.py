@@ -96,13 +96,13 @@ def train(
     model.fit(x, y, BATCH_SIZE, passes, verbose=2)
 
 
-def one_fit(**options: object) -> Run:
+def one_fit(epochs: int = 10, **options: object) -> Run:
     def run(x: np.ndarray, y: np.ndarray, seed: int, effort: float) -> tuple:
         settings: dict = {"prior_scale": 1.0, "scale_mode": "fan_in", "seed": seed, **options}
         model = kpb.make_stochastic(
             small_cnn(), prior_source="untrained", prior_candidates=_SMALL_NETWORKS, **settings
         )
-        train(model, x, y, len(x), 0.02, 10 * effort)
+        train(model, x, y, len(x), 0.02, epochs * effort)
         return model, kpb.certify(model, x, y, delta=DELTA, method="mixture")
 
     return run
@@ -134,6 +134,7 @@ RUNS: dict[str, Run] = {
     "one-fit": one_fit(),
     "one-fit-grid": one_fit(prior_scale_grid=np.geomspace(0.01, 3, 64)),
     "one-fit-subspace": one_fit(subspace=700),
+    "one-fit-correlated": one_fit(20, posterior="MultivariateNormalTriL"),
     "recursive": recursive,
 }
 

@@ -1,3 +1,5 @@
+import re
+
 import demo
 import deployment
 import housing
@@ -33,9 +35,10 @@ def digits_file(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_demo(tmp_path):
-    certificate = demo.main(tmp_path, epochs=8)
-    assert certificate.bound < 0.2
+def test_demo(tmp_path, capsys):
+    certificate = demo.main(tmp_path, epochs=12)
+    percentages = re.findall(r"is at most ([\d.]+)%", capsys.readouterr().out)
+    assert 60 > float(percentages[0]) > 2 * float(percentages[1])
     assert kpb.Certificate.load(tmp_path / "certificate.json") == certificate
     assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
     assert list((tmp_path / "logs").rglob("events.*"))

@@ -44,7 +44,9 @@ def names_for(page):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.stem, marks=[pytest.mark.backend] * (page.stem == "scale"))
+        pytest.param(
+            page, id=page.stem, marks=[pytest.mark.backend] * (page.stem in ("scale", "training"))
+        )
         for page in PAGES
         if samples(page)
     ],
