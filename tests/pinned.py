@@ -96,7 +96,7 @@ def adapted():
 
 
 def trained(*hidden, **options):
-    stochastic = compiled(model(*hidden), len(Y), **options)
+    stochastic = compiled(model(*hidden), len(Y), **{"objective": "localized", **options})
     history = stochastic.fit(X, Y, batch_size=40, shuffle=False, verbose=0)
     return {"loss": history.history["loss"][0], "kl": stochastic.kl()}
 
@@ -160,6 +160,7 @@ CASES = {
     "cumulant estimate": lambda: chernoff.estimate(model(), X, Y, loss="brier", draws=2),
     "predictions": lambda: {"first": kpb.sample_predictions(model(), X[:1], 2, seed=0).tolist()},
     "training, shards": lambda: trained(*convolution(), layers.Dense(64), layers.Dense(64)),
+    "training, the Phi form": lambda: trained(layers.Dense(8), objective="localized-phi"),
     "training, local": lambda: trained(sampling="local", objective="kl"),
     "training, whole weights": lambda: trained(objective="algorithm1"),
     "training, a pass for each shard": lambda: trained(*convolution(), shards=20),
