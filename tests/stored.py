@@ -33,7 +33,17 @@ def new_model(seed=0, prior_rows=PRIOR_ROWS, prior_scale=0.1):
     model = kpb.make_stochastic(
         network, prior_data=prior_rows, prior_scale=prior_scale, prior_candidates=2
     )
-    return compiled(model, 40, shards=2, loss=kpb.losses.BoundedCrossEntropy(0.05))
+    loss = kpb.losses.BoundedCrossEntropy(0.05)
+    return compiled(model, 40, objective="localized", shards=2, loss=loss)
+
+
+DEFAULT_SCALES = {"converted": keras.layers.Dense, "layers": kpb.layers.Dense}
+
+
+def with_default_scales(name):
+    """Format 1 fixed these scales. tests/stored_defaults has its files."""
+    network = keras.Sequential([keras.Input((4,)), DEFAULT_SCALES[name](3, name="head")])
+    return compiled(untrained(network), 40, objective="localized")
 
 
 def lora_base():

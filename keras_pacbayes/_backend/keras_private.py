@@ -84,6 +84,10 @@ def add_sublayer(layer: keras.Layer, name: str, sublayer: keras.Layer) -> None:
     layer._tracker.lock()
 
 
+def remove_weight(layer: keras.Layer, weight: keras.Variable) -> None:
+    layer._untrack_variable(weight)
+
+
 def in_stateless_scope() -> bool:
     return private_backend.in_stateless_scope()
 

@@ -183,11 +183,14 @@ class Stochastic(ExposesDistributions, bases.Layer):
         return self.layer.compute_mask(inputs, previous_mask)
 
     def get_config(self) -> dict[str, Any]:
+        scale = self.prior_scale
+        if scale is None and self.built and not self.weight_distribution.learns_scale:
+            scale = self.weight_distribution.initial_scale  # Fixed by a weights file.
         return {
             "name": self.name,
             "trainable": self.trainable,
             "layer": keras.saving.serialize_keras_object(self.layer),
-            "prior_scale": self.prior_scale,
+            "prior_scale": scale,
             "distribution": self.distribution,
             "shards": self.shards,
             **(self.training_state.tfp or {}),

@@ -339,6 +339,22 @@ class StochasticModel(bases.Model):
         self.record.facts.unseen_training |= not self._settings.rows_are_recorded
         super().set_weights(weights)
 
+    def load_weights(self, *args: Any, **kwargs: Any) -> None:
+        if any(each.learns_scale for each in self.distributions):
+            self._follow_scales_of_file(functools.partial(super().load_weights, *args, **kwargs))
+        super().load_weights(*args, **kwargs)
+
+    def _follow_scales_of_file(self, load: Callable[[], None]) -> None:
+        """The file says which scales train, and so which slots the optimizer must have."""
+        variables, optimizer = len(self.trainable_variables), getattr(self, "optimizer", None)
+        with keras_private.shadow([(self, "optimizer", None)]):
+            load()
+        self._settings.learnt_scales = tuple(each.learns_scale for each in self.distributions)
+        if optimizer and len(self.trainable_variables) < variables:
+            self.optimizer = type(optimizer).from_config(optimizer.get_config())
+            self.optimizer.build(self.trainable_variables)
+            self.train_function = self.test_function = self.predict_function = None
+
     @contextlib.contextmanager
     def _training_on(self, sets: Sequence[tuple[Any, Any]]) -> Iterator[None]:
         loss = getattr(self, "loss", None)

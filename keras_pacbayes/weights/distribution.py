@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_pacbayes._backend import backend, bases
-from keras_pacbayes._backend.keras_private import Untracked
+from keras_pacbayes._backend.keras_private import Untracked, own_weights, remove_weight
 from keras_pacbayes._support.aliases import Namespace, Tensor
 from keras_pacbayes._support.lazy_tensorflow import tf
 from keras_pacbayes.weights import learnt_scale
@@ -105,6 +105,13 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         self._gain.assign(gain)
         for variable in (*self._shifts, *self._log_scales, *self._growths()):
             variable.assign(ops.zeros(variable.shape, "float32"))
+
+    def load_own_variables(self, store: Any) -> None:
+        """A file whose scale was fixed, as all of format 1 are, fixes this one too."""
+        if self.learns_scale and len(store.keys()) == len(own_weights(self)) - 1:
+            remove_weight(self, self._growth)
+            self.learns_scale, self._growth = False, None
+        super().load_own_variables(store)
 
     def recentre(self) -> None:
         """Moves the prior's centre to the posterior mean. Only a conversion may do this."""

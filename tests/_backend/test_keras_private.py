@@ -1,4 +1,4 @@
-"""Pins the private behaviour of Keras and tf.data that `_internals` relies on."""
+"""Pins the private behaviour of Keras and tf.data that `keras_private` relies on."""
 
 import keras
 import numpy as np
@@ -30,6 +30,12 @@ def test_structure():
     assert keras_private.graph_inputs(sequential).shape == (None, 4)
     assert keras_private.graph_inputs(subclassed) is None
     assert keras_private.input_shapes(subclassed) == (1, 4)
+
+
+def test_a_removed_weight_is_no_longer_listed():
+    (head,) = mlp().layers
+    keras_private.remove_weight(head, head.bias)
+    assert [weight.name for weight in head.weights] == ["kernel"]
 
 
 def test_masks():

@@ -135,7 +135,7 @@ def test_a_new_head_is_known_also_after_loading(initializer, tmp_path):
     )
     network.save(tmp_path / "m.keras")
     for each in (network, keras.saving.load_model(tmp_path / "m.keras")):
-        assert share_of_noise(each) == pytest.approx(3, rel=1e-3)
+        assert share_of_noise(each) == pytest.approx(5, rel=1e-3)
 
 
 def test_float8_has_a_hold_out_bound_and_no_posterior():

@@ -75,7 +75,8 @@ def test_an_adapted_model_cannot_be_declared_untrained():
 def test_choosing_layers(selector, paths):
     model = untrained(two_layers(), layers=selector)
     assert [each.layer_path for each in model.distributions] == paths
-    assert len(model.trainable_variables) == 4 * len(paths) + 2
+    learnt_scales = len(set(paths) - {"norm"})
+    assert len(model.trainable_variables) == 4 * len(paths) + learnt_scales + 2
 
 
 def test_frozen_layers_stay_deterministic():

@@ -1,5 +1,7 @@
 """Each way of drawing a training batch, against whole draws run one by one."""
 
+import math
+
 import keras
 import numpy as np
 import pytest
@@ -45,7 +47,7 @@ def outputs(runner, x, seed, shards=4):
 def with_gradient(model, function):
     """Compiles key -> (function's results, the first one's gradient in the posterior)."""
     variables = [v for each in model.distributions for v in each.trainable_variables]
-    sizes = np.cumsum([np.prod(v.shape) for v in variables])[:-1].tolist()
+    sizes = np.cumsum([math.prod(v.shape) for v in variables])[:-1].tolist()
     flat = ops.array(np.concatenate([v.numpy().ravel() for v in variables]))
 
     def at(values, seed):
@@ -163,7 +165,8 @@ def test_local_sampling_gives_each_row_a_draw_and_survives_rows_of_zeros(tmp_pat
 
 
 def test_algorithm1_keeps_the_gradient_of_its_log_ratios():
-    model = compiled(move_posterior(untrained()), 100, objective="algorithm1", sampling="local")
+    model = move_posterior(untrained(prior_scale=0.3))
+    compiled(model, 100, objective="algorithm1", sampling="local")
     x, runner = ops.array(blobs(4)[0]), fastest(model, blobs(4)[0], model.sampling)
 
     def log_ratio(seed):

@@ -94,6 +94,20 @@ def test_stored_models_still_open(folder):
             kpb.audit(model, *stored.PRIOR_ROWS)
 
 
+@pytest.mark.filterwarnings("error:Skipping variable loading")
+@pytest.mark.parametrize("name", stored.DEFAULT_SCALES)
+def test_weights_stored_with_the_earlier_default_scale_still_load(name, tmp_path):
+    folder = ROOT / "tests/stored_defaults/format_1"
+    model = stored.with_default_scales(name)
+    model.load_weights(folder / f"{name}.weights.h5")
+    model.save(tmp_path / "again.keras")
+    expected = json.loads((folder / f"{name}.json").read_text())
+    for each in (model, keras.saving.load_model(tmp_path / "again.keras")):
+        assert stored.state(each) == pytest.approx(expected)
+    stored.train(model)
+    assert certify(model, *stored.ROWS).kl != pytest.approx(expected["kl"])
+
+
 @pytest.mark.slow
 @every_format
 def test_stored_files_for_deployment_still_open(folder):

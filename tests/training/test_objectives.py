@@ -32,6 +32,16 @@ def numpy_algorithm1(risks, log_ratios, lam, xi):
     return penalised(fit / ((1 - xi) * lam), lam, xi)
 
 
+def largest_plausible_risk(allowed, lam, xi):
+    def phi(a, p):
+        return -math.log(1 - p * (1 - math.exp(-a))) / a
+
+    allowed += (1 + xi) * math.log(28 * 5 / DELTA)
+    return optimize.brentq(
+        lambda p: lam * phi(lam / N, p) - xi * lam * phi(-lam / N, p) - allowed, 0, 1.1
+    )
+
+
 def inverse_kl(q, budget):
     return optimize.brentq(lambda p: rel_entr(q, p) + rel_entr(1 - q, 1 - p) - budget, q, 1 - 1e-12)
 
@@ -40,7 +50,7 @@ def inverse_kl(q, budget):
 @pytest.mark.parametrize("rows", [3, 30])
 def test_loss_value(objective, rows):
     x, y = blobs(rows)
-    model = compiled(move_posterior(untrained()), N, objective=objective)
+    model = compiled(move_posterior(untrained(prior_scale=0.5)), N, objective=objective)
     logits = np.asarray(model(x, training=True), np.float64)
     log_ratios = np.asarray(model.handoff.draws.log_ratios, np.float64)[:rows]
     value = float(model.loss(y, keras.ops.array(logits, "float32")))
@@ -53,6 +63,7 @@ def test_loss_value(objective, rows):
     log_z = logsumexp(log_ratios - xi * lam * risks) - math.log(len(risks))
     log_z = np.clip(log_z, -xi * lam * totals[0] / totals[1], 0)
     expected = {
+        "localized-phi": largest_plausible_risk(lam * r + kl + log_z, lam, xi),
         "localized": penalised((lam * r + kl + log_z) / ((1 - xi) * lam), lam, xi),
         "algorithm1": numpy_algorithm1(risks, log_ratios, lam, xi),
         "kl": inverse_kl(r, budget),
@@ -97,9 +108,8 @@ def test_lambda_and_xi_keep_the_denominator_positive(n, first, second):
 def step(risk, kl, log_ratios, prior_risk=0.9):
     shards = paper.Shards(risk * keras.ops.ones(4), log_ratios, keras.ops.ones(4, "bool"))
     lam, xi = keras.ops.array(1000.0), keras.ops.array(0.02)
-    return objectives.Step(
-        Terms(risk, kl, N, DELTA), shards, lam, xi, paper.Grid(N), prior_risk, 7.0
-    )
+    terms = Terms(risk, kl, N, DELTA)
+    return objectives.Step(terms, shards, lam, xi, lam, paper.Grid(N), prior_risk, 7.0)
 
 
 @pytest.mark.parametrize(
@@ -107,9 +117,8 @@ def step(risk, kl, log_ratios, prior_risk=0.9):
     [(-900, 0.9, -7), (-900, 0.1, -2), (50, 0.9, 0), (1, 0.9, -1)],
 )
 def test_log_partition_is_clamped(log_ratio, prior_risk, expected):
-    clamped = objectives.safeguarded_log_partition(
-        step(0.1, 5.0, keras.ops.ones(4) * log_ratio, prior_risk)
-    )
+    at = step(0.1, 5.0, keras.ops.ones(4) * log_ratio, prior_risk)
+    clamped = objectives.safeguarded_log_partition(at, at.lam)
     assert float(clamped) == pytest.approx(expected, abs=1e-5)
 
 

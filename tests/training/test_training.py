@@ -85,10 +85,13 @@ def test_keras_features(tmp_path):
     np.testing.assert_array_equal(*(model.predict(x, 300, verbose=0) for _ in range(2)))
 
 
-def test_the_objective_means_the_same_at_any_batch_size():
+# The Phi form is concave in the risk, so the mean over very small batches lies a little lower.
+@pytest.mark.parametrize(("objective", "smallest"), [("localized", 2), ("localized-phi", 16)])
+def test_the_objective_means_the_same_at_any_batch_size(objective, smallest):
     x, y = blobs(101)
-    model = compiled(move_posterior(untrained(prior_scale=1e-5), size=1.0), 101, loss="zero_one")
-    values = [model.evaluate(x, y, batch_size=size, verbose=0) for size in (101, 33, 2)]
+    model = move_posterior(untrained(prior_scale=1e-5), size=1.0)
+    compiled(model, 101, objective=objective, loss="zero_one")
+    values = [model.evaluate(x, y, batch_size=size, verbose=0) for size in (101, 33, smallest)]
     assert values == pytest.approx([values[0]] * 3, rel=0.01)
 
 

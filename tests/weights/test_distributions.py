@@ -44,7 +44,7 @@ def test_draws_follow_their_distributions(family):
 
 
 def test_kl_is_accurate_next_to_the_prior(family):
-    (each,) = untrained(mlp(features=300), distribution=family).distributions
+    (each,) = untrained(mlp(features=300), distribution=family, prior_scale=0.1).distributions
     for log_scale in each._log_scales:
         log_scale.assign(np.full(log_scale.shape, 1e-3))
     expected = each.size * 1e-6 * (1 if family == "normal" else 0.5)
