@@ -36,6 +36,7 @@ def save_adapters(model: StochasticModel, path: storage.FilePath) -> None:
     header = {
         "settings": model.network.settings,
         "inherits": model.record.facts.parent is not None,
+        "learns_scales": any(each.learns_scale for each in model.distributions),
         "outputs": model.describe_outputs(),
         "base": _identity(model.network.base),
         "base_signature": signature(model.network.base),
@@ -75,7 +76,8 @@ def load_adapters(base: keras.Model, path: storage.FilePath) -> StochasticModel:
             "build the same layers around it."
         )
     try:
-        model = lora.around(Adapted(base, **header["settings"]), header["outputs"])
+        network = Adapted(base, **header["settings"])
+        model = lora.around(network, header["outputs"], header.get("learns_scales", False))
         if header.get("inherits"):
             model = model.successor(model.network, None)
         weights = _own_weights(model)

@@ -34,8 +34,8 @@ _QUERY_AND_VALUE = {
     for suffix in ("", "_dense", "_proj", "_projection")
 }
 
-# The noise that the prior adds to a layer's output, as a share of that output. With much less, new
-# adapters pay too much KL to learn anything.
+# The noise that the prior adds to a layer's output, as a share of that output. A new adapter's
+# scale starts there: with much less, it pays too much KL to learn anything.
 _NEW_ADAPTER_NOISE = 0.2
 _TRAINED_ADAPTER_NOISE = 0.01
 
@@ -71,8 +71,8 @@ def add_lora(
             default is every query and value projection.
         prior_source: as for `make_stochastic`.
         prior_data: as for `make_stochastic`.
-        prior_scale: for A and B. By default the prior adds 20% of noise to each adapted layer's
-            output, or 1% if it was learnt.
+        prior_scale: for A and B. By default each new adapter learns its own, at a price of 5.5
+            nats, and a learnt prior adds 1% of noise to each adapted layer's output.
         prior_candidates: as for `make_stochastic`.
         seed: seeds A and the training noise.
 
@@ -125,7 +125,7 @@ def add_lora(
         network.settings["merges_draws"] = _merging_is_exact(network, sample, generator)
         outputs = None if sample is None else describe_outputs(base, sample)
 
-    stochastic = around(network, outputs, seed)
+    stochastic = around(network, outputs, not earlier and prior_scale is None, seed)
     noise = _TRAINED_ADAPTER_NOISE if earlier else _NEW_ADAPTER_NOISE
     for each, adapter in zip(stochastic.distributions, network.adapters, strict=True):
         scale = prior_scale or noise * _natural_scale(adapter)
@@ -135,11 +135,14 @@ def add_lora(
 
 
 def around(
-    network: Adapted, outputs: list[OutputInfo] | None, seed: int | None = None
+    network: Adapted, outputs: list[OutputInfo] | None, learns_scales: bool, seed: int | None = None
 ) -> StochasticModel:
     """The stochastic model whose drawn weights are the adapters'."""
     choices = selection.choose_weights(network, Adapter)
-    return StochasticModel(network, choices, "normal", (), False, outputs, seed)
+    learnt = [learns_scales] * len(choices)
+    return StochasticModel(
+        network, choices, "normal", (), False, outputs, seed, learnt_scales=learnt
+    )
 
 
 def _check_continuation(earlier: StochasticModel, prior_data: Any) -> None:

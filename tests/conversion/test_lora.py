@@ -47,6 +47,17 @@ def test_defaults_adapt_query_and_value_and_share_everything_else():
         np.testing.assert_array_equal(old, new)
 
 
+@pytest.mark.filterwarnings("ignore:The posterior has not learnt")
+def test_new_adapters_learn_their_scales_and_pay_for_them():
+    model = compiled(adapted(), len(Y))
+    before = [each.prior_scale for each in model.distributions]
+    model.fit(X, Y, epochs=8, verbose=0)
+    after = [each.prior_scale for each in model.distributions]
+    assert after != before
+    assert certify(model, X, Y).terms["log_priors"] == pytest.approx(2 * np.log(256))
+    assert certify(adapted(prior_scale=0.1), X, Y).terms["log_priors"] == 0
+
+
 def time_major(x):
     return ops.swapaxes(layers.Dense(6, name="query")(ops.swapaxes(x, 0, 1)), 0, 1)
 
