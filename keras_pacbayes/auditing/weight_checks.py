@@ -46,8 +46,9 @@ def weight_problems(model: StochasticModel) -> list[str]:
     elif not (problems or has_signature(model.network, model.record.facts.signature)):
         problems.append(
             f"{model.network.name!r} has the weights that it was converted with, but computes "
-            "something else: a global or an attribute that a layer reads has changed. It could "
-            "hold what was learnt from the bound's rows. Restore it, or convert again."
+            "something else: a layer was added, or a global or an attribute that one reads has "
+            "changed. It could hold what was learnt from the bound's rows. Restore it, or convert "
+            "again."
         )
     return problems
 

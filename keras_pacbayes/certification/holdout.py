@@ -1,5 +1,6 @@
 """`holdout_bound`, the plain rival to a PAC-Bayes certificate."""
 
+import warnings
 from typing import Any
 
 import keras
@@ -15,6 +16,7 @@ from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.forward.attack import PGD
 from keras_pacbayes.losses.unbounded import require_bounded
 from keras_pacbayes.models.any_model import as_stochastic
+from keras_pacbayes.models.companion import companion_of
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.predictors.fixed import Fixed, Mean, PlainNetwork, Prior
 from keras_pacbayes.predictors.gibbs import predictor_of
@@ -71,6 +73,12 @@ def holdout_bound(
     if not isinstance(model, keras.Model):
         raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
     require_bounded(loss)
+    if predictor == "prior" and not isinstance(model, StochasticModel) and companion_of(model):
+        warnings.warn(
+            "This bounds the untrained prior of `model`. For what its `predict` computes, pass "
+            '`predictor="mean"` and `trained_on=`.',
+            stacklevel=2,
+        )
     model = as_stochastic(model)
     kind: type[Fixed] = _OF_A_STOCHASTIC_MODEL[
         validate.choice("predictor", predictor, _OF_A_STOCHASTIC_MODEL)

@@ -13,7 +13,7 @@ from keras_pacbayes._support.text import some
 from keras_pacbayes.conversion import selection
 from keras_pacbayes.conversion.converting import seal
 from keras_pacbayes.conversion.requirements import check_model
-from keras_pacbayes.conversion.training_signs import signs_of_training
+from keras_pacbayes.conversion.training_signs import is_as_initialised, signs_of_training
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.layers.stochastic import Stochastic
@@ -22,45 +22,71 @@ from keras_pacbayes.models.companion import Companion, companion_of
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.outputs import OutputInfo, describe_outputs, made_up_inputs
 from keras_pacbayes.network.reference import run_with
+from keras_pacbayes.network.signature import has_signature, signature
 from keras_pacbayes.weights import scales
 
 _CONVERT = "Pass the model through `make_stochastic`"
+_FITTED = (keras.layers.BatchNormalization, keras.layers.Normalization)
 
 
 def adopted(network: keras.Model) -> Companion:
     """Its companion, which the first call adds. The prior is then recorded as untrained."""
     parts = graph.layers_of(network)
     layers = [part.layer for part in parts if isinstance(part.layer, Stochastic)]
-    if (companion := companion_of(network)) is not None:
-        if any(layer.training_state.team != companion.token for layer in layers):
-            raise ValueError(
-                f"`model` has layers of another model that trains on a bound. {_CONVERT}."
-            )
-        _check_weights(network, layers)
-        return companion
-    check_model(network)
+    companion = companion_of(network)
     _check_weights(network, layers)
-    companion = Companion(_checked_outputs(network, layers))
-    keras_private.add_sublayer(layers[0], "companion", companion)
-    for layer in layers:
-        companion.join(layer)
+    if companion is not None:
+        _check_same_model(network, layers, companion)
+        if companion.record.facts.digests:  # A clone has a companion, but no record yet.
+            return companion
+    check_model(network)
+    _check_untrained(network, layers)
+    outputs = _checked_outputs(network, layers)
+    if companion is None:
+        companion = Companion(outputs)
+        keras_private.add_sublayer(layers[0], "companion", companion)
+        for layer in layers:
+            companion.join(layer)
+    _start_at_prior(network, layers)
+    seal(as_stochastic(network), "untrained", 1, Footprint.empty())
+    # Unlike a converted copy, this network is the user's to extend or wrap.
+    companion.record.facts.signature = signature(network)
+    companion.record.facts.unseen_training = True  # Keras's own `fit` records no rows.
+    return companion
+
+
+def _start_at_prior(network: keras.Model, layers: Sequence[Stochastic]) -> None:
     choices, is_new = selection.choose_weights(network, None), selection.newness("untrained", False)
     learnt = selection.choose_learnt(network, choices, None, is_new, has_grid=False)
     first_scales = selection.choose_scales(network, choices, None, "absolute", is_new, learnt)
     for layer, scale in zip(layers, first_scales, strict=True):
         each = layer.weight_distribution
         each.start_at_prior(scale, scales.optimizer_gain(scale, False, each.learns_scale))
-    seal(as_stochastic(network), "untrained", 1, Footprint.empty())
-    companion.record.facts.unseen_training = True  # Keras's own `fit` records no rows.
-    return companion
+
+
+def _check_same_model(
+    network: keras.Model, layers: Sequence[Stochastic], companion: Companion
+) -> None:
+    is_one_team = all(layer.training_state.team == companion.token for layer in layers)
+    is_whole = is_one_team and len(layers) == len(companion.distributions)
+    if not (is_whole and has_signature(network, companion.record.facts.signature)):
+        raise CertificationError(
+            "`model` has layers that were given to `PacBayesLoss` before, in a model that "
+            "computed something else. Build the whole model from new layers, and then make the "
+            f"loss. {_CONVERT} to keep what they have learnt."
+        )
 
 
 def _check_weights(network: keras.Model, layers: Sequence[Stochastic]) -> None:
+    weights = graph.weights_of(network)
+    if fitted := [part.path for part, own in weights if own and isinstance(part.layer, _FITTED)]:
+        raise CertificationError(
+            f"The statistics of {some(fitted)} are fitted to data, which the KL would not pay for. "
+            f"Use LayerNormalization, GroupNormalization or Rescaling. {_CONVERT} if they are to "
+            "stay frozen, and say there where they come from."
+        )
     inside = {id(weight) for layer in layers for weight in layer.weights}
-    outside = [
-        part.path for part, own in graph.weights_of(network) if not inside >= set(map(id, own))
-    ]
-    if outside:
+    if outside := [part.path for part, own in weights if not inside >= set(map(id, own))]:
         raise CertificationError(
             f"The weights of {some(outside)} are not stochastic, so the KL would not pay for what "
             f"they learn. Wrap them in `kpb.layers.Stochastic`. {_CONVERT} if they are to stay "
@@ -68,12 +94,25 @@ def _check_weights(network: keras.Model, layers: Sequence[Stochastic]) -> None:
         )
 
 
-def _checked_outputs(network: keras.Model, layers: Sequence[Stochastic]) -> list[OutputInfo]:
-    if signs := signs_of_training(network):
+def _check_untrained(network: keras.Model, layers: Sequence[Stochastic]) -> None:
+    """Stricter than for `prior_source="untrained"`, since here nobody has declared it."""
+    signs = signs_of_training(network)
+    used = [
+        layer.name
+        for layer in layers
+        if not is_as_initialised(layer.layer, if_unknown=not layer.training_state.came_built)
+    ]
+    if used and not signs:
+        signs = [f"has weights in {some(used, 3)} that cannot be told to be new"]
+    if signs:
         raise CertificationError(
             "Without conversion the prior must be untrained, but the network "
-            f"{' and '.join(signs)}. {_CONVERT}, and say there what it has seen."
+            f"{' and '.join(signs)}. {_CONVERT}, and say there what it has seen. To go on from a "
+            "weights file, make the `PacBayesLoss` and compile first, and then load it."
         )
+
+
+def _checked_outputs(network: keras.Model, layers: Sequence[Stochastic]) -> list[OutputInfo]:
     if (inputs := made_up_inputs(network)) is None:
         raise ValueError("`model` does not say what it takes. Start it with `keras.Input`.")
     calls: list[str] = []

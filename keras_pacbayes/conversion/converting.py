@@ -16,6 +16,7 @@ from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models.any_model import candidates_of
+from keras_pacbayes.models.companion import records_of_layers
 from keras_pacbayes.models.digests import frozen_digests
 from keras_pacbayes.models.record import Facts, exported_record
 from keras_pacbayes.models.stochastic_model import StochasticModel
@@ -95,6 +96,8 @@ def make_stochastic(
     seed = validate.optional_integer("seed", seed, minimum=0)
     grid = _checked_grid(prior_scale_grid)
     choices = selection.choose_weights(model, layers)
+    if not any(choice.positions for choice in choices):
+        _warn_of_unused(prior=prior, posterior=posterior, prior_scale=prior_scale)
     subspace = validate.optional_integer("subspace", subspace)
     tfp = tfp_settings(prior, posterior, distribution)
     if tfp and (grid or subspace):
@@ -134,13 +137,13 @@ def make_stochastic(
 
 def read_prior_rows(model: keras.Model, prior_data: Any) -> tuple[Footprint, Nest | None]:
     """Their footprint, and a few inputs that the model accepts, real or made up."""
-    record, known = exported_record(model), Footprint.empty()
-    if record:
-        known = record.prior_rows.merged(record.used_rows)
+    known = Footprint.empty()
+    for record in filter(None, [exported_record(model), *records_of_layers(model)]):
+        known = known.merged(record.prior_rows).merged(record.used_rows)
         if record.facts.unseen_training and prior_data is None:
             raise CertificationError(
-                "`model` was exported after training on rows that were not recorded. Pass them as "
-                "`prior_data`."
+                "`model` has layers that were trained on a bound, on rows that were not recorded. "
+                "Pass them as `prior_data`."
             )
     if prior_data is None:
         return known, made_up_inputs(model)
@@ -162,6 +165,15 @@ def seal(model: StochasticModel, source: str | None, candidates: int, rows: Foot
 def assign_all(variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
     for variable, value in zip(variables, values, strict=True):
         variable.assign(value)
+
+
+def _warn_of_unused(**arguments: Any) -> None:
+    if given := [f"`{name}`" for name, value in arguments.items() if value is not None]:
+        warnings.warn(
+            f"No layer takes {' or '.join(given)}, because `kpb.layers` keep their own settings. "
+            "Give it to those layers.",
+            stacklevel=3,
+        )
 
 
 def _checked_grid(grid: Any) -> list[float]:

@@ -60,6 +60,25 @@ def looks_new(layer: keras.Layer) -> bool:
     return not kernel.any() or _comes_from(layer.kernel_initializer, kernel)
 
 
+def is_as_initialised(layer: keras.Layer, if_unknown: bool) -> bool:
+    """Whether every weight is constant, or is the very draw that its initializer's seed gives."""
+    for part, weights in graph.weights_of(layer):
+        for weight in graph.parameters_among(part.layer, weights):
+            values = np.asarray(weight.numpy(), np.float32)
+            initializer = getattr(part.layer, f"{weight.name}_initializer", None)
+            if np.isin(values, (0, 1)).all() and (values.ndim < 2 or np.ptp(values) == 0):
+                is_new = True
+            elif initializer is None:
+                is_new = if_unknown
+            elif isinstance(getattr(initializer, "seed", None), int):
+                is_new = np.allclose(initializer(values.shape, weight.dtype), values, 1e-6, 0)
+            else:
+                is_new = values.size > 1 and np.ptp(values) == 0
+            if not is_new:
+                return False
+    return True
+
+
 def _comes_from(initializer: keras.Initializer, kernel: np.ndarray) -> bool:
     if not hasattr(initializer, "seed"):
         return np.array_equal(initializer(kernel.shape), kernel)

@@ -33,12 +33,13 @@ class TrainingState:
     """Plain data, kept apart because Keras would track and save a layer's dicts.
 
     Attributes:
+        came_built: whether the wrapped layer had its weights before it was wrapped.
         team: the token of the model's `Companion`, once `PacBayesLoss` has been made for it.
         companion: that layer, for the one that holds it, from loading until it is built.
     """
 
-    def __init__(self, tfp: dict[str, Any] | None) -> None:
-        self.tfp = tfp
+    def __init__(self, tfp: dict[str, Any] | None, came_built: bool) -> None:
+        self.tfp, self.came_built = tfp, came_built
         self.sampling = SHARDS
         self.runners: dict[str, Runner] = {}
         self.last_draw = LastDraw()
@@ -104,7 +105,8 @@ class Stochastic(ExposesDistributions, bases.Layer):
         self.shards = validate.integer("shards", shards)
         self.supports_masking = layer.supports_masking
         self._noise = NoiseStream()
-        self.training_state = TrainingState(tfp_settings(prior, posterior, distribution))
+        tfp = tfp_settings(prior, posterior, distribution)
+        self.training_state = TrainingState(tfp, came_built=bool(layer.weights))
 
     def build(self, input_shape: Any) -> None:
         if not self.layer.built:
@@ -203,6 +205,7 @@ class Stochastic(ExposesDistributions, bases.Layer):
         config = dict(config)
         team, companion = config.pop("team", None), config.pop("companion", None)
         new = cls(layer=keras.saving.deserialize_keras_object(config.pop("layer")), **config)
+        new.training_state.came_built = False  # Keras has just built it, with new weights.
         new.training_state.companion = keras.saving.deserialize_keras_object(companion)
         if team in COMPANIONS:
             COMPANIONS[team].join(new)

@@ -12,6 +12,7 @@ from keras_pacbayes.models.record import Record, exported_record
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.inputs import input_form
+from keras_pacbayes.network.outputs import describe_outputs, made_up_inputs
 
 
 def as_stochastic(model: Any) -> Any:
@@ -24,7 +25,9 @@ def as_stochastic(model: Any) -> Any:
     choices = [
         (i, part.path, ()) for i, part in enumerate(parts) if isinstance(part.layer, Stochastic)
     ]
-    outputs = companion.describe_outputs()
+    # Not the companion's: they are stale if an activation was added since.
+    inputs = made_up_inputs(model)
+    outputs = None if inputs is None else describe_outputs(model, inputs)
     view = StochasticModel(
         model, choices, "normal", (), False, outputs, seed=0, companion=companion
     )

@@ -89,3 +89,17 @@ class Companion(bases.Layer):
 def companion_of(model: Any) -> Companion | None:
     layers = graph.layers_of(model) if isinstance(model, keras.Model) else []
     return next((part.layer for part in layers if isinstance(part.layer, Companion)), None)
+
+
+def records_of_layers(model: keras.Model) -> list[Record]:
+    """Those of the plain models in which layers of `model` have trained."""
+    layers = [part.layer for part in graph.layers_of(model) if isinstance(part.layer, Stochastic)]
+    moved = [layer for layer in layers if np.any(layer.weight_distribution.standardised()[0])]
+    own, records = companion_of(model), []
+    for team in filter(None, {layer.training_state.team for layer in moved}):
+        if own is not None and own.token == team:
+            records.append(own.record)
+        else:  # Taken out of their model, and away from its record.
+            records.append(Record())
+        records[-1].facts.unseen_training = True
+    return records

@@ -81,15 +81,120 @@ def test_its_training_rows_are_never_taken_for_fresh_ones():
     ):
         with pytest.raises(kpb.CertificationError, match="rows were not recorded"):
             call()
-    assert kpb.holdout_bound(net, X, Y).predictor == "prior"
+    with pytest.warns(UserWarning, match="bounds the untrained prior"):
+        assert kpb.holdout_bound(net, X, Y).predictor == "prior"
 
 
 def test_a_prior_that_changes_later_is_refused():
     net = compiled(sequential(), len(Y))
     net.layers[0].layer.kernel.assign(np.eye(4, 3))
-    kpb.PacBayesLoss(net, len(Y))  # Which must not record the prior anew.
+    with pytest.raises(kpb.CertificationError, match="computed something else"):
+        kpb.PacBayesLoss(net, len(Y))
     with pytest.raises(kpb.CertificationError, match="changed after"):
         certify(net, X, Y)
+
+
+def appended(net):
+    net.add(layers.Activation("sigmoid"))
+    return net
+
+
+def wrapped(net):
+    rows = keras.Input((4,))
+    return keras.Model(rows, keras.ops.sigmoid(net(rows)))
+
+
+@pytest.mark.parametrize("extend", [appended, wrapped])
+def test_a_model_that_is_extended_later_is_not_read_as_the_earlier_one(extend):
+    labels = (X[:, 0] > 0).astype("int32")
+    net = keras.Sequential([keras.Input((4,)), kpb.layers.Dense(1)])
+    compiled(net, len(Y)).fit(X[:160], labels[:160], epochs=2, verbose=0)
+    longer = extend(net)
+    with pytest.raises(kpb.CertificationError, match="a layer was added"):
+        certify(longer, X[:160], labels[:160])
+    with pytest.raises(kpb.CertificationError, match="computed something else"):
+        kpb.PacBayesLoss(longer, len(Y))
+    options = {"predictor": "mean", "trained_on": (X[:160], labels[:160])}
+    held_out = kpb.holdout_bound(longer, X[160:], labels[160:], **options)
+    decisions = longer.predict(X[160:], verbose=0)[:, 0] > 0.5
+    assert held_out.empirical_risk == pytest.approx(np.mean(decisions != labels[160:]))
+
+
+def test_a_stochastic_layer_that_is_added_later_is_named_as_the_cause():
+    net = compiled(sequential(), len(Y))
+    net.add(kpb.layers.Dense(3))
+    with pytest.raises(kpb.CertificationError, match="from new layers"):
+        kpb.PacBayesLoss(net, len(Y))
+
+
+@pytest.mark.parametrize("part", [slice(None), slice(1, None)])
+def test_converting_its_trained_layers_needs_their_rows(part):
+    net = compiled(sequential(kpb.layers.Dense(4)), len(Y))
+    untrained(net)  # Until it trains, there are none.
+    net.fit(X, Y, verbose=0)
+    reused = keras.Sequential([keras.Input((4,)), *net.layers[part]])
+    with pytest.raises(kpb.CertificationError, match="Pass them as `prior_data`"):
+        kpb.make_stochastic(reused, prior_source="pretrained")
+    assert kpb.make_stochastic(reused, prior_data=(X, Y)).kl() == 0
+
+
+def test_a_clone_is_a_new_model():
+    net = compiled(sequential(), len(Y))
+    clone = compiled(keras.models.clone_model(net), len(Y))
+    assert certify(clone, X, Y).kl == 0
+
+
+def test_a_weights_file_is_loaded_after_the_loss_is_made(tmp_path):
+    net, path = compiled(sequential(), len(Y)), tmp_path / "net.weights.h5"
+    net.fit(X, Y, verbose=0)
+    net.save_weights(path)
+    early, late = sequential(), compiled(sequential(), len(Y))
+    early.load_weights(path)
+    with pytest.raises(kpb.CertificationError, match="and then load it"):
+        kpb.PacBayesLoss(early, len(Y))
+    late.load_weights(path)
+    assert kpb.verify(certify(net, X, Y), late, X, Y)
+
+
+def test_settings_that_no_layer_takes_are_named():
+    with pytest.warns(UserWarning, match="No layer takes `prior_scale`"):
+        untrained(sequential(), prior_scale=0.1)
+
+
+class Gain(keras.Layer):
+    def build(self, shape):
+        self.gain = self.add_weight(shape=shape[1:], initializer="random_normal")
+
+    def call(self, rows):
+        return rows * self.gain
+
+
+def built_before(layer):
+    """Moved too little for any test of its weights' distribution to tell."""
+    layer.build((None, 4))
+    layer.weights[0].assign(layer.weights[0] + 1e-3)
+    return sequential(kpb.layers.Stochastic(layer))
+
+
+def given_weights():
+    start = keras.initializers.Constant(np.arange(16.0).reshape(4, 4))
+    return sequential(kpb.layers.Dense(4, kernel_initializer=start))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Gain,
+        lambda: layers.LSTM(2),
+        layers.LayerNormalization,
+        lambda: layers.EinsumDense("abc,cde->abde", (2, 2, 2), bias_axes="e"),
+        lambda: layers.SeparableConv1D(2, 2, bias_initializer=keras.initializers.Constant(0.1)),
+        lambda: layers.Dense(1, kernel_initializer="orthogonal", dtype="mixed_bfloat16"),
+    ],
+)
+def test_new_layers_of_any_kind_are_taken(make):
+    body = [layers.Reshape((2, 2)), kpb.layers.Stochastic(make()), layers.Flatten()]
+    assert certify(compiled(sequential(*body), len(Y)), X, Y).kl == 0
 
 
 def reused():
@@ -115,8 +220,13 @@ def pretrained():
         (lambda: sequential(layers.Dense(4, trainable=False)), "if they are to stay frozen"),
         (
             lambda: sequential(layers.BatchNormalization(center=False, scale=False)),
-            "not stochastic",
+            "fitted to data",
         ),
+        (lambda: sequential(kpb.layers.Stochastic(layers.BatchNormalization())), "fitted to data"),
+        (lambda: built_before(layers.Dense(4, use_bias=False)), "cannot be told to be new"),
+        (lambda: built_before(layers.Embedding(5, 1)), "cannot be told to be new"),
+        (lambda: built_before(Gain()), "cannot be told to be new"),
+        (given_weights, "cannot be told to be new"),
         (pretrained, "must be untrained"),
         (reused, "calls a stochastic layer twice"),
         (two_outputs, "once for each output"),

@@ -55,6 +55,8 @@ def test_draws_log_ratios_and_the_kl_are_those_of_the_two_distributions(name):
     draws = flat(values).astype(np.float64)
     expected = (posterior.log_prob(draws) - prior.log_prob(draws)).numpy()
     np.testing.assert_allclose(-log_ratios, expected, atol=2e-3)
+    variances = np.concatenate([np.ravel(variance) for _, variance in each.moments()])
+    np.testing.assert_allclose(variances, draws.var(axis=0), rtol=0.1)
     if name in EXACT:
         assert model.kl() == pytest.approx(expected.mean(), abs=4 * stats.sem(expected))
 

@@ -157,6 +157,10 @@ class TfpDistribution(WeightDistribution):
         draws = self._scalar_prior("float32").sample((count, self.size), seed=key)
         return self._weights_of(stretch * draws, ops)
 
+    def moments(self, xp: Namespace = ops) -> list[Moments]:
+        _, variance = self.mean_and_variance(xp)
+        return list(map(Moments, self.means(xp), self._by_weight(variance, xp)))
+
     def mean_and_variance(self, xp: Namespace) -> tuple[Tensor, Tensor]:
         variance = self._standard_posterior("float64" if xp is np else "float32").variance()
         variance = np.asarray(variance) if xp is np else variance
@@ -182,10 +186,13 @@ class TfpDistribution(WeightDistribution):
         return posterior.log_prob(draws) - prior
 
     def _weights_of(self, flat: Tensor, xp: Namespace) -> list[Tensor]:
+        return self._to_weights(self._by_weight(flat, xp), xp)
+
+    def _by_weight(self, flat: Tensor, xp: Namespace) -> list[Tensor]:
         shapes = [tuple(centre.shape) for centre in self.centres()]
         cuts = np.cumsum([math.prod(shape) for shape in shapes])[:-1].tolist()
         pairs = zip(xp.split(flat, cuts, axis=-1) if cuts else [flat], shapes, strict=True)
-        return self._to_weights([xp.reshape(part, (*flat.shape[:-1], *s)) for part, s in pairs], xp)
+        return [xp.reshape(part, (*flat.shape[:-1], *shape)) for part, shape in pairs]
 
 
 class _TfpStep:
