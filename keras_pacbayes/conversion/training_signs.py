@@ -71,7 +71,10 @@ def is_as_initialised(layer: keras.Layer, if_unknown: bool) -> bool:
             elif initializer is None:
                 is_new = if_unknown
             elif isinstance(getattr(initializer, "seed", None), int):
-                is_new = np.allclose(initializer(values.shape, weight.dtype), values, 1e-6, 0)
+                draw = np.asarray(initializer(values.shape, weight.dtype), np.float32)
+                if isinstance(part.layer, keras.layers.EinsumDense) and draw.size > 1:
+                    draw = draw * values.std() / draw.std()  # It counts its fans in its own way.
+                is_new = np.allclose(draw, values, 1e-5, 1e-8)
             else:
                 is_new = values.size > 1 and np.ptp(values) == 0
             if not is_new:

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 _SHARE_OF_CHANCE = 0.95
 
 ADVICE = (
-    "Scale the inputs to about [0, 1] and train for longer, without a `prior_scale`. With few "
-    "rows, learning can cost more KL than it gains: use a smaller network, `kl_weight=0.1`, or a "
-    "prior that is learnt, as in `fit_and_certify`."
+    "Scale the inputs to about [0, 1] and train for longer, without a `prior_scale` and at a "
+    "learning rate of at most 0.01. With few rows, learning can cost more KL than it gains: use a "
+    "smaller network, `kl_weight=0.1`, or a prior that is learnt, as in `fit_and_certify`."
 )
 
 

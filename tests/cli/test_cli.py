@@ -19,7 +19,7 @@ X, Y = blobs(400)
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
     keras.utils.set_random_seed(0)
-    folder, model = tmp_path_factory.mktemp("files"), compiled(untrained(), 400, rate=0.1)
+    folder, model = tmp_path_factory.mktemp("files"), compiled(untrained(), 400)
     model.fit(X, Y, epochs=8, callbacks=[BoundMonitor(folder / "logs")], verbose=0)
     model.save(folder / "model.keras")
     certify(model, X, Y).save(folder / "cert.json")

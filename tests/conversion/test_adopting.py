@@ -225,6 +225,7 @@ def pretrained():
         (lambda: sequential(kpb.layers.Stochastic(layers.BatchNormalization())), "fitted to data"),
         (lambda: built_before(layers.Dense(4, use_bias=False)), "cannot be told to be new"),
         (lambda: built_before(layers.Embedding(5, 1)), "cannot be told to be new"),
+        (lambda: built_before(layers.EinsumDense("ab,bc->ac", 4)), "cannot be told to be new"),
         (lambda: built_before(Gain()), "cannot be told to be new"),
         (given_weights, "cannot be told to be new"),
         (pretrained, "must be untrained"),

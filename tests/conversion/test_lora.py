@@ -152,7 +152,7 @@ def test_adapters_prior_and_record_survive_saving(tmp_path):
 
 @pytest.mark.slow
 def test_trained_adapters_become_a_prior_that_remembers_all_its_rows():
-    first = compiled(adapted(), 60, rate=0.1)
+    first = compiled(adapted(), 60)
     first.fit(X[:60], Y[:60], verbose=0)
     with pytest.raises(kpb.CertificationError, match="`prior_data`"):
         kpb.add_lora(first)

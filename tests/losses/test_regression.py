@@ -82,7 +82,7 @@ def test_value_certificate_training_and_saving(name, tmp_path):
     c.save(tmp_path / "c.json")
     assert kpb.Certificate.load(tmp_path / "c.json") == c
 
-    model = compiled(untrained(network), 30_000, rate=0.1, loss=loss)
+    model = compiled(untrained(network), 30_000, loss=loss)
     history = model.fit(X, y, 100, 25, callbacks=[BoundMonitor(None)], verbose=0).history
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
