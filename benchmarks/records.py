@@ -13,13 +13,14 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Faster convolutions on a CPU.
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
 import keras
 import numpy as np
-from keras import layers
+from keras import layers, ops
 from mnist_setup import BATCH_SIZE, cosine_adam, fcn, load_mnist
 
 import keras_pacbayes as kpb
@@ -57,12 +58,34 @@ def cnn() -> keras.Model:
     return keras.Sequential([keras.Input(_IMAGE), *distortion(), *body, *head])
 
 
-def small_cnn() -> keras.Model:
+class Deskew(keras.Layer):
+    """Centres each digit and shears it upright, by its own moments. It has no weights."""
+
+    def call(self, images: Any) -> Any:
+        ink = images[..., 0] + 1e-6
+        ink = ink / ops.sum(ink, axis=(1, 2), keepdims=True)
+        middle = (_IMAGE[0] - 1) / 2
+        positions = ops.arange(_IMAGE[0], dtype="float32")
+        rows, columns = positions[:, None], positions[None, :]
+
+        def mean(values: Any) -> Any:
+            return ops.sum(ink * values, axis=(1, 2))
+
+        row, column = mean(rows), mean(columns)
+        slant = (mean(rows * columns) - row * column) / (mean(rows**2) - row**2 + 1e-3)
+        zero, one = ops.zeros_like(slant), ops.ones_like(slant)
+        across = [one, slant, column - middle - middle * slant]
+        down = [zero, one, row - middle]
+        return ops.image.affine_transform(images, ops.stack([*across, *down, zero, zero], axis=1))
+
+
+def small_cnn(deskewed: bool) -> keras.Model:
     """1,480 weights. Without biases and with fixed normalisation, only their direction matters."""
     start = keras.initializers.VarianceScaling(0.04)
     return keras.Sequential(
         [
             keras.Input(_IMAGE),
+            *([Deskew()] if deskewed else []),
             layers.AveragePooling2D(2),
             layers.Conv2D(8, 5, padding="same", use_bias=False, kernel_initializer=start),
             layers.ReLU(),
@@ -96,13 +119,16 @@ def train(
     model.fit(x, y, BATCH_SIZE, passes, verbose=2)
 
 
-def one_fit(epochs: int = 10, **options: object) -> Run:
+def one_fit(deskewed: bool = False, **options: Any) -> Run:
     def run(x: np.ndarray, y: np.ndarray, seed: int, effort: float) -> tuple:
-        settings: dict = {"prior_scale": 1.0, "scale_mode": "fan_in", "seed": seed, **options}
         model = kpb.make_stochastic(
-            small_cnn(), prior_source="untrained", prior_candidates=_SMALL_NETWORKS, **settings
+            small_cnn(deskewed),
+            prior_source="untrained",
+            prior_candidates=_SMALL_NETWORKS,
+            seed=seed,
+            **options,
         )
-        train(model, x, y, len(x), 0.02, epochs * effort)
+        train(model, x, y, len(x), 0.005, 20 * effort)
         return model, kpb.certify(model, x, y, delta=DELTA, method="mixture")
 
     return run
@@ -132,9 +158,9 @@ RUNS: dict[str, Run] = {
     "cnn": learnt(cnn, 25),
     "fcn": learnt(distorted_fcn, 30),
     "one-fit": one_fit(),
-    "one-fit-grid": one_fit(prior_scale_grid=np.geomspace(0.01, 3, 64)),
     "one-fit-subspace": one_fit(subspace=700),
-    "one-fit-correlated": one_fit(20, posterior="MultivariateNormalTriL"),
+    "one-fit-deskewed": one_fit(deskewed=True),
+    "one-fit-correlated": one_fit(deskewed=True, posterior="MultivariateNormalTriL"),
     "recursive": recursive,
 }
 

@@ -12,6 +12,7 @@ from support import ROOT, blobs, linear, mlp
 import keras_pacbayes as kpb
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
+BOUND = r"at most ([\d.]+)%"
 
 
 def samples(page, language="python"):
@@ -61,14 +62,17 @@ def test_code_samples(page, tmp_path, monkeypatch):
     assert "model" in names
 
 
-def test_the_readmes_example(tmp_path, monkeypatch, capsys):
-    (code,), (shown,) = (samples(ROOT / "README.md", language) for language in ("python", "text"))
+def test_the_readmes_examples(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec(code, {})
-    statements = [text.splitlines()[0].rpartition(" ") for text in (capsys.readouterr().out, shown)]
-    assert statements[0][0] == statements[1][0]
-    found, documented = (float(parts[2].rstrip("%.")) for parts in statements)
-    assert found == pytest.approx(documented, abs=2)
+    readme, names = ROOT / "README.md", {}
+    examples = list(zip(samples(readme), samples(readme, "text"), strict=True))
+    assert examples
+    for code, shown in examples:
+        exec(code, names)
+        printed = capsys.readouterr().out.splitlines()[0]
+        assert re.sub(BOUND, "", printed) == re.sub(BOUND, "", shown.strip())
+        found, documented = (float(re.search(BOUND, text)[1]) for text in (printed, shown))
+        assert found == pytest.approx(documented, abs=2)
 
 
 def test_links():
