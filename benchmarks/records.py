@@ -160,7 +160,6 @@ RUNS: dict[str, Run] = {
     "one-fit": one_fit(),
     "one-fit-subspace": one_fit(subspace=700),
     "one-fit-deskewed": one_fit(deskewed=True),
-    "one-fit-correlated": one_fit(deskewed=True, posterior="MultivariateNormalTriL"),
     "recursive": recursive,
 }
 
