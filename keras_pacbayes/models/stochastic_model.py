@@ -28,6 +28,7 @@ from keras_pacbayes.models.companion import Companion
 from keras_pacbayes.models.fit_checks import inspect_training_data
 from keras_pacbayes.models.objective import Draws, Handoff, ModelObjective
 from keras_pacbayes.models.settings import Settings
+from keras_pacbayes.models.settling import settling
 from keras_pacbayes.models.summary import summary_table
 from keras_pacbayes.network import graph, keras_lora
 from keras_pacbayes.network.adapted import base_of
@@ -92,6 +93,7 @@ class StochasticModel(bases.Model):
         self.handoff = Handoff()
         self.shards = 4
         self.sampling = SHARDS
+        self._optimizer_is_named = False
         self.built = True
 
     # The network is frozen by these four, not by its flags, which its owner may reset or share.
@@ -263,6 +265,7 @@ class StochasticModel(bases.Model):
                 "first, move any augmentation into layers, or write a custom loop.",
                 stacklevel=2,
             )
+        self._optimizer_is_named = isinstance(optimizer, str)
         optimizer = keras.optimizers.get(optimizer)
         # Keras would do this from our own dtype policy, which is always float32.
         is_plain = optimizer and not isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
@@ -314,10 +317,8 @@ class StochasticModel(bases.Model):
             sets.append((validation[0], validation[1]) if is_arrays else (validation, None))
             fed = for_keras(sets[-1][0], form)
             given["validation_data"] = (fed, *validation[1:]) if is_arrays else fed
-        if not isinstance(callbacks := given.get("callbacks"), keras.callbacks.CallbackList):
-            listed = keras.tree.flatten(callbacks or [])
-            given["callbacks"] = [EpochTotals(), *sorted(listed, key=_callback_rank)]
-        with self._training_on(sets):
+        with self._training_on(sets), self._with_our_callbacks(given.get("callbacks")) as callbacks:
+            given["callbacks"] = callbacks
             history = super().fit(*call.args, **call.kwargs)
         if isinstance(self.loss, ModelObjective):
             self.loss.review(mean_of("error", self.bound_state.totals()))
@@ -354,6 +355,19 @@ class StochasticModel(bases.Model):
             self.optimizer = type(optimizer).from_config(optimizer.get_config())
             self.optimizer.build(self.trainable_variables)
             self.train_function = self.test_function = self.predict_function = None
+
+    @contextlib.contextmanager
+    def _with_our_callbacks(self, callbacks: Any) -> Iterator[Any]:
+        if isinstance(callbacks, keras.callbacks.CallbackList):
+            yield callbacks
+            return
+        listed = [EpochTotals(), *sorted(keras.tree.flatten(callbacks or []), key=_callback_rank)]
+        has_learnt_scales = any(each.learns_scale for each in self.distributions)
+        if self._optimizer_is_named and has_learnt_scales and isinstance(self.loss, ModelObjective):
+            with settling(self.optimizer, listed) as added:
+                yield [*added, *listed]
+        else:
+            yield listed
 
     @contextlib.contextmanager
     def _training_on(self, sets: Sequence[tuple[Any, Any]]) -> Iterator[None]:
