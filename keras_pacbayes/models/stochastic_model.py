@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import inspect
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -23,23 +22,26 @@ from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.forward.rules import SHARDS
 from keras_pacbayes.forward.runner import Runner
 from keras_pacbayes.models import digests, record
-from keras_pacbayes.models.bound_state import BoundState, EpochTotals, mean_of
+from keras_pacbayes.models.bound_state import BoundState, mean_of
 from keras_pacbayes.models.companion import Companion
-from keras_pacbayes.models.fit_checks import inspect_training_data
+from keras_pacbayes.models.drawing import run_with_draws
+from keras_pacbayes.models.fitting.callbacks import with_our_callbacks
+from keras_pacbayes.models.fitting.compiling import (
+    check_loss,
+    warn_of_own_training,
+    with_loss_scaling,
+)
+from keras_pacbayes.models.fitting.data import feed_fit_arguments, inspect_training_data
 from keras_pacbayes.models.objective import Draws, Handoff, ModelObjective
 from keras_pacbayes.models.settings import Settings
-from keras_pacbayes.models.settling import settling
 from keras_pacbayes.models.summary import summary_table
 from keras_pacbayes.network import graph, keras_lora
-from keras_pacbayes.network.adapted import base_of
 from keras_pacbayes.network.copying import serialize_network
-from keras_pacbayes.network.graph import has_own_training
 from keras_pacbayes.network.inputs import input_form
 from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
-from keras_pacbayes.network.reference import Result, run_with
+from keras_pacbayes.network.reference import run_with
 from keras_pacbayes.network.signature import has_signature
 from keras_pacbayes.weights.distribution import WeightDistribution
-from keras_pacbayes.weights.laws import PriorLaw
 from keras_pacbayes.weights.noise import NoiseStream
 
 
@@ -204,36 +206,12 @@ class StochasticModel(bases.Model):
     def _call_with_draws(self, inputs: Nest, training: bool) -> Nest:
         if training and not self._settings.rows_are_recorded:
             self.record.facts.unseen_training = True
-        count, shards = len(self.distributions), self.shards
-        keys = self.noise.next_keys(2 * count + 1)
         live = self.live_statistics() if training else []
         runner = self._runner(inputs, updates_statistics=bool(live))
-        posteriors = runner.posteriors()
-        drawn = runner.draw(posteriors, keys, shards)
-        run = functools.partial(
-            runner.run_batch, drawn, key=keys[-1], training=training, updatable=live
+        outputs, self.handoff.draws = run_with_draws(
+            runner, inputs, self.noise, self.shards, self.bound_state, training, live
         )
-        result = run(inputs)
-        for statistic, value in zip(live, result.updates, strict=True):
-            statistic.assign(value)
-
-        def run_prior() -> Result:
-            whole = Runner(self.network, self.distributions)
-            priors = [PriorLaw(each) for each in self.distributions]
-            return whole.run_batch(whole.draw(priors, keys[count:], shards), inputs, keys[-1])
-
-        kl = sum(posterior.kl() for posterior in posteriors)
-        self.handoff.draws = Draws(
-            drawn.log_ratios,
-            kl,
-            self.bound_state.positions(),
-            result.masks,
-            training,
-            run_prior,
-            inputs,
-            run,
-        )
-        return result.with_masks()
+        return outputs
 
     def _runner(self, inputs: Nest, updates_statistics: bool) -> Runner:
         shapes = [static_shape(leaf)[1:] for leaf in keras.tree.flatten(inputs)]
@@ -246,32 +224,14 @@ class StochasticModel(bases.Model):
     def compile(
         self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any
     ) -> None:
+        check_loss(loss, loss_weights=args[0] if args else kwargs.get("loss_weights"))
         if isinstance(loss, ModelObjective):
-            if (args[0] if args else kwargs.get("loss_weights")) is not None:
-                raise ValueError(
-                    "`loss_weights` has no effect on `PacBayesLoss`, which averages the outputs. "
-                    "Choose among them with its `loss=`, or weight them with `sample_weight`."
-                )
             loss.attach(self)
-        elif any(isinstance(part, ModelObjective) for part in keras.tree.flatten(loss)):
-            raise ValueError(
-                "Pass one `PacBayesLoss` as `loss`, not a list or dict: it covers all outputs and "
-                "counts the KL once. Its own `loss=` argument takes one loss per output."
-            )
-        if has_own_training(base_of(self.network)):
-            warnings.warn(
-                f"The `train_step` and `compute_loss` of {base_of(self.network).name!r} are not "
-                "used: its weights are the prior, and stay as they are. Train the prior with them "
-                "first, move any augmentation into layers, or write a custom loop.",
-                stacklevel=2,
-            )
+        warn_of_own_training(self.network)
         self._optimizer_is_named = isinstance(optimizer, str)
         optimizer = keras.optimizers.get(optimizer)
-        # Keras would do this from our own dtype policy, which is always float32.
-        is_plain = optimizer and not isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-        policies = {part.layer.dtype_policy.name for part in graph.layers_of(self.network)}
-        if is_plain and "mixed_float16" in policies and kwargs.get("auto_scale_loss", True):
-            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+        if kwargs.get("auto_scale_loss", True):
+            optimizer = with_loss_scaling(optimizer, self.network)
         super().compile(optimizer, loss, *args, **kwargs)
         self.bound_state.prior_risk_totals.assign(np.zeros(2, np.float32))
         if self.optimizer and not self.optimizer.built:  # Or `load_weights` would skip its state.
@@ -310,14 +270,11 @@ class StochasticModel(bases.Model):
         """`keras.Model.fit`, after checking the data and recording which rows it holds."""
         call = inspect.signature(super().fit).bind(*args, **kwargs)
         given = call.arguments
-        form, sets = self.input_form(), [(given.get("x"), given.get("y"))]
-        given["x"] = for_keras(given.get("x"), form)
-        if (validation := given.get("validation_data")) is not None:
-            is_arrays = isinstance(validation, list | tuple) and len(validation) > 1
-            sets.append((validation[0], validation[1]) if is_arrays else (validation, None))
-            fed = for_keras(sets[-1][0], form)
-            given["validation_data"] = (fed, *validation[1:]) if is_arrays else fed
-        with self._training_on(sets), self._with_our_callbacks(given.get("callbacks")) as callbacks:
+        sets = feed_fit_arguments(given, self.input_form())
+        with (
+            self._training_on(sets),
+            with_our_callbacks(given.get("callbacks"), self._optimizer_to_settle()) as callbacks,
+        ):
             given["callbacks"] = callbacks
             history = super().fit(*call.args, **call.kwargs)
         if isinstance(self.loss, ModelObjective):
@@ -356,18 +313,11 @@ class StochasticModel(bases.Model):
             self.optimizer.build(self.trainable_variables)
             self.train_function = self.test_function = self.predict_function = None
 
-    @contextlib.contextmanager
-    def _with_our_callbacks(self, callbacks: Any) -> Iterator[Any]:
-        if isinstance(callbacks, keras.callbacks.CallbackList):
-            yield callbacks
-            return
-        listed = [EpochTotals(), *sorted(keras.tree.flatten(callbacks or []), key=_callback_rank)]
+    def _optimizer_to_settle(self) -> keras.Optimizer | None:
         has_learnt_scales = any(each.learns_scale for each in self.distributions)
         if self._optimizer_is_named and has_learnt_scales and isinstance(self.loss, ModelObjective):
-            with settling(self.optimizer, listed) as added:
-                yield [*added, *listed]
-        else:
-            yield listed
+            return self.optimizer
+        return None
 
     @contextlib.contextmanager
     def _training_on(self, sets: Sequence[tuple[Any, Any]]) -> Iterator[None]:
@@ -418,10 +368,3 @@ class StochasticModel(bases.Model):
 
     def get_build_config(self) -> None:
         """The constructor builds everything."""
-
-
-def _callback_rank(callback: Any) -> int:
-    """Those that add to the logs go first, so that any other can monitor their values."""
-    if getattr(callback, "runs_last", False):
-        return 1
-    return -1 if getattr(callback, "adds_logs", False) else 0

@@ -9,7 +9,7 @@ from keras.callbacks import LambdaCallback
 from support import blobs, mlp, untrained
 
 import keras_pacbayes as kpb
-from keras_pacbayes.models import settling
+from keras_pacbayes.models.fitting import settling
 
 pytestmark = [
     pytest.mark.backend,

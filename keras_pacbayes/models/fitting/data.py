@@ -10,11 +10,29 @@ from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.data.census import LabelReader, take_census
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.data.reading.arrays import Batch
+from keras_pacbayes.data.reading.feeding import for_keras
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.data.reading.sources import is_dataset, open_source, peek
 from keras_pacbayes.network.inputs import check_values, without_blanks
 
 SAMPLE_ROWS = 64
+
+
+def feed_fit_arguments(given: dict[str, Any], form: InputForm) -> list[tuple[Any, Any]]:
+    """Puts the inputs among `fit`'s arguments in a form that Keras takes.
+
+    Returns the training and validation sets as the user gave them.
+    """
+    sets = [(given.get("x"), given.get("y"))]
+    given["x"] = for_keras(given.get("x"), form)
+    validation = given.get("validation_data")
+    if isinstance(validation, list | tuple) and len(validation) > 1:
+        sets.append((validation[0], validation[1]))
+        given["validation_data"] = (for_keras(validation[0], form), *validation[1:])
+    elif validation is not None:
+        sets.append((validation, None))
+        given["validation_data"] = for_keras(validation, form)
+    return sets
 
 
 def inspect_training_data(

@@ -1,0 +1,1 @@
+"""What a stochastic model adds to the `compile` and `fit` of Keras."""
