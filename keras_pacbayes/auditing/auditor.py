@@ -18,7 +18,7 @@ from keras_pacbayes.auditing.padding_checks import PaddingFindings, check_paddin
 from keras_pacbayes.auditing.reading import Reading, read_labelled, read_unlabelled
 from keras_pacbayes.auditing.scope import Scope, label_cautions, scope_of
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
-from keras_pacbayes.conversion.requirements import reject_preprocessor
+from keras_pacbayes.conversion.requirements import reject_preprocessor, reject_unadapted
 from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.declared import read_declared
 from keras_pacbayes.data.reading.sources import Given
@@ -104,6 +104,7 @@ class Auditor:
         self._model, self._role, self._trained_on = model, role, trained_on
         self._network = network_of(model)
         reject_preprocessor(base_of(self._network))
+        reject_unadapted(self._network)
         self._weight_problems = self._find_weight_problems()
 
     def read_labelled(self, given: Given, reading: Reading) -> tuple[Rows, ModelLoss]:

@@ -1,5 +1,11 @@
-"""Refusals that would otherwise come only after training."""
+"""Problems that would otherwise show only after training."""
 
+import warnings
+
+import keras
+import numpy as np
+
+from keras_pacbayes._support.text import some
 from keras_pacbayes.auditing.auditor import too_few_problems
 from keras_pacbayes.auditing.freshness import Seen
 from keras_pacbayes.data.footprint import Footprint
@@ -8,7 +14,25 @@ from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.measuring.meter import Meter
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.network import graph
 from keras_pacbayes.predictors.fixed import Fixed
+
+
+def warn_of_idle_scalers(net: keras.Model) -> None:
+    """Keras runs a `Normalization` that was never adapted as the identity, in silence."""
+
+    def is_idle(layer: keras.Layer) -> bool:
+        if not (isinstance(layer, keras.layers.Normalization) and layer.weights):
+            return False
+        mean, variance = layer.adapt_mean.numpy(), layer.adapt_variance.numpy()
+        return bool(np.all(mean == 0) and np.all(variance == 1))
+
+    if idle := [part.path for part in graph.layers_of(net) if is_idle(part.layer)]:
+        warnings.warn(
+            f"{some(idle)} is not adapted, so it leaves the inputs unscaled. Call its `adapt` on "
+            "rows that are not in `x`, and pass those as `prior_data`.",
+            stacklevel=3,
+        )
 
 
 def check_scoring(model: StochasticModel, rows: Rows, loss: ModelLoss) -> None:

@@ -116,6 +116,7 @@ def fit_and_certify(
             "on other rows, and pass those as `prior_data`.",
             stacklevel=2,
         )
+    early_checks.warn_of_idle_scalers(net)
     require_bounded(loss)
     delta = validate.fraction("delta", delta, 0.05)
     validate.choice("predictor", predictor, ("gibbs", "draw", "vote"))

@@ -12,6 +12,8 @@ from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
 
+_LOOKUPS = (keras.layers.TextVectorization, keras.layers.StringLookup, keras.layers.IntegerLookup)
+
 
 def check_model(model: Any) -> None:
     if not isinstance(model, keras.Model):
@@ -26,6 +28,7 @@ def check_model(model: Any) -> None:
             "`model` has no weights. Start it with `keras.Input`, or call it once on a batch."
         )
     reject_preprocessor(model)
+    reject_unadapted(model)
     parts = graph.layers_of(model)
     if float8 := [
         p.path for p in parts if p.layer.weights and p.layer.quantization_mode == "float8"
@@ -65,6 +68,24 @@ def reject_preprocessor(network: keras.Model) -> None:
             f"{network.name!r} is a Task whose `predict` runs a preprocessor, which a certificate "
             "would not cover. Apply that to the rows yourself, here and in use, and make the Task "
             "with `preprocessor=None`, which `from_preset` takes too."
+        )
+
+
+def reject_unadapted(network: keras.Model) -> None:
+    """A lookup without a vocabulary, or a `Discretization` without bins, cannot run."""
+
+    def is_empty(layer: keras.Layer) -> bool:
+        if isinstance(layer, keras.layers.Discretization):
+            return layer.bin_boundaries is None
+        if isinstance(layer, _LOOKUPS):
+            return not layer.get_vocabulary(include_special_tokens=False)
+        return False
+
+    if empty := [part.path for part in graph.layers_of(network) if is_empty(part.layer)]:
+        raise CertificationError(
+            f"{some(empty)} is not adapted, so it has no vocabulary or bins. Give them to its "
+            "constructor, or call its `adapt` on rows that you will not certify and declare those: "
+            "as `prior_data=` for a prior, or as `trained_on=` for a plain model."
         )
 
 

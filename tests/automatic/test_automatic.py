@@ -119,6 +119,42 @@ def test_a_vocabulary_adapted_on_unknown_rows_is_refused(make, rows, monkeypatch
         fitted(network(adapted), rows, [0, 1], source="pretrained")
 
 
+@pytest.mark.parametrize(
+    ("make", "dtype", "x"),
+    [
+        (lambda: layers.TextVectorization(9, output_sequence_length=1), "string", ["a", "b"]),
+        (lambda: layers.StringLookup(num_oov_indices=2), "string", ["a", "b"]),
+        (layers.IntegerLookup, "int64", [3, 4]),
+        (lambda: layers.Discretization(num_bins=3), "float32", [0.5, 1.5]),
+    ],
+)
+def test_a_layer_that_was_never_adapted_is_named_as_such(make, dtype, x):
+    head = [layers.Embedding(9, 2), layers.Flatten(), layers.Dense(2)]
+    network = keras.Sequential([keras.Input((1,), dtype=dtype), make(), *head])
+    x, y = np.array(x)[:, None], np.array([0, 1])
+    for call in (
+        lambda: fitted(network, x, y),
+        lambda: kpb.make_stochastic(network, prior_source="pretrained"),
+        lambda: kpb.holdout_bound(network, x, y),
+    ):
+        with pytest.raises(kpb.CertificationError, match="is not adapted"):
+            call()
+
+
+def test_a_normalization_is_warned_of_until_it_is_adapted(recwarn):
+    def warns(scaler, **declared):
+        recwarn.clear()
+        with pytest.raises(ValueError, match="delta"):  # Stops the call before it trains.
+            fitted(mlp(scaler), x[20:], y[20:], delta=2, **declared)
+        return any("leaves the inputs unscaled" in str(each.message) for each in recwarn)
+
+    x, y = blobs(60)
+    (adapted := layers.Normalization()).adapt(x[:20])
+    assert warns(layers.Normalization())
+    assert not warns(adapted, source=None, prior_data=(x[:20], y[:20]))
+    assert not warns(layers.Normalization(mean=0.0, variance=1.0))
+
+
 @pytest.mark.slow
 def test_text_with_a_vocabulary_from_other_rows():
     y = np.arange(240) % 2
