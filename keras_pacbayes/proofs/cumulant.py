@@ -100,6 +100,11 @@ class CumulantProof(Proof):
                 f"The second moment was declared to be at most {declared:g}, but on these rows it "
                 f"is {seen:.3g}. Declare a true one, from knowledge other than these rows."
             )
+        if "clip" in terms:  # The proof needs a level that does not depend on the rows.
+            claims.append(
+                "The second moment and `passes`, which set where the loss is clipped, were fixed "
+                "without these rows or the trained posterior. The user declares this."
+            )
         risk, terms["log_priors"] = terms.pop("risk"), meter.stochastic.log_priors()
         found = Measurement(
             risk, moments.kl, meter.rows.n, terms, shares, loss.is_bounded, moments.digests
