@@ -19,6 +19,7 @@ from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models.any_model import as_stochastic
 from keras_pacbayes.models.companion import Companion, companion_of
+from keras_pacbayes.models.wrapper_use import wrapper_problems
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.outputs import OutputInfo, describe_outputs, made_up_inputs
 from keras_pacbayes.network.reference import run_with
@@ -115,6 +116,8 @@ def _check_untrained(network: keras.Model, layers: Sequence[Stochastic]) -> None
 def _checked_outputs(network: keras.Model, layers: Sequence[Stochastic]) -> list[OutputInfo]:
     if (inputs := made_up_inputs(network)) is None:
         raise ValueError("`model` does not say what it takes. Start it with `keras.Input`.")
+    if problems := wrapper_problems(network, inputs):
+        raise CertificationError(problems)
     calls: list[str] = []
 
     def counting(name: str, call: Callable[..., Nest], *args: Any, **kwargs: Any) -> Nest:

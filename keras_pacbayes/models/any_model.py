@@ -35,6 +35,14 @@ def as_stochastic(model: Any) -> Any:
     return view
 
 
+def is_view(model: keras.Model) -> bool:
+    """Whether `as_stochastic` made it, so that the user predicts with its network instead."""
+    if not isinstance(model, StochasticModel):
+        return False
+    companion = companion_of(model.network)
+    return companion is not None and companion.record is model.record
+
+
 def require_stochastic(model: Any, caller: str) -> StochasticModel:
     if isinstance(model := as_stochastic(model), StochasticModel):
         return model

@@ -238,6 +238,58 @@ def test_what_needs_conversion_is_named_at_once(build, message):
         kpb.PacBayesLoss(build(), n=100)
 
 
+def shared(second_use):
+    rows, dense = keras.Input((4,)), layers.Dense(3)
+    return keras.Model(rows, kpb.layers.Stochastic(dense)(rows) + second_use(dense)(-rows))
+
+
+class Around(keras.Layer):
+    def __init__(self, use):
+        super().__init__()
+        self.dense, self.use = kpb.layers.Dense(4), use
+
+    def build(self, shape):
+        self.dense.build(shape)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, rows, training=False):
+        return self.use(self.dense, rows, training)
+
+
+def tied(dense, rows, training):
+    return dense(rows, training=training) @ keras.ops.transpose(dense.layer.kernel)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: shared(lambda dense: dense), "also used outside"),
+        (lambda: shared(kpb.layers.Stochastic), "also used outside"),
+        (lambda: sequential(Around(tied)), "also used outside"),
+        (lambda: sequential(Around(lambda dense, x, _: dense(x, training=True))), "would draw"),
+    ],
+)
+def test_a_model_whose_predict_is_not_the_posterior_mean_is_refused(build, message):
+    with pytest.raises(kpb.CertificationError, match=message):
+        kpb.PacBayesLoss(build(), n=100)
+
+
+def test_weights_that_are_shared_only_after_training_get_no_bound_on_the_mean():
+    net = compiled(sequential(Around(lambda dense, x, training: dense(x, training=training))), 160)
+    net.fit(X[:160], Y[:160], verbose=0)
+    options = {"predictor": "mean", "trained_on": (X[:160], Y[:160])}
+    held_out = kpb.holdout_bound(net, X[160:], Y[160:], **options)
+    errors = net.predict(X[160:], verbose=0).argmax(1) != Y[160:]
+    assert held_out.empirical_risk == pytest.approx(errors.mean())
+
+    rows = keras.Input((4,))
+    longer = keras.Model(rows, net(rows) + net.layers[-1].layer(rows))
+    with pytest.raises(kpb.CertificationError, match="also used outside"):
+        kpb.holdout_bound(longer, X[160:], Y[160:], **options)
+
+
 def test_a_wrapped_layer_keeps_its_mask_in_training():
     body = [layers.Embedding(5, 3, mask_zero=True), layers.GRU(3)]
     wrapped = [kpb.layers.Stochastic(layer, prior_scale=1e-6) for layer in body]
