@@ -22,7 +22,7 @@ from keras_pacbayes.network.reference import run_with
 
 
 def wrapper_problems(network: keras.Model, inputs: Nest) -> list[str]:
-    trace, problems = _Trace(network, inputs), []
+    trace, problems = _WrapperTrace(network, inputs), []
     if trace.shared:
         problems.append(
             f"The weights of {some(sorted(trace.shared))} are also used outside that layer, where "
@@ -38,7 +38,7 @@ def wrapper_problems(network: keras.Model, inputs: Nest) -> list[str]:
     return problems
 
 
-class _Trace:
+class _WrapperTrace:
     """One prediction, which names the wrappers that are `shared` and those that are `drawing`."""
 
     def __init__(self, network: keras.Model, inputs: Nest) -> None:
