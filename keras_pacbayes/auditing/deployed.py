@@ -10,7 +10,7 @@ from keras_pacbayes.data.reading.feeding import with_text_as_tensors
 from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models.any_model import is_view, network_of
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.models.wrapper_use import wrapper_problems
+from keras_pacbayes.models.wrapper_use import WrapperUse
 from keras_pacbayes.network import graph, tolerance
 from keras_pacbayes.network.adapted import base_of
 from keras_pacbayes.network.reference import Assignments, run_with
@@ -34,7 +34,7 @@ def deployment_problems(model: keras.Model, draw: Assignments, inputs: Nest) -> 
             f"{network.name!r} clips or floors its outputs, which drops their mask, so padding "
             "would be scored. Pass the network inside it, with the loss that clips or floors."
         ]
-    if is_view(model) and (problems := wrapper_problems(network, inputs)):
+    if is_view(model) and (problems := WrapperUse(network, inputs).problems()):
         return problems
     measured, deployed = Fixed(network), network
     if isinstance(model, StochasticModel):

@@ -1,14 +1,10 @@
 """Preparing, in place, a plain Keras model whose weights are all in `kpb.layers`."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import keras
 
 from keras_pacbayes._backend import keras_private
-from keras_pacbayes._backend.tensors import to_tensors
-from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes._support.text import some
 from keras_pacbayes.conversion import selection
 from keras_pacbayes.conversion.converting import seal
@@ -19,10 +15,9 @@ from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models.any_model import as_stochastic
 from keras_pacbayes.models.companion import Companion, companion_of
-from keras_pacbayes.models.wrapper_use import wrapper_problems
+from keras_pacbayes.models.wrapper_use import WrapperUse
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.outputs import OutputInfo, describe_outputs, made_up_inputs
-from keras_pacbayes.network.reference import run_with
 from keras_pacbayes.network.signature import has_signature, signature
 from keras_pacbayes.weights import scales
 
@@ -42,7 +37,7 @@ def adopted(network: keras.Model) -> Companion:
             return companion
     check_model(network)
     _check_untrained(network, layers)
-    outputs = _checked_outputs(network, layers)
+    outputs = _checked_outputs(network)
     if companion is None:
         companion = Companion(outputs)
         keras_private.add_sublayer(layers[0], "companion", companion)
@@ -113,22 +108,13 @@ def _check_untrained(network: keras.Model, layers: Sequence[Stochastic]) -> None
         )
 
 
-def _checked_outputs(network: keras.Model, layers: Sequence[Stochastic]) -> list[OutputInfo]:
+def _checked_outputs(network: keras.Model) -> list[OutputInfo]:
     if (inputs := made_up_inputs(network)) is None:
         raise ValueError("`model` does not say what it takes. Start it with `keras.Input`.")
-    if problems := wrapper_problems(network, inputs):
+    use = WrapperUse(network, inputs)
+    if problems := use.problems():
         raise CertificationError(problems)
-    calls: list[str] = []
-
-    def counting(name: str, call: Callable[..., Nest], *args: Any, **kwargs: Any) -> Nest:
-        calls.append(name)
-        return call(*args, **kwargs)
-
-    with keras_private.intercept(
-        (layer, functools.partial(counting, layer.name)) for layer in layers
-    ):
-        run_with(network, [], to_tensors(inputs))
-    if len(calls) > len(layers):
+    if len(use.calls) > len(set(use.calls)):
         raise ValueError(
             f"`model` calls a stochastic layer twice, which needs one draw for both. {_CONVERT}."
         )

@@ -44,8 +44,7 @@ def adapted_lookups(network: keras.Model) -> list[str]:
     def is_adapted(layer: keras.Layer) -> bool:
         if isinstance(layer, keras.layers.Discretization):
             return layer.num_bins is not None
-        is_lookup = hasattr(layer, "adapt") and hasattr(layer, "get_vocabulary")
-        return is_lookup and not keras_private.was_given_vocabulary(layer)
+        return graph.is_lookup(layer) and not keras_private.was_given_vocabulary(layer)
 
     return [part.path for part in graph.layers_of(network) if is_adapted(part.layer)]
 

@@ -37,7 +37,7 @@ def frozen_digests(
         found += [(f"{located.path}/{w.name}", digest([values.get(id(w), w)])) for w in weights]
         if isinstance(located.layer, Adapter):
             found.append((f"{located.path}/factor", digest([np.array(located.layer.factor)])))
-        if hasattr(located.layer, "adapt") and hasattr(located.layer, "get_vocabulary"):
+        if graph.is_lookup(located.layer):
             words = json.dumps([str(word) for word in located.layer.get_vocabulary()])
             found.append((f"{located.path}/vocabulary", digest([words])))
         if isinstance(located.layer, keras.layers.Discretization):

@@ -21,30 +21,18 @@ from keras_pacbayes.network import graph
 from keras_pacbayes.network.reference import run_with
 
 
-def wrapper_problems(network: keras.Model, inputs: Nest) -> list[str]:
-    trace, problems = _WrapperTrace(network, inputs), []
-    if trace.shared:
-        problems.append(
-            f"The weights of {some(sorted(trace.shared))} are also used outside that layer, where "
-            "`predict` would not give them what they learn. To share weights, build the model from "
-            "plain Keras layers and pass it through `make_stochastic`."
-        )
-    if trace.drawing:
-        problems.append(
-            f"{some(sorted(trace.drawing))} is called with `training=True` in prediction, so "
-            "`predict` would draw weights in place of their mean. Pass on the caller's `training`, "
-            "and get draws from `sample_predictions`."
-        )
-    return problems
+class WrapperUse:
+    """How one prediction uses the network's `Stochastic` wrappers.
 
-
-class _WrapperTrace:
-    """One prediction, which names the wrappers that are `shared` and those that are `drawing`."""
+    Attributes:
+        calls: the path of a wrapper, for each time that it was called.
+    """
 
     def __init__(self, network: keras.Model, inputs: Nest) -> None:
-        self.shared: set[str] = set()
-        self.drawing: set[str] = set()
-        self._running: list[str] = []
+        self.calls: list[str] = []
+        self._shared: set[str] = set()
+        self._drawing: set[str] = set()
+        self._running: str | None = None
         self._owners: dict[int, list[str]] = defaultdict(list)
         routes = []
         for layer, path, _ in graph.layers_of(network):
@@ -55,15 +43,34 @@ class _WrapperTrace:
         with keras_private.intercept(routes):
             run_with(network, [], to_tensors(inputs), on_read=self._read)
 
+    def problems(self) -> list[str]:
+        problems = []
+        if self._shared:
+            problems.append(
+                f"The weights of {some(sorted(self._shared))} are also used outside that layer, "
+                "where `predict` would not give them what they learn. To share weights, build the "
+                "model from plain Keras layers and pass it through `make_stochastic`."
+            )
+        if self._drawing:
+            problems.append(
+                f"{some(sorted(self._drawing))} is called with `training=True` in prediction, so "
+                "`predict` would draw weights in place of their mean. Pass on the caller's "
+                "`training`, and get draws from `sample_predictions`."
+            )
+        return problems
+
     def _call(
         self, path: str, call: Callable[..., Any], inputs: Nest, training: bool = False
     ) -> Nest:
+        self.calls.append(path)
         if training:
-            self.drawing.add(path)
-        self._running.append(path)
+            self._drawing.add(path)
+        self._running = path  # Wrappers cannot be nested.
         outputs = call(inputs, training=training)
-        self._running.pop()
+        self._running = None
         return outputs
 
     def _read(self, variable: keras.Variable) -> None:
-        self.shared.update(set(self._owners[id(variable)]) - set(self._running))
+        for owner in self._owners[id(variable)]:
+            if owner != self._running:
+                self._shared.add(owner)

@@ -55,6 +55,11 @@ def parameters_among(layer: keras.Layer, weights: list[keras.Variable]) -> list[
     return [w for w in weights if id(w) in parameters and keras.backend.is_float_dtype(w.dtype)]
 
 
+def is_lookup(layer: keras.Layer) -> bool:
+    """Whether it holds a vocabulary that `adapt` can learn."""
+    return hasattr(layer, "adapt") and hasattr(layer, "get_vocabulary")
+
+
 def seed_states(network: keras.Layer) -> list[keras.Variable]:
     """The states of the network's own random generators, such as those of dropout."""
     weights = set(map(id, network.weights))
