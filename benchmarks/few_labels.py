@@ -15,8 +15,8 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
 import keras
 import numpy as np
-import runs
-from image_data import load_arrays
+from helpers import runs
+from helpers.image_data import load_arrays
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from scipy import stats

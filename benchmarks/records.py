@@ -20,8 +20,8 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
 import keras
 import numpy as np
+from helpers.mnist_setup import BATCH_SIZE, cosine_adam, fcn, load_mnist
 from keras import layers, ops
-from mnist_setup import BATCH_SIZE, cosine_adam, fcn, load_mnist
 
 import keras_pacbayes as kpb
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import runs
-from image_data import as_arrays, load_arrays
+from helpers import runs
+from helpers.image_data import as_arrays, load_arrays
+from helpers.mnist_setup import load_mnist
 from matplotlib.figure import Figure
-from mnist_setup import load_mnist
 from scipy import ndimage
 
 import keras_pacbayes as kpb

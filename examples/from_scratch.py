@@ -11,10 +11,10 @@ weights instead, and gives the paper's estimates without a certificate.
 from typing import Any
 
 import keras
-import runs
 import tensorflow as tf
-from architectures import BODIES, classifier
-from image_data import DATASETS, load_images
+from helpers import runs
+from helpers.architectures import BODIES, classifier
+from helpers.image_data import DATASETS, load_images
 
 import keras_pacbayes as kpb
 

@@ -4,13 +4,16 @@ python examples/gpt2_lora.py --task sst2
 python examples/gpt2_lora.py --data reviews.csv --text-column text --label-column label
 """
 
+import os
+
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Faster matrix products on a CPU.
+
 import keras
 import keras_nlp
 import numpy as np
-import runs
-import text_data
+from helpers import runs, text_data
+from helpers.text_data import GLUE, Task, Texts
 from keras import ops
-from text_data import GLUE, Task, Texts
 
 import keras_pacbayes as kpb
 
@@ -18,10 +21,10 @@ PRESETS = {
     "cpu": {
         "rows": 10_000,
         "length": 96,
-        "batch_size": 32,
-        "prior_fraction": 0.65,
-        "prior_epochs": 1.0,
-        "prior_rate": 6e-4,
+        "batch_size": 16,
+        "prior_fraction": 0.7,
+        "prior_epochs": 4.0,
+        "prior_rate": 1e-3,
         "epochs": 0.15,
         "rate": 1e-3,
     },
@@ -37,7 +40,12 @@ PRESETS = {
         "rate": 2e-5,
     },
 }
-_STEPS_PER_CHECKPOINT = 25
+# SST-2 has many short rows, so its prior sees more of them, once each.
+SST2_ON_A_CPU = {"rows": 30_000, "batch_size": 32, "prior_fraction": 0.8, "prior_epochs": 1.0}
+
+# After a split, both bounds are issued. The hold-out bound is usually the lower, and gets most.
+_HOLDOUT_SHARE_OF_DELTA = 0.9
+_STEPS_PER_CHECKPOINT = 50
 
 
 def verbalized(backbone: keras.Model, tokens: list[int]) -> keras.Model:
@@ -71,7 +79,7 @@ def load(options: runs.Options) -> tuple[Task, Texts, Texts]:
     return task, Texts(*train_rows), Texts(*test_rows)
 
 
-def main(argv: list[str] | None = None) -> kpb.Certificate:
+def parse(argv: list[str] | None) -> runs.Options:
     parser = runs.parser(__doc__, "gpt2_lora", PRESETS["cpu"])
     add = parser.add_argument
     add("--task", choices=GLUE, default="sst2")
@@ -81,8 +89,43 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
     add("--words", nargs="+", help="a word for each label, in the labels' sorted order")
     add("--passes", type=int, help="evaluations of each certified row")
     add("--question", default="Label:", help="what the prompt ends with")
+    add("--tries", type=int, default=1, help="runs on these rows that you may choose among")
     options = parser.parse_args(argv)
-    runs.start(options, PRESETS[options.preset])
+    if options.tries < 1:
+        raise ValueError(f"--tries must be at least 1. Received: {options.tries}")
+    preset = PRESETS[options.preset]
+    if options.preset == "cpu" and is_sst2(options):
+        preset = preset | SST2_ON_A_CPU
+    return runs.start(options, preset)
+
+
+def is_sst2(options: runs.Options) -> bool:
+    return options.task == "sst2" and not options.text_column
+
+
+def issue(
+    model: keras.Model, x: np.ndarray, y: np.ndarray, options: runs.Options
+) -> dict[str, kpb.Certificate]:
+    """By file name. They hold together, and so the lower one may be quoted."""
+    rows, tries = text_data.batches(x, y, 16), options.tries
+    holdout_delta = _HOLDOUT_SHARE_OF_DELTA * options.delta if options.prior_fraction else 0
+    delta = options.delta - holdout_delta
+    found = {
+        "certificate": kpb.certify(
+            model, rows, delta=delta, attempts=tries, passes=options.passes, batch_size=16
+        )
+    }
+    if holdout_delta:
+        found["holdout"] = kpb.holdout_bound(model, rows, delta=holdout_delta, attempts=tries)
+    if is_sst2(options):
+        # Its training rows are overlapping phrases, and only the held-out ones are whole sentences.
+        pool = "SST-2's pool of training phrases"
+        found = {name: runs.about_pool(each, pool) for name, each in found.items()}
+    return found
+
+
+def main(argv: list[str] | None = None) -> kpb.Certificate:
+    options = parse(argv)
     task, train, test = load(options)
 
     tokenizer = keras_nlp.models.GPT2Tokenizer.from_preset(options.model)
@@ -120,24 +163,22 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
             seed=options.seed,
         )
     train_on(model, "posterior", (x, y), options.epochs, options.rate)
-
-    certificate = kpb.certify(
-        model, text_data.batches(x, y, 8), delta=options.delta, passes=options.passes, batch_size=32
-    )
-    if options.task == "sst2" and not options.text_column:
-        # Its training rows are overlapping phrases, and only the held-out ones are whole sentences.
-        certificate = runs.about_pool(certificate, "SST-2's pool of training phrases")
-    runs.publish(certificate, options.out / "certificate.json")
     kpb.save_adapters(model, options.out / "adapters.npz")
+
+    certificates = issue(model, x, y, options)
+    for name, each in certificates.items():
+        runs.publish(each, options.out / f"{name}.json")
     held_out = text_data.prompts(test.cells, task, tokenizer, options.length)
+    test_rows = text_data.batches(held_out, test.labels, 16)
     measured = {
-        "Held-out error": runs.gibbs_error(
-            model, text_data.batches(held_out, test.labels, 8), draws=2
-        ),
+        "Held-out error": runs.gibbs_error(model, test_rows, draws=2),
         "Held-out error of the majority class": np.mean(test.labels != np.bincount(y).argmax()),
+        "Held-out error before fine-tuning": runs.plain_error(network, test_rows),
     }
-    runs.finish(certificate, options.out, measured)
-    return certificate
+    if "holdout" in certificates:
+        measured["Hold-out bound on the prior"] = certificates["holdout"].bound
+    runs.finish(certificates["certificate"], options.out, measured)
+    return certificates["certificate"]
 
 
 if __name__ == "__main__":

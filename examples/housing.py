@@ -9,10 +9,10 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import runs
+from helpers import runs
+from helpers.tables import read_table
 from keras import layers
 from sklearn import compose, datasets, impute, pipeline, preprocessing
-from tables import read_table
 
 import keras_pacbayes as kpb
 

@@ -12,8 +12,8 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Faster convolutions on a 
 
 import keras
 import numpy as np
-import runs
-from mnist_setup import BATCH_SIZE, cosine_adam, fcn, lenet5, load_mnist, train_prior
+from helpers import runs
+from helpers.mnist_setup import BATCH_SIZE, cosine_adam, fcn, lenet5, load_mnist, train_prior
 
 import keras_pacbayes as kpb
 from keras_pacbayes.callbacks import BoundMonitor

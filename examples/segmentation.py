@@ -10,9 +10,9 @@ at random, and the certificates speak of that pool only. With your own data, pas
 import keras
 import keras_hub
 import numpy as np
-import runs
 import tensorflow as tf
-from architectures import block, standardized
+from helpers import runs
+from helpers.architectures import block, standardized
 from keras import layers
 from sklearn.metrics import jaccard_score
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import keras
 import keras_hub
 import numpy as np
-import runs
-from image_data import as_arrays, load_images
+from helpers import runs
+from helpers.image_data import as_arrays, load_images
 from keras import layers, ops
 
 import keras_pacbayes as kpb

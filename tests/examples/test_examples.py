@@ -5,12 +5,11 @@ import deployment
 import housing
 import keras
 import mnist
-import mnist_setup
 import numpy as np
 import pandas as pd
 import pytest
-import runs
 import wide_networks
+from helpers import mnist_setup, runs
 from sklearn.datasets import load_digits
 
 import keras_pacbayes as kpb

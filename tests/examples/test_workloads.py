@@ -3,21 +3,18 @@
 import gzip
 import json
 
-import architectures
 import deployment
 import from_scratch
 import gpt2_lora
-import image_data
 import keras
 import keras_hub
-import mnist_setup
 import numpy as np
 import pytest
 import segmentation
 import tensorflow as tf
 import tensorflow_datasets as tfds
-import text_data
 import transfer
+from helpers import architectures, image_data, mnist_setup, text_data
 from support import certify
 from tensorflow_datasets import features
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from runs import load_tfds
-from tables import Table, read_table
+
+from helpers.runs import load_tfds
+from helpers.tables import Table, read_table
 
 PADDING = -1
 _MOST_CLASSES = 100

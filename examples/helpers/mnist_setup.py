@@ -6,7 +6,8 @@ from pathlib import Path
 import keras
 import numpy as np
 from keras import layers
-from runs import load_tfds
+
+from helpers.runs import load_tfds
 
 Rows = tuple[np.ndarray, np.ndarray]
 

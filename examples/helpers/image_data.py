@@ -6,9 +6,9 @@ from typing import NamedTuple
 import keras
 import numpy as np
 import tensorflow as tf
-from runs import load_tfds
 
 import keras_pacbayes as kpb
+from helpers.runs import load_tfds
 
 _BATCH_SIZE = 128
 

@@ -129,6 +129,11 @@ def gibbs_error(model: keras.Model, x: Any, y: Any = None, draws: int = 8) -> fl
     return float(np.mean(kpb.sample_predictions(model, x, draws, seed=0).argmax(-1) != y))
 
 
+def plain_error(network: keras.Model, rows: tf.data.Dataset) -> float:
+    y = np.concatenate([labels for _, labels in rows.as_numpy_iterator()])
+    return float(np.mean(network.predict(rows, verbose=0).argmax(-1) != y))
+
+
 def publish(certificate: kpb.Certificate, path: Path) -> None:
     """Prints first, so that a failed write does not lose the bound."""
     print(certificate, end="\n\n", flush=True)

@@ -1,0 +1,1 @@
+"""What the long runs share. The short examples import none of it."""
