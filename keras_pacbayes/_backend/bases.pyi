@@ -27,8 +27,10 @@ class Model(Layer):
     losses: list[Any]
     optimizer: Any
     predict: Any
+    predict_on_batch: Any
     save: Any
     set_weights: Any
+    test_on_batch: Any
     test_step: Any
     train_on_batch: Any
 

@@ -67,6 +67,11 @@ def loss_weights(model: keras.Model) -> Any:
     return model._compile_config.config.get("loss_weights")
 
 
+def is_validating(arguments: dict[str, Any]) -> bool:
+    """Whether `fit` made this call of `evaluate`, on data that it has already taken in."""
+    return bool(arguments.get("_use_cached_eval_dataset"))
+
+
 def was_given_vocabulary(lookup: keras.Layer) -> bool:
     """Whether a lookup layer's constructor had a `vocabulary`."""
     return bool(getattr(lookup, "_has_input_vocabulary", True))
@@ -118,7 +123,12 @@ def intercept(
     interceptors: Iterable[tuple[keras.Layer, Interceptor]],
 ) -> contextlib.AbstractContextManager[None]:
     """Routes the `call` of some layer objects through a function, inside the block."""
-    return shadow((layer, "call", _routed(layer.call, route)) for layer, route in interceptors)
+
+    def routed(layer: keras.Layer, route: Interceptor) -> tuple[keras.Layer, str, Any]:
+        name = "quantized_call" if layer.quantization_mode else "call"
+        return layer, name, _routed(getattr(layer, name), route)
+
+    return shadow(routed(layer, route) for layer, route in interceptors)
 
 
 def _routed(call: Callable[..., Any], interceptor: Interceptor) -> Callable[..., Any]:

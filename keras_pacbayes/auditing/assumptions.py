@@ -6,6 +6,7 @@ import keras
 
 from keras_pacbayes._support.text import some
 from keras_pacbayes.auditing.freshness import Role, Seen
+from keras_pacbayes.auditing.preprocessor_checks import is_preprocessed
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.models.any_model import candidates_of
 from keras_pacbayes.models.stochastic_model import StochasticModel
@@ -47,6 +48,11 @@ def about_rows(rows: Rows) -> list[str]:
         found.append(
             f"The {rows.census.rows:,} rows count as {rows.n:,} because of identical inputs. "
             "How often a row was copied has nothing to do with its loss."
+        )
+    if is_preprocessed(rows):
+        found.append(
+            "New rows go through the Task's preprocessor as its `predict` runs it in tf.data. "
+            "Called directly or under Grain, keras-hub's tokenizers split a few texts differently."
         )
     columns = rows.census.columns
     if columns != tuple(map(str, range(len(columns)))):

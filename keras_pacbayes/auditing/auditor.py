@@ -15,10 +15,11 @@ from keras_pacbayes.auditing.behaviour import behaviour_problems
 from keras_pacbayes.auditing.deployed import deployment_problems
 from keras_pacbayes.auditing.freshness import Role
 from keras_pacbayes.auditing.padding_checks import PaddingFindings, check_padding
+from keras_pacbayes.auditing.preprocessor_checks import preprocessor_problems, preprocessor_provisos
 from keras_pacbayes.auditing.reading import Reading, read_labelled, read_unlabelled
 from keras_pacbayes.auditing.scope import Scope, label_cautions, scope_of
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
-from keras_pacbayes.conversion.requirements import reject_preprocessor, reject_unadapted
+from keras_pacbayes.conversion.requirements import check_preprocessor, reject_unadapted
 from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.declared import read_declared
 from keras_pacbayes.data.reading.sources import Given
@@ -27,7 +28,7 @@ from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.models.any_model import digest_of, form_of, network_of, require_stochastic
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.network.adapted import Adapted, base_of
+from keras_pacbayes.network.adapting.adapted import Adapted
 from keras_pacbayes.network.outputs import made_up_inputs
 from keras_pacbayes.network.reference import Assignments
 from keras_pacbayes.network.usage import Usage, trace_usage
@@ -103,7 +104,7 @@ class Auditor:
     def __init__(self, model: keras.Model, role: Role, trained_on: Any = None) -> None:
         self._model, self._role, self._trained_on = model, role, trained_on
         self._network = network_of(model)
-        reject_preprocessor(base_of(self._network))
+        check_preprocessor(self._network)
         reject_unadapted(self._network)
         self._weight_problems = self._find_weight_problems()
 
@@ -125,10 +126,11 @@ class Auditor:
             predictor_of(model).probing_weights(),
         )
         problems, padding = self._behaviour_problems(draw, rows.probe.x, usage), PaddingFindings()
+        problems += preprocessor_problems(rows)
         # Only a function of the row alone can be compared between two runs.
         if not (problems or usage.written):
             padding = check_padding(self._network, draw, rows, loss)
-            problems += [*padding.problems, *deployment_problems(model, draw, rows.probe.x)]
+            problems += [*padding.problems, *deployment_problems(model, draw, rows)]
 
         is_declared = self._trained_on is not None
         declared = (
@@ -148,7 +150,8 @@ class Auditor:
         scope, shifts = scope_of(rows, seen, role), label_cautions(rows, seen)
         for caution in shifts:
             warnings.warn(caution, stacklevel=3)
-        provisos, cautions = (*scope.provisos, *padding.provisos), (*shifts, *scope.cautions)
+        provisos = (*scope.provisos, *padding.provisos, *preprocessor_provisos(rows))
+        cautions = (*shifts, *scope.cautions)
         return Audit(
             model=model,
             rows=replace(rows, once_weight=scope.once_weight),
@@ -180,6 +183,7 @@ class Auditor:
         if self._role is not Role.HELD_OUT:
             return weight_checks.weight_problems(self._model)
         problems = weight_checks.non_finite_problems(self._model)
+        problems += weight_checks.unused_preprocessor_problems(self._model)
         if self._trained_on is None and weight_checks.changed_parts(self._model):
             problems.append(
                 "A frozen weight or the prior changed after `make_stochastic`, on rows that were "

@@ -7,18 +7,23 @@ from keras_pacbayes._backend.tensors import to_tensors
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes._support.text import first_cause
 from keras_pacbayes.data.reading.feeding import with_text_as_tensors
+from keras_pacbayes.data.rows import TRIAL_ROWS, Rows
 from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models.any_model import is_view, network_of
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.models.wrapper_use import WrapperUse
 from keras_pacbayes.network import graph, tolerance
-from keras_pacbayes.network.adapted import base_of
+from keras_pacbayes.network.adapting.adapted import base_of
 from keras_pacbayes.network.reference import Assignments, run_with
 from keras_pacbayes.predictors.finishing import inside_of
 from keras_pacbayes.predictors.fixed import Fixed
 from keras_pacbayes.predictors.plain import plain_network
 
-_PREDICTING = ("predict", "predict_step", "predict_on_batch", "make_predict_function")
+_PREDICTING = (
+    *("predict", "predict_step", "predict_on_batch", "make_predict_function"),
+    "preprocess_samples",
+)
+_STOCK = ("keras.src.", "keras_hub.src.utils.pipeline_model", "keras_hub.src.models.task")
 
 _OWN_PREDICT = (
     "A bound is measured on what the model returns when it is called. Move any preprocessing or "
@@ -26,9 +31,9 @@ _OWN_PREDICT = (
 )
 
 
-def deployment_problems(model: keras.Model, draw: Assignments, inputs: Nest) -> list[str]:
-    """Keras's own layers and `predict` need no trial: the tests hold them to this rule."""
-    network = base_of(network_of(model))
+def deployment_problems(model: keras.Model, draw: Assignments, rows: Rows) -> list[str]:
+    """The layers and `predict` of Keras and keras-hub need no trial: the tests hold them to it."""
+    network, inputs = base_of(network_of(model)), rows.probe.x
     if _has_lost_a_mask(network, inputs):
         return [
             f"{network.name!r} clips or floors its outputs, which drops their mask, so padding "
@@ -51,7 +56,9 @@ def deployment_problems(model: keras.Model, draw: Assignments, inputs: Nest) -> 
 
     expected = run_with(measured.network, measured.weights, to_tensors(inputs)).outputs
     if not _differ(expected, _called(deployed, inputs), network):
-        return _predict_problems(deployed, inputs, expected)
+        return _predict_problems(
+            deployed, rows.census.probes[0].take(slice(TRIAL_ROWS)).x, expected
+        )
     if deployed is network:
         return [
             f"{network.name!r} has trained layers from `kpb.layers`, and would be measured at "
@@ -72,7 +79,7 @@ def _predict_problems(network: keras.Model, inputs: Nest, expected: Nest) -> lis
     if not _has_own_predict(network):
         return []
     try:
-        found = network.predict(with_text_as_tensors(inputs), verbose=0)
+        found = network.predict(with_text_as_tensors(_as_predict_takes(network, inputs)), verbose=0)
     except Exception as error:  # The user's code can fail in any way.
         cause = first_cause(error)
         return [f"The `predict` of {network.name!r} fails on these rows: {cause} {_OWN_PREDICT}"]
@@ -95,11 +102,19 @@ def _differ(expected: Nest, found: Nest, network: keras.Model) -> bool:
     return len(first) != len(second) or any(tolerance.differ(a, b, allowed) for a, b in pairs)
 
 
-def _has_own_predict(network: keras.Model) -> bool:
-    return any(
-        name in vars(network) or getattr(type(network), name) is not getattr(keras.Model, name)
-        for name in _PREDICTING
+def _as_predict_takes(network: keras.Model, inputs: Nest) -> Nest:
+    """A Task would read a list of two columns as two rows."""
+    return (
+        keras.tree.lists_to_tuples(inputs) if graph.is_from_keras_hub(network, "Task") else inputs
     )
+
+
+def _has_own_predict(network: keras.Model) -> bool:
+    methods = (getattr(type(network), name, None) for name in _PREDICTING)
+    is_replaced = any(name in vars(network) for name in _PREDICTING)
+    # `functools.wraps` copies a function's module, but not its globals.
+    homes = (getattr(method, "__globals__", {}).get("__name__", "") for method in methods if method)
+    return is_replaced or any(not home.startswith(_STOCK) for home in homes)
 
 
 def _has_stochastic_layers(network: keras.Model) -> bool:

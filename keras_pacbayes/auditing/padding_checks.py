@@ -29,7 +29,7 @@ def check_padding(
     """Rows of one length are certified as they are. Padding by batch ties a row to its mates."""
     if rows.census.one_shape and not _are_sequences(network, rows.probe.take([0]).x):
         return PaddingFindings()
-    padded = sorted(padded_rows(rows.census.probes), key=lambda row: -row.length / row.width)
+    padded = sorted(padded_rows(rows.probes), key=lambda row: -row.length / row.width)
     widest = max((row.width for row in padded), default=0)
     parts = loss.parts() if loss else []
     scored = {part.position for part in parts if part.loss.ignore_label is None}

@@ -12,7 +12,7 @@ from keras_pacbayes.data.reading.arrays import Batch, joined
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.forward.evaluator import Outputs
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
-from keras_pacbayes.models.digests import frozen_digests
+from keras_pacbayes.models.digests import frozen_digests, preprocessor_digest
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.reference import Assignments, run_with
@@ -36,6 +36,12 @@ def weight_problems(model: StochasticModel) -> list[str]:
             "leave the option off, or use GroupNormalization."
         )
     problems += non_finite_problems(model)
+    if preprocessor_digest(model.network) != model.record.facts.preprocessor:
+        problems.append(
+            "The Task's preprocessor is not the one that it was converted with, and could have "
+            "been chosen on the bound's rows. Restore its settings and vocabulary, or convert "
+            "again."
+        )
     if changed := changed_parts(model):
         problems.append(
             f"{some(changed)} changed after `make_stochastic`. The prior and all frozen weights "
@@ -63,6 +69,15 @@ def non_finite_problems(model: StochasticModel) -> list[str]:
     return []
 
 
+def unused_preprocessor_problems(model: StochasticModel) -> list[str]:
+    if model.record.facts.preprocessor or not preprocessor_digest(model.network):
+        return []
+    return [
+        "The Task has a preprocessor that it was not converted with, and which the stochastic "
+        "model does not run. Set its `preprocessor` to None, or convert again."
+    ]
+
+
 def changed_parts(model: StochasticModel) -> list[str]:
     """The paths of what differs from the record, but for statistics that were meant to train."""
     now, then = frozen_digests(model.network, model.distributions), model.record.facts.digests
@@ -81,7 +96,7 @@ def untrained_problems(
 ) -> list[str]:
     """Catches trained weights that were copied into a new network, where no other trace is left."""
     is_declared = model.record.facts.source == "untrained"
-    if not (is_declared and _knows_the_labels(model, rows.census.probes[0], loss, usage)):
+    if not (is_declared and _knows_the_labels(model, rows.probes[0], loss, usage)):
         return []
     return [
         '`prior_source="untrained"` was declared, but the prior predicts these labels far '

@@ -68,11 +68,11 @@ def fit_and_certify(
     its optimizer. Whatever would be refused is refused before any training.
 
     Args:
-        net: a built Keras model, which is left as it was. No scaler or vocabulary in it, or
-            before it, may have been fitted on `x`.
+        net: a built Keras model or keras-hub Task, which is left as it was. No scaler or
+            vocabulary in it, or before it, may have been fitted on `x`.
         x: inputs, or a batched dataset of (inputs, labels). Put any augmentation into `net`, as
             Keras's `Random...` layers.
-        y: labels; None with a dataset.
+        y: labels; None with a dataset, or with the texts of a language model.
         prior_source: "untrained" or "pretrained", as for `make_stochastic`.
         delta: the whole probability that the certificate is false.
         loss: a bounded loss, as for `certify`.

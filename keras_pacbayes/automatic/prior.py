@@ -10,6 +10,7 @@ from keras import ops
 from keras_pacbayes._backend import backend, bases, keras_private
 from keras_pacbayes._backend.tensors import to_dense, to_tensors
 from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes._support.lazy_tensorflow import is_tf_dataset
 from keras_pacbayes._support.streams import private_generator
 from keras_pacbayes.automatic import rates
 from keras_pacbayes.conversion import selection
@@ -18,9 +19,11 @@ from keras_pacbayes.data.reading.arrays import Batch, to_batch
 from keras_pacbayes.data.reading.feeding import with_text_as_tensors
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.data.reading.sources import Given, is_dataset
+from keras_pacbayes.data.reading.task_feeding import preprocessed
 from keras_pacbayes.losses import BoundedCrossEntropy, ZeroOne
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.models.settings import ChosenWeights
+from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.reference import masks_of, run_with
 from keras_pacbayes.weights import scales
@@ -66,15 +69,21 @@ class Training(NamedTuple):
     def run(self, model: keras.Model, verbose: bool) -> None:
         x, callbacks = self.rows.x, rates.with_decay(self.callbacks, self.epochs)
         options = {"epochs": self.epochs, "verbose": 2 if verbose else 0, "callbacks": callbacks}
+        y, size = None, None
         if not is_dataset(x):
-            x, y = with_text_as_tensors((*self._arrays(),))
-            model.fit(x, y, batch_size=self.batch_size, **options)
-        elif isinstance(x, keras.utils.PyDataset):
-            model.fit(x, **options)
-        else:
+            (x, y), size = with_text_as_tensors((*self._arrays(),)), self.batch_size
+        elif not isinstance(x, keras.utils.PyDataset):
             if not pipelines.is_batched(x, self.form):
                 x = pipelines.in_batches(x, self.batch_size)
-            model.fit(x.shuffle(_SHUFFLED_BATCHES), shuffle=False, **options)
+            x, options["shuffle"] = x.shuffle(_SHUFFLED_BATCHES), False
+        if self.form.preprocessing and not isinstance(model, StochasticModel):
+            # A Task's own `fit` would not shuffle, and would preprocess a second time.
+            rows = preprocessed(x, y, None, self.form, size, shuffle=True)
+            keras.Model.fit(model, rows, **options | {"shuffle": not is_tf_dataset(rows)})
+        elif is_dataset(x):
+            model.fit(x, **options)
+        else:
+            model.fit(x, y, batch_size=size, **options)
 
     def _arrays(self) -> Batch:
         return to_batch(self.rows.x, self.rows.y, self.form)
@@ -106,9 +115,14 @@ class _Trainer(bases.Model):
         return self.network(to_dense(inputs), training=training)
 
     def compute_loss(
-        self, x: Nest = None, y: Nest = None, y_pred: Nest = None, *_: Any, **__: Any
+        self,
+        x: Nest = None,
+        y: Nest = None,
+        y_pred: Nest = None,
+        sample_weight: Nest = None,
+        training: bool = True,
     ) -> Tensor:
-        values, weights = self._rows(y, y_pred, masks_of(y_pred))
+        values, weights = self._rows(y, y_pred, masks_of(y_pred), sample_weight)
         mean = ops.divide_no_nan(ops.sum(values * weights), ops.sum(weights))
         return (self._scale * mean + sum(self.losses)) / backend.replica_count()
 

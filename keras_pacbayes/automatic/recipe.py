@@ -20,7 +20,7 @@ from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.losses import ZeroOne
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.network import graph
+from keras_pacbayes.network import graph, tasks
 from keras_pacbayes.network.copying import faithful_copy
 from keras_pacbayes.network.graph import has_own_training
 from keras_pacbayes.network.reference import run_with
@@ -93,7 +93,7 @@ class Recipe:
             network,
             prior_source="pretrained" if self.prior_source == "pretrained" else None,
             prior_data=rows,
-            prior_scale=prior.noise_share(network, chosen, rows.census.probes[0]),
+            prior_scale=prior.noise_share(network, chosen, rows.probes[0]),
             scale_mode="weight_size",
             prior_candidates=candidates * self.converted.record.facts.candidates,
             layers=chosen,
@@ -115,6 +115,8 @@ class Recipe:
     def _compile_like_the_original(self, network: keras.Model, probe: Batch) -> bool:
         own, is_custom = getattr(self.net, "optimizer", None), has_own_training(self.net)
         if own is None or (self.net.loss is None and not is_custom):
+            return False
+        if not is_custom and tasks.is_compiled_by_default(self.net, network):
             return False
         settings = {"loss": self.net.loss, "loss_weights": keras_private.loss_weights(self.net)}
         given = {name: value for name, value in settings.items() if value is not None}
@@ -166,6 +168,8 @@ def _new_classifiers_decay(network: keras.Model, rows: int) -> float:
 
 
 def _check_own_loss(network: keras.Model, rows: Batch) -> None:
+    if tasks.is_language_model(network):
+        rows = rows._replace(y=np.maximum(rows.y, 0))  # Keras's losses know no padding label.
     x, y = to_tensors((*rows,))
     try:
         network.compute_loss(x, y, run_with(network, [], x).outputs)

@@ -49,8 +49,8 @@ class Certificate(Claim):
         prior: where the prior was declared to come from.
         checks: what the audit checked.
         seed: the seed given, if any.
-        digests: SHA-256 of the stochastic "model", of the fixed "network" that is covered, and of
-            the "data".
+        digests: SHA-256 of the stochastic "model", of the fixed "network" that is covered, of a
+            Task's "preprocessor", and of the "data".
         input_dtypes: those of a subclassed model's inputs, which `export` cannot read from it.
         signature: a few outputs on made-up inputs, which identify the layers.
         versions: the software that issued it.

@@ -1,5 +1,6 @@
 """Finding again, in what a user gives to `verify`, the rows that a certificate was issued on."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import keras
@@ -32,7 +33,7 @@ def certified_rows(c: Certificate, model: keras.Model, given: Given, loss: Any) 
     if is_certified or not isinstance(given.x, dict) or "class" in c.terms:
         return found
     # Format 1 also fingerprinted the entries of a dict that the model does not take.
-    return _read(c, model, given, loss, InputForm((), form.row_shapes))
+    return _read(c, model, given, loss, replace(form, names=()))
 
 
 def _read(

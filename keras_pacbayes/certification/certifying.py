@@ -55,7 +55,7 @@ def certify(
         model: the result of `make_stochastic`.
         x: inputs that the prior has not seen, or a dataset of (inputs, labels). The posterior may
             have trained on them. Pass the original rows, without augmentation.
-        y: labels; None with a dataset.
+        y: labels; None with a dataset, or with the texts of a language model.
         delta: the whole probability that the certificate is false.
         method: "kl", "mixture" (tighter at a small KL), "catoni", "mcallester", "localized",
             "localized-bernstein" or "chernoff".

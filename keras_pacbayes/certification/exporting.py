@@ -3,14 +3,13 @@
 import keras
 
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
-from keras_pacbayes.conversion.requirements import reject_preprocessor
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.binding.loss_record import recorded_loss
 from keras_pacbayes.losses.binding.model_loss import ScoredOutput
 from keras_pacbayes.models.any_model import network_of, record_of, require_stochastic
-from keras_pacbayes.models.digests import digest, weights_digest
+from keras_pacbayes.models.digests import digest, preprocessor_digest, weights_digest
 from keras_pacbayes.models.record import Record, note_export
-from keras_pacbayes.network.adapted import base_of
+from keras_pacbayes.network.adapting.adapted import base_of
 from keras_pacbayes.network.outputs import output_ranks
 from keras_pacbayes.network.signature import SAME_LAYERS, has_signature
 from keras_pacbayes.predictors.base import Predictor
@@ -26,6 +25,10 @@ def export(model: keras.Model, certificate: Certificate) -> keras.Model:
 
     On the certified rows, its `predict` has the certificate's measured loss. So it clips its
     outputs for `SquaredError` and `AbsoluteError`, and floors them for `FlooredCrossEntropy`.
+
+    A keras-hub Task comes back as a Task of its own class, with its preprocessor. Those classes
+    cannot clip or floor, so for such a loss it is wrapped in a Task of ours, as its `task`.
+    Loading that one needs `import keras_pacbayes`.
 
     Args:
         model: the model as it was when it was certified: stochastic, or plain for `holdout_bound`.
@@ -49,7 +52,8 @@ def export(model: keras.Model, certificate: Certificate) -> keras.Model:
             f"This certificate is for the predictor {certificate.predictor!r}, which is not one "
             'fixed network of this model. Certify with `predictor="draw"` or `predictor="mean"`.'
         )
-    reject_preprocessor(base_of(network_of(model)))
+    if problem := preprocessor_problem(certificate, model):
+        raise CertificationError(problem)
     network = plain_network(predictor)
     if not has_certified_weights(network, certificate):
         raise CertificationError(
@@ -69,6 +73,21 @@ def export(model: keras.Model, certificate: Certificate) -> keras.Model:
 
 def has_certified_weights(network: keras.Model, certificate: Certificate) -> bool:
     return weights_digest(network) in map(certificate.digests.get, ("network", "saved_network"))
+
+
+def preprocessor_problem(certificate: Certificate, model: keras.Model) -> str | None:
+    certified = certificate.digests.get("preprocessor", "")
+    if preprocessor_digest(network_of(model)) == certified:
+        return None
+    if certified:
+        return (
+            "The model lacks the preprocessor that was certified, or its settings or vocabulary "
+            "differ. Restore it, or certify again."
+        )
+    return (
+        "The model is a Task whose `predict` runs a preprocessor, which the certificate does not "
+        "cover. Certify it on raw rows, or set its `preprocessor` to None."
+    )
 
 
 def alters_outputs(certificate: Certificate) -> bool:

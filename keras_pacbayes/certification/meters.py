@@ -9,6 +9,7 @@ import numpy as np
 from keras_pacbayes._backend import backend
 from keras_pacbayes._version import __version__
 from keras_pacbayes.auditing.auditor import Audit
+from keras_pacbayes.auditing.preprocessor_checks import reject_attack
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.forward.attack import Threat
 from keras_pacbayes.losses.binding.loss_record import loss_config
@@ -25,6 +26,8 @@ def local_meter(audit: Audit, loss: ModelLoss, options: Options, model_digest: s
     """Its noise follows from the model and the rows, and not from any that shaped the model."""
     inputs = np.sort(audit.rows.census.inputs).view(np.int64)
     noise = np.random.default_rng(int(digest([model_digest, inputs, repr(options.seed)]), 16))
+    if options.attack:
+        reject_attack(audit.rows.source)
     threat = Threat(options.attack, loss) if options.attack else None
     sizes = (options.passes, options.batch_size)
     return Meter(audit.model, audit.rows, loss, audit.usage, Scheduler(noise), threat, *sizes)

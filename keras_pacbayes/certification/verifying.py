@@ -12,15 +12,12 @@ from keras_pacbayes.certificates.certificate import Certificate, require_certifi
 from keras_pacbayes.certification import exporting
 from keras_pacbayes.certification.certified_rows import certified_rows
 from keras_pacbayes.certification.verification import Verification
-from keras_pacbayes.conversion.requirements import reject_preprocessor
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.data.rows import Rows
-from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.measuring.meter import Meter
-from keras_pacbayes.models.any_model import as_stochastic, network_of
+from keras_pacbayes.models.any_model import as_stochastic
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.network.adapted import base_of
 from keras_pacbayes.predictors.finishing import finishes_alike, inside_of
 from keras_pacbayes.predictors.fixed import Fixed, OneDraw
 from keras_pacbayes.proofs.base import InconsistentError
@@ -72,6 +69,7 @@ def verify(
     if model is None:
         found.not_checked.append("The model, and so the KL or the log ratio: no model was given.")
     else:
+        _check_preprocessor(certificate, model, found)
         given, model = model, _check_outputs(certificate, model, found)
         if not (found and _check_model(certificate, model, found)):
             return found
@@ -99,12 +97,16 @@ def verify(
     return found
 
 
+def _check_preprocessor(c: Certificate, model: keras.Model, found: Verification) -> None:
+    problem = exporting.preprocessor_problem(c, model)
+    if "preprocessor" in c.digests:
+        found._note(not problem, "The Task's preprocessor has the recorded digest.", problem or "")
+    elif problem:
+        found.cautions.append(problem)
+
+
 def _check_outputs(c: Certificate, model: keras.Model, found: Verification) -> keras.Model:
     """Returns the model that was measured, without what `export` put around it."""
-    try:
-        reject_preprocessor(base_of(network_of(model)))
-    except CertificationError as error:
-        found.cautions += error.problems
     if isinstance(model, StochasticModel) or not exporting.alters_outputs(c):
         return model
     if model.name != exporting.exported_name(c) or (network := inside_of(model)) is None:

@@ -14,7 +14,7 @@ import numpy as np
 from keras_pacbayes._backend import keras_private
 from keras_pacbayes._support.text import first_cause, printable, some
 from keras_pacbayes.models.any_model import as_stochastic, network_of
-from keras_pacbayes.network.adapted import base_of
+from keras_pacbayes.network.adapting.adapted import base_of
 
 _BYTES_PER_GB = 2**30
 

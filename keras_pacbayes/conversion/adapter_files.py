@@ -13,11 +13,12 @@ from keras_pacbayes._support import documents, storage
 from keras_pacbayes._support.text import printable
 from keras_pacbayes.conversion import converting, lora, requirements
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.models.digests import weights_digest
+from keras_pacbayes.models.digests import preprocessor_digest, weights_digest
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
-from keras_pacbayes.network.adapted import Adapted
+from keras_pacbayes.network.adapting.adapted import Adapted
 from keras_pacbayes.network.signature import has_signature, signature
+from keras_pacbayes.network.tasks import preprocessor_of
 
 FORMAT_VERSION = 2
 
@@ -69,8 +70,9 @@ def load_adapters(base: keras.Model, path: storage.FilePath) -> StochasticModel:
         except (zipfile.BadZipFile, KeyError, ValueError, EOFError, AttributeError) as error:
             raise damaged from error
     header, _ = documents.parse_json(text, name, "adapters file", FORMAT_VERSION)
-    is_same = header.get("base") == _identity(base)
-    if not (is_same and has_signature(base, header.get("base_signature", []))):
+    if not (
+        _is_same(header.get("base"), base) and has_signature(base, header.get("base_signature", []))
+    ):
         raise CertificationError(
             f"The adapters in {name} were made for another base model. Load the same preset, and "
             "build the same layers around it."
@@ -85,11 +87,23 @@ def load_adapters(base: keras.Model, path: storage.FilePath) -> StochasticModel:
         model.record.load_own_variables(arrays)
     except (KeyError, IndexError, TypeError, AttributeError, json.JSONDecodeError) as error:
         raise damaged from error
+    if model.record.facts.preprocessor not in ("", preprocessor_digest(base)):
+        raise CertificationError(
+            f"The adapters in {name} were made for a Task with another preprocessor. Give this one "
+            "the same vocabulary and settings, such as `sequence_length`."
+        )
     return model
 
 
 def _identity(base: keras.Model) -> dict[str, Any]:
     return {"digest": weights_digest(base), "layers": len(graph.layers_of(base))}
+
+
+def _is_same(recorded: Any, base: keras.Model) -> bool:
+    identity = _identity(base)
+    # Format 1 also counted the packer of a Task's preprocessor, if that had run.
+    with_packer = {**identity, "layers": identity["layers"] + 1}
+    return recorded == identity or (recorded == with_packer and bool(preprocessor_of(base)))
 
 
 def _own_weights(model: StochasticModel) -> list[keras.Variable]:

@@ -13,11 +13,12 @@ from keras_pacbayes.conversion import selection
 from keras_pacbayes.conversion.requirements import check_declaration, check_model
 from keras_pacbayes.data.declared import footprint_of, read_declared
 from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes.data.reading.sources import prepare
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models.any_model import candidates_of
 from keras_pacbayes.models.companion import records_of_layers
-from keras_pacbayes.models.digests import frozen_digests
+from keras_pacbayes.models.digests import frozen_digests, preprocessor_digest
 from keras_pacbayes.models.record import Facts, exported_record
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
@@ -147,8 +148,9 @@ def read_prior_rows(model: keras.Model, prior_data: Any) -> tuple[Footprint, Nes
             )
     if prior_data is None:
         return known, made_up_inputs(model)
-    sets = read_declared(prior_data, input_form(model), "prior_data")
-    sample = without_blanks(sets[-1].probes[0].take(slice(_SAMPLE_ROWS))).x
+    form = input_form(model)
+    sets = read_declared(prior_data, form, "prior_data")
+    sample = without_blanks(prepare(sets[-1].probes[0].take(slice(_SAMPLE_ROWS)), form)).x
     check_inputs(model, sample, "prior_data")
     return footprint_of(sets).merged(known), sample
 
@@ -157,6 +159,7 @@ def seal(model: StochasticModel, source: str | None, candidates: int, rows: Foot
     """Records the prior, which may not change from here on."""
     digests = [value for _, value in frozen_digests(model.network, model.distributions)]
     model.record.facts = Facts(source, candidates, digests)
+    model.record.facts.preprocessor = preprocessor_digest(model.network)
     model.record.prior_rows = rows
     if graph.has_users_code(model.network):
         model.record.facts.signature = signature(model.network)

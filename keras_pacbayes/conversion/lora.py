@@ -1,13 +1,12 @@
 """`add_lora`."""
 
-import math
 import random
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_pacbayes._backend import backend
+from keras_pacbayes._backend import backend, keras_private
 from keras_pacbayes._backend.tensors import to_tensors
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Nest
@@ -15,18 +14,20 @@ from keras_pacbayes._support.progress import log_slower_path
 from keras_pacbayes._support.streams import private_generator
 from keras_pacbayes._support.text import first_cause, some
 from keras_pacbayes.conversion import converting, requirements, selection
+from keras_pacbayes.conversion.training_signs import looks_new
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models.any_model import candidates_of
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
-from keras_pacbayes.network.adapted import Adapted
-from keras_pacbayes.network.adapter import ADAPTABLE, Adapter
+from keras_pacbayes.network.adapting.adapted import Adapted
+from keras_pacbayes.network.adapting.adapter import Adapter, HeadUpdate, Update
+from keras_pacbayes.network.adapting.kernels import ADAPTABLE
 from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
 from keras_pacbayes.network.reference import run_draws
 from keras_pacbayes.network.tolerance import rounding_tolerance
 from keras_pacbayes.network.usage import trace_usage
-from keras_pacbayes.weights import scales
+from keras_pacbayes.weights import learnt_scale, scales
 
 _QUERY_AND_VALUE = {
     f"{name}{suffix}"
@@ -55,15 +56,18 @@ def add_lora(
     prior_candidates: int = 1,
     seed: int | None = None,
 ) -> StochasticModel:
-    """Returns a stochastic model in which only Gaussian low-rank adapters are drawn and trained.
+    """Returns a stochastic model in which only low-rank adapters and any new head are trained.
 
     An adapted layer's kernel, flattened to a matrix W, acts as W + (alpha / rank) A B. The prior
     is centred on a random A and on B = 0. `model` is shared, not copied: do not change it later.
 
+    A head is the trainable Dense layers at the end that still have their first weights. Set their
+    `trainable` to False to keep them so.
+
     Args:
-        model: a built Keras or keras-hub model. To learn the prior, pass instead an earlier result
-            of `add_lora` with the rows that it trained on as `prior_data`. Its adapters' settings
-            are kept, and their posterior mean becomes the centre of the new prior.
+        model: a built Keras model or keras-hub Task, in floats or int8. To learn the prior, pass
+            instead an earlier result of `add_lora` with the rows that it trained on as
+            `prior_data`. Its settings are kept, and its posterior mean becomes the new centre.
         rank: the adapters' rank.
         alpha: their scale.
         dropout: the rate on the adapters' inputs, in training only.
@@ -71,7 +75,7 @@ def add_lora(
             default is every query and value projection.
         prior_source: as for `make_stochastic`.
         prior_data: as for `make_stochastic`.
-        prior_scale: for A and B. By default each new adapter learns its own, at a price of 5.5
+        prior_scale: for A, B and the head. By default each learns its own, at a price of 5.5
             nats, and a learnt prior adds 1% of noise to each adapted layer's output.
         prior_candidates: as for `make_stochastic`.
         seed: seeds A and the training noise.
@@ -115,9 +119,12 @@ def add_lora(
         rank, alpha = validate.integer("rank", rank), validate.positive("alpha", alpha)
         if validate.probability("dropout", dropout) == 1:
             raise ValueError("`dropout` must be below 1. Received: dropout=1")
-        network = Adapted(base, _targets(base, layers), rank, alpha, float(dropout))
-        for adapter in network.adapters:
-            adapter.down.assign(generator.normal(0, _natural_scale(adapter), adapter.down.shape))
+        targets = _targets(base, layers)
+        heads = [head for head in _new_head(base) if head not in targets]
+        network = Adapted(base, targets, rank, alpha, float(dropout), heads=heads)
+        for each in network.adapters:
+            if isinstance(each, Adapter):
+                each.down.assign(generator.normal(0, each.natural_scale(), each.down.shape))
         if sample is not None and (
             tied := network.merging_problems(trace_usage(base, sample).shared)
         ):
@@ -126,9 +133,8 @@ def add_lora(
         outputs = None if sample is None else describe_outputs(base, sample)
 
     stochastic = around(network, outputs, not earlier and prior_scale is None, seed)
-    noise = _TRAINED_ADAPTER_NOISE if earlier else _NEW_ADAPTER_NOISE
     for each, adapter in zip(stochastic.distributions, network.adapters, strict=True):
-        scale = prior_scale or noise * _natural_scale(adapter)
+        scale = prior_scale or _noise(network, adapter, bool(earlier)) * adapter.natural_scale()
         each.start_at_prior(scale, scales.optimizer_gain(scale, bool(earlier)))
     converting.seal(stochastic, prior_source, candidates, prior_rows)
     return stochastic
@@ -138,7 +144,7 @@ def around(
     network: Adapted, outputs: list[OutputInfo] | None, learns_scales: bool, seed: int | None = None
 ) -> StochasticModel:
     """The stochastic model whose drawn weights are the adapters'."""
-    choices = selection.choose_weights(network, Adapter)
+    choices = selection.choose_weights(network, Update)
     learnt = [learns_scales] * len(choices)
     return StochasticModel(
         network, choices, "normal", (), False, outputs, seed, learnt_scales=learnt
@@ -183,14 +189,39 @@ def _targets(base: keras.Model, selector: Any) -> list[tuple[int, str]]:
     return targets
 
 
+def _new_head(base: keras.Model) -> list[tuple[int, str]]:
+    """The new Dense layers that no other weights follow, outside any block or backbone."""
+    parts, head = graph.layers_of(base), []
+    backbones = [part.layer for part in parts if graph.is_from_keras_hub(part.layer, "Backbone")]
+    inside = {id(part.layer) for each in backbones for part in graph.layers_of(each)}
+    for number, (layer, path, in_graph) in reversed(list(enumerate(parts))):
+        if not keras_private.own_parameters(layer):
+            continue
+        is_outer = (in_graph or "/" not in path) and id(layer) not in inside
+        if not (is_outer and _is_new_dense(layer)):
+            break
+        head.append((number, path))
+    return head[::-1]
+
+
+def _is_new_dense(layer: keras.Layer) -> bool:
+    if type(layer) is not keras.layers.Dense or not layer.trainable or layer.lora_enabled:
+        return False
+    if layer.quantization_mode == "int8":  # Its kernel is no longer the initializer's.
+        return layer.bias is not None and not np.any(layer.bias.numpy())
+    return looks_new(layer)
+
+
+def _noise(network: Adapted, update: Update, is_trained: bool) -> float:
+    if is_trained:
+        return _TRAINED_ADAPTER_NOISE
+    if not isinstance(update, HeadUpdate):
+        return _NEW_ADAPTER_NOISE
+    return learnt_scale.HEAD_SHARE if update is network.adapters[-1] else learnt_scale.BODY_SHARE
+
+
 def _adapter_weights(network: Adapted) -> list[keras.Variable]:
-    return [weight for each in network.adapters for weight in (each.down, each.up)]
-
-
-def _natural_scale(adapter: Adapter) -> float:
-    """The size of A's and B's entries at which the update is as large as the kernel."""
-    kernel, rank = scales.weight_size([adapter.target.kernel]), adapter.down.shape[1]
-    return math.sqrt(kernel / (adapter.factor * math.sqrt(rank)))
+    return [weight for each in network.adapters for weight in each.weights]
 
 
 def _merging_is_exact(network: Adapted, sample: Nest, generator: np.random.Generator) -> bool:
@@ -205,8 +236,9 @@ def _merging_is_exact(network: Adapted, sample: Nest, generator: np.random.Gener
     inputs, key = to_tensors(rows), backend.new_key(generator)
     draws = []
     for each in network.adapters:
-        ups = generator.normal(0, _natural_scale(each) / 3, (2, *each.up.shape))
-        draws += [(each.down, np.stack([each.down.numpy()] * 2)), (each.up, ups)]
+        for weight in each.weights:
+            changes = generator.normal(0, each.natural_scale() / 3, (2, *weight.shape))
+            draws.append((weight, weight.numpy() + changes))
 
     def run(merged: bool, order: int = 1) -> np.ndarray:
         network.settings["merges_draws"] = merged

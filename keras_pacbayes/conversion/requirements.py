@@ -5,12 +5,13 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_pacbayes._backend import keras_private
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.text import some
 from keras_pacbayes.conversion import training_signs
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.network import graph
+from keras_pacbayes.network import graph, tasks
 
 _LOOKUPS = (keras.layers.TextVectorization, keras.layers.StringLookup, keras.layers.IntegerLookup)
 
@@ -27,7 +28,7 @@ def check_model(model: Any) -> None:
         raise ValueError(
             "`model` has no weights. Start it with `keras.Input`, or call it once on a batch."
         )
-    reject_preprocessor(model)
+    check_preprocessor(model)
     reject_unadapted(model)
     parts = graph.layers_of(model)
     if float8 := [
@@ -59,15 +60,19 @@ def non_finite_weights(network: keras.Layer) -> list[str]:
     ]
 
 
-def reject_preprocessor(network: keras.Model) -> None:
-    """A keras-hub Task runs its preprocessor in `predict`, but not when it is called."""
-    if getattr(network, "preprocessor", None) is not None and hasattr(
-        network, "preprocess_samples"
-    ):
-        raise CertificationError(
-            f"{network.name!r} is a Task whose `predict` runs a preprocessor, which a certificate "
-            "would not cover. Apply that to the rows yourself, here and in use, and make the Task "
-            "with `preprocessor=None`, which `from_preset` takes too."
+def check_preprocessor(network: keras.Model) -> None:
+    """A Task's preprocessor runs outside its network, so no draw or gradient reaches it."""
+    if (preprocessor := tasks.preprocessor_of(network)) is None:
+        return
+    if not isinstance(preprocessor, keras.Layer):
+        raise ValueError(
+            f"The preprocessor of {network.name!r} is no Keras layer, so it cannot be saved or "
+            "identified. Make it one, or apply it yourself and set `preprocessor` to None."
+        )
+    if any(keras_private.own_parameters(part.layer) for part in graph.layers_of(preprocessor)):
+        raise ValueError(
+            f"The preprocessor of {network.name!r} has trainable weights, which `fit` does not "
+            "reach. Move those layers into the backbone."
         )
 
 

@@ -9,7 +9,7 @@ from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models.any_model import require_stochastic
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
-from keras_pacbayes.network.adapted import Adapted
+from keras_pacbayes.network.adapting.adapted import Adapted
 from keras_pacbayes.network.copying import faithful_copy
 from keras_pacbayes.network.outputs import made_up_inputs
 from keras_pacbayes.predictors.gibbs import Gibbs

@@ -50,7 +50,7 @@ class Census:
         magnitudes: largest absolute input values.
         classes: the rows' classes, where the labels are such.
         columns: the names of a table's columns.
-        probes: a few distinct rows from across the data, in one batch for each shape.
+        probes: a few distinct raw rows from across the data, in one batch for each shape.
         groups: fingerprints of the group ids, if any were given.
         ordered: whether every pass gives the rows in this order.
         one_shape: whether all rows have inputs of the same shape.
@@ -225,7 +225,7 @@ def _reject_endless(keys: np.ndarray) -> None:
 
 def _keys(batch: Batch, read_labels: LabelReader, inputs: np.ndarray | None = None) -> np.ndarray:
     inputs = fingerprints.of_rows(batch.x) if inputs is None else inputs
-    labels = read_labels(batch.y)
+    labels = None if batch.y is None else read_labels(batch.y)
     return inputs if labels is None else fingerprints.combine(inputs, fingerprints.of_rows(labels))
 
 

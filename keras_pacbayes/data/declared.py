@@ -15,7 +15,9 @@ def read_declared(data: Any, form: InputForm, argument: str) -> list[Census]:
     """Counts one data set, or each of a list of them."""
     if isinstance(data, Rows):
         return [data.census]
-    sets = data if isinstance(data, list) and data and all(map(_is_set, data)) else [data]
+    if form.is_language_model and not (_is_set(data) or _is_list_of_sets(data)):
+        data = (data, None)
+    sets = data if _is_list_of_sets(data) else [data]
     found = []
     for each in sets:
         if not _is_set(each):
@@ -44,3 +46,7 @@ def footprint_of(sets: Sequence[Census]) -> Footprint:
 
 def _is_set(data: Any) -> bool:
     return is_dataset(data) or (isinstance(data, tuple) and len(data) in (2, 3))
+
+
+def _is_list_of_sets(data: Any) -> bool:
+    return isinstance(data, list) and bool(data) and all(map(_is_set, data))

@@ -75,10 +75,15 @@ class Rows:
             return None
         return replace(self, source=Filtered(self.source, keep), census=self.census.subset(kept))
 
+    @cached_property
+    def probes(self) -> tuple[Batch, ...]:
+        """Those of the census, as the network takes them."""
+        return tuple(map(self.source.prepare, self.census.probes))
+
     @property
     def probe(self) -> Batch:
         """A few distinct rows of one shape, from across the data."""
-        return self.census.probes[0].take(slice(TRIAL_ROWS))
+        return self.probes[0].take(slice(TRIAL_ROWS))
 
     @cached_property
     def _units(self) -> np.ndarray:
@@ -137,13 +142,16 @@ class Rows:
         return int(self.census.declared_units().max()) + 1
 
     def chunks(self) -> Iterator[tuple[Batch, np.ndarray]]:
-        """All rows with their positions in the census, sorted within a chunk by fingerprint.
+        """All rows, prepared, with their positions in the census. Chunks are sorted by fingerprint.
 
         That order looks random, and is the same however the user shuffled the chunk.
         """
         for chunk, positions in reread(self.source, self.census, self.read_labels):
             order = np.argsort(self.census.keys[positions], kind="stable")
-            yield chunk.take(order), positions[order]
+            positions = positions[order]
+            for part in self.source.prepared_chunks(chunk.take(order)):
+                yield part, positions[: part.size]
+                positions = positions[part.size :]
 
     def blocks(self, size: int) -> Iterator[tuple[Batch, np.ndarray]]:
         """`chunks`, cut into pieces of at most `size` rows."""

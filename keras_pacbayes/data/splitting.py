@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_pacbayes._support import validate
-from keras_pacbayes._support.lazy_tensorflow import tf
+from keras_pacbayes._support.lazy_tensorflow import is_tf_dataset, tf
 from keras_pacbayes._support.streams import private_permutation
 from keras_pacbayes.data import withheld
 from keras_pacbayes.data.census import Census, no_labels, raw_labels, reread
@@ -48,7 +48,7 @@ def split(
 
     Args:
         x: inputs, or a dataset of (inputs, labels).
-        y: labels; None with a dataset.
+        y: labels; None with a dataset, or with the texts of a language model.
         prior_fraction: the share of independent examples, or of groups, that the prior gets.
         seed: seeds the split.
         groups: one id per row. A group's rows all land on one side.
@@ -74,7 +74,7 @@ def split(
     if validate.integer("version", version) > VERSION:
         raise ValueError(f"`version` must be 1 or {VERSION}. Received: version={version}")
     given = Given.of(x, y, groups)
-    source = open_source(given.x, given.y)
+    source = open_source(given.x, given.y, needs_labels=not _is_plain_text(given.x))
     # Labels are not ours to judge here, but those of a dataset must be the same on each pass.
     rows = Rows.read(given, source, duplicates, no_labels if source.fixed else raw_labels)
     in_prior = _divide(rows, SplitRule(prior_fraction, seed, version))
@@ -89,6 +89,13 @@ def split_rows(rows: Rows, rule: SplitRule) -> tuple[Rows, Rows]:
     in_prior = _divide(rows, rule)
     first, second = (rows.part(_side(rows, kept), kept) for kept in (in_prior, ~in_prior))
     return first, second
+
+
+def _is_plain_text(x: Any) -> bool:
+    if is_tf_dataset(x):
+        return getattr(x.element_spec, "dtype", None) == tf.string
+    is_column = isinstance(x, list | tuple) or getattr(x, "ndim", None) == 1
+    return is_column and isinstance(next(iter(x), None), str | bytes)
 
 
 def _divide(rows: Rows, rule: SplitRule) -> np.ndarray:
@@ -139,7 +146,7 @@ def _choose(census: Census, duplicates: str, rule: SplitRule) -> np.ndarray:
 
 def _filtered(rows: Rows, chosen: np.ndarray) -> tf.data.Dataset:
     def as_element(batch: Any) -> Any:
-        return keras.tree.lists_to_tuples((*batch,))
+        return keras.tree.lists_to_tuples(batch.x if batch.y is None else (*batch,))
 
     def batches() -> Iterator[Any]:
         for chunk, positions in reread(rows.source, rows.census, rows.read_labels):
@@ -155,17 +162,20 @@ def _filtered(rows: Rows, chosen: np.ndarray) -> tf.data.Dataset:
         batches, output_signature=keras.tree.pack_sequence_as(first, specs)
     )
     if any(None in shape for shape in shapes):
-        return dataset.flat_map(
-            lambda *chunk: tf.data.Dataset.from_tensor_slices(chunk).batch(_BATCH_SIZE)
-        )
+        return dataset.flat_map(_in_batches)
     length = -(-int(chosen.sum()) // _BATCH_SIZE)
     return dataset.rebatch(_BATCH_SIZE).apply(tf.data.experimental.assert_cardinality(length))
+
+
+def _in_batches(*chunk: Any) -> tf.data.Dataset:
+    rows = tf.data.Dataset.from_tensor_slices(chunk if len(chunk) > 1 else chunk[0])
+    return rows.batch(_BATCH_SIZE)
 
 
 def _common_shapes(source: Source) -> list[tuple[int | None, ...]]:
     """Each part's row shape, with None where it varies between batches."""
     seen = {
-        tuple(leaf.shape[1:] for leaf in keras.tree.flatten((*batch,)))
+        tuple(leaf.shape[1:] for leaf in keras.tree.flatten((*batch,)) if leaf is not None)
         for batch in source.batches()
     }
     return [

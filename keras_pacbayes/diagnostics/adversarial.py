@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_pacbayes._backend import backend
 from keras_pacbayes._support import validate
+from keras_pacbayes.auditing.preprocessor_checks import reject_attack
 from keras_pacbayes.auditing.reading import Reading, open_labelled
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.forward.attack import PGD, Threat, check_attack, perturbed
@@ -56,6 +57,7 @@ def adversarial_examples(
     noise = np.random.default_rng(validate.integer("seed", seed, minimum=0))
     model = as_stochastic(model)
     source, scoring = open_labelled(model, Given(x, y), Reading(loss, from_logits=from_logits))
+    reject_attack(source)
     threat, predictor = Threat(attack, scoring, "`adversarial_examples`"), predictor_of(model)
     evaluator = predictor.evaluator(threat)
 

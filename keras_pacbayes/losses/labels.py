@@ -6,6 +6,7 @@ import numpy as np
 from keras import ops
 
 from keras_pacbayes._support.aliases import Tensor
+from keras_pacbayes._support.padding_label import PADDING_LABEL
 from keras_pacbayes.losses.base import Output
 
 
@@ -20,9 +21,9 @@ def class_targets(
         if labels.shape[-1] > 1:
             return labels, ops.ones_like(labels[..., 0], dtype="bool")
         labels = labels[..., 0]
-    counted = (
-        ops.ones_like(labels, dtype="bool") if ignore_label is None else labels != ignore_label
-    )
+    counted = labels != PADDING_LABEL
+    if ignore_label is not None:
+        counted = ops.logical_and(counted, labels != ignore_label)
     labels = ops.where(counted, labels, 0.0)
     if output.classes == 1:
         return ops.stack([1 - labels, labels], axis=-1), counted
@@ -65,6 +66,7 @@ def read_classes(
     if not (soft and shape[-1] == 1):
         valid &= labels == np.floor(labels)
     if ignore_label is not None:
+        labels = np.where(labels == PADDING_LABEL, ignore_label, labels)
         valid |= labels == ignore_label
     if not valid.all():
         raise ValueError(

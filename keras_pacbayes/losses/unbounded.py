@@ -70,19 +70,21 @@ class RawLoss(BoundedLoss):
 
     def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
         if self.reads_probabilities:
-            return labels.read_classes(y, shape, None, soft)
+            return labels.read_classes(y, shape, self.ignore_label, soft)
         return labels.read_columns(y, shape)
 
     def rows(self, y: Tensor, output: Output) -> RowValues:
         if self.reads_probabilities:
-            targets, logs = labels.class_targets(y, output, None)[0], _log_probabilities(output)
+            targets, counted = labels.class_targets(y, output, self.ignore_label)
+            logs = _log_probabilities(output)
             values = -ops.sum(ops.where(targets > 0, logs, 0.0) * targets, axis=-1)
         else:
             y, predicted, xp = aligned(y, output)
             errors = xp.abs(predicted - y)
             errors = errors * errors if self._kind == "squared_error" else errors
             values = ops.cast(xp.mean(errors, axis=-1), "float32")
-        return base.within_rows(values, base.position_weights(ops.ones_like(values), output))
+            counted = ops.ones_like(values)
+        return base.within_rows(values, base.position_weights(counted, output))
 
     def definition(self, classes: int) -> str:
         return "Nothing is clipped."

@@ -7,7 +7,7 @@ import keras
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models.companion import companion_of
-from keras_pacbayes.models.digests import saved_digest
+from keras_pacbayes.models.digests import saved_digest, with_preprocessor
 from keras_pacbayes.models.record import Record, exported_record
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
@@ -74,7 +74,9 @@ def record_of(model: keras.Model) -> Record | None:
 
 def digest_of(model: keras.Model) -> str:
     """The same before and after saving."""
-    return model.digest() if isinstance(model, StochasticModel) else saved_digest(model)
+    if isinstance(model, StochasticModel):
+        return model.digest()
+    return with_preprocessor(saved_digest(model), model)
 
 
 def candidates_of(model: keras.Model) -> int:

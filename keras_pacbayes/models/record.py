@@ -110,6 +110,8 @@ class Facts:
         parents_tried: the number of models that it was picked from.
         parent_signature: the signature that its Gibbs certificates have.
         signature: at conversion, that of a network with users' code, which digests cannot cover.
+        preprocessor: at conversion, the digest of a Task's preprocessor. It is empty in format 1,
+            whose models took preprocessed rows.
     """
 
     source: str | None = None
@@ -120,6 +122,7 @@ class Facts:
     parents_tried: int = 1
     parent_signature: list[float] = field(default_factory=list)
     signature: list[float] = field(default_factory=list)
+    preprocessor: str = ""
 
 
 def check_format_version(version: int) -> None:

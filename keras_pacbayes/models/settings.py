@@ -6,9 +6,13 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_pacbayes._backend import keras_private
+from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.forward.runner import Runner
 from keras_pacbayes.layers.stochastic import Stochastic
+from keras_pacbayes.models.digests import preprocessor_digest
+from keras_pacbayes.models.generating import TextGenerator
 from keras_pacbayes.network import graph
+from keras_pacbayes.network.inputs import input_form
 from keras_pacbayes.network.outputs import OutputInfo
 from keras_pacbayes.weights.distribution import WeightDistribution
 from keras_pacbayes.weights.tfp.distribution import TfpDistribution
@@ -34,6 +38,7 @@ class Settings:
         tfp: the arguments `prior` and `posterior`, as `tfp_settings` gives them.
         inherits: whether the prior is an earlier posterior.
         runners: those that training has needed so far.
+        generator: what `generate` has needed so far.
     """
 
     def __init__(
@@ -59,6 +64,15 @@ class Settings:
         self.learnt_scales = tuple(learnt_scales)
         self.rows_are_recorded = False
         self.runners: dict[str, Runner] = {}
+        self.generator = TextGenerator()
+        self._forms: dict[tuple[bool, str], InputForm] = {}
+
+    def input_form(self, network: keras.Model, with_preprocessor: bool) -> InputForm:
+        """It is kept while a Task's preprocessor stays the same, since that is slow to trace."""
+        case = (with_preprocessor, preprocessor_digest(network))
+        if case not in self._forms:
+            self._forms = {case: input_form(network, with_preprocessor)}
+        return self._forms[case]
 
     def config(self) -> dict[str, Any]:
         """The constructor's arguments."""

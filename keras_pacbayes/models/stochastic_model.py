@@ -10,15 +10,17 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 from rich.console import Console
 
 from keras_pacbayes._backend import backend, bases, keras_private
 from keras_pacbayes._backend.tensors import static_shape, to_dense
 from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes._support.padding_label import PADDING_LABEL
 from keras_pacbayes.data import fingerprints
 from keras_pacbayes.data.footprint import Footprint
-from keras_pacbayes.data.reading.feeding import for_keras
 from keras_pacbayes.data.reading.forms import InputForm
+from keras_pacbayes.data.reading.task_feeding import preprocessed_batch
 from keras_pacbayes.forward.rules import SHARDS
 from keras_pacbayes.forward.runner import Runner
 from keras_pacbayes.models import digests, record
@@ -31,13 +33,17 @@ from keras_pacbayes.models.fitting.compiling import (
     warn_of_own_training,
     with_loss_scaling,
 )
-from keras_pacbayes.models.fitting.data import feed_fit_arguments, inspect_training_data
+from keras_pacbayes.models.fitting.data import (
+    feed_fit_arguments,
+    feed_inference_arguments,
+    inspect_training_data,
+)
 from keras_pacbayes.models.objective import Draws, Handoff, ModelObjective
 from keras_pacbayes.models.settings import Settings
 from keras_pacbayes.models.summary import summary_table
-from keras_pacbayes.network import graph, keras_lora
+from keras_pacbayes.network import graph, keras_lora, tasks
+from keras_pacbayes.network.adapting.adapted import Adapted
 from keras_pacbayes.network.copying import serialize_network
-from keras_pacbayes.network.inputs import input_form
 from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
 from keras_pacbayes.network.reference import run_with
 from keras_pacbayes.network.signature import has_signature
@@ -50,6 +56,7 @@ class StochasticModel(bases.Model):
     """A network with a prior and a posterior over its weights. Create one with `make_stochastic`.
 
     `fit` and `evaluate` draw weights from the posterior. `predict` uses the posterior mean.
+    Made from a keras-hub Task, it takes the same raw texts or images as the Task.
 
     Attributes:
         network: the prior's centre, an ordinary Keras model. It must never be trained or changed.
@@ -148,12 +155,16 @@ class StochasticModel(bases.Model):
         """Identifies the prior and the posterior."""
         frozen = [value for _, value in digests.frozen_digests(self.network, self.distributions)]
         posterior = [weight.numpy() for each in self.distributions for weight in each.weights]
-        return digests.digest([*frozen, *posterior])
+        weights = digests.digest([*frozen, *posterior])
+        if not self.record.facts.preprocessor:
+            return weights
+        return digests.with_preprocessor(weights, self.network)
 
     def is_as_converted(self) -> bool:
         """Whether the prior, all frozen weights and what users' layers compute are unchanged."""
         now, facts = digests.frozen_digests(self.network, self.distributions), self.record.facts
         is_same = [value for _, value in now] == facts.digests
+        is_same &= digests.preprocessor_digest(self.network) == facts.preprocessor
         return is_same and has_signature(self.network, facts.signature)
 
     def live_statistics(self) -> list[keras.Variable]:
@@ -174,7 +185,8 @@ class StochasticModel(bases.Model):
         return self._settings.outputs
 
     def input_form(self) -> InputForm:
-        form, known = input_form(self.network), self.record
+        known = self.record
+        form = self._settings.input_form(self.network, bool(known.facts.preprocessor))
         own = fingerprints.layout(dict.fromkeys(form.names, 0)) if form.names else ""
         # Format 1 also fingerprinted the entries of a dict that the model does not take.
         layouts = (*known.prior_rows.layouts, *known.used_rows.layouts)
@@ -200,8 +212,15 @@ class StochasticModel(bases.Model):
         if training or self.handoff.evaluating:
             return self._call_with_draws(inputs, bool(training))
         self.handoff.draws = None
+        network, means = self.network, list(zip(self.centres(), self.means(), strict=True))
+        if isinstance(network, Adapted) and network.rounds_when_merged:  # As `export` has it.
+            network, means = network.base, [*network.merged(means, ops)]
+        return run_with(network, means, inputs).outputs
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """The `generate` of a keras-hub `CausalLM`, with its sampler, at the posterior mean."""
         means = list(zip(self.centres(), self.means(), strict=True))
-        return run_with(self.network, means, inputs).outputs
+        return self._settings.generator.task_with(self.network, means).generate(*args, **kwargs)
 
     def _call_with_draws(self, inputs: Nest, training: bool) -> Nest:
         if training and not self._settings.rows_are_recorded:
@@ -258,6 +277,9 @@ class StochasticModel(bases.Model):
                 return super().compute_loss(x, y, y_pred, sample_weight, training) + unused
             if self.handoff.draws is None:
                 y_pred = self._call_with_draws(to_dense(x), training=False)
+            if tasks.is_language_model(self.network) and sample_weight is not None:
+                # The logged error and the prior's risk are unweighted, and must skip padding too.
+                y = ops.where(sample_weight > 0, y, PADDING_LABEL)
             return self.loss(y, y_pred, sample_weight)
         finally:
             self.handoff.draws = None
@@ -283,14 +305,31 @@ class StochasticModel(bases.Model):
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         with self.bound_state.validating():
-            return super().evaluate(for_keras(x, self.input_form()), *args, **kwargs)
+            return self._fed(super().evaluate, x, *args, **kwargs)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().predict(for_keras(x, self.input_form()), *args, **kwargs)
+        return self._fed(super().predict, x, *args, **kwargs)
 
-    def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def _fed(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(method).bind(*args, **kwargs)
+        feed_inference_arguments(call.arguments, self.input_form())
+        return method(*call.args, **call.kwargs)
+
+    def train_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         self.record.facts.unseen_training = True
-        return super().train_on_batch(x, y, *args, **kwargs)
+        batch = preprocessed_batch(x, y, sample_weight, self.input_form())
+        return super().train_on_batch(*batch, *args, **kwargs)
+
+    def test_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        batch = preprocessed_batch(x, y, sample_weight, self.input_form())
+        return super().test_on_batch(*batch, *args, **kwargs)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        return super().predict_on_batch(preprocessed_batch(x, None, None, self.input_form())[0])
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         # Inside `fit` this restores an epoch. Elsewhere the weights may have trained on anything.

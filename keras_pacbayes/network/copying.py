@@ -16,7 +16,7 @@ from keras_pacbayes._backend.tensors import to_tensors
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes._support.text import first_cause
 from keras_pacbayes.network import graph, keras_lora
-from keras_pacbayes.network.reference import run_with
+from keras_pacbayes.network.reference import Assignments, run_with
 
 
 def faithful_copy(network: keras.Model, sample: Nest | None) -> keras.Model:
@@ -26,6 +26,14 @@ def faithful_copy(network: keras.Model, sample: Nest | None) -> keras.Model:
     except Exception as error:  # Users' constructors and configs can fail in any way.
         raise ValueError(_why_no_copy(network, error)) from error
     return copy
+
+
+def assign_to_copy(network: keras.Model, copy: keras.Model, weights: Assignments) -> None:
+    """Gives `copy` the weights of `network`, with other values for some."""
+    values = {id(variable): value for variable, value in weights}
+    for original, copied in zip(*map(graph.all_weights, (network, copy)), strict=True):
+        # By way of NumPy: on JAX, `predict` would delete a buffer that the two shared.
+        copied.assign(np.array(values.get(id(original), original.numpy())))
 
 
 def _why_no_copy(network: keras.Model, error: Exception) -> str:
@@ -57,6 +65,8 @@ def _through_a_file(network: keras.Model) -> keras.Model:
         copy = keras.saving.load_model(path, custom_objects, compile=False, safe_mode=False).network
     for original, copied in zip(*map(keras_lora.unsaved_weights, (network, copy)), strict=True):
         copied.assign(original.numpy())
+    if graph.is_from_keras_hub(network, "CausalLM") and hasattr(network, "sampler"):
+        copy.compile(sampler=network.sampler)
     return copy
 
 

@@ -27,11 +27,26 @@ def layers_of(network: keras.Layer) -> list[Located]:
         seen.add(id(layer))
         yield Located(layer, path or layer.name, in_graph)
         transparent = keras_private.is_plain_graph(layer) or getattr(layer, "only_wraps", False)
-        for child in keras_private.sublayers(layer):
+        for child in _lasting_sublayers(layer):
             child_path = f"{path}/{child.name}" if path else child.name
             yield from visit(child, child_path, in_graph and transparent)
 
     return list(visit(network, "", True))
+
+
+def is_from_keras_hub(layer: keras.Layer, class_name: str) -> bool:
+    return any(
+        kind.__name__ == class_name and kind.__module__.startswith("keras_hub.")
+        for kind in type(layer).__mro__
+    )
+
+
+def _lasting_sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """A keras-hub preprocessor makes its packer when it first runs, so a new copy has none."""
+    inside = keras_private.sublayers(layer)
+    if not is_from_keras_hub(layer, "Preprocessor"):
+        return inside
+    return [each for each in inside if not type(each).__name__.endswith(("Packer", "Generator"))]
 
 
 def weights_of(network: keras.Layer) -> list[tuple[Located, list[keras.Variable]]]:

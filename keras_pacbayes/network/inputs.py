@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -13,15 +14,22 @@ from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes._support.text import first_cause
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.data.reading.forms import UNKNOWN_FORM, InputForm
-from keras_pacbayes.network import graph
-from keras_pacbayes.network.adapted import base_of
+from keras_pacbayes.network import graph, tasks
+from keras_pacbayes.network.adapting.adapted import base_of
 from keras_pacbayes.network.reference import run_with
 
 _MOST_BLANK_ROWS = 16
 
 
-def input_form(network: keras.Model) -> InputForm:
-    network = base_of(network)
+def input_form(network: keras.Model, with_preprocessor: bool = True) -> InputForm:
+    form = _form_of_call(base_of(network))
+    preprocessing = tasks.preprocessing_of(network, form.names, with_preprocessor)
+    if preprocessing and preprocessing.has_preprocessor and len(form.names) > 1:
+        form = replace(form, row_shapes=())  # Tokens say nothing of the texts' shape.
+    return replace(form, preprocessing=preprocessing)
+
+
+def _form_of_call(network: keras.Model) -> InputForm:
     inputs = keras_private.graph_inputs(network)
     if inputs is None:
         return _form_of_first_call(keras_private.input_shapes(network))

@@ -11,7 +11,7 @@ from keras_pacbayes._backend import keras_private
 from keras_pacbayes._backend.tensors import to_tensors
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.network import graph
-from keras_pacbayes.network.adapted import base_of
+from keras_pacbayes.network.adapting.adapted import base_of
 from keras_pacbayes.network.reference import run_with
 
 _UNKNOWN_LENGTH = 32

@@ -146,8 +146,9 @@ class _Trace:
         positions = math.prod(size or 1 for size in shape[:-1]) / self._rows
         self.activations += math.prod(size or 1 for size in shape) / self._rows
         if not isinstance(layer, keras.layers.Embedding):
-            weights = sum(math.prod(weight.shape) for weight in keras_private.own_parameters(layer))
-            self.flops += 2 * weights * positions
+            quantized = [w for w in keras_private.own_weights(layer) if w.dtype == "int8"]
+            weights = [*keras_private.own_parameters(layer), *quantized]
+            self.flops += 2 * sum(math.prod(weight.shape) for weight in weights) * positions
 
     def _read(self, variable: keras.Variable) -> None:
         if id(variable) not in self._own and variable.trainable:

@@ -102,6 +102,7 @@ class SelectiveClassifier:
             self._draws, seed = 1, 0
         check_loss(loss)
         self._model, self._digest = model, digest_of(model)
+        self._form = form_of(model)  # It keeps a Task's traced preprocessor.
         self._loss, self._from_logits = loss, declared_from_logits(model, from_logits)
         # The stored seed has few enough bits to survive any reader of JSON.
         self._fix_draws(None if seed is None else private_seed("classifier", seed) % 2**53)
@@ -258,10 +259,10 @@ class SelectiveClassifier:
             raise CertificationError(
                 "The model's weights have changed since this classifier was made. Make a new one."
             )
-        source = open_source(x, None, form_of(self._model), needs_labels=False)
+        source = open_source(x, None, self._form, needs_labels=False)
         parts: list[Scored] = []
         rows, noise = 0, np.random.default_rng()
-        for chunk in source.chunks():
+        for chunk in source.prepared().chunks():
             self._check_columns(source.columns)
             self._prepare(chunk)
             check_values(network_of(self._model), chunk._replace(y=None), rows)

@@ -7,6 +7,7 @@ import keras
 import msgspec
 
 from keras_pacbayes._support.documents import Fraction, Probability
+from keras_pacbayes._support.padding_label import label_in_words
 from keras_pacbayes._support.text import confidence, printable, rounded_up, wrapped
 from keras_pacbayes.certificates import statement
 from keras_pacbayes.losses.binding.loss_record import LossConfig
@@ -76,5 +77,5 @@ def counting(model: keras.Model, config: LossConfig, only_labelled: bool) -> lis
         found.append("as shares of each example's positions, with examples counting equally")
     if (label := scored.get("ignore_label")) is not None:
         where = "for both figures" if only_labelled else "for the errors"
-        found.append(f"not counting the label {label} {where}")
+        found.append(f"not counting {label_in_words(label)} {where}")
     return found

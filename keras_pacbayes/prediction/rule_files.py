@@ -11,7 +11,7 @@ from keras_pacbayes.auditing import scope
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.binding.loss_record import LossConfig, recorded_loss
 from keras_pacbayes.models.any_model import network_of
-from keras_pacbayes.models.digests import weights_digest
+from keras_pacbayes.models.digests import weights_digest, with_preprocessor
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network.signature import SAME_LAYERS, has_signature
 from keras_pacbayes.prediction import markov
@@ -61,7 +61,8 @@ def read_content(
 def check_made_for(rule: StoredRule, model: keras.Model, digest: str) -> None:
     """`digest` is that of `model`. Format 1 took a plain model's before saving, not after."""
     is_same = rule.model_digest == digest or (
-        not isinstance(model, StochasticModel) and rule.model_digest == weights_digest(model)
+        not isinstance(model, StochasticModel)
+        and rule.model_digest == with_preprocessor(weights_digest(model), model)
     )
     if not is_same:
         raise CertificationError(

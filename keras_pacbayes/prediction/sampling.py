@@ -51,7 +51,7 @@ def sample_predictions(
     weight_seeds, noise = seeds.spawn(draws), np.random.default_rng(seeds)
     parts: list[list[Nest]] = [[] for _ in range(draws)]
     rows = 0
-    for chunk in source.chunks():
+    for chunk in source.prepared().chunks():
         check_values(model.network, chunk._replace(y=None), rows)
         rows += chunk.size
         for outputs, weight_seed in zip(parts, weight_seeds, strict=True):

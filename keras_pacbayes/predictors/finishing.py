@@ -1,6 +1,8 @@
 """Building into an exported network what its loss assumes: clipped outputs, or floored ones."""
 
+import importlib
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -9,7 +11,7 @@ from keras_pacbayes._backend import keras_private
 from keras_pacbayes._backend.tensors import to_tensors
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.losses.binding.model_loss import ScoredOutput
-from keras_pacbayes.network import graph, tolerance
+from keras_pacbayes.network import graph, tasks, tolerance
 from keras_pacbayes.network.inputs import takes_other_lengths
 from keras_pacbayes.network.outputs import made_up_inputs
 from keras_pacbayes.network.reference import run_with
@@ -24,13 +26,30 @@ def finished(
 
     `dtypes` are those of the inputs, which a subclassed model does not know.
     """
+    if tasks.preprocessor_of(network) is not None:
+        return _task_class()(network, parts, name)
     inputs = _symbolic_inputs(network, dtypes)
-    outputs = _finish(network(inputs), parts)
+    outputs = finish(network(inputs), parts)
     names = list(getattr(network, "output_names", None) or ())
     if isinstance(outputs, list | tuple) and len(set(names)) == len(outputs):
         pairs = zip(names, outputs, strict=True)
         outputs = type(outputs)(keras.layers.Identity(name=name)(each) for name, each in pairs)
     return keras.Model(inputs, outputs, name=name)
+
+
+def _task_class() -> Any:
+    return importlib.import_module("keras_pacbayes.predictors.finished_task").FinishedTask
+
+
+@keras.saving.register_keras_serializable("keras_pacbayes", "FinishedTask")
+class _FinishedTaskLoader:
+    """Holds that class's place with Keras, so that importing this library needs no keras-hub."""
+
+    get_config = None
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> keras.Model:
+        return _task_class().from_config(config)
 
 
 def inside_of(model: keras.Model) -> keras.Model | None:
@@ -52,7 +71,7 @@ def finishes_alike(
 
     def agrees(outputs: Nest) -> bool:
         found = run_with(model, [], tensors).outputs
-        pairs = zip(*map(keras.tree.flatten, (found, _finish(outputs, parts))), strict=True)
+        pairs = zip(*map(keras.tree.flatten, (found, finish(outputs, parts))), strict=True)
         return not any(tolerance.differ(np.asarray(a), np.asarray(b), allowed) for a, b in pairs)
 
     def agrees_when_scaled(factor: float) -> bool:
@@ -69,7 +88,7 @@ def _blank_row(spec: keras.KerasTensor) -> np.ndarray:
     return np.zeros([size or 1 for size in spec.shape], dtype)
 
 
-def _finish(outputs: Nest, parts: Sequence[ScoredOutput]) -> Nest:
+def finish(outputs: Nest, parts: Sequence[ScoredOutput]) -> Nest:
     leaves = keras.tree.flatten(outputs)
     for part in parts:
         scores = keras.ops.cast(leaves[part.position], "float32")

@@ -11,7 +11,7 @@ from keras_pacbayes._support.aliases import Tensor
 from keras_pacbayes.models.digests import saved_digest, weights_digest
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import keras_lora
-from keras_pacbayes.network.adapted import Adapted
+from keras_pacbayes.network.adapting.adapted import merged_into_base
 from keras_pacbayes.network.reference import Assignments
 from keras_pacbayes.network.signature import signature
 from keras_pacbayes.predictors.base import Predictor
@@ -33,10 +33,8 @@ class Fixed(Predictor):
     @classmethod
     def at(cls, model: StochasticModel, values: Sequence[Tensor]) -> Self:
         """With `values` for `model.centres()`. Adapters are merged, as they are when exported."""
-        network, weights = model.network, list(zip(model.centres(), values, strict=True))
-        if isinstance(network, Adapted):
-            return cls(network.base, network.merged(weights))
-        return cls(network, weights)
+        weights = list(zip(model.centres(), values, strict=True))
+        return cls(*merged_into_base(model.network, weights))
 
     @property
     def digest(self) -> str:

@@ -1,12 +1,11 @@
 """Turning a fixed predictor into an ordinary Keras model."""
 
 import keras
-import numpy as np
 
 from keras_pacbayes._support.text import some
 from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.network import graph
-from keras_pacbayes.network.copying import faithful_copy
+from keras_pacbayes.network.copying import assign_to_copy, faithful_copy
 from keras_pacbayes.network.outputs import made_up_inputs
 from keras_pacbayes.predictors.fixed import Fixed
 
@@ -14,12 +13,12 @@ from keras_pacbayes.predictors.fixed import Fixed
 def plain_network(fixed: Fixed) -> keras.Model:
     """A copy that holds the weights itself, and nothing of this library."""
     copy = faithful_copy(fixed.network, made_up_inputs(fixed.network))
-    by_id = {id(variable): value for variable, value in fixed.weights}
-    for original, copied in zip(*map(graph.all_weights, (fixed.network, copy)), strict=True):
-        if id(original) in by_id:
-            # By way of NumPy: on JAX, `predict` would delete a buffer that the two shared.
-            copied.assign(np.array(by_id[id(original)]))
-            copied.trainable = True
+    assign_to_copy(fixed.network, copy, fixed.weights)
+    learnt = set(map(id, fixed.variables))
+    for (part, own), (_, copied) in zip(*map(graph.weights_of, (fixed.network, copy)), strict=True):
+        parameters = learnt & set(map(id, graph.parameters_among(part.layer, own)))
+        for original, weight in zip(own, copied, strict=True):
+            weight.trainable |= id(original) in parameters
     if _wrappers(copy):
         copy = _unwrapped(copy)
     if left := _wrappers(copy):

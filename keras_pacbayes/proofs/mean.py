@@ -40,8 +40,8 @@ class MeanProof(ThroughGibbs):
     def check_rows(self, audit: Audit, loss: ModelLoss, options: Options) -> None:
         if DecisionRule.of(loss, '`predictor="mean"`').loss.ignore_label is not None:
             raise CertificationError(
-                '`predictor="mean"` cannot use `ignore_label`: unlabelled rows do not show which '
-                'positions count. Use `predictor="draw"`.'
+                '`predictor="mean"` cannot use `ignore_label` or skip padding: unlabelled rows do '
+                'not show which positions count. Use `predictor="draw"`.'
             )
         if (options.unlabelled_groups is None) != (audit.rows.census.groups is None):
             raise CertificationError(

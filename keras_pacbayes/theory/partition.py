@@ -114,7 +114,7 @@ def _risk_function(
             "Every chain holds all weights and rows, and that is too large here. Use fewer rows, "
             "`chains` or `temperatures`, or make fewer layers stochastic."
         )
-    tensors = to_tensors((*rows.source.first_rows(rows.census.rows),))
+    tensors = to_tensors((*rows.source.prepared().first_rows(rows.census.rows),))
     key = backend.new_key(np.random.default_rng(0))
 
     def risks(flat: Tensor) -> Tensor:

@@ -103,7 +103,7 @@ def ntk_diagnostics(
             "`initial_weights` must be what `model.get_weights()` gave before training."
         )
     rows, variables = read_unlabelled(model, Given(x), "natural"), model.trainable_weights
-    inputs = to_tensors(rows.source.first_rows(rows.census.rows).x)
+    inputs = to_tensors(rows.source.prepared().first_rows(rows.census.rows).x)
     by_id = dict(zip(map(id, model.weights), initial_weights, strict=True))
     start = np.concatenate([np.ravel(by_id[id(v)]) for v in variables]).astype(np.float32)
     end = flat_values(variables)

@@ -11,7 +11,9 @@ from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.losses.binding.resolving import is_custom, resolve_loss
 from keras_pacbayes.models.any_model import network_of
+from keras_pacbayes.models.companion import Companion
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.network import tasks
 from keras_pacbayes.network.inputs import check_inputs
 from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
 from keras_pacbayes.network.reference import run_with
@@ -23,7 +25,7 @@ def check_from_logits(from_logits: Any) -> bool | None:
     return from_logits
 
 
-def loss_for(outputs: list[OutputInfo] | None, loss: Any, from_logits: bool | None) -> ModelLoss:
+def _loss_for(outputs: list[OutputInfo] | None, loss: Any, from_logits: bool | None) -> ModelLoss:
     outputs = outputs or [OutputInfo("output_0", None)]
 
     def flags() -> list[bool]:
@@ -38,10 +40,16 @@ def loss_for(outputs: list[OutputInfo] | None, loss: Any, from_logits: bool | No
     return resolve_loss(loss, [each.name for each in outputs], flags)
 
 
-def resolved_loss(model: keras.Model, loss: Any, from_logits: bool | None, x: Nest) -> ModelLoss:
-    if isinstance(model, StochasticModel):
-        return loss_for(model.describe_outputs(x), loss, from_logits)
-    return loss_for(describe_outputs(model, x), loss, from_logits)
+def resolved_loss(
+    model: keras.Model, loss: Any, from_logits: bool | None, x: Nest = None
+) -> ModelLoss:
+    """Without `x`, a stochastic model's outputs are taken as they are known."""
+    if isinstance(model, Companion):
+        return _loss_for(model.describe_outputs(), loss, from_logits)
+    is_stochastic = isinstance(model, StochasticModel)
+    outputs = model.describe_outputs(x) if is_stochastic else describe_outputs(model, x)
+    resolved = _loss_for(outputs, loss, from_logits)
+    return resolved.skipping_padding() if tasks.is_language_model(network_of(model)) else resolved
 
 
 def checked_loss(

@@ -31,7 +31,7 @@ from keras_pacbayes.network import graph
 from keras_pacbayes.network.reference import shard_membership
 from keras_pacbayes.training import cumulant_objective, objectives
 from keras_pacbayes.training.chance import warn_if_at_chance
-from keras_pacbayes.training.loss_setup import check_from_logits, checked_loss, loss_for
+from keras_pacbayes.training.loss_setup import check_from_logits, checked_loss, resolved_loss
 
 # The prior's risk is measured on this many rows at the start of training, and then kept.
 _PRIOR_RISK_ROWS = 2048
@@ -163,7 +163,7 @@ class PacBayesLoss(ModelObjective):
                 "`PacBayesLoss` needs outputs from drawn weights. Use `fit` or `evaluate`, or call "
                 "`model(x, training=True)` just before it, with the model that it was made for."
             )
-        loss = loss_for(model.describe_outputs(), self.loss, self.from_logits)
+        loss = resolved_loss(model, self.loss, self.from_logits)
         shapes = [tuple(leaf.shape) for leaf in keras.tree.flatten(y_pred)]
         self.unit = loss.bind(shapes).unit
         if loss.target().name == ZeroOne.name and len(shapes) == 1:

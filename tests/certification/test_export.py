@@ -8,7 +8,7 @@ import pytest
 import zoo
 from keras import layers, ops
 from scipy.special import expit, softmax
-from support import blobs, certify, compiled, mlp, move_posterior, tensorflow_only, untrained
+from support import blobs, certify, compiled, mlp, move_posterior, untrained
 
 import keras_pacbayes as kpb
 from keras_pacbayes import losses
@@ -232,32 +232,3 @@ def test_trained_stochastic_layers_are_not_measured_at_their_prior():
 def test_keras_own_export_points_to_ours(tmp_path):
     with pytest.raises(ValueError, match=r"kpb\.export\(model, certificate\)"):
         compiled(untrained(), 60).export(tmp_path)
-
-
-@pytest.mark.slow
-@tensorflow_only
-def test_a_task_is_refused_until_its_preprocessor_is_left_out():
-    import keras_hub
-
-    sizes = {"num_layers": 1, "num_heads": 1, "hidden_dim": 4, "mlp_dim": 4}
-    backbone = keras_hub.models.ViTBackbone(image_shape=(4, 4, 3), patch_size=(4, 4), **sizes)
-    converter = keras_hub.layers.ViTImageConverter(image_size=(4, 4), scale=1 / 255)
-    preprocessor = keras_hub.models.ViTImageClassifierPreprocessor(converter)
-    task = keras_hub.models.ViTImageClassifier(backbone, 3, preprocessor, pooling="gap")
-    images = np.random.default_rng(0).uniform(0, 255, (60, 4, 4, 3))
-    for call in (
-        lambda: untrained(task),
-        lambda: kpb.add_lora(task, prior_source="untrained"),
-        lambda: kpb.holdout_bound(task, images, Y),
-        lambda: kpb.DriftMonitor.calibrate(task, images),
-        lambda: kpb.fit_and_certify(task, images, Y, "untrained"),
-    ):
-        with pytest.raises(kpb.CertificationError, match="`preprocessor=None`"):
-            call()
-    x = np.asarray(preprocessor(images))
-    task = keras_hub.models.ViTImageClassifier(backbone, 3, preprocessor=None, pooling="gap")
-    options = {"predictor": "draw", "epochs": 1, "verbose": False}
-    model, certificate = kpb.fit_and_certify(task, x, Y, "untrained", **options)
-    x, y = kpb.split(x, Y, certificate.terms["prior_fraction"])[1]
-    measured = np.mean(predicted(model, certificate, x).argmax(1) != y)
-    assert measured == pytest.approx(certificate.empirical_risk)

@@ -6,6 +6,7 @@ from support import blobs, certify, compiled, mlp, move_posterior, run_shards, s
 
 import keras_pacbayes as kpb
 from keras_pacbayes._backend import backend, keras_private
+from keras_pacbayes.models.digests import weights_digest
 from keras_pacbayes.network import reference
 
 pytestmark = pytest.mark.backend
@@ -14,15 +15,15 @@ X = np.random.default_rng(0).normal(size=(120, 5, 8)).astype("float32")
 Y = (X[:, :, 0].sum(axis=1) > 0).astype(int)
 
 
-def around(middle):
+def around(middle, trains_head=False):
     keras.utils.set_random_seed(0)
     tokens = keras.Input((5, 8))
     pooled = layers.GlobalAveragePooling1D()(layers.Reshape((5, -1))(middle(tokens)))
-    return keras.Model(tokens, layers.Dense(2, name="head")(pooled))
+    return keras.Model(tokens, layers.Dense(2, name="head", trainable=trains_head)(pooled))
 
 
-def attention():
-    return around(lambda x: layers.MultiHeadAttention(2, 6, name="attention")(x, x))
+def attention(trains_head=False):
+    return around(lambda x: layers.MultiHeadAttention(2, 6, name="attention")(x, x), trains_head)
 
 
 def adapted(network=None, **options):
@@ -87,7 +88,7 @@ MIDDLES = {
 @pytest.mark.parametrize("name", MIDDLES)
 def test_draws_equal_merged_kernels(name):
     middle, merges = MIDDLES[name]
-    model = move_posterior(adapted(around(middle), rank=2, prior_scale=0.05))
+    model = move_posterior(adapted(around(middle, trains_head=True), rank=2, prior_scale=0.05))
     assert model.network.settings["merges_draws"] == merges
     key = backend.new_key(np.random.default_rng(0))
     draws = stacked_draws(model, key, 3)
@@ -96,6 +97,37 @@ def test_draws_equal_merged_kernels(name):
         kernels = model.network.merged([(weight, values[number]) for weight, values in draws])
         expected = reference.run_with(model.network.base, kernels, X[number:7:3]).outputs
         np.testing.assert_allclose(found[number::3], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["dense", "heads first", "two summed axes"])
+def test_int8_kernels_merge_as_their_floats_would(name):
+    exact, base = (around(MIDDLES[name][0], trains_head=True) for _ in range(2))
+    base.quantize("int8")
+    assert kpb.holdout_bound(adapted(base), X, Y).digests["network"] == weights_digest(base)
+    expected, found = (
+        move_posterior(adapted(each, prior_scale=0.2, seed=0), size=1)(X) for each in (exact, base)
+    )
+    change = np.std(np.asarray(expected) - np.asarray(exact(X)))
+    assert np.std(np.asarray(found) - np.asarray(expected)) < 0.05 * change
+
+
+def test_only_a_new_head_trains_whole():
+    def paths(base, **options):
+        return [each.layer_path for each in adapted(base, **options).distributions]
+
+    base = attention(trains_head=True)
+    assert paths(base) == ["lora.attention.query", "lora.attention.value", "head.head"]
+    assert paths(base, layers=["query", "head"]) == ["lora.attention.query", "lora.head"]
+    assert certify(adapted(base), X, Y).terms["log_priors"] == pytest.approx(3 * np.log(256))
+    base.get_layer("head").bias.assign([0.1, -0.1])
+    assert paths(base) == ["lora.attention.query", "lora.attention.value"]
+
+
+def test_a_learnt_prior_keeps_the_trained_head():
+    first = move_posterior(adapted(attention(trains_head=True)))
+    second = kpb.add_lora(first, prior_data=(X[:20], Y[:20]))
+    np.testing.assert_allclose(second(X), first(X), atol=1e-5)
+    assert second.kl() == 0
 
 
 def test_the_frozen_layers_run_once_for_all_shards():

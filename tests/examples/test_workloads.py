@@ -1,11 +1,16 @@
 """The long examples at a tiny size, with tensorflow-datasets prepared in its real layouts."""
 
+import functools
 import gzip
+import inspect
 import json
 
 import deployment
 import from_scratch
+import gpt2_classifier
+import gpt2_language_model
 import gpt2_lora
+import hub_tasks
 import keras
 import keras_hub
 import numpy as np
@@ -232,6 +237,50 @@ def test_real_gpt2_weights_train_save_load_and_certify(distilgpt2, tfds_dir, tmp
         "padding_mask": 1 * (tokens[:1, :12] >= 0),
     }
     np.testing.assert_allclose(network(padded)[0], expected, rtol=1e-4)
+
+
+@pytest.fixture
+def tiny_gpt2(tfds_dir, tmp_path, monkeypatch):
+    """A preset on disk, and the prepared GLUE where the short examples look for it."""
+    monkeypatch.setattr(tfds, "load", functools.partial(tfds.load, data_dir=tfds_dir))
+    hub_tasks.gpt2().save_to_preset(tmp_path / "preset")
+    return str(tmp_path / "preset")
+
+
+@pytest.mark.slow
+def test_the_short_classifier_ships_what_it_certified(tiny_gpt2, tmp_path):
+    certificate = gpt2_classifier.main(tiny_gpt2, tmp_path)
+    shipped = keras.saving.load_model(tmp_path / "classifier.keras")
+    rows = list(tfds.as_numpy(tfds.load("glue/sst2", split="train")))
+    texts = [gpt2_classifier.prompt(row["sentence"].decode()) for row in rows]
+    assert kpb.verify(certificate, shipped, texts, [row["label"] for row in rows])
+    assert list((tmp_path / "logs").rglob("events.*"))
+
+
+@pytest.mark.slow
+def test_the_short_language_model_certifies_one_draw_twice(tiny_gpt2, tmp_path, monkeypatch):
+    monkeypatch.setattr(gpt2_language_model, "DOCUMENTS", 40)
+    of_log_loss, of_errors = gpt2_language_model.main(tiny_gpt2, tmp_path)
+    assert of_log_loss.digests["network"] == of_errors.digests["network"]
+    assert of_log_loss.delta + of_errors.delta == 0.05
+    assert kpb.verify(of_errors, keras.saving.load_model(tmp_path / "gpt2.keras"))
+
+
+@pytest.mark.parametrize("example", [gpt2_classifier, gpt2_language_model])
+def test_the_short_examples_can_be_copied_alone(example):
+    source = inspect.getsource(example)
+    assert len(source.splitlines()) < 100
+    assert "helpers" not in source
+
+
+@pytest.mark.slow
+def test_a_split_run_shares_delta_between_its_two_bounds(tiny_gpt2, tfds_dir, tmp_path):
+    options = {"model": tiny_gpt2, "task": "mrpc", "length": 60, "prior_epochs": 1, "tries": 2}
+    out = tmp_path / "run"
+    certificate = gpt2_lora.main([*arguments(out, tfds_dir=tfds_dir, **options), "--passes", "1"])
+    held_out = kpb.Certificate.load(out / "holdout.json")
+    assert certificate.delta + held_out.delta == pytest.approx(0.05)
+    assert held_out.delta_spent["other_attempts"] == pytest.approx(held_out.delta / 2)
 
 
 def test_long_texts_are_cut_and_the_question_is_kept():

@@ -7,21 +7,29 @@ import keras
 import numpy as np
 
 from keras_pacbayes._support.text import some
+from keras_pacbayes.data.reading.preprocessing import Preprocessing
 
 RowShape = tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
 class InputForm:
-    """Both fields are empty where nothing is known, as in `split`.
+    """Its fields are empty where nothing is known, as in `split`.
 
     Attributes:
         names: those of the inputs, if they can be fed by name.
         row_shapes: each input's shape without the batch axis.
+        preprocessing: what a keras-hub Task does to rows before its network meets them.
     """
 
     names: tuple[str, ...] = ()
     row_shapes: tuple[RowShape, ...] = ()
+    preprocessing: Preprocessing | None = None
+
+    @property
+    def is_language_model(self) -> bool:
+        """Whether texts need no labels, and a dataset's weights mask the padding."""
+        return self.preprocessing is not None and self.preprocessing.is_language_model
 
     def arranged(self, x: Any) -> Any:
         """Gives a table's columns to the inputs of the same name, or text columns to a dict.
@@ -32,7 +40,7 @@ class InputForm:
         is_by_name = is_table(x) or isinstance(x, dict)
         if is_by_name and self.names and set(self.names) <= set(x.keys()):
             return {name: x[name] for name in self.names}
-        if not is_table(x):
+        if not is_table(x) or (self.preprocessing and self.preprocessing.runs_on(x)):
             return x
         if len(self.names) > 1:
             missing = [name for name in self.names if name not in x.columns]

@@ -13,6 +13,7 @@ from keras_pacbayes._support.lazy_tensorflow import is_tf_dataset, tf
 from keras_pacbayes.data.reading import pipelines
 from keras_pacbayes.data.reading.arrays import Batch, joined, rows_within, to_batch
 from keras_pacbayes.data.reading.forms import UNKNOWN_FORM, InputForm, column_names
+from keras_pacbayes.data.reading.preprocessing import with_padding_marked
 from keras_pacbayes.errors import CertificationError
 
 _CHUNK_BYTES = 2**26
@@ -26,7 +27,10 @@ ENDLESS = (
 
 
 class Source(abc.ABC):
-    """Rows that can be read more than once."""
+    """Rows that can be read more than once.
+
+    They are raw, and are counted and compared so. A network needs them `prepared`.
+    """
 
     form: InputForm
 
@@ -53,12 +57,25 @@ class Source(abc.ABC):
         raise ValueError("`x` is empty. Pass at least one example.")
 
     def trial_rows(self, count: int) -> Batch:
-        """A few rows that take no pass over the data: spread over arrays, or a dataset's first."""
-        return self.first_rows(count)
+        """A few prepared rows, with no pass over the data: across arrays, or a dataset's first."""
+        return self.prepare(self.first_rows(count))
+
+    def prepare(self, rows: Batch) -> Batch:
+        """Some of the rows, as the network takes them."""
+        return prepare(rows, self.form)
+
+    def prepared(self) -> Source:
+        return _Prepared(self) if self.form.preprocessing else self
+
+    def prepared_chunks(self, chunk: Batch) -> Iterator[Batch]:
+        """A chunk in order, cut up again since preprocessing can make rows far larger."""
+        if not self.form.preprocessing:
+            return iter([chunk])
+        return _in_chunks(map(self.prepare, chunk.slices(_BATCH_SIZE)))
 
     def chunks(self) -> Iterator[Batch]:
         """The rows in large pieces whose boundaries do not depend on the user's batch size."""
-        return _rebatched(self.batches(), lambda batch: rows_within(_CHUNK_BYTES, batch))
+        return _in_chunks(self.batches())
 
     def pieces(self) -> Iterator[Batch]:
         """The rows in pieces small enough to copy freely."""
@@ -69,6 +86,8 @@ class Source(abc.ABC):
 
     def _converted(self, elements: Iterable[Any], needs_labels: bool) -> Iterator[Batch]:
         for element in elements:
+            if self.form.is_language_model and isinstance(element, tuple) and len(element) == 3:
+                element = (element[0], with_padding_marked(*element[1:]))
             x, y = _unpack(element, needs_labels)
             leaves = keras.tree.flatten(x)
             if not leaves or getattr(leaves[0], "shape", (1,))[:1] == (0,):
@@ -77,6 +96,10 @@ class Source(abc.ABC):
             self.columns = column_names(self.form.arranged(x))
             self.has_batch_mates |= batch.size > 1
             yield batch
+
+
+def prepare(rows: Batch, form: InputForm) -> Batch:
+    return Batch(*form.preprocessing(*rows)) if form.preprocessing else rows
 
 
 def is_dataset(data: Any) -> bool:
@@ -102,6 +125,7 @@ def open_source(
     x: Any, y: Any, form: InputForm = UNKNOWN_FORM, needs_labels: bool = True
 ) -> Source:
     x, y, _ = Given.of(x, y)
+    needs_labels = needs_labels and not form.is_language_model
     if not is_dataset(x):
         if y is None and needs_labels and (hasattr(x, "__len__") or x is None):
             raise ValueError(
@@ -117,7 +141,7 @@ def open_source(
 
 
 def peek(dataset: Any, form: InputForm) -> Batch | None:
-    """The first batch of a training dataset, where it is dense and reading it takes nothing."""
+    """A training dataset's first batch, prepared, if it is dense and reading it takes nothing."""
     if not is_tf_dataset(dataset):
         element = dataset[0]
     elif pipelines.may_share_an_iterator(dataset):
@@ -126,11 +150,13 @@ def peek(dataset: Any, form: InputForm) -> Batch | None:
         element = next(dataset.as_numpy_iterator(), None)
     else:
         return None
-    if not isinstance(element, tuple | list) or len(element) < 2:
+    parts = (*element[:2],) if isinstance(element, tuple | list) else (element,)
+    if element is None or (len(parts) < 2 and not form.is_language_model):
         return None
-    if is_tf_dataset(dataset) and any(np.ndim(a) == 0 for a in keras.tree.flatten(element[:2])):
+    if is_tf_dataset(dataset) and any(np.ndim(a) == 0 for a in keras.tree.flatten(parts)):
         raise ValueError("`fit` needs a dataset of batches. Add `.batch(32)` to it.")
-    return to_batch(element[0], element[1], form).dense()
+    x, y, _ = keras.utils.unpack_x_y_sample_weight(parts)
+    return prepare(to_batch(x, y, form).dense(), form)
 
 
 class _Arrays(Source):
@@ -145,7 +171,7 @@ class _Arrays(Source):
 
     def trial_rows(self, count: int) -> Batch:
         rows = np.unique(np.linspace(0, self._rows.size - 1, count).astype(int))
-        return self._rows.take(rows).dense()
+        return self.prepare(self._rows.take(rows).dense())
 
 
 class Filtered(Source):
@@ -157,6 +183,14 @@ class Filtered(Source):
     def batches(self) -> Iterator[Batch]:
         kept = (batch.take(self._keep(batch)) for batch in self._source.batches())
         return (batch for batch in kept if batch.size)
+
+
+class _Prepared(Source):
+    def __init__(self, source: Source) -> None:
+        self._source, self.form = source, UNKNOWN_FORM
+
+    def batches(self) -> Iterator[Batch]:
+        return map(self._source.prepare, self._source.batches_of(_BATCH_SIZE))
 
 
 class _TfData(Source):
@@ -231,6 +265,10 @@ def _unpack(element: Any, needs_labels: bool) -> tuple[Any, Any]:
 
 def _row_shapes(batch: Batch) -> list[tuple[int, ...]]:
     return [leaf.shape[1:] for leaf in keras.tree.flatten((*batch,)) if leaf is not None]
+
+
+def _in_chunks(batches: Iterable[Batch]) -> Iterator[Batch]:
+    return _rebatched(batches, lambda batch: rows_within(_CHUNK_BYTES, batch))
 
 
 def _rebatched(batches: Iterable[Batch], size_for: Callable[[Batch], int]) -> Iterator[Batch]:

@@ -1,5 +1,6 @@
 """A user's function as the loss."""
 
+import copy
 from collections.abc import Callable
 
 import keras
@@ -7,6 +8,7 @@ import numpy as np
 from keras import ops
 
 from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes._support.padding_label import PADDING_LABEL
 from keras_pacbayes.losses.base import RowValues
 from keras_pacbayes.losses.binding.model_loss import Masks, ModelLoss
 
@@ -14,6 +16,7 @@ from keras_pacbayes.losses.binding.model_loss import Masks, ModelLoss
 class CustomLoss(ModelLoss):
     def __init__(self, function: Callable[[Nest, Nest], Tensor], is_bounded: bool = True) -> None:
         self._function, self.is_bounded = function, is_bounded
+        self._may_meet_padding = False
         label = getattr(function, "__name__", type(function).__name__)
         self.name = f"custom:{label}"
         self.noun = f"mean loss {label!r}"
@@ -36,7 +39,17 @@ class CustomLoss(ModelLoss):
         return RowValues(values, ops.reshape(ops.cast(sample_weight, "float32"), (-1,)))
 
     def read_labels(self, y: Nest, soft: bool = False) -> Nest:
+        if self._may_meet_padding and np.any(y == PADDING_LABEL):
+            raise ValueError(
+                "A function as `loss` cannot be kept from scoring a language model's padding. Use "
+                'one from `kpb.losses`, such as "zero_one" or `FlooredCrossEntropy()`.'
+            )
         return y
+
+    def skipping_padding(self) -> ModelLoss:
+        loss = copy.copy(self)
+        loss._may_meet_padding = True
+        return loss
 
     def definition(self) -> str:
         limits = "lie in [0, 1]" if self.is_bounded else "be at least 0"

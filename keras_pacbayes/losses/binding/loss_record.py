@@ -3,7 +3,7 @@
 from typing import Any, TypeAlias
 
 from keras_pacbayes.losses.base import BoundedLoss
-from keras_pacbayes.losses.binding.model_loss import ModelLoss
+from keras_pacbayes.losses.binding.model_loss import ModelLoss, ScoredOutput
 from keras_pacbayes.losses.binding.resolving import BY_NAME
 
 LossConfig: TypeAlias = list[dict[str, Any]]
@@ -14,15 +14,21 @@ def loss_config(loss: ModelLoss) -> LossConfig:
     parts = loss.parts()
     if any(type(part.loss) is not BY_NAME.get(part.loss.name) for part in parts):
         return []
-    return [
-        {
-            "output": part.output,
-            "from_logits": part.from_logits,
-            "name": part.loss.name,
-            **part.loss.get_config(),
-        }
-        for part in parts
-    ]
+    return [config_of(part) for part in parts]
+
+
+def config_of(part: ScoredOutput) -> dict[str, Any]:
+    return {
+        "output": part.output,
+        "from_logits": part.from_logits,
+        "name": part.loss.name,
+        **part.loss.get_config(),
+    }
+
+
+def recorded_part(position: int, entry: dict[str, Any]) -> ScoredOutput:
+    ((output, loss),) = recorded_loss([entry])[0].items()
+    return ScoredOutput(position, output, entry["from_logits"], loss)
 
 
 def recorded_loss(config: LossConfig) -> tuple[dict[str, BoundedLoss], bool | None]:

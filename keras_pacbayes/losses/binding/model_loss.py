@@ -69,6 +69,10 @@ class ModelLoss(abc.ABC):
         is_event = any(part.loss.is_event for part in self.parts())
         return is_event and len(self.shapes) == 1 and len(self.shapes[0]) <= 2
 
+    def skipping_padding(self) -> "ModelLoss":
+        """The same loss for a language model, whose labels may be `PADDING_LABEL`."""
+        return self
+
     def surrogate(self) -> "ModelLoss":
         return self
 

@@ -1,5 +1,6 @@
 """Built-in losses, one for each scored output of a model."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes._support.padding_label import PADDING_LABEL
 from keras_pacbayes.losses.base import BoundedLoss, RowValues
 from keras_pacbayes.losses.binding.model_loss import (
     Masks,
@@ -108,7 +110,9 @@ class PerOutput(ModelLoss):
                 text += f" Outputs are {'logits' if self._from_logits[i] else 'probabilities'}."
             if len(shape) > 2:
                 text += " Unmasked positions are averaged within each example."
-            if loss.ignore_label is not None:
+            if loss.ignore_label == PADDING_LABEL:
+                text += " Padding is ignored."
+            elif loss.ignore_label is not None:
                 text += f" The label {loss.ignore_label} is ignored."
             sentences.append(text if len(self._names) == 1 else f"{self._names[i]!r}: {text}")
         return " ".join(sentences)
@@ -116,6 +120,13 @@ class PerOutput(ModelLoss):
     def parts(self) -> list[ScoredOutput]:
         losses = self._losses.items()
         return [ScoredOutput(i, self._names[i], self._from_logits[i], loss) for i, loss in losses]
+
+    def skipping_padding(self) -> ModelLoss:
+        losses = {i: copy.copy(loss) for i, loss in self._losses.items()}
+        for loss in losses.values():
+            if loss.ignore_label is None:
+                loss.ignore_label = PADDING_LABEL
+        return PerOutput(losses, self._names, self._from_logits)
 
     def surrogate(self) -> ModelLoss:
         losses = {i: loss.surrogate() for i, loss in self._losses.items()}

@@ -7,7 +7,7 @@ import keras
 
 from keras_pacbayes.models.objective import ModelObjective
 from keras_pacbayes.network import graph
-from keras_pacbayes.network.adapted import base_of
+from keras_pacbayes.network.adapting.adapted import base_of
 
 
 def check_loss(loss: Any, loss_weights: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from keras_pacbayes._backend import keras_private
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.data.census import LabelReader, take_census
 from keras_pacbayes.data.footprint import Footprint
@@ -13,6 +14,7 @@ from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.data.reading.feeding import for_keras
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.data.reading.sources import is_dataset, open_source, peek
+from keras_pacbayes.data.reading.task_feeding import parts_of, preprocess_arguments
 from keras_pacbayes.network.inputs import check_values, without_blanks
 
 SAMPLE_ROWS = 64
@@ -24,8 +26,11 @@ def feed_fit_arguments(given: dict[str, Any], form: InputForm) -> list[tuple[Any
     Returns the training and validation sets as the user gave them.
     """
     sets = [(given.get("x"), given.get("y"))]
-    given["x"] = for_keras(given.get("x"), form)
     validation = given.get("validation_data")
+    if form.preprocessing:
+        preprocess_arguments(given, form, trains=True)
+        return sets if validation is None else [*sets, parts_of(validation)[:2]]
+    given["x"] = for_keras(given.get("x"), form)
     if isinstance(validation, list | tuple) and len(validation) > 1:
         sets.append((validation[0], validation[1]))
         given["validation_data"] = (for_keras(validation[0], form), *validation[1:])
@@ -33,6 +38,14 @@ def feed_fit_arguments(given: dict[str, Any], form: InputForm) -> list[tuple[Any
         sets.append((validation, None))
         given["validation_data"] = for_keras(validation, form)
     return sets
+
+
+def feed_inference_arguments(given: dict[str, Any], form: InputForm) -> None:
+    """The same for `evaluate` and `predict`."""
+    if not form.preprocessing:
+        given["x"] = for_keras(given.get("x"), form)
+    elif not keras_private.is_validating(given.get("kwargs", {})):
+        preprocess_arguments(given, form)
 
 
 def inspect_training_data(
@@ -53,7 +66,7 @@ def inspect_training_data(
             check_values(network, sample)
             check_labels(sample.y)
         return None
-    if y is None or not hasattr(x, "__len__"):
+    if (y is None and not form.is_language_model) or not hasattr(x, "__len__"):
         if label_check and hasattr(x, "__len__"):
             open_source(x, y)  # Raises, naming the missing labels.
         return None

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_pacbayes._backend import bases, keras_private
 from keras_pacbayes._backend.keras_private import Untracked
-from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes._support.aliases import Namespace, Nest, Tensor
 from keras_pacbayes._support.text import some
 from keras_pacbayes.network import graph
-from keras_pacbayes.network.adapter import Adapter
+from keras_pacbayes.network.adapting.adapter import Adapter, HeadUpdate, Update
 from keras_pacbayes.network.reference import Assignments, Routes
 
 
@@ -22,6 +23,7 @@ class Adapted(bases.Model):
     Args:
         targets: the adapted layers, each as its number in `layers_of(base)` and its path.
         merges_draws: whether several draws can share one pass through `base`.
+        heads: the new Dense layers that train whole, named as `targets` are.
     """
 
     def __init__(
@@ -32,13 +34,14 @@ class Adapted(bases.Model):
         alpha: float,
         dropout: float,
         merges_draws: bool = False,
+        heads: Sequence[Sequence[Any]] = (),
     ) -> None:
         super().__init__(name=f"{base.name}_lora", dtype="float32", autocast=False)
         self.base = base
         layers = graph.layers_of(base)
-        self.adapters = [
-            Adapter(layers[number].layer, path, rank, alpha / rank, dropout)
-            for number, path in targets
+        self.adapters: list[Update] = [
+            *(Adapter(layers[i].layer, path, rank, alpha / rank, dropout) for i, path in targets),
+            *(HeadUpdate(layers[i].layer, path) for i, path in heads),
         ]
         settings = {
             "targets": [list(target) for target in targets],
@@ -46,6 +49,7 @@ class Adapted(bases.Model):
             "alpha": alpha,
             "dropout": dropout,
             "merges_draws": merges_draws,
+            "heads": [list(head) for head in heads],
         }
         self._untracked = Untracked([settings])
         self.built = True
@@ -59,6 +63,10 @@ class Adapted(bases.Model):
     def output_names(self) -> list[str]:
         return getattr(self.base, "output_names", [])
 
+    @property
+    def rounds_when_merged(self) -> bool:
+        return any(each.target_kernel.is_int8 for each in self.adapters)
+
     def call(self, inputs: Nest, training: bool = False) -> Nest:
         routes = ((each.target, functools.partial(each.route, training)) for each in self.adapters)
         with keras_private.intercept(routes):
@@ -67,32 +75,39 @@ class Adapted(bases.Model):
     def routes_for_draws(self, draws: Assignments) -> Routes | None:
         """Gives the adapters stacked draws, so that `base` runs once on all groups of rows."""
         stacks = {id(variable): values for variable, values in draws}
-        own = {id(weight) for each in self.adapters for weight in (each.down, each.up)}
+        own = {id(weight) for each in self.adapters for weight in each.weights}
         if not self.settings["merges_draws"] or stacks.keys() != own:
             return None
 
-        def stacked(each: Adapter, _: Callable[..., Tensor], x: Tensor, training: bool) -> Tensor:
-            return each.update(x, stacks[id(each.down)], stacks[id(each.up)], training)
+        def stacked(each: Update, _: Callable[..., Tensor], x: Tensor, training: bool) -> Tensor:
+            return each.by_draw(x, [stacks[id(weight)] for weight in each.weights], training)
 
         return [(each, functools.partial(stacked, each)) for each in self.adapters]
 
     def merging_problems(self, shared: frozenset[int]) -> list[str]:
         """`shared` is from `Usage`."""
-        targets = zip(self.adapters, self.settings["targets"], strict=True)
-        tied = [path for each, (_, path) in targets if id(each.target.kernel) in shared]
+        named = [*self.settings["targets"], *self.settings["heads"]]
+        tied = [
+            path
+            for each, (_, path) in zip(self.adapters, named, strict=True)
+            if id(each.target.kernel) in shared
+            or (isinstance(each, HeadUpdate) and id(each.target.bias) in shared)
+        ]
         if not tied:
             return []
         return [
             f"The kernel of {some(tied)} is also used outside its layer, where an adapter would "
-            "not act until it is merged. Leave it out of `layers=`."
+            "not act until it is merged. Leave it out of `layers=`, or if it is a new head, set "
+            "its `trainable` to False."
         ]
 
-    def merged(self, weights: Assignments) -> Assignments:
-        """The kernels of `base` that have the effect of the adapters with these weights."""
+    def merged(self, weights: Assignments, xp: Namespace = np) -> Assignments:
+        """The weights of `base` that have the effect of the adapters with these weights."""
         values = {id(variable): value for variable, value in weights}
         return [
-            (each.target.kernel, each.merged_kernel(values[id(each.down)], values[id(each.up)]))
+            pair
             for each in self.adapters
+            for pair in each.merged([values[id(weight)] for weight in each.weights], xp)
         ]
 
     def get_config(self) -> dict[str, Any]:
@@ -109,3 +124,9 @@ class Adapted(bases.Model):
 
 def base_of(network: keras.Model) -> keras.Model:
     return network.base if isinstance(network, Adapted) else network
+
+
+def merged_into_base(network: keras.Model, weights: Assignments) -> tuple[keras.Model, Assignments]:
+    if isinstance(network, Adapted):
+        return network.base, network.merged(weights)
+    return network, weights

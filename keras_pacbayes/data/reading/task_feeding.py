@@ -1,0 +1,124 @@
+"""Handing a Task's raw rows to Keras. Images are preprocessed a batch at a time."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes._support.lazy_tensorflow import is_tf_dataset, tf
+from keras_pacbayes.data.reading.arrays import to_batch
+from keras_pacbayes.data.reading.forms import InputForm
+from keras_pacbayes.data.reading.preprocessing import Preprocessing, named_tensors
+from keras_pacbayes.data.reading.sources import is_dataset
+
+_BATCH_SIZE = 32
+_TEXTS_AT_ONCE = 512
+
+
+def preprocess_arguments(given: dict[str, Any], form: InputForm, trains: bool = False) -> None:
+    """Replaces the data among the arguments of `fit`, `evaluate` or `predict` with datasets."""
+    rows = (given.get("x"), given.pop("y", None), given.pop("sample_weight", None))
+    size = given.pop("batch_size", None)
+    if not trains:
+        given["x"] = preprocessed(*rows, form, size)
+        return
+    validation, share = given.get("validation_data"), given.pop("validation_split", None)
+    if validation is None and share:
+        rows, validation = _split_off(rows, share, form)
+    given["x"] = preprocessed(*rows, form, size, shuffle=bool(given.get("shuffle", True)))
+    given["shuffle"] = False
+    if validation is not None:
+        size = given.pop("validation_batch_size", None) or size
+        given["validation_data"] = preprocessed(*parts_of(validation), form, size)
+
+
+def parts_of(data: Any) -> tuple[Any, Any, Any]:
+    """Inputs, labels and weights. A list of texts is the inputs alone."""
+    is_parts = isinstance(data, tuple | list) and not isinstance(data[0], str | bytes)
+    return keras.utils.unpack_x_y_sample_weight(data if is_parts else (data,))
+
+
+def preprocessed(
+    x: Any, y: Any, weights: Any, form: InputForm, batch_size: int | None, shuffle: bool = False
+) -> Any:
+    """A dataset of what the network takes."""
+    preprocessing = form.preprocessing
+    assert preprocessing is not None
+    if is_dataset(x) and (y is not None or weights is not None):
+        raise ValueError("With a dataset as `x`, leave out `y` and `sample_weight`.")
+    if isinstance(x, keras.utils.PyDataset):
+        return _PreprocessedItems(x, form)
+    if is_tf_dataset(x):
+        return x.map(lambda *parts: _packed(preprocessing.in_graph(*parts))).prefetch(1)
+    rows = to_batch(x, y, form).dense()
+    tensors = named_tensors(*rows, weights)
+    # Tokens are small, and a tokenizer in the dataset would take seconds to start in each epoch.
+    is_text = all(leaf.dtype == tf.string for leaf in keras.tree.flatten(tensors["x"]))
+    dataset = tf.data.Dataset.from_tensor_slices(
+        _tokenized(tensors, rows.size, preprocessing) if is_text else tensors
+    )
+    batches = (dataset.shuffle(rows.size) if shuffle else dataset).batch(batch_size or _BATCH_SIZE)
+    if is_text:
+        return batches
+    return batches.map(lambda parts: _packed(preprocessing.in_graph(**parts))).prefetch(1)
+
+
+def preprocessed_batch(x: Any, y: Any, weights: Any, form: InputForm) -> tuple[Any, Any, Any]:
+    if form.preprocessing is None:
+        return x, y, weights
+    return form.preprocessing.on_batch(*to_batch(x, y, form).dense(), weights)
+
+
+def _tokenized(texts: dict[str, Any], count: int, preprocessing: Preprocessing) -> tuple[Any, ...]:
+    def part(start: int) -> tuple[Any, ...]:
+        rows = keras.tree.map_structure(lambda leaf: leaf[start : start + _TEXTS_AT_ONCE], texts)
+        return _packed(preprocessing.on_batch(**rows))
+
+    parts = map(part, range(0, count, _TEXTS_AT_ONCE))
+    return keras.tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def _packed(parts: tuple[Any, Any, Any]) -> tuple[Any, ...]:
+    return tuple(part for part in parts if part is not None)
+
+
+def _split_off(rows: tuple[Any, Any, Any], share: float, form: InputForm) -> tuple[Any, Any]:
+    """As in Keras, the last rows validate."""
+    x, y, weights = rows
+    if is_dataset(x):
+        raise ValueError("`validation_split` needs arrays. Pass a dataset as `validation_data`.")
+    batch = to_batch(x, y, form)
+    cut = math.floor(batch.size * (1 - share))
+    if not 0 < cut < batch.size:
+        raise ValueError(
+            f"`validation_split={share}` leaves one side of the {batch.size:,} rows empty. Change "
+            "it, or pass `validation_data`."
+        )
+    first, second = (
+        (*batch.take(part), None if weights is None else np.asarray(weights)[part])
+        for part in (slice(cut), slice(cut, None))
+    )
+    return first, second
+
+
+class _PreprocessedItems(keras.utils.PyDataset):
+    def __init__(self, dataset: keras.utils.PyDataset, form: InputForm) -> None:
+        super().__init__(dataset.workers, False, dataset.max_queue_size)  # Graphs do not fork.
+        self._dataset, self._form = dataset, form
+
+    @property
+    def num_batches(self) -> int | None:
+        return self._dataset.num_batches
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        parts = parts_of(self._dataset[index])
+        return _packed(preprocessed_batch(*parts, self._form))
+
+    def on_epoch_begin(self) -> None:
+        self._dataset.on_epoch_begin()
+
+    def on_epoch_end(self) -> None:
+        self._dataset.on_epoch_end()

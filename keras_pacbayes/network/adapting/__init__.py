@@ -1,0 +1,1 @@
+"""A frozen network with trainable updates beside some of its layers."""
