@@ -69,7 +69,7 @@ def vit():
 
 
 def gpt2():
-    """Its tokens are mostly letters. As in the real one, it pads with a real token, "!"."""
+    """Its tokens are mostly letters. Like the real one, it pads with a real token, "!"."""
     tokens = ["!", *string.ascii_letters, *string.digits, *"?:ĊĠ", "oo", "<|endoftext|>"]
     tokens += ["ĠN", "ĠY"]
     tokenizer = models.GPT2Tokenizer(

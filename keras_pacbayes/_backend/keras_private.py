@@ -93,6 +93,11 @@ def remove_weight(layer: keras.Layer, weight: keras.Variable) -> None:
     layer._untrack_variable(weight)
 
 
+def set_dtype_policy(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
+    """Unlike the public setter, this never quantizes the layer."""
+    layer._dtype_policy = policy
+
+
 def in_stateless_scope() -> bool:
     return private_backend.in_stateless_scope()
 

@@ -122,9 +122,11 @@ def add_lora(
         targets = _targets(base, layers)
         heads = [head for head in _new_head(base) if head not in targets]
         network = Adapted(base, targets, rank, alpha, float(dropout), heads=heads)
-        for each in network.adapters:
-            if isinstance(each, Adapter):
-                each.down.assign(generator.normal(0, each.natural_scale(), each.down.shape))
+        for adapter in network.adapters:
+            if isinstance(adapter, Adapter):
+                adapter.down.assign(
+                    generator.normal(0, adapter.natural_scale(), adapter.down.shape)
+                )
         if sample is not None and (
             tied := network.merging_problems(trace_usage(base, sample).shared)
         ):

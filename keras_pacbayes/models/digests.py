@@ -80,7 +80,8 @@ def _settings(layer: keras.Layer) -> dict[str, Any]:
     defaults = {
         name: argument.default
         for kind in reversed(type(layer).__mro__)
-        for name, argument in inspect.signature(kind.__init__).parameters.items()
+        if "__init__" in vars(kind)
+        for name, argument in inspect.signature(vars(kind)["__init__"]).parameters.items()
     }
     found = {"dtype": layer.compute_dtype}
     for name, value in layer.get_config().items():

@@ -43,7 +43,7 @@ from keras_pacbayes.models.settings import Settings
 from keras_pacbayes.models.summary import summary_table
 from keras_pacbayes.network import graph, keras_lora, tasks
 from keras_pacbayes.network.adapting.adapted import Adapted
-from keras_pacbayes.network.copying import serialize_network
+from keras_pacbayes.network.copying import make_saveable, serialize_network
 from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
 from keras_pacbayes.network.reference import run_with
 from keras_pacbayes.network.signature import has_signature
@@ -92,6 +92,7 @@ class StochasticModel(bases.Model):
             learnt_scales,
             tfp,
         )
+        make_saveable(network)
         self.network = network
         self.distributions: list[WeightDistribution] = self._settings.distributions_for(network)
         self.bound_state = companion.bound_state if companion else BoundState()

@@ -52,6 +52,7 @@ def _why_no_copy(network: keras.Model, error: Exception) -> str:
 
 
 def _through_a_file(network: keras.Model) -> keras.Model:
+    make_saveable(network)
     # Unlike `clone_model`, saving keeps vocabularies and handles subclassed models.
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -67,7 +68,16 @@ def _through_a_file(network: keras.Model) -> keras.Model:
         copied.assign(original.numpy())
     if graph.is_from_keras_hub(network, "CausalLM") and hasattr(network, "sampler"):
         copy.compile(sampler=network.sampler)
+    make_saveable(copy)
     return copy
+
+
+def make_saveable(network: keras.Model) -> None:
+    """Keras cannot save a quantized layer that was loaded, until it has a policy of its own."""
+    for layer, _, _ in graph.layers_of(network):
+        is_quantized = layer.quantization_mode and keras_private.own_weights(layer)
+        if is_quantized and isinstance(layer.dtype_policy, keras.dtype_policies.DTypePolicyMap):
+            keras_private.set_dtype_policy(layer, layer.dtype_policy[layer.path])
 
 
 @contextlib.contextmanager
@@ -102,8 +112,29 @@ class _Holder(bases.Model):
 def serialize_network(network: keras.Model) -> dict[str, Any]:
     """The network's config, without what it or any model inside it was compiled with."""
     models = [part for part, _, _ in graph.layers_of(network) if isinstance(part, keras.Model)]
-    with keras_private.shadow((model, "get_compile_config", dict) for model in models):
+    tasks = [model for model in models if graph.is_from_keras_hub(model, "Task") and model.backbone]
+    with (
+        keras_private.shadow((model, "get_compile_config", dict) for model in models),
+        keras_private.shadow(
+            (task.backbone, "get_config", _backbone_config(task).copy) for task in tasks
+        ),
+    ):
         return keras.saving.serialize_keras_object(network)
+
+
+def _backbone_config(task: keras.Model) -> dict[str, Any]:
+    """A Task gives its head the backbone's dtypes, among which keras-hub omits a quantized head."""
+    config = task.backbone.get_config()
+    layers = [part.layer for part in graph.layers_of(task)]
+    inside = {id(part.layer) for part in graph.layers_of(task.backbone)}
+    quantized = [
+        each for each in layers if each.quantization_mode and keras_private.own_weights(each)
+    ]
+    if inside.issuperset(map(id, quantized)):
+        return config
+    policies = {layer.path: layer.dtype_policy for layer in quantized}
+    dtypes = keras.dtype_policies.DTypePolicyMap(task.backbone.compute_dtype, policies)
+    return {**config, "dtype": keras.dtype_policies.serialize(dtypes)}
 
 
 def _custom_objects(network: keras.Model) -> dict[str, Any]:

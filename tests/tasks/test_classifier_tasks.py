@@ -259,6 +259,9 @@ def test_an_int8_base_learns_and_its_export_is_what_was_measured(tmp_path):
     assert 1 - right.mean() == pytest.approx(certificate.empirical_risk, abs=1e-3)
     assert certificate.empirical_risk < 0.2
 
+    for _ in range(2):  # Keras itself cannot save a quantized Task once it has loaded it.
+        model.save(tmp_path / "model.keras")
+        model = keras.saving.load_model(tmp_path / "model.keras")
     fresh = [f"{text} bad bad" for text in x[:20]], y[:20]
     mean = kpb.export(model, kpb.holdout_bound(model, *fresh, predictor="mean"))
     np.testing.assert_allclose(model.predict(fresh[0]), mean.predict(fresh[0]), rtol=1e-3)
