@@ -126,7 +126,7 @@ class Auditor:
             predictor_of(model).probing_weights(),
         )
         problems, padding = self._behaviour_problems(draw, rows.probe.x, usage), PaddingFindings()
-        problems += preprocessor_problems(rows)
+        problems += preprocessor_problems(self._network, rows)
         # Only a function of the row alone can be compared between two runs.
         if not (problems or usage.written):
             padding = check_padding(self._network, draw, rows, loss)
@@ -180,10 +180,10 @@ class Auditor:
     def _find_weight_problems(self) -> list[str]:
         if not isinstance(self._model, StochasticModel):
             return []
+        problems = weight_checks.unused_preprocessor_problems(self._model)
         if self._role is not Role.HELD_OUT:
-            return weight_checks.weight_problems(self._model)
-        problems = weight_checks.non_finite_problems(self._model)
-        problems += weight_checks.unused_preprocessor_problems(self._model)
+            return problems + weight_checks.weight_problems(self._model)
+        problems += weight_checks.non_finite_problems(self._model)
         if self._trained_on is None and weight_checks.changed_parts(self._model):
             problems.append(
                 "A frozen weight or the prior changed after `make_stochastic`, on rows that were "

@@ -1,18 +1,24 @@
 """Whether a Task's preprocessor is one fixed function of a row."""
 
+import functools
+
 import keras
 import numpy as np
 
 from keras_pacbayes.data.reading.arrays import Batch
+from keras_pacbayes.data.reading.preprocessing import Preprocessing
 from keras_pacbayes.data.reading.sources import Source
 from keras_pacbayes.data.rows import TRIAL_ROWS, Rows
 from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.models.hub.preprocessor_digest import digest_for, preprocessor_digest
+from keras_pacbayes.network import tasks
+from keras_pacbayes.network.copying import copy_of_layer
 
 # Rounding may follow the batch's shape. This is a share of the largest value.
 _TOLERANCE = 1e-4
 
 
-def preprocessor_problems(rows: Rows) -> list[str]:
+def preprocessor_problems(network: keras.Model, rows: Rows) -> list[str]:
     if not is_preprocessed(rows):
         return []
     raw = rows.census.probes[0].take(slice(TRIAL_ROWS))
@@ -28,15 +34,32 @@ def preprocessor_problems(rows: Rows) -> list[str]:
             "What the Task's preprocessor makes of a row depends on the rest of its batch, so "
             "examples are not scored independently. Give it a fixed length and fixed statistics."
         ]
+    if _changes_when_saved(network, rows):
+        return [
+            "The Task's preprocessor computes something else once it is saved or exported. A "
+            "setting was assigned after it was built, or is missing from its `get_config`. Make a "
+            "new preprocessor, and give all settings to its constructor."
+        ]
     return []
+
+
+def _changes_when_saved(network: keras.Model, rows: Rows) -> bool:
+    if (copy := copy_of_layer(tasks.preprocessor_of(network))) is None:
+        return False  # Then `export` refuses, and only the Task itself can be run.
+    if digest_for(copy, network) != preprocessor_digest(network):
+        return True
+    copied = Preprocessing(functools.partial(tasks.run_preprocessor, copy), (), None)
+    return _differ(rows.probes[0], Batch(*copied(rows.census.probes[0].x, None)))
 
 
 def preprocessor_provisos(rows: Rows) -> tuple[str, ...]:
     """Tokens that the user made may not be those that the Task's own preprocessor would."""
     preprocessing = rows.source.form.preprocessing
-    if preprocessing and preprocessing.is_bypassed(rows.census.probes[0].x):
-        return ("new rows are tokenized exactly as these were",)
-    return ()
+    if preprocessing is None or is_preprocessed(rows):
+        return ()
+    if preprocessing.is_language_model:
+        return ("new rows are tokenized, labelled and masked exactly as these were",)
+    return ("new rows are tokenized exactly as these were",)
 
 
 def is_preprocessed(rows: Rows) -> bool:

@@ -12,7 +12,8 @@ from keras_pacbayes.data.reading.arrays import Batch, joined
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.forward.evaluator import Outputs
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
-from keras_pacbayes.models.digests import frozen_digests, preprocessor_digest
+from keras_pacbayes.models.digests import frozen_digests
+from keras_pacbayes.models.hub.preprocessor_digest import preprocessor_digest
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.reference import Assignments, run_with
@@ -36,7 +37,7 @@ def weight_problems(model: StochasticModel) -> list[str]:
             "leave the option off, or use GroupNormalization."
         )
     problems += non_finite_problems(model)
-    if preprocessor_digest(model.network) != model.record.facts.preprocessor:
+    if model.record.facts.preprocessor not in ("", preprocessor_digest(model.network)):
         problems.append(
             "The Task's preprocessor is not the one that it was converted with, and could have "
             "been chosen on the bound's rows. Restore its settings and vocabulary, or convert "
@@ -73,8 +74,9 @@ def unused_preprocessor_problems(model: StochasticModel) -> list[str]:
     if model.record.facts.preprocessor or not preprocessor_digest(model.network):
         return []
     return [
-        "The Task has a preprocessor that it was not converted with, and which the stochastic "
-        "model does not run. Set its `preprocessor` to None, or convert again."
+        "The Task has a preprocessor that the stochastic model does not run: it was attached after "
+        "conversion, or the model is from release 0.1. Set the Task's `preprocessor` to None, or "
+        "convert again."
     ]
 
 

@@ -7,7 +7,8 @@ from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.binding.loss_record import recorded_loss
 from keras_pacbayes.losses.binding.model_loss import ScoredOutput
 from keras_pacbayes.models.any_model import network_of, record_of, require_stochastic
-from keras_pacbayes.models.digests import digest, preprocessor_digest, weights_digest
+from keras_pacbayes.models.digests import digest, weights_digest
+from keras_pacbayes.models.hub.preprocessor_digest import is_same_preprocessor
 from keras_pacbayes.models.record import Record, note_export
 from keras_pacbayes.network.adapting.adapted import base_of
 from keras_pacbayes.network.outputs import output_ranks
@@ -60,6 +61,11 @@ def export(model: keras.Model, certificate: Certificate) -> keras.Model:
             "`certificate` was issued for other weights than `model` has. Load the model that was "
             "certified, or certify this one."
         )
+    if preprocessor_problem(certificate, network):
+        raise CertificationError(
+            "A copy of the Task's preprocessor differs from the one that was certified. Make a new "
+            "one, give all settings to its constructor, and certify again."
+        )
     if not has_signature(network, certificate.signature):
         raise CertificationError(
             f"`model` has the certified weights in other layers. {SAME_LAYERS}"
@@ -76,13 +82,12 @@ def has_certified_weights(network: keras.Model, certificate: Certificate) -> boo
 
 
 def preprocessor_problem(certificate: Certificate, model: keras.Model) -> str | None:
-    certified = certificate.digests.get("preprocessor", "")
-    if preprocessor_digest(network_of(model)) == certified:
+    if is_same_preprocessor(certificate.digests, network_of(model)):
         return None
-    if certified:
+    if "preprocessor" in certificate.digests:
         return (
-            "The model lacks the preprocessor that was certified, or its settings or vocabulary "
-            "differ. Restore it, or certify again."
+            "The Task's preprocessor is not as it was when certified: it was attached, removed or "
+            "changed. Restore it, or certify again."
         )
     return (
         "The model is a Task whose `predict` runs a preprocessor, which the certificate does not "

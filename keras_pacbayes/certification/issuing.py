@@ -4,7 +4,7 @@ import keras
 
 from keras_pacbayes._backend import keras_private
 from keras_pacbayes._backend.tensors import to_tensors
-from keras_pacbayes._support.padding_label import label_in_words
+from keras_pacbayes._support.padding_label import PADDING_LABEL, label_in_words
 from keras_pacbayes.auditing import assumptions
 from keras_pacbayes.auditing.auditor import Audit
 from keras_pacbayes.auditing.freshness import Role
@@ -20,7 +20,7 @@ from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.losses.dice import Dice
 from keras_pacbayes.measuring.meter import Meter
 from keras_pacbayes.models.any_model import network_of
-from keras_pacbayes.models.digests import preprocessor_digest
+from keras_pacbayes.models.hub.preprocessor_digest import certified_digest
 from keras_pacbayes.network.adapting.adapted import base_of
 from keras_pacbayes.predictors.gibbs import predictor_of
 from keras_pacbayes.proofs.base import Bound, Measurement, Proof
@@ -56,7 +56,7 @@ def _certificate(
     if rows.unseen_shares is not None:
         terms["once_weight"] = rows.once_weight
     digests = {**found.digests, "data": rows.census.digest}
-    if preprocessor := preprocessor_digest(network_of(model)):
+    if preprocessor := certified_digest(network_of(model)):
         digests["preprocessor"] = preprocessor
     if audit.role is Role.PAC_BAYES:
         digests = {"model": audit.digest, **digests}
@@ -108,19 +108,20 @@ def _input_dtypes(model: keras.Model, rows: Rows) -> list[str]:
 
 def _quantity(loss: ModelLoss, rows: Rows, attack: PGD | None) -> str:
     """The loss in words, with every setting that the statement would be false without."""
-    settings = []
+    settings, is_text = [], rows.source.form.is_language_model and is_preprocessed(rows)
     for part in loss.parts():
         if getattr(part.loss, "threshold", 0.5) != 0.5:
             settings.append(f"at a threshold of {vars(part.loss)['threshold']:g}")
-        if part.loss.ignore_label is not None:
+        if part.loss.ignore_label == PADDING_LABEL and not is_text:
+            settings.append("not counting masked positions")
+        elif part.loss.ignore_label is not None:
             settings.append(f"not counting {label_in_words(part.loss.ignore_label)}")
         if len(loss.shapes[part.position]) > 2 and not isinstance(part.loss, Dice):
             settings.append("averaged within each example")
     quantity = loss.noun
-    if rows.source.form.is_language_model:
+    if is_text:  # The preprocessor makes the labels, and cuts longer texts short.
         quantity = f"next-token {quantity}"
-        if is_preprocessed(rows):  # It cuts longer texts short.
-            settings.append(f"over at most its first {rows.probe.y.shape[1]:,} tokens")
+        settings.append(f"over at most its first {rows.probe.y.shape[1]:,} tokens")
     if attack:
         quantity += f" under attack ({attack})"
     if not settings:

@@ -13,7 +13,8 @@ from keras_pacbayes._support import documents, storage
 from keras_pacbayes._support.text import printable
 from keras_pacbayes.conversion import converting, lora, requirements
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.models.digests import preprocessor_digest, weights_digest
+from keras_pacbayes.models.digests import weights_digest
+from keras_pacbayes.models.hub.preprocessor_digest import preprocessor_digest
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.adapting.adapted import Adapted

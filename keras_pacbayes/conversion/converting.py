@@ -18,7 +18,8 @@ from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models.any_model import candidates_of
 from keras_pacbayes.models.companion import records_of_layers
-from keras_pacbayes.models.digests import frozen_digests, preprocessor_digest
+from keras_pacbayes.models.digests import frozen_digests
+from keras_pacbayes.models.hub.preprocessor_digest import preprocessor_digest
 from keras_pacbayes.models.record import Facts, exported_record
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph

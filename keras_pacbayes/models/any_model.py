@@ -7,7 +7,8 @@ import keras
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models.companion import companion_of
-from keras_pacbayes.models.digests import saved_digest, with_preprocessor
+from keras_pacbayes.models.digests import saved_digest
+from keras_pacbayes.models.hub.preprocessor_digest import with_preprocessor
 from keras_pacbayes.models.record import Record, exported_record
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph

@@ -1,25 +1,18 @@
-"""Digests of weights and preprocessors, which stored files rely on."""
+"""Digests of weights, which stored files rely on."""
 
 import hashlib
-import inspect
 import json
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
 
 from keras_pacbayes.models.bound_state import BoundState
-from keras_pacbayes.network import graph, keras_lora, tasks
+from keras_pacbayes.network import graph, keras_lora
 from keras_pacbayes.network.adapting.adapter import Adapter
 from keras_pacbayes.network.reference import Assignments
 from keras_pacbayes.weights.distribution import WeightDistribution
 from keras_pacbayes.weights.noise import NoiseStream
-
-# These say nothing of what a preprocessor computes, or differ once it has been saved.
-_NOT_SETTINGS = {"name", "trainable", "config_file", "vocabulary", "vocabulary_size", "proto"}
 
 
 def weights_digest(network: keras.Model, substituted: Assignments = ()) -> str:
@@ -55,57 +48,6 @@ def frozen_digests(
         prior: list[np.ndarray | str] = [each.family_name, scales, *each.prior_shape()]
         found.append((f"{each.layer_path}/prior_scale", digest(prior)))
     return found
-
-
-def preprocessor_digest(network: keras.Model) -> str:
-    """Of the settings and vocabularies of a Task's preprocessor. Empty if there is none."""
-    if (preprocessor := tasks.preprocessor_of(network)) is None:
-        return ""
-    parts: list[str | np.ndarray] = []
-    for layer, _, _ in graph.layers_of(preprocessor):
-        parts += [type(layer).__name__, json.dumps(_settings(layer), sort_keys=True)]
-        if graph.is_from_keras_hub(layer, "Tokenizer") and hasattr(layer, "save_assets"):
-            parts += _assets(layer)
-    return digest(parts)
-
-
-def with_preprocessor(weights: str, network: keras.Model) -> str:
-    """Joins a digest of weights with that of the preprocessor, if there is one."""
-    preprocessor = preprocessor_digest(network)
-    return digest([weights, preprocessor]) if preprocessor else weights
-
-
-def _settings(layer: keras.Layer) -> dict[str, Any]:
-    """Without defaults, so that an argument which a later keras-hub adds changes nothing."""
-    defaults = {
-        name: argument.default
-        for kind in reversed(type(layer).__mro__)
-        if "__init__" in vars(kind)
-        for name, argument in inspect.signature(vars(kind)["__init__"]).parameters.items()
-    }
-    found = {"dtype": layer.compute_dtype}
-    for name, value in layer.get_config().items():
-        text = _as_text(value)
-        is_layer = '"class_name"' in text  # Layers inside it have their own turn.
-        is_default = name in defaults and text == _as_text(defaults[name])
-        if not (name in _NOT_SETTINGS or name in found or is_layer or is_default):
-            found[name] = text
-    return found
-
-
-def _as_text(setting: Any) -> str:
-    if isinstance(setting, list | tuple | set) and all(isinstance(each, str) for each in setting):
-        setting = sorted(setting)  # Lists of special tokens come from sets.
-    return json.dumps(
-        setting, sort_keys=True, default=lambda value: np.asarray(value).astype(str).tolist()
-    )
-
-
-def _assets(tokenizer: keras.Layer) -> list[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_assets(folder)
-        files = [path.read_bytes() for path in sorted(Path(folder).iterdir())]
-    return [hashlib.sha256(each.replace(b"\r\n", b"\n")).hexdigest() for each in files]
 
 
 def digest(parts: Sequence[np.ndarray | str]) -> str:

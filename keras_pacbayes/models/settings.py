@@ -9,8 +9,8 @@ from keras_pacbayes._backend import keras_private
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.forward.runner import Runner
 from keras_pacbayes.layers.stochastic import Stochastic
-from keras_pacbayes.models.digests import preprocessor_digest
-from keras_pacbayes.models.generating import TextGenerator
+from keras_pacbayes.models.hub.generating import TextGenerator
+from keras_pacbayes.models.hub.preprocessor_digest import preprocessor_digest
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.inputs import input_form
 from keras_pacbayes.network.outputs import OutputInfo

@@ -38,6 +38,7 @@ from keras_pacbayes.models.fitting.data import (
     feed_inference_arguments,
     inspect_training_data,
 )
+from keras_pacbayes.models.hub.preprocessor_digest import preprocessor_digest, with_preprocessor
 from keras_pacbayes.models.objective import Draws, Handoff, ModelObjective
 from keras_pacbayes.models.settings import Settings
 from keras_pacbayes.models.summary import summary_table
@@ -159,13 +160,13 @@ class StochasticModel(bases.Model):
         weights = digests.digest([*frozen, *posterior])
         if not self.record.facts.preprocessor:
             return weights
-        return digests.with_preprocessor(weights, self.network)
+        return with_preprocessor(weights, self.network)
 
     def is_as_converted(self) -> bool:
         """Whether the prior, all frozen weights and what users' layers compute are unchanged."""
         now, facts = digests.frozen_digests(self.network, self.distributions), self.record.facts
         is_same = [value for _, value in now] == facts.digests
-        is_same &= digests.preprocessor_digest(self.network) == facts.preprocessor
+        is_same &= preprocessor_digest(self.network) == facts.preprocessor
         return is_same and has_signature(self.network, facts.signature)
 
     def live_statistics(self) -> list[keras.Variable]:

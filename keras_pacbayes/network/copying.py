@@ -28,6 +28,13 @@ def faithful_copy(network: keras.Model, sample: Nest | None) -> keras.Model:
     return copy
 
 
+def copy_of_layer(layer: keras.Layer) -> keras.Layer | None:
+    """What saving and loading make of it, if they work."""
+    with contextlib.suppress(Exception):  # As above.
+        return _through_a_file(layer)
+    return None
+
+
 def assign_to_copy(network: keras.Model, copy: keras.Model, weights: Assignments) -> None:
     """Gives `copy` the weights of `network`, with other values for some."""
     values = {id(variable): value for variable, value in weights}

@@ -8,6 +8,8 @@ import keras
 
 from keras_pacbayes._backend import keras_private
 
+_LATE_HELPERS = ("Packer", "MaskGenerator")
+
 
 class Located(NamedTuple):
     """A layer, its path from the root, and whether only plain graphs lie above it."""
@@ -42,11 +44,17 @@ def is_from_keras_hub(layer: keras.Layer, class_name: str) -> bool:
 
 
 def _lasting_sublayers(layer: keras.Layer) -> list[keras.Layer]:
-    """A keras-hub preprocessor makes its packer when it first runs, so a new copy has none."""
+    """Those that a new copy has too, in its order."""
     inside = keras_private.sublayers(layer)
-    if not is_from_keras_hub(layer, "Preprocessor"):
+    if is_from_keras_hub(layer, "Preprocessor"):  # It makes such helpers when it first runs.
+        return [each for each in inside if not type(each).__name__.endswith(_LATE_HELPERS)]
+    if not is_from_keras_hub(layer, "Task") or layer.backbone not in inside:
         return inside
-    return [each for each in inside if not type(each).__name__.endswith(("Packer", "Generator"))]
+    # Keras goes on listing a preprocessor that was replaced, and puts the new one last.
+    current = [each for each in inside if each is layer.preprocessor]
+    others = [e for e in inside if e not in current and not is_from_keras_hub(e, "Preprocessor")]
+    place = others.index(layer.backbone) + 1 if inside[0] in others else 0
+    return [*others[:place], *current, *others[place:]]
 
 
 def weights_of(network: keras.Layer) -> list[tuple[Located, list[keras.Variable]]]:

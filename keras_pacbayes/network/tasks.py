@@ -15,6 +15,13 @@ def preprocessor_of(network: keras.Model) -> Any:
     return network.preprocessor if is_from_keras_hub(network, "Task") else None
 
 
+def run_preprocessor(preprocessor: keras.Layer, x: Any) -> Any:
+    """As a Task does. Without `y=`, keras-hub would read a pair of texts as inputs and labels."""
+    if is_from_keras_hub(preprocessor, "Preprocessor"):
+        return preprocessor(x, y=None)
+    return preprocessor(x)
+
+
 def is_language_model(network: keras.Model) -> bool:
     network = base_of(network)
     is_task = is_from_keras_hub(network, "Task")

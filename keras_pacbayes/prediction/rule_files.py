@@ -11,7 +11,8 @@ from keras_pacbayes.auditing import scope
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.binding.loss_record import LossConfig, recorded_loss
 from keras_pacbayes.models.any_model import network_of
-from keras_pacbayes.models.digests import weights_digest, with_preprocessor
+from keras_pacbayes.models.digests import weights_digest
+from keras_pacbayes.models.hub.preprocessor_digest import with_preprocessor
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network.signature import SAME_LAYERS, has_signature
 from keras_pacbayes.prediction import markov

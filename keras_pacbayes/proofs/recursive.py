@@ -15,7 +15,8 @@ from keras_pacbayes.losses.binding.loss_record import loss_config
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.measuring.meter import Meter
 from keras_pacbayes.measuring.monte_carlo import highest
-from keras_pacbayes.models.digests import digest, preprocessor_digest
+from keras_pacbayes.models.digests import digest
+from keras_pacbayes.models.hub.preprocessor_digest import is_same_preprocessor
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network.signature import same_signature
 from keras_pacbayes.predictors.fixed import Prior
@@ -167,7 +168,7 @@ def _has_population(previous: Claim, scope: Scope) -> bool:
 
 
 def _is_for_the_start(model: StochasticModel, previous: Claim) -> bool:
-    if previous.digests.get("preprocessor", "") != preprocessor_digest(model.network):
+    if not is_same_preprocessor(previous.digests, model.network):
         return False
     facts = model.record.facts
     if previous.predictor == Gibbs.name:

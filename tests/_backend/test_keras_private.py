@@ -91,3 +91,31 @@ def test_outputs_and_lora_weights():
     for layer, name, rows in ((network.layers[0], "kernel", 4), (embedding, "embeddings", 5)):
         shapes = [tuple(weight.shape) for weight in keras_private.lora_weights(layer, name)]
         assert shapes == [(rows, 3), (rows, 2), (2, 3)]
+
+
+def test_a_quantized_layer_is_intercepted_and_keeps_its_weights_under_a_new_policy():
+    network, calls = mlp(), []
+    network.quantize("int8")
+    (head,) = network.layers
+    kernel = head.kernel.numpy()
+    with keras_private.intercept([(head, lambda call, x, **_: calls.append(x) or call(x))]):
+        network(np.ones((2, 4)))
+    assert len(calls) == 1
+    keras_private.set_dtype_policy(head, keras.dtype_policies.get("int8_from_float16"))
+    assert head.compute_dtype == "float16"
+    np.testing.assert_array_equal(head.kernel.numpy(), kernel)
+
+
+def test_the_evaluate_that_fit_calls_is_told_apart(monkeypatch):
+    network, rows, found = mlp(), (np.ones((2, 4)), np.ones((2, 3))), []
+    network.compile("sgd", "mse")
+    evaluate = network.evaluate
+
+    def noting(*args, **kwargs):
+        found.append(keras_private.is_validating(kwargs))
+        return evaluate(*args, **kwargs)
+
+    monkeypatch.setattr(network, "evaluate", noting)
+    network.fit(*rows, validation_data=rows, verbose=0)
+    network.evaluate(*rows, verbose=0)
+    assert found == [True, False]

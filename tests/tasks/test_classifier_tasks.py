@@ -194,6 +194,51 @@ def test_a_preprocessor_attached_later_is_refused():
     ):
         with pytest.raises(kpb.CertificationError, match="preprocessor"):
             call()
+    assert not kpb.verify(certificate, model)
+    task.preprocessor = None
+    assert kpb.export(model, certificate).preprocessor is None
+
+
+def test_a_preprocessor_that_was_replaced_before_conversion_is_exported():
+    task = bert()
+    task.preprocessor = bert(lowercase=True).preprocessor
+    model = untrained(task)
+    certificate = certify(model, TEXTS, LABELS, predictor="draw")
+    assert kpb.verify(certificate, kpb.export(model, certificate), TEXTS, LABELS)
+
+
+def test_settings_that_saving_would_change_are_refused():
+    pairs, images = bert(), vit()
+    pairs.predict(TEXTS[:1])
+    pairs.preprocessor.truncate = "waterfall"  # Its packer has read the earlier one.
+    images.preprocessor.image_converter.crop_to_aspect_ratio = False
+    for task, rows in [(pairs, ((TEXTS, TEXTS), LABELS)), (images, pictures(20))]:
+        with pytest.raises(kpb.CertificationError, match="once it is saved or exported"):
+            kpb.holdout_bound(task, *rows)
+
+
+def test_users_code_in_a_preprocessor_is_identified_by_its_outputs():
+    def scaled_by(factor):
+        scale = keras.layers.Lambda(lambda images: tf.cast(images, "float32") * factor)
+        preprocessor = keras.layers.Pipeline([keras.layers.Resizing(8, 8), scale])
+        keras.utils.set_random_seed(0)
+        return keras_hub.models.ViTImageClassifier(vit().backbone, 2, preprocessor)
+
+    certificate = kpb.holdout_bound(scaled_by(1 / 255), *pictures(20))
+    assert kpb.verify(certificate, scaled_by(1 / 255))
+    assert "preprocessor" in kpb.verify(certificate, scaled_by(1)).problems[0]
+
+
+def test_a_format_1_model_goes_on_without_its_preprocessor():
+    task, (x, y) = vit(), pictures(20)
+    x = x.astype("float32")
+    model, prepared = kpb.add_lora(task, prior_source="pretrained"), task.preprocessor(x)
+    model.record.facts.preprocessor = ""
+    np.testing.assert_allclose(model.predict(prepared), task.predict(x), atol=1e-5)
+    with pytest.raises(kpb.CertificationError, match="or the model is from release"):
+        certify(model, prepared, y)
+    task.preprocessor = None
+    assert certify(model, prepared, y).n == 20
 
 
 class Centred(keras.layers.Layer):
@@ -268,7 +313,7 @@ def test_an_int8_base_learns_and_its_export_is_what_was_measured(tmp_path):
 
 
 def test_digests_of_preprocessors_are_the_same_in_another_process(tmp_path):
-    from keras_pacbayes.models.digests import preprocessor_digest
+    from keras_pacbayes.models.hub.preprocessor_digest import preprocessor_digest
 
     tasks = [bert(), vit(), hub_tasks.gpt2(), hub_tasks.gemma()]
     paths = [tmp_path / f"{number}.keras" for number in range(len(tasks))]
@@ -276,7 +321,7 @@ def test_digests_of_preprocessors_are_the_same_in_another_process(tmp_path):
         task.save(path)
     code = (
         "import sys, keras, keras_hub\n"
-        "from keras_pacbayes.models.digests import preprocessor_digest\n"
+        "from keras_pacbayes.models.hub.preprocessor_digest import preprocessor_digest\n"
         "print(*(preprocessor_digest(keras.saving.load_model(p)) for p in sys.argv[1:]))"
     )
     assert run_python(code, *paths).stdout.split() == list(map(preprocessor_digest, tasks))

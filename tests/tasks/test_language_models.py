@@ -1,10 +1,11 @@
 """Causal language models from keras-hub. NumPy on the Task's own `predict` is the oracle."""
 
 import keras
+import keras_hub
 import numpy as np
 import pytest
 import tensorflow as tf
-from hub_tasks import LANGUAGE_MODELS, gemma, gpt2, reviews
+from hub_tasks import LANGUAGE_MODELS, SIZE, gemma, gpt2, reviews
 from scipy.special import softmax
 from support import certify, compiled, move_posterior
 
@@ -108,7 +109,24 @@ def test_a_real_token_with_the_padding_id_and_a_prompt_mask_are_honoured():
     x, y, mask = keras.tree.map_structure(np.array, task.preprocessor(documents))
     mask[:, :3] = False
     answers = tf.data.Dataset.from_tensor_slices((x, y, mask)).batch(8)
-    assert kpb.holdout_bound(task, answers).empirical_risk == pytest.approx(1)
+    found = kpb.holdout_bound(task, answers)
+    assert found.empirical_risk == pytest.approx(1)
+    assert found.quantity.startswith("error rate, not counting masked positions")
+    assert "new rows are tokenized, labelled and masked exactly as these were" in found.provisos
+
+
+def test_a_decoders_padding_is_found_whatever_its_id():
+    backbone = keras_hub.models.BartBackbone(8, **SIZE, max_sequence_length=8)
+    task, generator = keras_hub.models.BartSeq2SeqLM(backbone, None), np.random.default_rng(0)
+    mask = np.arange(8) < generator.integers(2, 6, (40, 1))
+    tokens = np.where(mask, generator.integers(2, 8, mask.shape), 1)
+    x = {"token_ids": tokens[:, :-1], "padding_mask": mask[:, :-1]}
+    x = {f"{side}_{name}": x[name] for side in ("encoder", "decoder") for name in x}
+    losses = log_loss(task.predict(x), tokens[:, 1:])
+    expected = np.mean(np.average(losses, axis=1, weights=mask[:, 1:]))
+    loss = kpb.losses.FlooredCrossEntropy(1e-6)
+    found = kpb.holdout_bound(task, x, tokens[:, 1:], loss=loss, duplicates="natural")
+    assert found.empirical_risk == pytest.approx(expected, rel=1e-5)
 
 
 def test_the_statement_names_the_tokens_that_count():
@@ -163,6 +181,8 @@ def test_bad_calls_name_their_cause():
     x, y, mask = keras.tree.map_structure(np.asarray, task.preprocessor(DOCUMENTS))
     with pytest.raises(ValueError, match="Leave `y` out"):
         kpb.holdout_bound(task, DOCUMENTS, np.zeros(60))
+    with pytest.raises(ValueError, match="its next token"):
+        kpb.holdout_bound(task, x, x["token_ids"])
     with pytest.raises(ValueError, match="a weight of 0 or 1"):
         kpb.holdout_bound(task, tf.data.Dataset.from_tensor_slices((x, y, mask / 2)).batch(8))
     with pytest.raises(ValueError, match="scoring a language model's padding"):

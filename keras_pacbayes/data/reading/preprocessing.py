@@ -49,6 +49,11 @@ class Preprocessing:
         """On arrays. A language model's padding gets `PADDING_LABEL`."""
         if not self.is_language_model:
             return self.on_batch(x)[0], y
+        if (sequence := _labelled_sequence(x)) and np.array_equal(sequence[0], y):
+            raise ValueError(
+                "`y` holds the input tokens themselves, and keras-hub does not shift them. Give "
+                "each position its next token, or pass the texts."
+            )
         x, y, weights = self.on_batch(x, y)
         return x, y if y is None else with_padding_marked(y, weights)
 
@@ -104,13 +109,22 @@ class Preprocessing:
         return x, y, None if weights is None else tf.cast(weights, "bool")
 
     def _is_real(self, x: Nest, y: Tensor) -> Tensor:
-        """For labels that came with tokens. A padding token is real only before a real input."""
-        is_real = tf.cast(y, "int64") != PADDING_LABEL
-        if not (isinstance(x, dict) and "padding_mask" in x):
-            return is_real
-        mask = tf.cast(x["padding_mask"], "bool")
-        has_next = tf.pad(mask[:, 1:], [[0, 0], [0, 1]])
-        return is_real & mask & (has_next | (tf.cast(y, "int64") != self._padding_id))
+        """For labels that came with tokens. The last real input's label may be padding too."""
+        labels = tf.cast(y, "int64")
+        if (sequence := _labelled_sequence(x)) is None:
+            return labels != PADDING_LABEL
+        tokens, mask = tf.cast(sequence[0], "int64"), tf.cast(sequence[1], "bool")
+        following = tf.pad(tokens[:, 1:], [[0, 0], [0, 1]], constant_values=self._padding_id)
+        is_followed = tf.pad(mask[:, 1:], [[0, 0], [0, 1]])
+        return (labels != PADDING_LABEL) & mask & (is_followed | (labels != following))
+
+
+def _labelled_sequence(x: Nest) -> tuple[Tensor, Tensor] | None:
+    """The tokens that a language model continues, and their mask."""
+    for prefix in ("", "decoder_"):
+        if isinstance(x, dict) and {f"{prefix}token_ids", f"{prefix}padding_mask"} <= set(x):
+            return x[f"{prefix}token_ids"], x[f"{prefix}padding_mask"]
+    return None
 
 
 def with_padding_marked(y: np.ndarray, weights: np.ndarray) -> np.ndarray:

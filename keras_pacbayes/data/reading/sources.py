@@ -252,7 +252,8 @@ def _unpack(element: Any, needs_labels: bool) -> tuple[Any, Any]:
             return element[:2]
         raise ValueError(
             "The dataset yields three items, and a bound is on the unweighted loss. Yield (inputs, "
-            "labels) only; pass groups as `groups=`, and mark padding with `ignore_label`."
+            "labels) only; pass groups as `groups=`, and mark padding with `ignore_label`. To "
+            "split a language model's rows, split its texts before you tokenize them."
         )
     # Labels inside a dict would be taken for inputs, and hide an overlap.
     if needs_labels or isinstance(element, dict):
