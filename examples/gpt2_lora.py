@@ -108,8 +108,9 @@ def issue(
 ) -> dict[str, kpb.Certificate]:
     """By file name. They hold together, and so the lower one may be quoted."""
     rows, tries = text_data.batches(x, y, 16), options.tries
-    holdout_delta = _HOLDOUT_SHARE_OF_DELTA * options.delta if options.prior_fraction else 0
-    delta = options.delta - holdout_delta
+    share = _HOLDOUT_SHARE_OF_DELTA if options.prior_fraction else 0
+    holdout_delta = round(share * options.delta, 15)  # Or the statement prints 95.4999999999%.
+    delta = round(options.delta - holdout_delta, 15)
     found = {
         "certificate": kpb.certify(
             model, rows, delta=delta, attempts=tries, passes=options.passes, batch_size=16

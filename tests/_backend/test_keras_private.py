@@ -101,8 +101,8 @@ def test_a_quantized_layer_is_intercepted_and_keeps_its_weights_under_a_new_poli
     with keras_private.intercept([(head, lambda call, x, **_: calls.append(x) or call(x))]):
         network(np.ones((2, 4)))
     assert len(calls) == 1
-    keras_private.set_dtype_policy(head, keras.dtype_policies.get("int8_from_float16"))
-    assert head.compute_dtype == "float16"
+    keras_private.set_dtype_policy(head, keras.dtype_policies.get("int8_from_bfloat16"))
+    assert head.compute_dtype == "bfloat16"
     np.testing.assert_array_equal(head.kernel.numpy(), kernel)
 
 
