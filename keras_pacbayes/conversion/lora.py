@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_pacbayes._backend import backend, keras_private
+from keras_pacbayes._backend import backend
 from keras_pacbayes._backend.tensors import to_tensors
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Nest
@@ -14,7 +14,7 @@ from keras_pacbayes._support.progress import log_slower_path
 from keras_pacbayes._support.streams import private_generator
 from keras_pacbayes._support.text import first_cause, some
 from keras_pacbayes.conversion import converting, requirements, selection
-from keras_pacbayes.conversion.training_signs import looks_new
+from keras_pacbayes.conversion.heads import new_heads
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models.any_model import candidates_of
@@ -120,7 +120,7 @@ def add_lora(
         if validate.probability("dropout", dropout) == 1:
             raise ValueError("`dropout` must be below 1. Received: dropout=1")
         targets = _targets(base, layers)
-        heads = [head for head in _new_head(base) if head not in targets]
+        heads = new_heads(base, {number for number, _ in targets})
         network = Adapted(base, targets, rank, alpha, float(dropout), heads=heads)
         for adapter in network.adapters:
             if isinstance(adapter, Adapter):
@@ -189,29 +189,6 @@ def _targets(base: keras.Model, selector: Any) -> list[tuple[int, str]]:
             f"`layers=`: the model has {some([part.path for _, part in dense]) or 'none'}."
         )
     return targets
-
-
-def _new_head(base: keras.Model) -> list[tuple[int, str]]:
-    """The new Dense layers that no other weights follow, outside any block or backbone."""
-    parts, head = graph.layers_of(base), []
-    backbones = [part.layer for part in parts if graph.is_from_keras_hub(part.layer, "Backbone")]
-    inside = {id(part.layer) for each in backbones for part in graph.layers_of(each)}
-    for number, (layer, path, in_graph) in reversed(list(enumerate(parts))):
-        if not keras_private.own_parameters(layer):
-            continue
-        is_outer = (in_graph or "/" not in path) and id(layer) not in inside
-        if not (is_outer and _is_new_dense(layer)):
-            break
-        head.append((number, path))
-    return head[::-1]
-
-
-def _is_new_dense(layer: keras.Layer) -> bool:
-    if type(layer) is not keras.layers.Dense or not layer.trainable or layer.lora_enabled:
-        return False
-    if layer.quantization_mode == "int8":  # Its kernel is no longer the initializer's.
-        return layer.bias is not None and not np.any(layer.bias.numpy())
-    return looks_new(layer)
 
 
 def _noise(network: Adapted, update: Update, is_trained: bool) -> float:

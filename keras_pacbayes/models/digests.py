@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_pacbayes.models.bound_state import BoundState
 from keras_pacbayes.network import graph, keras_lora
-from keras_pacbayes.network.adapting.adapter import Adapter
+from keras_pacbayes.network.adapting.adapter import Adapter, HeadUpdate
 from keras_pacbayes.network.reference import Assignments
 from keras_pacbayes.weights.distribution import WeightDistribution
 from keras_pacbayes.weights.noise import NoiseStream
@@ -37,6 +37,8 @@ def frozen_digests(
         found += [(f"{located.path}/{w.name}", digest([values.get(id(w), w)])) for w in weights]
         if isinstance(located.layer, Adapter):
             found.append((f"{located.path}/factor", digest([np.array(located.layer.factor)])))
+        if isinstance(located.layer, HeadUpdate):
+            found.append((f"{located.path}/centre", digest([located.layer.centre])))
         if graph.is_lookup(located.layer):
             words = json.dumps([str(word) for word in located.layer.get_vocabulary()])
             found.append((f"{located.path}/vocabulary", digest([words])))

@@ -62,6 +62,16 @@ def test_one_call_on_a_task_as_it_comes_compiled(name):
     assert measured == pytest.approx(certificate.empirical_risk)
 
 
+def test_a_head_is_centred_on_made_up_texts_and_merges_exactly():
+    task = hub_tasks.distilbert()
+    model = move_posterior(kpb.add_lora(task, prior_source="pretrained"), size=1)
+    features = task.backbone.predict(task.preprocessor(TEXTS), verbose=0)[:, 0]
+    centre = model.network.adapters[-2].centre
+    assert np.linalg.norm(features - centre) < 0.1 * np.linalg.norm(features)
+    mean = kpb.export(model, kpb.holdout_bound(model, TEXTS, LABELS, predictor="mean"))
+    np.testing.assert_allclose(mean.predict(TEXTS), model.predict(TEXTS), atol=1e-4)
+
+
 class Items(keras.utils.PyDataset):
     def __len__(self):
         return 3

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -16,6 +16,14 @@ from keras_pacbayes.network.adapting.adapter import Adapter, HeadUpdate, Update
 from keras_pacbayes.network.reference import Assignments, Routes
 
 
+class Head(NamedTuple):
+    """A layer's number in `layers_of(base)`, its path, and a typical input to it, or none."""
+
+    number: int
+    path: str
+    centre: Sequence[float]
+
+
 @keras.saving.register_keras_serializable("keras_pacbayes")
 class Adapted(bases.Model):
     """Runs `base` unchanged, while its adapted layers' outputs are added to.
@@ -23,7 +31,7 @@ class Adapted(bases.Model):
     Args:
         targets: the adapted layers, each as its number in `layers_of(base)` and its path.
         merges_draws: whether several draws can share one pass through `base`.
-        heads: the new Dense layers that train whole, named as `targets` are.
+        heads: the new Dense layers that train whole, each as a `Head`.
     """
 
     def __init__(
@@ -41,7 +49,7 @@ class Adapted(bases.Model):
         layers = graph.layers_of(base)
         self.adapters: list[Update] = [
             *(Adapter(layers[i].layer, path, rank, alpha / rank, dropout) for i, path in targets),
-            *(HeadUpdate(layers[i].layer, path) for i, path in heads),
+            *(HeadUpdate(layers[i].layer, path, centre) for i, path, centre in heads),
         ]
         settings = {
             "targets": [list(target) for target in targets],
@@ -89,7 +97,7 @@ class Adapted(bases.Model):
         named = [*self.settings["targets"], *self.settings["heads"]]
         tied = [
             path
-            for each, (_, path) in zip(self.adapters, named, strict=True)
+            for each, (_, path, *_) in zip(self.adapters, named, strict=True)
             if id(each.target.kernel) in shared
             or (isinstance(each, HeadUpdate) and id(each.target.bias) in shared)
         ]

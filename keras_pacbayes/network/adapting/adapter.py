@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_pacbayes._backend import bases, keras_private
@@ -100,20 +101,26 @@ class Adapter(Update):
 
 
 class HeadUpdate(Update):
-    """Adds `x @ kernel + bias` to a new Dense layer, which so trains while its own weights stay."""
+    """Adds `(x - centre) @ kernel + bias` to a new Dense layer, whose own weights stay.
 
-    def __init__(self, target: keras.layers.Dense, path: str) -> None:
+    A text encoder's features share an offset several times their spread. Without `centre`, the
+    kernel's noise times that offset drowns the signal, and the head stays at chance.
+    """
+
+    def __init__(self, target: keras.layers.Dense, path: str, centre: Sequence[float]) -> None:
         super().__init__(target, path, "head")
+        self.centre = np.array(centre or [0.0] * self.target_kernel.shape[0], np.float32)
         self.kernel = self.add_weight(self.target_kernel.shape, "zeros", name="kernel")
         self.bias = self.add_weight((target.units,), "zeros", name="bias")
         self.built = True
 
     def products(self, rows: Tensor, stacks: Sequence[Tensor], training: bool) -> Tensor:
         kernels, biases = stacks
-        return ops.matmul(rows, kernels) + biases[:, None]
+        return ops.matmul(rows - self.centre, kernels) + biases[:, None]
 
     def merged(self, values: Sequence[Tensor], xp: Namespace) -> Assignments:
         kernel, bias = (as_floats(each, xp) for each in values)
+        bias = bias - xp.sum(as_floats(self.centre[:, None], xp) * kernel, axis=0)
         return [
             *self.target_kernel.changed_by(kernel, xp),
             stored_in(self.target.bias, as_floats(self.target.bias, xp) + bias, xp),
