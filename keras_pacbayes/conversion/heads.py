@@ -33,7 +33,8 @@ def new_heads(base: keras.Model, adapted: set[int]) -> list[Head]:
 
     `adapted` are the numbers of layers to leave out.
     """
-    parts, found = graph.layers_of(base), []
+    parts = graph.layers_of(base)
+    found: list[int] = []
     backbones = [part.layer for part in parts if graph.is_from_keras_hub(part.layer, "Backbone")]
     inside = {id(part.layer) for each in backbones for part in graph.layers_of(each)}
     for number, (layer, path, in_graph) in reversed(list(enumerate(parts))):
