@@ -31,7 +31,7 @@ _MADE_UP_TEXTS = [
 def new_heads(base: keras.Model, adapted: set[int]) -> list[Head]:
     """The new Dense layers that no other weights follow, outside any block or backbone.
 
-    `adapted` are the numbers of layers to leave out.
+    `adapted` are the numbers of the layers with adapters. A head begins after the last of them.
     """
     parts = graph.layers_of(base)
     found: list[int] = []
@@ -41,10 +41,9 @@ def new_heads(base: keras.Model, adapted: set[int]) -> list[Head]:
         if not keras_private.own_parameters(layer):
             continue
         is_outer = (in_graph or "/" not in path) and id(layer) not in inside
-        if not (is_outer and _is_new_dense(layer)):
+        if number in adapted or not (is_outer and _is_new_dense(layer)):
             break
-        if number not in adapted:
-            found.insert(0, number)
+        found.insert(0, number)
     centres = _typical_inputs(base, [parts[number].layer for number in found])
     return [Head(i, parts[i].path, centres.get(id(parts[i].layer), [])) for i in found]
 
