@@ -4,6 +4,7 @@ One `fit` trains on the bound, and the same rows then certify the model.
 Install with `pip install ".[datasets,nlp]"`, and watch with `tensorboard --logdir runs`.
 """
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,6 @@ def prompt(text: str) -> str:
 def main(preset: str = PRESET, out: Path = Path("runs/gpt2_classifier")) -> kpb.Certificate:
     keras.utils.set_random_seed(0)
 
-    # A certificate speaks of new rows from the same source: here, SST-2's pool of phrases.
     pool = list(tfds.as_numpy(tfds.load("glue/sst2", split="train")))
     rows = [pool[i] for i in np.random.default_rng(0).permutation(len(pool))[:ROWS]]
     texts = [prompt(row["sentence"].decode()) for row in rows]
@@ -69,6 +69,9 @@ def main(preset: str = PRESET, out: Path = Path("runs/gpt2_classifier")) -> kpb.
 
     # "draw" certifies one fixed set of weights, which `export` merges into an ordinary Task.
     certificate = kpb.certify(model, texts, labels, predictor="draw")
+    # The rows are overlapping phrases, so they vouch for their own pool and not for new reviews.
+    population = certificate.population.replace("new data", "SST-2's pool of training phrases")
+    certificate = dataclasses.replace(certificate, population=population)
     print(certificate)
     certificate.save(out / "certificate.json")
     monitor.write_certificate(certificate)

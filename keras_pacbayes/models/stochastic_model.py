@@ -13,14 +13,13 @@ import numpy as np
 from keras import ops
 from rich.console import Console
 
-from keras_pacbayes._backend import backend, bases, keras_private
+from keras_pacbayes._backend import backend, keras_private
 from keras_pacbayes._backend.tensors import static_shape, to_dense
 from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes._support.padding_label import PADDING_LABEL
 from keras_pacbayes.data import fingerprints
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.data.reading.forms import InputForm
-from keras_pacbayes.data.reading.task_feeding import preprocessed_batch
 from keras_pacbayes.forward.rules import SHARDS
 from keras_pacbayes.forward.runner import Runner
 from keras_pacbayes.models import digests, record
@@ -33,11 +32,8 @@ from keras_pacbayes.models.fitting.compiling import (
     warn_of_own_training,
     with_loss_scaling,
 )
-from keras_pacbayes.models.fitting.data import (
-    feed_fit_arguments,
-    feed_inference_arguments,
-    inspect_training_data,
-)
+from keras_pacbayes.models.fitting.data import feed_fit_arguments, inspect_training_data
+from keras_pacbayes.models.fitting.fed_model import FedModel
 from keras_pacbayes.models.hub.preprocessor_digest import preprocessor_digest, with_preprocessor
 from keras_pacbayes.models.objective import Draws, Handoff, ModelObjective
 from keras_pacbayes.models.settings import Settings
@@ -53,7 +49,7 @@ from keras_pacbayes.weights.noise import NoiseStream
 
 
 @keras.saving.register_keras_serializable("keras_pacbayes")
-class StochasticModel(bases.Model):
+class StochasticModel(FedModel):
     """A network with a prior and a posterior over its weights. Create one with `make_stochastic`.
 
     `fit` and `evaluate` draw weights from the posterior. `predict` uses the posterior mean.
@@ -307,31 +303,13 @@ class StochasticModel(bases.Model):
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         with self.bound_state.validating():
-            return self._fed(super().evaluate, x, *args, **kwargs)
-
-    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._fed(super().predict, x, *args, **kwargs)
-
-    def _fed(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(method).bind(*args, **kwargs)
-        feed_inference_arguments(call.arguments, self.input_form())
-        return method(*call.args, **call.kwargs)
+            return super().evaluate(x, *args, **kwargs)
 
     def train_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         self.record.facts.unseen_training = True
-        batch = preprocessed_batch(x, y, sample_weight, self.input_form())
-        return super().train_on_batch(*batch, *args, **kwargs)
-
-    def test_on_batch(
-        self, x: Any, y: Any = None, sample_weight: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        batch = preprocessed_batch(x, y, sample_weight, self.input_form())
-        return super().test_on_batch(*batch, *args, **kwargs)
-
-    def predict_on_batch(self, x: Any) -> Any:
-        return super().predict_on_batch(preprocessed_batch(x, None, None, self.input_form())[0])
+        return super().train_on_batch(x, y, sample_weight, *args, **kwargs)
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         # Inside `fit` this restores an epoch. Elsewhere the weights may have trained on anything.

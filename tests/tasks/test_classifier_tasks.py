@@ -100,6 +100,39 @@ def test_every_container_of_texts_gives_the_same_bound_and_trains():
     assert len(kpb.SelectiveClassifier(model, draws=2).predict(TEXTS).classes) == 60
 
 
+@pytest.mark.backend
+def test_generators_of_texts_or_of_tokens_feed_fit_evaluate_and_predict():
+    task = bert()
+    model = untrained(task, prior_scale=1e-9)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.SGD(0.0), loss)
+    logits = task.predict(TEXTS, verbose=0)
+    expected = pytest.approx(float(loss(LABELS, logits)), rel=1e-4)
+
+    def batches(prepare):
+        return ((prepare(TEXTS[i : i + 20]), LABELS[i : i + 20]) for i in (0, 20, 40))
+
+    for prepare in (list, task.preprocessor):
+        fitted = model.fit(batches(prepare), validation_data=batches(prepare), verbose=0)
+        assert fitted.history["val_loss"][0] == expected
+        assert model.evaluate(batches(prepare), verbose=0) == expected
+        np.testing.assert_allclose(model.predict(batches(prepare), verbose=0), logits, atol=1e-5)
+    assert model.record.facts.unseen_training
+
+
+def test_hold_out_bounds_on_a_task_cover_its_error_on_all_texts():
+    """The population is small enough for `predict` to give the true error."""
+    task, (texts, labels) = lively(bert()), reviews(2000)
+    truth, generator = errors(task, texts, labels), np.random.default_rng(0)
+    samples = generator.integers(2000, size=(24, 40))
+    bounds = [
+        kpb.holdout_bound(task, [texts[i] for i in rows], labels[rows], delta=0.2).bound
+        for rows in samples
+    ]
+    assert np.sum(np.array(bounds) < truth) <= stats.binom.ppf(0.99, len(bounds), 0.2)
+    assert np.mean(bounds) < truth + 0.15
+
+
 def test_validation_images_are_preprocessed_once():
     task, (x, y) = vit(), pictures(40)
     model = untrained(task, prior_scale=1e-9)

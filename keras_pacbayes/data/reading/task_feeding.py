@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from typing import Any
 
@@ -47,8 +48,10 @@ def preprocessed(
     """A dataset of what the network takes."""
     preprocessing = form.preprocessing
     assert preprocessing is not None
-    if is_dataset(x) and (y is not None or weights is not None):
+    if _is_stream(x) and (y is not None or weights is not None):
         raise ValueError("With a dataset as `x`, leave out `y` and `sample_weight`.")
+    if inspect.isgenerator(x):
+        return (_preprocessed_item(item, form) for item in x)
     if isinstance(x, keras.utils.PyDataset):
         return _PreprocessedItems(x, form)
     if is_tf_dataset(x):
@@ -72,6 +75,14 @@ def preprocessed_batch(x: Any, y: Any, weights: Any, form: InputForm) -> tuple[A
     return form.preprocessing.on_batch(*to_batch(x, y, form).dense(), weights)
 
 
+def _is_stream(x: Any) -> bool:
+    return is_dataset(x) or inspect.isgenerator(x)
+
+
+def _preprocessed_item(item: Any, form: InputForm) -> tuple[Any, ...]:
+    return _packed(preprocessed_batch(*parts_of(item), form))
+
+
 def _tokenized(texts: dict[str, Any], count: int, preprocessing: Preprocessing) -> tuple[Any, ...]:
     def part(start: int) -> tuple[Any, ...]:
         rows = keras.tree.map_structure(lambda leaf: leaf[start : start + _TEXTS_AT_ONCE], texts)
@@ -88,7 +99,7 @@ def _packed(parts: tuple[Any, Any, Any]) -> tuple[Any, ...]:
 def _split_off(rows: tuple[Any, Any, Any], share: float, form: InputForm) -> tuple[Any, Any]:
     """As in Keras, the last rows validate."""
     x, y, weights = rows
-    if is_dataset(x):
+    if _is_stream(x):
         raise ValueError("`validation_split` needs arrays. Pass a dataset as `validation_data`.")
     batch = to_batch(x, y, form)
     cut = math.floor(batch.size * (1 - share))
@@ -114,8 +125,7 @@ class _PreprocessedItems(keras.utils.PyDataset):
         return self._dataset.num_batches
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
-        parts = parts_of(self._dataset[index])
-        return _packed(preprocessed_batch(*parts, self._form))
+        return _preprocessed_item(self._dataset[index], self._form)
 
     def on_epoch_begin(self) -> None:
         self._dataset.on_epoch_begin()
