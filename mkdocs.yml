@@ -14,6 +14,7 @@ nav:
   - index.md
   - Using it:
       - automatic.md
+      - metrics.md
       - training.md
       - dashboard.md
       - data.md

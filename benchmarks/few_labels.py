@@ -1,4 +1,4 @@
-"""Our certificate against holding data out, on DINOv2's features of CIFAR-10.
+"""Our certificates against holding data out, on DINOv2's features of CIFAR-10.
 
 python benchmarks/few_labels.py --data DATA
 
@@ -28,7 +28,8 @@ Rows = tuple[np.ndarray, np.ndarray]
 
 DELTA = 0.05
 _POOL = 16_000
-_OURS = "fit_and_certify"
+_UNLABELLED = 3000
+_OURS = ("fit_and_certify", "the same with unlabelled=")
 _TRAINING_SHARES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
 
 # Chosen on images outside the pool.
@@ -49,7 +50,7 @@ def load_features(folder: Path, out: Path) -> tuple[Rows, Rows]:
     return (x, y[pool]), (x_test, y_test)
 
 
-def compare(rows: Rows, test: Rows, seed: int) -> dict[str, list[float]]:
+def compare(rows: Rows, unlabelled: np.ndarray, test: Rows, seed: int) -> dict[str, list[float]]:
     """Each method's bound and test error."""
     x, y = rows
     keras.utils.set_random_seed(seed)
@@ -58,7 +59,12 @@ def compare(rows: Rows, test: Rows, seed: int) -> dict[str, list[float]]:
         head, x, y, "pretrained", DELTA, seed=seed, verbose=False
     )
     outputs = kpb.sample_predictions(model, test[0], 8, seed=0, batch_size=len(test[1]))
-    found = {_OURS: [certificate.bound, float(np.mean(outputs.argmax(-1) != test[1]))]}
+    found = {_OURS[0]: [certificate.bound, float(np.mean(outputs.argmax(-1) != test[1]))]}
+    plain, certificate = kpb.fit_and_certify(
+        head, x, y, "pretrained", DELTA, unlabelled=unlabelled, seed=seed, verbose=False
+    )
+    predicted = plain.predict(test[0], batch_size=len(test[1]), verbose=0).argmax(-1)
+    found[_OURS[1]] = [certificate.bound, float(np.mean(predicted != test[1]))]
     for share in _TRAINING_SHARES:
         cut = round(share * len(y))
         rival = LogisticRegression(C=_INVERSE_PENALTY, max_iter=500).fit(x[:cut], y[:cut])
@@ -76,14 +82,14 @@ def summarise(results: dict[int, list[dict[str, list[float]]]], path: Path) -> N
     print(f"{'Labels':>7}  {'Method':26}{'Bound':>16}{'Test error':>16}")
     for labels, repeats in results.items():
         values = {name: np.array([each[name] for each in repeats]) for name in repeats[0]}
-        best = min(values.keys() - {_OURS}, key=lambda name: values[name][:, 0].mean())
-        table[labels] = [values[name] for name in (_OURS, best)]
-        for name in (_OURS, best):
+        best = min(values.keys() - {*_OURS}, key=lambda name: values[name][:, 0].mean())
+        table[labels] = [values[name] for name in (*_OURS, best)]
+        for name in (*_OURS, best):
             pairs = zip(values[name].mean(axis=0), values[name].std(axis=0), strict=True)
             print(f"{labels:7}  {name:26}", *(f"{m:7.2%} +-{100 * s:5.2f}" for m, s in pairs))
     figure, stacked = Figure(figsize=(9, 3.4), layout="constrained"), np.array([*table.values()])
     for column, axes in enumerate(figure.subplots(1, 2)):
-        for row, name in enumerate([_OURS, "hold-out at its best split"]):
+        for row, name in enumerate([*_OURS, "hold-out at its best split"]):
             repeated = stacked[:, row, :, column]
             axes.errorbar([*table], repeated.mean(1), repeated.std(1), label=name, marker="o")
         axes.set(
@@ -109,8 +115,10 @@ def main(argv: list[str] | None = None) -> None:
         for labels in options.labels:
             path = options.out / f"{labels}-seed{seed}.json"
             if not path.exists():
-                chosen = np.random.default_rng(seed).permutation(len(y))[:labels]
-                path.write_text(json.dumps(compare((x[chosen], y[chosen]), test, seed)))
+                order = np.random.default_rng(seed).permutation(len(y))
+                chosen, unlabelled = order[:labels], x[order[labels:][-_UNLABELLED:]]
+                found = compare((x[chosen], y[chosen]), unlabelled, test, seed)
+                path.write_text(json.dumps(found))
             results[labels].append(json.loads(path.read_text()))
     summarise(results, options.out / "few_labels.png")
 

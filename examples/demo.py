@@ -33,7 +33,7 @@ def main(out: Path, epochs: int = 30) -> kpb.Certificate:
     test_error = np.mean(kpb.sample_predictions(net, x_test, 32, seed=0).argmax(-1) != y_test)
     print(f"Error on {len(x_test)} digits that were never used: {test_error:.2%}")
 
-    print("\nA prior that is learnt on some of the digits gives a tighter certificate:")
+    print("\nHolding some of the digits out gives a tighter certificate:")
     plain = keras.Sequential(
         [keras.Input((64,)), keras.layers.Dense(128, "relu"), keras.layers.Dense(10)]
     )

@@ -11,10 +11,13 @@ from keras_pacbayes.auditing.auditor import audit
 from keras_pacbayes.automatic.fitting import fit_and_certify
 from keras_pacbayes.bounds.planning import rows_needed
 from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
 from keras_pacbayes.certification.certifying import certify
 from keras_pacbayes.certification.exporting import export
 from keras_pacbayes.certification.holdout import holdout_bound
+from keras_pacbayes.certification.metrics.certifying import certify_metrics
 from keras_pacbayes.certification.per_class import certify_per_class
+from keras_pacbayes.certification.transferring import transfer
 from keras_pacbayes.certification.verifying import verify
 from keras_pacbayes.conversion.adapter_files import load_adapters, save_adapters
 from keras_pacbayes.conversion.converting import make_stochastic
@@ -34,6 +37,7 @@ __all__ = [
     "PGD",
     "Certificate",
     "CertificationError",
+    "CertifiedMetrics",
     "DriftMonitor",
     "Estimate",
     "PacBayesLoss",
@@ -42,6 +46,7 @@ __all__ = [
     "add_lora",
     "audit",
     "certify",
+    "certify_metrics",
     "certify_per_class",
     "chernoff",
     "diagnostics",
@@ -59,6 +64,7 @@ __all__ = [
     "save_adapters",
     "split",
     "theory",
+    "transfer",
     "verify",
     "write_report",
 ]

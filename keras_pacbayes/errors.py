@@ -1,6 +1,7 @@
 """The error raised where a guarantee would not hold."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 
 class CertificationError(ValueError):
@@ -19,3 +20,14 @@ class CertificationError(ValueError):
             return self.problems[0]
         numbered = (f"  {number}. {text}" for number, text in enumerate(self.problems, 1))
         return "\n".join([f"{len(self.problems)} problems would void the guarantee:", *numbered])
+
+
+@contextlib.contextmanager
+def naming(argument: str) -> Iterator[None]:
+    """Says which argument a problem is in, where the words for it would suit several."""
+    try:
+        yield
+    except CertificationError as error:
+        raise CertificationError(f"In `{argument}`: {text}" for text in error.problems) from error
+    except ValueError as error:
+        raise ValueError(f"In `{argument}`: {error}") from error

@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import inspect
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 import keras
@@ -144,6 +145,16 @@ CASES = {
     "hold-out, network": lambda: kpb.holdout_bound(network(), X, Y, attempts=2),
     "hold-out, prior": lambda: kpb.holdout_bound(model(prior_candidates=3), X, Y),
     "hold-out, mean": lambda: kpb.holdout_bound(model(), X, Y, predictor="mean", loss="brier"),
+    "transfer": lambda: kpb.transfer(
+        kpb.holdout_bound(network(), X, Y, delta=0.02),
+        network(),
+        network(layers.Dense(4)),
+        FRESH[0],
+    ),
+    "metrics": lambda: kpb.certify_metrics(
+        network(), X, Y, ["error", "f1", "auc"], slices={"odd": np.arange(120) % 2}, classes=[0]
+    ),
+    "metrics, trained": lambda: kpb.certify_metrics(model(), X, Y, "balanced_accuracy"),
     "per class": lambda: kpb.certify_per_class(model(), X, Y, passes=3, verbose=False)[1],
     "groups": lambda: certified(groups=np.arange(120) ** 2 // 300, seed=4, attempts=3),
     "repeats": with_repeats,
@@ -192,9 +203,9 @@ def public_callables():
     for namespace in (kpb, callbacks, chernoff, losses, kpb.layers, kpb.diagnostics, kpb.theory):
         prefix = f"{namespace.__name__}.".removeprefix("keras_pacbayes.")
         found |= {prefix + name: getattr(namespace, name) for name in namespace.__all__}
-    for kind in (kpb.Certificate, kpb.SelectiveClassifier, kpb.DriftMonitor):
+    for kind in (kpb.Certificate, kpb.CertifiedMetrics, kpb.SelectiveClassifier, kpb.DriftMonitor):
         for name, member in inspect.getmembers(kind):
-            if not name.startswith("_"):
+            if not (name.startswith("_") or hasattr(Mapping, name)):
                 found[f"{kind.__name__}.{name}"] = getattr(member, "fget", member)
     return {name: thing for name, thing in found.items() if callable(thing)}
 

@@ -82,6 +82,16 @@ def write_stage(folder):
     stage.save(folder / "stage.keras")
 
 
+def write_metrics(path):
+    """They have a version of their own, and so are kept in tests/stored_metrics."""
+    slices = {"half": np.repeat(["first", "second"], 20)}
+    asked = ["error", "f1", "auc", "top_2"]
+    found = kpb.certify_metrics(
+        lora_base(), *ROWS, asked, slices=slices, class_names=[*"abc"], classes="b"
+    )
+    found.save(path)
+
+
 def train(model, epochs=2, callbacks=None):
     return model.fit(
         *ROWS, batch_size=20, epochs=epochs, shuffle=False, verbose=0, callbacks=callbacks

@@ -18,6 +18,7 @@ from scipy.special import rel_entr
 import keras_pacbayes as kpb
 from keras_pacbayes._backend import backend
 from keras_pacbayes._backend.tensors import to_tensors
+from keras_pacbayes._support.lazy_tensorflow import tf
 from keras_pacbayes.auditing.reading import read_unlabelled
 from keras_pacbayes.bounds import localized
 from keras_pacbayes.bounds.methods import FORMULAS
@@ -87,6 +88,19 @@ def linear(weights, scale, **options):
     network = keras.Sequential([keras.Input((len(weights),)), layers.Dense(1, use_bias=False)])
     network.set_weights([weights])
     return kpb.make_stochastic(network, prior_source="pretrained", prior_scale=scale, **options)
+
+
+def write_tflite(path, kernel, calibration=None):
+    """A linear model. With rows to calibrate on, all of it is in int8."""
+    kernel = tf.constant(kernel, tf.float32)
+    function = tf.function(lambda x: tf.matmul(x, kernel))
+    traced = function.get_concrete_function(tf.TensorSpec((1, len(kernel))))
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([traced])
+    if calibration is not None:
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        converter.representative_dataset = lambda: ([row[None]] for row in calibration)
+        converter.inference_input_type = converter.inference_output_type = tf.int8
+    Path(path).write_bytes(converter.convert())
 
 
 def run_python(code, *arguments, check=True, **environment):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import pandas as pd  # type: ignore[import-untyped]
+import pandas as pd
 
 
 class Table(NamedTuple):

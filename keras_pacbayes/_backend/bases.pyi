@@ -29,6 +29,7 @@ class Model(Layer):
     predict: Any
     predict_on_batch: Any
     save: Any
+    get_weights: Any
     set_weights: Any
     test_on_batch: Any
     test_step: Any

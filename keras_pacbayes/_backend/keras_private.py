@@ -72,6 +72,10 @@ def is_validating(arguments: dict[str, Any]) -> bool:
     return bool(arguments.get("_use_cached_eval_dataset"))
 
 
+def awaits_adapting(space: keras.utils.FeatureSpace) -> bool:
+    return not space._is_adapted and bool(space._list_adaptable_preprocessors())
+
+
 def was_given_vocabulary(lookup: keras.Layer) -> bool:
     """Whether a lookup layer's constructor had a `vocabulary`."""
     return bool(getattr(lookup, "_has_input_vocabulary", True))

@@ -38,6 +38,16 @@ def read_json(path: FilePath, kind: str, newest_version: int) -> tuple[dict[str,
     return parse_json(raw, printable(os.fspath(path)), kind, newest_version)
 
 
+def kind_of(path: FilePath) -> str | None:
+    """None for a file that `read_json` would refuse as any kind."""
+    with open(path, "rb") as file:
+        raw = file.read(_LARGEST_JSON)
+    try:
+        return json.loads(raw)["format"].removeprefix("keras-pacbayes ")
+    except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
+        return None
+
+
 def parse_json(raw: bytes, name: str, kind: str, newest_version: int) -> tuple[dict[str, Any], int]:
     if len(raw) > _LARGEST_JSON:
         raise ValueError(f"{name} is over {_LARGEST_JSON >> 20} MB, too large for a {kind}.")

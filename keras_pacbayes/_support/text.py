@@ -17,7 +17,7 @@ def wrapped(text: str, label: str) -> str:
     return textwrap.fill(printable(text), 100, initial_indent=label, subsequent_indent=indent)
 
 
-def some(names: Sequence[str], most: int = 8) -> str:
+def some(names: Sequence[object], most: int = 8) -> str:
     """Lists the first few names and counts the rest."""
     listed = ", ".join(repr(name) for name in names[:most])
     return listed if len(names) <= most else f"{listed} and {len(names) - most} more"
@@ -35,8 +35,16 @@ def first_cause(error: BaseException) -> str:
 
 def rounded_up(value: float, scale: int = 1) -> str:
     """`value * scale` to three significant digits, never below the true value."""
+    return _rounded(value, scale, ROUND_CEILING)
+
+
+def rounded_down(value: float, scale: int = 1) -> str:
+    return _rounded(value, scale, ROUND_FLOOR)
+
+
+def _rounded(value: float, scale: int, direction: str) -> str:
     exact = Decimal(repr(value)) * scale
-    return f"{exact.quantize(Decimal(1).scaleb(exact.adjusted() - 2), ROUND_CEILING):,f}"
+    return f"{exact.quantize(Decimal(1).scaleb(exact.adjusted() - 2), direction):,f}"
 
 
 def confidence(delta: float) -> str:

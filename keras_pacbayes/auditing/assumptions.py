@@ -9,6 +9,8 @@ from keras_pacbayes.auditing.freshness import Role, Seen
 from keras_pacbayes.auditing.preprocessor_checks import is_preprocessed
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.models.any_model import candidates_of
+from keras_pacbayes.models.artefacts.base import Artefact
+from keras_pacbayes.models.artefacts.stored import StoredPredictions
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
 UNUSED_ROWS = (
@@ -54,6 +56,11 @@ def about_rows(rows: Rows) -> list[str]:
             "New rows go through the Task's preprocessor as its `predict` runs it in tf.data. "
             "Called directly or under Grain, keras-hub's tokenizers split a few texts differently."
         )
+    if names := rows.source.form.classes:
+        found.append(
+            f"The model's classes, numbered from 0, are {some(names, _MOST_COLUMNS)}, and new data "
+            "have no other."
+        )
     columns = rows.census.columns
     if columns != tuple(map(str, range(len(columns)))):
         found.append(f"New rows have these columns, in this order: {some(columns, _MOST_COLUMNS)}.")
@@ -93,6 +100,8 @@ def about_candidates(candidates: int) -> list[str]:
 def about_model(model: keras.Model, role: Role, attempts: int) -> list[str]:
     if role is Role.PAC_BAYES:
         return _about_prior(model, attempts)
+    if isinstance(model, Artefact):
+        return [UNUSED_ROWS, *model.assumptions(), f"Not checked: {model.not_checked}"]
     training = _about_prior_training(model) if isinstance(model, StochasticModel) else []
     return [*training, *about_candidates(candidates_of(model))]
 
@@ -130,6 +139,14 @@ def checks_made(model: keras.Model, role: Role, seen: Sequence[Seen]) -> list[st
         "detected."
         for each in seen
     ]
+    if isinstance(model, StoredPredictions):
+        return ["The labels are valid."]
+    if isinstance(model, Artefact):
+        return [
+            *checks,
+            "The rows are one finite set, the same on every pass, with valid labels.",
+            "On rows from across the data, no output depended on batch mates or earlier calls.",
+        ]
     if isinstance(model, StochasticModel) and role is not Role.HELD_OUT:
         checks.append("The prior and all frozen weights and statistics are as at conversion.")
     if isinstance(model, StochasticModel) and model.record.facts.source == "untrained":

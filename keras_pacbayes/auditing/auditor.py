@@ -11,7 +11,7 @@ import keras
 
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.auditing import assumptions, freshness, weight_checks
-from keras_pacbayes.auditing.behaviour import behaviour_problems
+from keras_pacbayes.auditing.behaviour import artefact_problems, behaviour_problems
 from keras_pacbayes.auditing.deployed import deployment_problems
 from keras_pacbayes.auditing.freshness import Role
 from keras_pacbayes.auditing.padding_checks import PaddingFindings, check_padding
@@ -26,13 +26,25 @@ from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
-from keras_pacbayes.models.any_model import digest_of, form_of, network_of, require_stochastic
+from keras_pacbayes.models.any_model import (
+    digest_of,
+    form_of,
+    network_of,
+    require_stochastic,
+    usage_of,
+)
+from keras_pacbayes.models.artefacts.base import Artefact
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network.adapting.adapted import Adapted
 from keras_pacbayes.network.outputs import made_up_inputs
 from keras_pacbayes.network.reference import Assignments
 from keras_pacbayes.network.usage import Usage, trace_usage
 from keras_pacbayes.predictors.gibbs import predictor_of
+
+_PADDED_BY_BATCH = (
+    "The batches are padded to different lengths, and whether that changes a row's result cannot "
+    "be checked outside Keras. Pad all rows to one fixed length, or pass batches of one row."
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,13 @@ class Audit:
     @cached_property
     def digest(self) -> str:
         return digest_of(self.model)
+
+    def joined(self, other: "Audit") -> "Audit":
+        """For a statement that also rests on another model's results on the same rows."""
+        checks = [
+            f"For the other model: {text}" for text in other.checks if text not in self.checks
+        ]
+        return replace(self, scope=self.scope.joined(other.scope), checks=[*self.checks, *checks])
 
 
 def audit(
@@ -121,21 +140,12 @@ class Auditor:
     ) -> Audit:
         """`certified` are other rows that the same call certifies on."""
         model, role = self._model, self._role
-        usage, draw = (
-            trace_usage(self._network, rows.probe.x),
-            predictor_of(model).probing_weights(),
-        )
-        problems, padding = self._behaviour_problems(draw, rows.probe.x, usage), PaddingFindings()
-        problems += preprocessor_problems(self._network, rows)
-        # Only a function of the row alone can be compared between two runs.
-        if not (problems or usage.written):
-            padding = check_padding(self._network, draw, rows, loss)
-            problems += [*padding.problems, *deployment_problems(model, draw, rows)]
+        usage = usage_of(model, rows.probe.x)
+        problems, padding = self._running_problems(rows, loss, usage)
 
         is_declared = self._trained_on is not None
-        declared = (
-            read_declared(self._trained_on, form_of(model), "trained_on") if is_declared else []
-        )
+        form = replace(form_of(model), classes=rows.source.form.classes)
+        declared = read_declared(self._trained_on, form, "trained_on") if is_declared else []
         seen = freshness.seen_rows(model, role, declared, certified)
         for each in seen:
             problems += each.problems(rows.census, rows.duplicates)
@@ -162,7 +172,7 @@ class Auditor:
         )
 
     def problems_without_rows(self) -> list[str]:
-        if (inputs := made_up_inputs(self._network)) is None:
+        if isinstance(self._model, Artefact) or (inputs := made_up_inputs(self._network)) is None:
             return self._weight_problems
         draw, usage = (
             predictor_of(self._model).probing_weights(),
@@ -190,6 +200,24 @@ class Auditor:
                 "not recorded. Pass them as `trained_on=`, to show that these are fresh."
             )
         return problems
+
+    def _running_problems(
+        self, rows: Rows, loss: ModelLoss | None, usage: Usage
+    ) -> tuple[list[str], PaddingFindings]:
+        """What shows when the model runs on some of the rows."""
+        model, padding = self._model, PaddingFindings()
+        if isinstance(model, Artefact):
+            if not rows.census.one_shape and rows.source.has_batch_mates:
+                return [_PADDED_BY_BATCH], padding
+            return artefact_problems(model, rows.probe.x), padding
+        draw = predictor_of(model).probing_weights()
+        problems = self._behaviour_problems(draw, rows.probe.x, usage)
+        problems += preprocessor_problems(self._network, rows)
+        # Only a function of the row alone can be compared between two runs.
+        if not (problems or usage.written):
+            padding = check_padding(self._network, draw, rows, loss)
+            problems += [*padding.problems, *deployment_problems(model, draw, rows)]
+        return problems, padding
 
     def _behaviour_problems(self, draw: Assignments, inputs: Nest, usage: Usage) -> list[str]:
         problems = behaviour_problems(self._network, draw, inputs, usage)

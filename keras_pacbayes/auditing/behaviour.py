@@ -12,6 +12,7 @@ from keras_pacbayes._backend import backend, keras_private
 from keras_pacbayes._backend.tensors import to_numpy, to_tensors
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes._support.text import some
+from keras_pacbayes.models.artefacts.base import Artefact
 from keras_pacbayes.network import graph, tolerance
 from keras_pacbayes.network.reference import Assignments, run_with
 from keras_pacbayes.network.usage import Usage
@@ -59,6 +60,23 @@ def behaviour_problems(
             "and fixed integer seeds from inference, or use GroupNormalization."
         )
     return problems
+
+
+def artefact_problems(artefact: Artefact, inputs: Nest) -> list[str]:
+    """The same from its outputs alone."""
+    probe = _ArtefactProbe(artefact, [], inputs)
+    if probe.first_change(probe.batch(np.arange(_ROWS)), _ROWS):
+        return [
+            f"The {artefact.kind} gives the same rows other outputs on a second call, so it is "
+            "random or keeps state. Put it into inference mode, as with `eval()` in PyTorch."
+        ]
+    if probe.batch_dependence(is_random=False):
+        return [
+            f"What the {artefact.kind} gives one example depends on the rest of its batch, or on "
+            "its place there, so examples are not scored independently. Fix any scaler beforehand, "
+            "and put the model into inference mode."
+        ]
+    return []
 
 
 class _Probe:
@@ -117,6 +135,11 @@ class _Probe:
         with keras_private.intercept((p.layer, functools.partial(noting, p.path)) for p in layers):
             outputs = run_with(self._network, self._weights, to_tensors(batch)).outputs
         return to_numpy(keras.tree.flatten(outputs)), inside
+
+
+class _ArtefactProbe(_Probe):
+    def _run(self, batch: Nest) -> tuple[Sequence[np.ndarray], Activations]:
+        return keras.tree.flatten(self._network.outputs_for(batch)), []
 
 
 def _with_louder_mates(leaf: np.ndarray) -> np.ndarray:

@@ -1,18 +1,23 @@
 """Reading rows for a model, and trying the model and the loss on them."""
 
 import functools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import keras
 
+from keras_pacbayes.auditing import classes
+from keras_pacbayes.data.census import RowCheck
+from keras_pacbayes.data.reading.class_names import names_in
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.data.reading.sources import Given, Source, open_source
 from keras_pacbayes.data.rows import TRIAL_ROWS, Rows
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.losses.binding.resolving import check_loss, is_custom
 from keras_pacbayes.models.any_model import form_of, network_of
-from keras_pacbayes.network.inputs import check_inputs, check_values, without_blanks
-from keras_pacbayes.training.loss_setup import check_from_logits, checked_loss
+from keras_pacbayes.models.artefacts.base import Artefact
+from keras_pacbayes.network.inputs import check_inputs, check_labels, check_values, without_blanks
+from keras_pacbayes.training.loss_setup import check_from_logits, checked_loss, loss_and_outputs
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
 
@@ -22,6 +27,7 @@ class Reading(NamedTuple):
     loss: Any = "zero_one"
     duplicates: str = "copies"
     from_logits: bool | None = None
+    class_names: tuple[str, ...] = ()
 
 
 def read_labelled(
@@ -32,8 +38,7 @@ def read_labelled(
     if isinstance(given.x, Rows):
         return given.x, checked_loss(model, reading.loss, from_logits, given.x.probe)
     source, loss = open_labelled(model, given, reading, form)
-    check = functools.partial(check_values, network_of(model))
-    rows = Rows.read(given, source, reading.duplicates, loss.read_labels, check)
+    rows = Rows.read(given, source, reading.duplicates, loss.read_labels, _row_check(model))
     if is_custom(reading.loss):  # Only distinct rows show whether it reads the rest of its batch.
         checked_loss(model, reading.loss, from_logits, rows.probe)
     return rows, loss
@@ -45,21 +50,40 @@ def open_labelled(
     """The data, and the loss after a trial on a few rows."""
     check_loss(reading.loss)
     from_logits = declared_from_logits(model, reading.from_logits)
-    source = open_source(given.x, given.y, form or form_of(model))
+    form = form or form_of(model)
+    source = open_source(
+        given.x, given.y, replace(form, classes=reading.class_names or form.classes)
+    )
+    if returned := classes.classes_given_by(model, source, reading.loss):
+        source.form = replace(source.form, classes=returned)
     trial = without_blanks(source.trial_rows(TRIAL_ROWS))
+    if reading.class_names or (source.form.classes and names_in(given.y)):
+        loss = loss_and_outputs(model, reading.loss, from_logits, trial.x)[0]
+        classes.check_names(source.form.classes, loss)
     return source, checked_loss(model, reading.loss, from_logits, trial)
 
 
 def read_unlabelled(model: keras.Model, given: Given, duplicates: str, argument: str = "x") -> Rows:
-    check = functools.partial(check_values, network_of(model))
-    return Rows.read(given, open_inputs(model, given.x, argument), duplicates, check=check)
+    source = open_inputs(model, given.x, argument)
+    return Rows.read(given, source, duplicates, check=_row_check(model))
 
 
 def open_inputs(model: keras.Model, x: Any, argument: str = "x") -> Source:
     """Rows that need no labels, after a trial on a few."""
     source = open_source(x, None, form_of(model), needs_labels=False)
-    check_inputs(network_of(model), without_blanks(source.trial_rows(2)).x, argument)
+    trial = without_blanks(source.trial_rows(2)).x
+    if isinstance(model, Artefact):
+        model.gives_classes(trial)  # Raises if it cannot run on them.
+    else:
+        check_inputs(network_of(model), trial, argument)
     return source
+
+
+def _row_check(model: keras.Model) -> RowCheck:
+    """An artefact is measured as it is deployed, whatever it makes of blank inputs."""
+    if isinstance(model, Artefact):
+        return check_labels
+    return functools.partial(check_values, network_of(model))
 
 
 def declared_from_logits(model: keras.Model, from_logits: bool | None) -> bool | None:

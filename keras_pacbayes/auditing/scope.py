@@ -51,9 +51,23 @@ class Scope:
     omits_common_input: bool = False
     once_weight: float = 1.0
 
-    def population(self, label: int | None = None) -> str:
+    def joined(self, other: "Scope") -> "Scope":
+        """For a statement that rests on both."""
+
+        def union(name: str) -> tuple[str, ...]:
+            return tuple(dict.fromkeys([*getattr(self, name), *getattr(other, name)]))
+
+        return Scope(
+            leaves_out=union("leaves_out"),
+            provisos=union("provisos"),
+            cautions=union("cautions"),
+            omits_common_input=self.omits_common_input or other.omits_common_input,
+            once_weight=max(self.once_weight, other.once_weight),
+        )
+
+    def population(self, label: int | str | None = None) -> str:
         """In words, within one true class if `label` is given."""
-        data = "new data" if label is None else f"new data whose true class is {label}"
+        data = "new data" if label is None else f"new data whose true class is {label!r}"
         return " ".join([data, *(_LEFT_OUT[reason] for reason in self.leaves_out)])
 
 

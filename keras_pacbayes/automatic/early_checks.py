@@ -1,37 +1,52 @@
 """Problems that would otherwise show only after training."""
 
 import warnings
+from typing import Any
 
 import keras
 import numpy as np
 
 from keras_pacbayes._support.text import some
-from keras_pacbayes.auditing.auditor import too_few_problems
+from keras_pacbayes.auditing.auditor import Audit, too_few_problems
 from keras_pacbayes.auditing.freshness import Seen
+from keras_pacbayes.automatic.shares import FEWEST_TO_SPLIT
+from keras_pacbayes.conversion import requirements
+from keras_pacbayes.conversion.training_signs import adapted_lookups
+from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.measuring.meter import Meter
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
-from keras_pacbayes.predictors.fixed import Fixed
+from keras_pacbayes.predictors.fixed import Fixed, Mean
+from keras_pacbayes.proofs.options import Options
+from keras_pacbayes.proofs.table import requested_proof
 
 
-def warn_of_idle_scalers(net: keras.Model) -> None:
-    """Keras runs a `Normalization` that was never adapted as the identity, in silence."""
-
-    def is_idle(layer: keras.Layer) -> bool:
-        if not (isinstance(layer, keras.layers.Normalization) and layer.weights):
-            return False
-        mean, variance = layer.adapt_mean.numpy(), layer.adapt_variance.numpy()
-        return bool(np.all(mean == 0) and np.all(variance == 1))
-
-    if idle := [part.path for part in graph.layers_of(net) if is_idle(part.layer)]:
+def check_network(net: Any, prior_data: Any, prior_source: str | None) -> None:
+    """What can be checked before it is adapted."""
+    if not isinstance(net, keras.Model):
+        requirements.check_model(net)
+    requirements.check_declaration(net, prior_data, prior_source)
+    if prior_data is None and (adapted := adapted_lookups(net)):
         warnings.warn(
-            f"{some(idle)} is not adapted, so it leaves the inputs unscaled. Call its `adapt` on "
-            "rows that are not in `x`, and pass those as `prior_data`.",
+            f"If {some(adapted)} was adapted on any of `x`, the certificate will be void. Leave it "
+            "unadapted, or adapt it on other rows and pass those as `prior_data`.",
             stacklevel=3,
+        )
+
+
+def check_predictor(audit: Audit, loss: ModelLoss, options: Options, learns_all: bool) -> None:
+    if options.predictor != Mean.name:
+        requested_proof(options).check_rows(audit, loss, options)
+    elif learns_all or any(isinstance(p.layer, Stochastic) for p in graph.layers_of(audit.model)):
+        raise ValueError(
+            '`predictor="mean"` and `unlabelled` need a split, and a network without `kpb.layers`. '
+            f"Give at least {FEWEST_TO_SPLIT} rows and a `prior_fraction` above 0, or use "
+            '`predictor="draw"`.'
         )
 
 
@@ -42,8 +57,15 @@ def check_scoring(model: StochasticModel, rows: Rows, loss: ModelLoss) -> None:
         Meter.simple(model, rows, loss).fixed_risk(Fixed(model.network))
 
 
-def check_split(model: StochasticModel, first: Rows, second: Rows) -> None:
+def check_split(
+    model: StochasticModel, first: Rows, second: Rows, adapted_on: Census | None
+) -> None:
     """Audits the bound's rows against those that the prior is about to see."""
+    if adapted_on and not np.array_equal(np.sort(adapted_on.inputs), np.sort(first.census.inputs)):
+        raise CertificationError(
+            "Once it is built, `net` reads other columns of `x` than it was adapted with, so the "
+            "split would differ. Pass only the columns that it takes."
+        )
     footprint = Footprint.of(first.census).merged(model.record.prior_rows, other_rows=True)
     seen = Seen(footprint, "the prior would see", "Give related rows one id in `groups`.")
     if problems := seen.problems(second.census, second.duplicates) + too_few_problems(second):

@@ -1,40 +1,28 @@
 """`fit_and_certify`."""
 
 import dataclasses
-import math
-import warnings
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_pacbayes._support import validate
-from keras_pacbayes._support.text import some
 from keras_pacbayes.auditing.auditor import Auditor
+from keras_pacbayes.auditing.classes import names_for
 from keras_pacbayes.auditing.freshness import Role
-from keras_pacbayes.auditing.reading import Reading
-from keras_pacbayes.automatic import early_checks, rates
+from keras_pacbayes.automatic import adapting, early_checks, on_all_rows, rates, routes, shares
 from keras_pacbayes.automatic.recipe import Recipe
-from keras_pacbayes.bounds.classical import MINIMUM_ROWS
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.remedies import ONE_CALL
-from keras_pacbayes.certification.certifying import certify
-from keras_pacbayes.conversion import requirements
-from keras_pacbayes.conversion.converting import make_stochastic
-from keras_pacbayes.conversion.training_signs import adapted_lookups
+from keras_pacbayes.conversion import requirements, selection
 from keras_pacbayes.data.reading.sources import Given
-from keras_pacbayes.data.splitting import SplitRule, split_rows
+from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.data.splitting import SplitRule, split_digest, split_rows
 from keras_pacbayes.losses.unbounded import require_bounded
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network.copying import faithful_copy
-from keras_pacbayes.network.graph import has_own_training
 from keras_pacbayes.proofs.options import Options
-from keras_pacbayes.proofs.table import requested_proof
-from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
-_FEWEST_TO_SPLIT = 20
-_POSTERIOR_EPOCHS = 2
-_POSTERIOR_RATE, _UNSPLIT_RATE = 1e-3, 5e-3
+_PREDICTORS = ("gibbs", "draw", "mean", "vote")
 
 
 def fit_and_certify(
@@ -58,28 +46,33 @@ def fit_and_certify(
     callbacks: Any = None,
     seed: int = 0,
     verbose: bool = True,
-) -> tuple[StochasticModel, Certificate]:
-    """Trains a copy of `net` and certifies it, with settings that give a tight bound.
+    class_names: Any = None,
+    unlabelled: Any = None,
+    unlabelled_groups: Any = None,
+) -> tuple[Any, Certificate]:
+    """Trains a copy of `net`, and certifies it by the route that gives the tightest bound.
 
-    It splits the rows, trains the prior on one part, puts noise on the last layer, trains the
-    posterior on the other part, and certifies that by `method="mixture"`. If `net` is trained
-    already, it is also tried as it is, on all rows and with noise on all layers, and the choice is
-    paid for. If `net` is compiled, the prior trains with its loss, its `train_step` and a copy of
-    its optimizer. Whatever would be refused is refused before any training.
+    It splits the rows, adapts and trains the network on one part, and gives the exact hold-out
+    bound from the other. If `net` is trained already, it is also tried as it is on all rows, and
+    the choice is paid for. If `net` is compiled, it trains with its loss, its `train_step` and a
+    copy of its optimizer. Whatever would be refused is refused before any training.
 
     Args:
-        net: a built Keras model or keras-hub Task, which is left as it was. No scaler or
-            vocabulary in it, or before it, may have been fitted on `x`.
+        net: a Keras model or keras-hub Task, which is left as it was. Leave its `Normalization`,
+            lookups, `TextVectorization` and `FeatureSpace` unadapted: nothing in it, or before it,
+            may have been fitted on `x`.
         x: inputs, or a batched dataset of (inputs, labels). Put any augmentation into `net`, as
             Keras's `Random...` layers.
-        y: labels; None with a dataset, or with the texts of a language model.
+        y: labels or the names of classes; None with a dataset, or a language model's texts.
         prior_source: "untrained" or "pretrained", as for `make_stochastic`.
         delta: the whole probability that the certificate is false.
         loss: a bounded loss, as for `certify`.
-        predictor: "gibbs", "draw" (which `export` gives as a plain model) or "vote".
+        predictor: "mean" is what `model.predict` computes and `export` gives. "gibbs", "draw"
+            and "vote" are as for `certify`, with a little noise on the last layer.
         prior_data: any rows that `net` has seen. They may not be among `x`.
-        prior_fraction: the share of the rows for the prior. By default it grows from 0.5 to 0.7
-            with their number. With 0, every weight trains on the bound, from `net` as the prior.
+        prior_fraction: the share of the rows that train. By default it is 0.5 to 0.85, and
+            highest from scratch on many rows. With 0, every weight trains on a PAC-Bayes bound on
+            all rows, from `net` as the prior.
         attempts: how many calls, with networks and settings fixed beforehand, you may choose
             among. Each is certified at delta / attempts.
         layers: which layers become stochastic, as for `make_stochastic`.
@@ -89,14 +82,20 @@ def fit_and_certify(
         groups: one id per row, where rows share a source.
         duplicates: as for `certify`.
         from_logits: whether the outputs are logits. By default this is read from the model.
-        callbacks: for the posterior's `fit`, such as `BoundMonitor`. Keras's
-            `LearningRateScheduler` and `ReduceLROnPlateau` also steer the prior's training.
+        callbacks: Keras's `LearningRateScheduler` and `ReduceLROnPlateau` steer all training.
+            Others, such as `BoundMonitor`, watch the posterior's `fit`. For a hold-out bound that
+            is two epochs which change nothing.
         seed: seeds the split and the posterior's noise.
         verbose: print the progress.
+        class_names: in the order of the outputs. By default, the names in `y` are sorted.
+        unlabelled: further inputs from the same distribution. The network then goes on to train on
+            all labelled rows, and the bound is carried over to it, as by `transfer`.
+        unlabelled_groups: their group ids, where `groups` is given.
 
     Returns:
-        The stochastic model and its certificate. After a split, `terms` has the "prior_fraction",
-        "split_seed" and "split_version" with which `split` gives the certified rows again.
+        The stochastic model and its certificate, or with `unlabelled`, a plain model. After a
+        split, `terms` has the "prior_fraction", "split_seed" and "split_version" with which
+        `split` gives the certified rows again.
 
     Example:
 
@@ -104,105 +103,107 @@ def fit_and_certify(
     >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
     >>> model, certificate = fit_and_certify(net, x, x[:, 0] > 0, "untrained", verbose=False)
     >>> certificate.n, certificate.bound < 0.15
-    (200, True)
+    (149, True)
     """
-    requirements.check_model(net)
     if isinstance(y, str):
         raise ValueError(f"`y` is {y!r}. With a dataset, write `prior_source={y!r}`.")
-    requirements.check_declaration(net, prior_data, prior_source)
-    if prior_data is None and (adapted := adapted_lookups(net)):
-        warnings.warn(
-            f"If {some(adapted)} was adapted on any of `x`, the certificate will be void. Adapt it "
-            "on other rows, and pass those as `prior_data`.",
-            stacklevel=2,
-        )
-    early_checks.warn_of_idle_scalers(net)
     require_bounded(loss)
-    delta = validate.fraction("delta", delta, 0.05)
-    validate.choice("predictor", predictor, ("gibbs", "draw", "vote"))
-    attempts = validate.integer("attempts", attempts)
+    validate.choice("predictor", predictor, _PREDICTORS)
+    fresh = None if unlabelled is None else Given(Given.of(unlabelled).x, None, unlabelled_groups)
+    options = Options(
+        delta=delta,
+        method="mixture",
+        loss=loss,
+        predictor=_predictor_to_certify(predictor, fresh, unlabelled_groups),
+        attempts=attempts,
+        duplicates=duplicates,
+        from_logits=from_logits,
+        verbose=verbose,
+    ).checked()
     epochs = validate.optional_integer("epochs", epochs)
-    batch_size = validate.optional_integer("batch_size", batch_size)
     seed = validate.integer("seed", seed, minimum=0) % 2**53  # Certificates hold floats.
+    batch_size = validate.optional_integer("batch_size", batch_size)
     callbacks = rates.checked_callbacks(callbacks)
-    reading = Reading(loss, duplicates, from_logits)
+    early_checks.check_network(net, prior_data, prior_source)
+    given = Given.of(x, y, groups)
+    names = names_for(net, given.y, class_names)
+    reading = options.reading._replace(class_names=names)
+
+    def rule_for(n: int) -> SplitRule:
+        is_from_scratch = prior_source == "untrained"
+        return SplitRule(
+            shares.prior_fraction(prior_fraction, n, is_from_scratch, bool(fresh)), seed
+        )
 
     # Whatever can be refused is refused before any training.
-    if prior_fraction != 0:  # Where the conversion would only warn.
-        faithful_copy(net, None)
-    converted = make_stochastic(
-        net, prior_source=prior_source, prior_data=prior_data, layers=layers, seed=seed
-    )
-    auditor = Auditor(converted, Role.PAC_BAYES)
-    rows, scoring = auditor.read_labelled(Given.of(x, y, groups), reading)
-    asked = Options(predictor=predictor, method="mixture")
-    requested_proof(asked).check_rows(auditor.check(rows, scoring), scoring, asked)
-    early_checks.check_scoring(converted, rows, scoring)
-    rule = SplitRule(_prior_fraction(prior_fraction, rows.n), seed)
+    is_new = selection.newness(prior_source, prior_data is not None)
+    start, adapted_on = adapting.adapted_for(net, is_new, given, reading, rule_for)
     recipe = Recipe(
-        net=net,
-        converted=converted,
+        net=start,
+        original=net,
+        adapted_on=adapted_on,
         prior_source=prior_source,
         prior_data=prior_data,
         reading=reading,
-        layers=layers,
+        layers=adapting.same_layers(layers, net, start),
         batch_size=batch_size,
         callbacks=callbacks,
         seed=seed,
         verbose=bool(verbose),
     )
+    requirements.check_model(start)
+    if prior_fraction != 0:  # Where the conversion would only warn.
+        faithful_copy(start, None)
+    auditor = Auditor(recipe.converted, Role.PAC_BAYES)
+    rows, scoring = auditor.read_labelled(given, reading)
+    audit, rule = auditor.check(rows, scoring), rule_for(rows.n)
+    learns_all = not rule.prior_fraction and (prior_fraction == 0 or recipe.has_new_layers)
+    early_checks.check_predictor(audit, scoring, options, learns_all)
+    early_checks.check_scoring(recipe.converted, rows, scoring)
+    if fresh:
+        on_all_rows.check_early(recipe.converted, rows, scoring, fresh, rule)
 
-    is_split = rule.prior_fraction > 0
-    if is_split:
-        first, second = split_rows(rows, rule)
-        early_checks.check_split(converted, first, second)
-        may_be_ready = prior_fraction is None and not recipe.has_new_layers
-        model = recipe.learnt(first, epochs, candidates=2 if may_be_ready else 1)
-        # Both priors were fixed without their own rows, and each pays for the other.
-        if may_be_ready and recipe.held_out(converted, rows, 2) <= recipe.held_out(model, second):
-            model, is_split = recipe.unsplit(candidates=2), False
-        else:
-            rows = second
+    if rule.prior_fraction:
+        may_be_ready = prior_fraction is None and not fresh and recipe.is_ready
+        model, certified = _after_a_split(recipe, rows, rule, epochs, may_be_ready)
     else:
-        model = recipe.unsplit()
+        model, certified = recipe.unsplit() if learns_all else recipe.as_it_is(rows), rows
+    route = {ONE_CALL: 1} if certified is rows else rule._asdict()
+    facts = model.record.facts
+    facts.class_names, facts.predictor = list(names), options.predictor
+    if certified is not rows:
+        facts.split, facts.split_rows = rule._asdict(), split_digest(rows)
 
-    learns_all = not is_split and (prior_fraction == 0 or recipe.has_new_layers)
-    if learns_all and has_own_training(net):
-        warnings.warn(
-            f"Without a split, {net.name!r} trains on the bound alone, and not by its own "
-            "`train_step` or `compute_loss`. With a `prior_fraction`, they train the prior.",
-            stacklevel=2,
-        )
-    training = recipe.training(rows, epochs if learns_all else _POSTERIOR_EPOCHS, callbacks)
-    objective = PacBayesLoss(
-        model, rows.n, "kl", sampling="local", loss=loss, from_logits=from_logits, delta=delta
-    )
-    with warnings.catch_warnings():  # This route has its own words for both.
-        warnings.filterwarnings("ignore", "The `train_step` and|The posterior has not learnt")
-        model.compile(training.adam(_UNSPLIT_RATE if learns_all else _POSTERIOR_RATE), objective)
-        training.run(model, verbose)
-    found = certify(
-        model,
-        rows,
-        delta=delta,
-        method=asked.method,
-        predictor=predictor,
-        attempts=attempts,
-        verbose=verbose,
-        **reading._asdict(),
-    )
-    route = rule._asdict() if is_split else {ONE_CALL: 1}
+    if fresh:
+        first = routes.by_holding_out(recipe, model, certified, on_all_rows.first_options(options))
+        return on_all_rows.retrained(recipe, model, first, rows, fresh, options, epochs)
+    if not learns_all and routes.can_hold_out(model, options.predictor):
+        found = routes.by_holding_out(recipe, model, certified, options)
+    else:
+        found = routes.by_training(recipe, model, certified, options, learns_all, epochs)
     return model, dataclasses.replace(found, terms={**found.terms, **route})
 
 
-def _prior_fraction(wanted: Any, n: int) -> float:
-    if wanted is None:
-        default = float(np.interp(math.log10(n), (3, 5), (0.5, 0.7)))
-        return default if n >= _FEWEST_TO_SPLIT else 0.0
-    fraction = validate.probability("prior_fraction", wanted)
-    if n - round(fraction * n) < MINIMUM_ROWS:
-        raise ValueError(
-            f"`prior_fraction={fraction}` leaves fewer than {MINIMUM_ROWS} of the {n:,} "
-            "independent examples for the bound. Lower it."
-        )
-    return fraction
+def _predictor_to_certify(predictor: str, unlabelled: Given | None, unlabelled_groups: Any) -> str:
+    if unlabelled is None:
+        if unlabelled_groups is not None:
+            raise ValueError("`unlabelled_groups` needs `unlabelled`.")
+        return predictor
+    if predictor in ("draw", "vote"):
+        raise ValueError("With `unlabelled` the result is a plain model. Leave `predictor` out.")
+    return "mean"
+
+
+def _after_a_split(
+    recipe: Recipe, rows: Rows, rule: SplitRule, epochs: int | None, may_be_ready: bool
+) -> tuple[StochasticModel, Rows]:
+    """The model to certify, and the rows that are held out from it."""
+    first, second = split_rows(rows, rule)
+    early_checks.check_split(recipe.converted, first, second, recipe.adapted_on)
+    model = recipe.learnt(first, epochs, candidates=2 if may_be_ready else 1)
+    # Both networks were fixed without their own rows, and each pays for the other.
+    if may_be_ready and recipe.held_out(recipe.converted, rows, 2) <= recipe.held_out(
+        model, second
+    ):
+        return recipe.as_it_is(rows, candidates=2), rows
+    return model, second

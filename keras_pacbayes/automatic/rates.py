@@ -29,6 +29,10 @@ def for_the_prior(callbacks: Callbacks) -> list[keras.callbacks.Callback]:
     return [copy.copy(each) for each in callbacks if type(each) in _RATE_CALLBACKS]
 
 
+def not_for_the_prior(callbacks: Callbacks) -> list[keras.callbacks.Callback]:
+    return [each for each in callbacks if type(each) not in _RATE_CALLBACKS]
+
+
 def may_set_the_rate(callbacks: Callbacks) -> bool:
     def is_users_code(callback: keras.callbacks.Callback) -> bool:
         is_known = type(callback).__module__.startswith(("keras.", "keras_pacbayes."))

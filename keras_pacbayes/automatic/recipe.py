@@ -4,6 +4,7 @@ import inspect
 import math
 import warnings
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import keras
@@ -16,12 +17,15 @@ from keras_pacbayes.automatic import prior, rates
 from keras_pacbayes.certification.holdout import holdout_bound
 from keras_pacbayes.conversion import selection
 from keras_pacbayes.conversion.converting import make_stochastic
+from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.reading.arrays import Batch
+from keras_pacbayes.data.reading.sources import is_dataset
 from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.data.splitting import part_of
 from keras_pacbayes.losses import ZeroOne
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph, tasks
-from keras_pacbayes.network.copying import faithful_copy
+from keras_pacbayes.network.copying import assign_to_copy, faithful_copy
 from keras_pacbayes.network.graph import has_own_training
 from keras_pacbayes.network.reference import run_with
 from keras_pacbayes.training.loss_setup import resolved_loss
@@ -36,10 +40,17 @@ _SCALE_GRID = tuple(np.geomspace(1e-4, 30, 128))
 
 @dataclass(frozen=True)
 class Recipe:
-    """The arguments of `fit_and_certify`. `converted` is `net` made stochastic as it is."""
+    """The arguments of `fit_and_certify`.
+
+    Attributes:
+        net: the user's network, or a copy of it that is adapted.
+        original: the user's own, which may be compiled.
+        adapted_on: the rows that the copy was adapted on.
+    """
 
     net: keras.Model
-    converted: StochasticModel
+    original: keras.Model
+    adapted_on: Census | None
     prior_source: str | None
     prior_data: Any
     reading: Reading
@@ -48,6 +59,24 @@ class Recipe:
     callbacks: rates.Callbacks
     seed: int
     verbose: bool
+
+    @cached_property
+    def converted(self) -> StochasticModel:
+        """`net` made stochastic as it is, to audit all rows with. It is never certified."""
+        # The rows that a copy was adapted on are declared with those that train it.
+        source = self.prior_source if self.net is self.original else "pretrained"
+        return make_stochastic(
+            self.net,
+            prior_source=source,
+            prior_data=self.prior_data,
+            layers=self.layers,
+            seed=self.seed,
+        )
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the network might do well as it is, and owes nothing to any of the rows."""
+        return self.net is self.original and not self.has_new_layers
 
     @property
     def has_new_layers(self) -> bool:
@@ -60,35 +89,44 @@ class Recipe:
         size = self.batch_size or (32 if count < _FEWEST_FOR_LARGE_BATCHES else 128)
         enough = max(_EPOCHS, math.ceil(_FEWEST_STEPS / math.ceil(count / size)))
         epochs = epochs or min(enough, _MOST_EPOCHS)
+        if rows.source.form.classes and is_dataset(rows.given.x):  # Keras needs their numbers.
+            rows = part_of(rows, np.ones(count, bool))
         return prior.Training(rows.given, rows.source.form, count, epochs, size, callbacks)
 
-    def unsplit(self, candidates: int = 1) -> StochasticModel:
-        """The model whose prior is `net` as it is."""
+    def unsplit(self, candidates: int = 1, layers: Any = None) -> StochasticModel:
+        """The model whose prior is `net` as it is. `layers` are for a user who named none."""
         return make_stochastic(
             self.net,
             prior_source=self.prior_source,
             prior_data=self.prior_data,
             prior_scale_grid=_SCALE_GRID if self.has_new_layers else None,
             prior_candidates=candidates,
-            layers=self.layers,
+            layers=layers if self.layers is None else self.layers,
             seed=self.seed,
         )
 
+    def as_it_is(self, rows: Rows, candidates: int = 1) -> StochasticModel:
+        """The same for a trained network, whose posterior has nothing to learn."""
+        return self.unsplit(candidates, self._noisy_layers(self.net, rows))
+
+    def trained(
+        self, rows: Rows, epochs: int | None, start: keras.Model | None = None
+    ) -> keras.Model:
+        """A copy of `net` that is trained on `rows`, from the weights of `start` if given."""
+        network = faithful_copy(self.net, rows.probe.x)
+        if start is not None:
+            assign_to_copy(start, network, [])
+        if self.layers is not None:
+            for layer in self._noisy_layers(network, rows):
+                layer.trainable = True
+        training = self.training(rows, epochs, self._callbacks_for_the_prior()).in_longer_epochs()
+        training.run(self._compiled(network, training, rows), self.verbose)
+        return network
+
     def learnt(self, rows: Rows, epochs: int | None, candidates: int) -> StochasticModel:
         """The model whose prior is a copy of `net` trained on `rows`."""
-        network = faithful_copy(self.net, rows.probe.x)
-        training = self.training(rows, epochs, self._callbacks_for_the_prior()).in_longer_epochs()
-        chosen: Any = None  # With several outputs, no one layer is the last.
-        if self.layers is not None:
-            parts = graph.layers_of(network)
-            chosen = [
-                parts[c.number].layer for c in selection.choose_weights(self.net, self.layers)
-            ]
-            for layer in chosen:
-                layer.trainable = True
-        elif len(self.converted.describe_outputs(rows.probe.x) or ()) == 1:
-            chosen = prior.last_layer(network)
-        training.run(self._compiled(network, training, rows), self.verbose)
+        network = self.trained(rows, epochs)
+        chosen = self._noisy_layers(network, rows)
         model = make_stochastic(
             network,
             prior_source="pretrained" if self.prior_source == "pretrained" else None,
@@ -104,21 +142,34 @@ class Recipe:
         return model
 
     def held_out(self, model: StochasticModel, rows: Rows, attempts: int = 1) -> float:
-        return holdout_bound(model, rows, attempts=attempts, **self.reading._asdict()).bound
+        loss, duplicates, from_logits, _ = self.reading
+        scoring = {"loss": loss, "duplicates": duplicates, "from_logits": from_logits}
+        return holdout_bound(model, rows, attempts=attempts, **scoring).bound
+
+    def _noisy_layers(self, network: keras.Model, rows: Rows) -> Any:
+        """In `net` or a copy of it. With several outputs no one layer is the last, so all are."""
+        if self.layers is not None:
+            parts = graph.layers_of(network)
+            return [parts[c.number].layer for c in selection.choose_weights(self.net, self.layers)]
+        has_one_output = len(self.converted.describe_outputs(rows.probe.x) or ()) == 1
+        return prior.last_layer(network) if has_one_output else None
 
     def _callbacks_for_the_prior(self) -> rates.Callbacks:
-        own = getattr(self.net, "optimizer", None)
+        own = getattr(self.original, "optimizer", None)
         if own is not None and rates.has_schedule(own):
             return []
         return rates.for_the_prior(self.callbacks)
 
     def _compile_like_the_original(self, network: keras.Model, probe: Batch) -> bool:
-        own, is_custom = getattr(self.net, "optimizer", None), has_own_training(self.net)
-        if own is None or (self.net.loss is None and not is_custom):
+        own, is_custom = getattr(self.original, "optimizer", None), has_own_training(self.net)
+        if own is None or (self.original.loss is None and not is_custom):
             return False
-        if not is_custom and tasks.is_compiled_by_default(self.net, network):
+        if not is_custom and tasks.is_compiled_by_default(self.original, network):
             return False
-        settings = {"loss": self.net.loss, "loss_weights": keras_private.loss_weights(self.net)}
+        settings = {
+            "loss": self.original.loss,
+            "loss_weights": keras_private.loss_weights(self.original),
+        }
         given = {name: value for name, value in settings.items() if value is not None}
         try:
             inspect.signature(network.compile).bind(optimizer=own, **given)
@@ -145,7 +196,7 @@ class Recipe:
                 f"The prior is trained without the `train_step` and `compute_loss` of "
                 f"{self.net.name!r}. To use them, first compile it with `compile(optimizer=...)`; "
                 "or train it yourself on one side of `split`, and pass that as `prior_data`.",
-                stacklevel=4,
+                stacklevel=5,
             )
         is_pretrained = self.prior_source == "pretrained"
         rate = _TUNING_RATE if is_pretrained and not all(self._newness()) else _NEW_RATE

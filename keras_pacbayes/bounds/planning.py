@@ -8,6 +8,7 @@ from keras_pacbayes.bounds import methods, sampling
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS, Terms
 
 _MOST_ROWS = 10**12
+_HOLD_OUT = "holdout"
 
 
 def rows_needed(
@@ -30,7 +31,8 @@ def rows_needed(
         expected_loss: your guess at the model's mean loss, such as its validation error.
         kl: your guess at the KL. It is near 0 with a learnt prior, and thousands with a random one.
         delta: the whole failure probability.
-        method: "mixture" as in `fit_and_certify`, "kl" as in `certify`, "catoni" or "mcallester".
+        method: "holdout" for an error rate from `fit_and_certify` or `holdout_bound`. Or those of
+            `certify`: "kl", "mixture", "catoni" or "mcallester".
         passes: the Monte Carlo draws for each example.
         prior_fraction: the share of the examples that goes to the prior. They are counted too.
 
@@ -42,15 +44,18 @@ def rows_needed(
     target = validate.fraction("target", target, 0.05)
     loss = validate.probability("expected_loss", expected_loss)
     kl = 0.0 if kl == 0 else validate.positive("kl", kl)
-    formula = methods.FORMULAS[validate.choice("method", method, methods.FORMULAS)]
-    spent = methods.split_delta(validate.fraction("delta", delta, 0.05))
+    validate.choice("method", method, [_HOLD_OUT, *methods.FORMULAS])
+    delta = validate.fraction("delta", delta, 0.05)
+    spent = methods.split_delta(delta)
     passes = validate.integer("passes", passes)
     if prior_fraction != 0:
         prior_fraction = validate.fraction("prior_fraction", prior_fraction, 0.5)
 
     def is_enough(n: int) -> bool:
+        if method == _HOLD_OUT:
+            return sampling.clopper_pearson(loss * n, n, delta) <= target
         risk = sampling.chernoff_kl(loss, passes * n, spent["monte_carlo"])
-        return formula.bound(Terms(risk, kl, n, spent["pac_bayes"])) <= target
+        return methods.FORMULAS[method].bound(Terms(risk, kl, n, spent["pac_bayes"])) <= target
 
     if not is_enough(_MOST_ROWS):
         raise ValueError(

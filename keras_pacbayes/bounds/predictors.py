@@ -1,5 +1,6 @@
 """Bounds for predictors other than the Gibbs one, and for abstaining. See docs/bounds.md."""
 
+import math
 from dataclasses import replace
 
 from keras_pacbayes.bounds import classical
@@ -26,6 +27,11 @@ def vote(gibbs_bound: float, tandem_bound: float, votes: int) -> float:
 def mean_network(gibbs_bound: float, disagreement_bound: float) -> float:
     """A fixed network errs only where a draw errs or differs from it."""
     return round_up(gibbs_bound + disagreement_bound)
+
+
+def transferred(bound: float, distance_bound: float, power: int = 1) -> float:
+    """The triangle inequality between two predictors. For squared errors it is on their roots."""
+    return round_up(math.fsum(each ** (1 / power) for each in (bound, distance_bound)) ** power)
 
 
 def markov_threshold(gibbs_bound: float, rejection_rate: float) -> float:

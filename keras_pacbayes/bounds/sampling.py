@@ -46,7 +46,7 @@ def ratio_bound(values: np.ndarray, exposures: np.ndarray, delta: float, binary:
     return fixed_bets(values, delta, exposures)
 
 
-def clopper_pearson(errors: int, count: int, delta: float) -> float:
+def clopper_pearson(errors: float, count: int, delta: float) -> float:
     """The exact bound for identically distributed variables that are 0 or 1."""
     if errors == count:
         return 1.0

@@ -35,6 +35,8 @@ def most_to_blame(c: Claim) -> str | None:
 
 def _share_without_kl(c: Claim, risk: float) -> float:
     """The share of the gap above `risk` that PAC-Bayes-kl would leave at a KL of 0."""
+    if "holdout" in c.delta_spent:
+        return 1.0
     kl = max(c.kl or c.terms.get("log_ratio", 0), 0) + max(c.terms.get("log_priors", 0), 0)
     risk = risk if risk < 1 and "unbounded" not in c.terms else 0.5
     entry = math.log(2 * math.sqrt(c.n)) - math.log(c.delta)

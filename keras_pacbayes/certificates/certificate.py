@@ -38,6 +38,7 @@ class Certificate(Claim):
         quantity: the loss in words.
         loss_definition: what the loss counts.
         loss_config: a built-in loss's settings, for each output that it scores.
+        class_names: those of the model's classes, in order, if they have names.
         attack: the attack that the loss was measured under, if any.
         population: the data that the bound speaks of.
         leaves_out: why that is not all new data, as names that programs can compare.
@@ -50,7 +51,7 @@ class Certificate(Claim):
         checks: what the audit checked.
         seed: the seed given, if any.
         digests: SHA-256 of the stochastic "model", of the fixed "network" that is covered, of a
-            Task's "preprocessor", and of the "data".
+            Task's "preprocessor", of a .tflite "file", and of the "data".
         input_dtypes: those of a subclassed model's inputs, which `export` cannot read from it.
         signature: a few outputs on made-up inputs, which identify the layers.
         versions: the software that issued it.
@@ -76,7 +77,8 @@ class Certificate(Claim):
         Args:
             path: the file.
         """
-        documents.write_json(path, "certificate", FORMAT_VERSION, dataclasses.asdict(self))
+        content = {"bound": self.bound, **dataclasses.asdict(self)}  # First, for a human reader.
+        documents.write_json(path, "certificate", FORMAT_VERSION, content)
 
     @classmethod
     def load(cls, path: storage.FilePath) -> "Certificate":
@@ -88,7 +90,7 @@ class Certificate(Claim):
         content, version = documents.read_json(path, "certificate", FORMAT_VERSION)
         if version == 1:
             content = {"input_dtypes": [], **from_format_1(content)}
-        certificate = documents.checked_record(cls, content, path)
+        certificate = documents.checked_record(cls, {"class_names": [], **content}, path)
         if certificate.n > certificate.rows:
             raise documents.invalid_entry(path, "n")
         return certificate

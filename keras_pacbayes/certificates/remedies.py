@@ -23,6 +23,10 @@ _HOLD_OUT = {
     "rows": "Hold out more rows.",
     "measured": "Improve the network, and then bound it on rows that are still unused.",
 }
+_TRANSFER = {
+    "rows": "Add unlabelled rows, or labelled ones to the first certificate.",
+    "measured": "Improve the first model, or keep this one closer to it.",
+}
 _ONE_CALL = {
     "monte_carlo": '`predictor="draw"` has no such term.',
     "kl": "Give the prior a share of the rows with `prior_fraction`, or name fewer `layers`.",
@@ -33,10 +37,12 @@ _ONE_CALL = {
 def for_part(certificate: Claim, part: str) -> str:
     """`part` is one of `Certificate.breakdown`."""
     own: dict[str, str] = {}
-    if "holdout" in certificate.delta_spent:
-        own = _HOLD_OUT
+    if "distance" in certificate.delta_spent:
+        own = _TRANSFER
     elif ONE_CALL in certificate.terms or "prior_fraction" in certificate.terms:
         own = _ONE_CALL
+    elif "holdout" in certificate.delta_spent:
+        own = _HOLD_OUT
     return own.get(part, _ANY_ROUTE[part])
 
 

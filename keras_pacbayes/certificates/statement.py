@@ -1,7 +1,7 @@
 """A certificate in words."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from keras_pacbayes._support.text import confidence, printable, rounded_up, wrapped
@@ -10,7 +10,8 @@ from keras_pacbayes.certificates import breakdown, remedies
 from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.binding.resolving import BY_NAME
 from keras_pacbayes.predictors.base import Predictor
-from keras_pacbayes.proofs.claim import Claim, loss_scale
+from keras_pacbayes.proofs.base import Proof
+from keras_pacbayes.proofs.claim import Claim, Evidence, loss_scale
 from keras_pacbayes.proofs.table import PREDICTORS, recorded_proof
 
 Table = list[tuple[str, str]]
@@ -23,7 +24,7 @@ class Milestone(NamedTuple):
 
 
 # A proof adds the words for what is its own.
-_TERMS = {
+TERM_LABELS = {
     "risk_bound": "With Monte Carlo error",
     "draws": "Independent draws",
     "rows_per_draw": "Rows per draw",
@@ -32,7 +33,7 @@ _TERMS = {
     "log_ratio": "Log posterior / prior (nats)",
     "loss_scale": "Largest possible loss",
 }
-_SHARES = {
+SHARE_LABELS = {
     "pac_bayes": "The PAC-Bayes inequality",
     "monte_carlo": "The Monte Carlo step",
     "other_classes": "The other classes",
@@ -75,7 +76,7 @@ def ending(provisos: Sequence[str], unit: str) -> str:
     return conditions + ("; a single group may do worse." if unit == "group" else ".")
 
 
-def covered(certificate: Claim) -> str:
+def covered(certificate: Evidence) -> str:
     predictor = PREDICTORS.get(certificate.predictor)
     return predictor.description if predictor else certificate.predictor
 
@@ -111,7 +112,7 @@ def is_rate(certificate: Claim) -> bool:
 def steps(certificate: Claim) -> list[Milestone]:
     """From the measured loss, through the bounds on the way, to the certified one."""
     c = certificate
-    label = "Measured for new draws" if "gibbs_bound" in c.terms else "Measured on the rows"
+    label = (recorded_proof(c) or Proof).measured_label
     labels = _labels(c)
     names = [name for name in ("risk_bound", "gibbs_bound") if name in c.terms]
     bounds = [(labels.get(name, name), c.terms[name] * loss_scale(c)) for name in names]
@@ -127,24 +128,23 @@ def steps(certificate: Claim) -> list[Milestone]:
 def sections(certificate: Claim) -> dict[str, Table]:
     """Labels and values, as plain text."""
     c = certificate
-    counted = f"{c.n:,} {c.unit}s" + (f" in {c.rows:,} rows" if c.rows != c.n else "")
     measured = steps(c)[0]
-    terms = [(measured.label, measured.text), ("n", counted)]
+    terms = [(measured.label, measured.text), ("n", counted(c))]
     if c.kl is not None:
         terms.append(("KL (nats)", f"{c.kl:,.2f}"))
     for name, label in _labels(c).items():
         if value := c.terms.get(name):
             if name == "variance_proxy":
                 value *= loss_scale(c) * loss_scale(c)
-            is_risk = name.endswith("_bound")
+            is_risk = name.endswith(("_bound", "distance"))
             row = (label, _risk(c, value * loss_scale(c)) if is_risk else f"{value:,.6g}")
             terms.insert(1 if name == "risk_bound" else len(terms), row)
     proof = recorded_proof(c)
-    share_labels = {**_SHARES, **(proof.share_labels if proof else {})}
+    share_labels = {**SHARE_LABELS, **(proof.share_labels if proof else {})}
     return {
         "What is covered": [
             ("Predictor", covered(c)),
-            ("Loss", f"{c.loss}. {c.loss_definition}"),
+            ("Loss", f"The {c.quantity.rstrip(',')}. {c.loss_definition}"),
             ("Attack", c.attack and f"{c.attack}. It sees the weights and the true label."),
             ("Prior", c.prior),
             ("Method", proof.title if proof else c.method),
@@ -164,20 +164,33 @@ def sections(certificate: Claim) -> dict[str, Table]:
     }
 
 
-def full_text(certificate: Claim) -> str:
-    lines = [printable(headline(certificate))]
-    lines += [wrapped(text, "") for text in warnings(certificate)]
-    for title, table in sections(certificate).items():
+def counted(c: Evidence) -> str:
+    return f"{c.n:,} {c.unit}s" + (f" in {c.rows:,} rows" if c.rows != c.n else "")
+
+
+def summary(certificate: Claim) -> str:
+    paragraphs = (wrapped(text, "") for text in warnings(certificate))
+    return "\n".join([printable(headline(certificate)), *paragraphs])
+
+
+def details(tables: Mapping[str, Table], assumptions: Sequence[str]) -> list[str]:
+    """Lines of text."""
+    lines = []
+    for title, table in tables.items():
         width = max((len(label) for label, _ in table), default=0) + 2
         rows = (wrapped(value, f"  {printable(label):{width}}") for label, value in table if value)
         lines += ["", title, *rows]
-    lines += ["", "Assumptions", *(wrapped(text, "  - ") for text in certificate.assumptions)]
-    return "\n".join(lines)
+    return [*lines, "", "Assumptions", *(wrapped(text, "  - ") for text in assumptions)]
+
+
+def full_text(certificate: Claim) -> str:
+    rest = details(sections(certificate), certificate.assumptions)
+    return "\n".join([summary(certificate), *rest])
 
 
 def _labels(certificate: Claim) -> dict[str, str]:
     proof = recorded_proof(certificate)
-    return {**_TERMS, **(proof.term_labels if proof else {})}
+    return {**TERM_LABELS, **(proof.term_labels if proof else {})}
 
 
 def _blame(certificate: Claim) -> str:

@@ -1,21 +1,22 @@
-"""Finding again, in what a user gives to `verify`, the rows that a certificate was issued on."""
+"""Finding again, among all of a user's rows, those that a certificate was issued on."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 
 from keras_pacbayes.auditing.reading import Reading, read_labelled
 from keras_pacbayes.auditing.scope import shift_in_words
-from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.data.label_counts import largest_shift
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.data.rows import Rows
-from keras_pacbayes.data.splitting import SplitRule, split_rows
+from keras_pacbayes.data.splitting import SplitRule, divide, part_of, split_digest, split_rows
 from keras_pacbayes.losses.binding.loss_record import recorded_loss
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
-from keras_pacbayes.models.any_model import form_of
+from keras_pacbayes.models.any_model import form_of, record_of
+from keras_pacbayes.proofs.claim import Evidence
 
 
 class CertifiedRows(NamedTuple):
@@ -26,7 +27,7 @@ class CertifiedRows(NamedTuple):
     cautions: list[str]
 
 
-def certified_rows(c: Certificate, model: keras.Model, given: Given, loss: Any) -> CertifiedRows:
+def certified_rows(c: Evidence, model: keras.Model, given: Given, loss: Any) -> CertifiedRows:
     form = form_of(model)
     found = _read(c, model, given, loss, form)
     is_certified = found.rows.census.digest == c.digests.get("data")
@@ -37,13 +38,31 @@ def certified_rows(c: Certificate, model: keras.Model, given: Given, loss: Any) 
 
 
 def _read(
-    c: Certificate, model: keras.Model, given: Given, loss: Any, form: InputForm
+    c: Evidence, model: keras.Model, given: Given, loss: Any, form: InputForm
 ) -> CertifiedRows:
     loss, from_logits = recorded_loss(c.loss_config) if loss is None else (loss, None)
-    rows, scoring = read_labelled(model, given, Reading(loss, c.duplicates, from_logits), form)
+    reading = Reading(loss, c.duplicates, from_logits)
+    rows, scoring = read_labelled(model, given, reading, replace(form, classes=(*c.class_names,)))
     if "prior_fraction" not in c.terms or rows.census.rows == c.rows:
         return CertifiedRows(rows, scoring, [])
     seed, version = c.terms.get("split_seed", 0), c.terms.get("split_version", 1)
     first, second = split_rows(rows, SplitRule(c.terms["prior_fraction"], int(seed), int(version)))
     shift = largest_shift(first.census.class_counts(), second.census.class_counts())
     return CertifiedRows(second, scoring, [shift_in_words(shift)] if shift else [])
+
+
+class OwnPart(NamedTuple):
+    """`kept` marks `rows` among all. `terms` tell `verify` how to find them again."""
+
+    rows: Rows
+    kept: np.ndarray
+    terms: dict[str, float]
+
+
+def held_out_part(model: keras.Model, rows: Rows) -> OwnPart:
+    """Of the very rows that `fit_and_certify` split for this model, those that it certified."""
+    record = record_of(model)
+    if not (record and record.facts.split and record.facts.split_rows == split_digest(rows)):
+        return OwnPart(rows, np.ones(rows.census.rows, bool), {})
+    kept = ~divide(rows, SplitRule(**record.facts.split))
+    return OwnPart(part_of(rows, kept), kept, dict(record.facts.split))

@@ -1,12 +1,19 @@
 """`export`."""
 
+from dataclasses import replace
+
 import keras
 
-from keras_pacbayes.certificates.certificate import Certificate, require_certificate
+from keras_pacbayes.certificates.metrics.result import require_result
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.binding.loss_record import recorded_loss
 from keras_pacbayes.losses.binding.model_loss import ScoredOutput
-from keras_pacbayes.models.any_model import network_of, record_of, require_stochastic
+from keras_pacbayes.models.any_model import (
+    is_at_its_prior,
+    network_of,
+    record_of,
+    require_stochastic,
+)
 from keras_pacbayes.models.digests import digest, weights_digest
 from keras_pacbayes.models.hub.preprocessor_digest import is_same_preprocessor
 from keras_pacbayes.models.record import Record, note_export
@@ -14,14 +21,16 @@ from keras_pacbayes.network.adapting.adapted import base_of
 from keras_pacbayes.network.outputs import output_ranks
 from keras_pacbayes.network.signature import SAME_LAYERS, has_signature
 from keras_pacbayes.predictors.base import Predictor
+from keras_pacbayes.predictors.external import EXTERNAL
 from keras_pacbayes.predictors.finishing import NAME_PREFIX, finished
 from keras_pacbayes.predictors.fixed import Fixed, PlainNetwork, Prior
 from keras_pacbayes.predictors.gibbs import predictor_of
 from keras_pacbayes.predictors.plain import plain_network
+from keras_pacbayes.proofs.claim import Evidence
 from keras_pacbayes.proofs.table import PREDICTORS
 
 
-def export(model: keras.Model, certificate: Certificate) -> keras.Model:
+def export(model: keras.Model, certificate: Evidence) -> keras.Model:
     """The network that `certificate` covers, as a plain Keras model that needs no part of this.
 
     On the certified rows, its `predict` has the certificate's measured loss. So it clips its
@@ -33,7 +42,8 @@ def export(model: keras.Model, certificate: Certificate) -> keras.Model:
 
     Args:
         model: the model as it was when it was certified: stochastic, or plain for `holdout_bound`.
-        certificate: from `certify` with `predictor="draw"` or `"mean"`, or from `holdout_bound`.
+        certificate: from `certify` with `predictor="draw"` or `"mean"`, from `holdout_bound`, or
+            any other result for one fixed network.
 
     Example:
 
@@ -44,7 +54,9 @@ def export(model: keras.Model, certificate: Certificate) -> keras.Model:
     >>> type(export(model, certificate)).__name__
     'Sequential'
     """
-    kind = PREDICTORS.get(require_certificate(certificate).predictor)
+    kind = PREDICTORS.get(require_result(certificate).predictor)
+    if certificate.predictor in EXTERNAL:
+        raise ValueError("The certificate is for a model outside Keras. Ship that as it is.")
     if kind is not PlainNetwork or not isinstance(model, keras.Model):
         model = require_stochastic(model, "export")
     predictor = certified_predictor(model, certificate) if kind else None
@@ -73,15 +85,16 @@ def export(model: keras.Model, certificate: Certificate) -> keras.Model:
     if parts := altering_parts(certificate, base_of(network_of(model))):
         network = finished(network, parts, exported_name(certificate), certificate.input_dtypes)
     if record := record_of(model):
-        note_export(network, _of_the_prior(record) if kind is Prior else record)
+        is_prior = kind is Prior or is_at_its_prior(model)
+        note_export(network, _of_the_prior(record) if is_prior else record)
     return network
 
 
-def has_certified_weights(network: keras.Model, certificate: Certificate) -> bool:
+def has_certified_weights(network: keras.Model, certificate: Evidence) -> bool:
     return weights_digest(network) in map(certificate.digests.get, ("network", "saved_network"))
 
 
-def preprocessor_problem(certificate: Certificate, model: keras.Model) -> str | None:
+def preprocessor_problem(certificate: Evidence, model: keras.Model) -> str | None:
     if is_same_preprocessor(certificate.digests, network_of(model)):
         return None
     if "preprocessor" in certificate.digests:
@@ -95,12 +108,12 @@ def preprocessor_problem(certificate: Certificate, model: keras.Model) -> str | 
     )
 
 
-def alters_outputs(certificate: Certificate) -> bool:
+def alters_outputs(certificate: Evidence) -> bool:
     losses, _ = recorded_loss(certificate.loss_config)
     return any(loss.alters_outputs for loss in losses.values())
 
 
-def altering_parts(certificate: Certificate, network: keras.Model) -> list[ScoredOutput]:
+def altering_parts(certificate: Evidence, network: keras.Model) -> list[ScoredOutput]:
     """The certificate's losses that clip or floor an output of `network`."""
     if not alters_outputs(certificate):
         return []
@@ -117,7 +130,7 @@ def altering_parts(certificate: Certificate, network: keras.Model) -> list[Score
     ]
 
 
-def exported_name(certificate: Certificate) -> str:
+def exported_name(certificate: Evidence) -> str:
     """Tells a model that `export` wrapped for this certificate from one that was certified so."""
     return f"{NAME_PREFIX}{digest([certificate.digests.get('data', '')])[:8]}"
 
@@ -125,10 +138,10 @@ def exported_name(certificate: Certificate) -> str:
 def _of_the_prior(record: Record) -> Record:
     """What the posterior met has no bearing on the prior's network."""
     own = Record()
-    own.prior_rows, own.facts.candidates = record.prior_rows, record.facts.candidates
+    own.prior_rows, own.facts = record.prior_rows, replace(record.facts, unseen_training=False)
     return own
 
 
-def certified_predictor(model: keras.Model, certificate: Certificate) -> Predictor:
+def certified_predictor(model: keras.Model, certificate: Evidence) -> Predictor:
     """A plain model stands for itself, whichever predictor it was exported from."""
     return predictor_of(model, PREDICTORS[certificate.predictor], certificate.digests)

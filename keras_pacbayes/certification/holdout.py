@@ -1,12 +1,11 @@
-"""`holdout_bound`, the plain rival to a PAC-Bayes certificate."""
+"""`holdout_bound`."""
 
 import warnings
 from typing import Any
 
-import keras
-
 from keras_pacbayes._support import validate
 from keras_pacbayes.auditing.auditor import Auditor
+from keras_pacbayes.auditing.classes import names_for
 from keras_pacbayes.auditing.freshness import Role
 from keras_pacbayes.auditing.reading import Reading
 from keras_pacbayes.certificates.certificate import Certificate
@@ -15,19 +14,20 @@ from keras_pacbayes.certification.meters import local_meter
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.forward.attack import PGD
 from keras_pacbayes.losses.unbounded import require_bounded
-from keras_pacbayes.models.any_model import as_stochastic
+from keras_pacbayes.models.artefacts.base import Artefact
+from keras_pacbayes.models.artefacts.opening import open_model
 from keras_pacbayes.models.companion import companion_of
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.predictors.fixed import Fixed, Mean, PlainNetwork, Prior
+from keras_pacbayes.predictors.fixed import Mean, Prior
 from keras_pacbayes.predictors.gibbs import predictor_of
-from keras_pacbayes.proofs.holdout import ClopperPearsonProof, HoldOutProof
+from keras_pacbayes.proofs.held_out.direct import holdout_proof
 from keras_pacbayes.proofs.options import Options
 
 _OF_A_STOCHASTIC_MODEL = {kind.name: kind for kind in (Prior, Mean)}
 
 
 def holdout_bound(
-    model: keras.Model,
+    model: Any,
     x: Any,
     y: Any = None,
     *,
@@ -40,15 +40,17 @@ def holdout_bound(
     from_logits: bool | None = None,
     trained_on: Any = None,
     attack: PGD | None = None,
+    class_names: Any = None,
 ) -> Certificate:
     """Bounds a fixed network's loss from rows that it has never seen.
 
     The bound is Clopper-Pearson's where each row's loss is 0 or 1, and Chernoff's otherwise.
 
     Args:
-        model: a stochastic model, or any plain Keras model.
+        model: a stochastic or plain Keras model, the path of a `.tflite` file, or a function from
+            a batch of `x` to scores or classes.
         x: inputs that the network has never seen, or a dataset of (inputs, labels).
-        y: as for `certify`.
+        y: as for `certify`, or the names of classes.
         delta: as for `certify`.
         loss: as for `certify`.
         predictor: for a stochastic model, "prior" is the network that it was made from, for which
@@ -57,11 +59,12 @@ def holdout_bound(
         groups: as for `certify`.
         attempts: as for `certify`.
         duplicates: as for `certify`.
-        from_logits: as for `certify`.
+        from_logits: as for `certify`. A file or function returns probabilities by default.
         trained_on: training rows that `model` has no record of, in any form that `prior_data`
             takes. They are checked against `x`. With `groups`, every row that the model trained
             on needs its group, which `fit` does not record: pass `(x, y, groups)`.
         attack: certify the error rate under this attack.
+        class_names: in the order of the model's outputs. By default, the names in `y` are sorted.
 
     Example:
 
@@ -70,8 +73,6 @@ def holdout_bound(
     >>> holdout_bound(net, x, x[:, 0] > 0).method
     'clopper-pearson'
     """
-    if not isinstance(model, keras.Model):
-        raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
     require_bounded(loss)
     if predictor == "prior" and not isinstance(model, StochasticModel) and companion_of(model):
         warnings.warn(
@@ -79,18 +80,17 @@ def holdout_bound(
             '`predictor="mean"` and `trained_on=`.',
             stacklevel=2,
         )
-    model = as_stochastic(model)
-    kind: type[Fixed] = _OF_A_STOCHASTIC_MODEL[
-        validate.choice("predictor", predictor, _OF_A_STOCHASTIC_MODEL)
-    ]
-    if not isinstance(model, StochasticModel):
-        kind = PlainNetwork
+    given = Given.of(x, y, groups)
+    model = open_model(model, given.x)
+    validate.choice("predictor", predictor, _OF_A_STOCHASTIC_MODEL)
+    covered = predictor_of(model, _OF_A_STOCHASTIC_MODEL[predictor])
+    if attack and isinstance(model, Artefact):
+        raise ValueError("An attack needs the gradients of a Keras model. Leave `attack` out.")
     options = Options(delta=delta, attempts=attempts, attack=attack).checked()
-    auditor = Auditor(model, Role.HELD_FROM_PRIOR if kind is Prior else Role.HELD_OUT, trained_on)
-    reading = Reading(loss, duplicates, from_logits)
-    rows, scoring = auditor.read_labelled(Given.of(x, y, groups), reading)
+    role = Role.HELD_FROM_PRIOR if isinstance(covered, Prior) else Role.HELD_OUT
+    auditor = Auditor(model, role, trained_on)
+    reading = Reading(loss, duplicates, from_logits, names_for(model, given.y, class_names))
+    rows, scoring = auditor.read_labelled(given, reading)
     audit = auditor.check(rows, scoring)
-    is_binomial = scoring.is_zero_or_one() and rows.unit == "example"
-    proof = ClopperPearsonProof(kind) if is_binomial else HoldOutProof(kind)
-    meter = local_meter(audit, scoring, options, predictor_of(model, kind).digest)
-    return prove(proof, audit, meter, options)
+    meter = local_meter(audit, scoring, options, covered.digest)
+    return prove(holdout_proof(type(covered), rows, scoring), audit, meter, options)

@@ -1,5 +1,9 @@
 """From audited rows to a certificate."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
 import keras
 
 from keras_pacbayes._backend import keras_private
@@ -20,8 +24,10 @@ from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.losses.dice import Dice
 from keras_pacbayes.measuring.meter import Meter
 from keras_pacbayes.models.any_model import network_of
+from keras_pacbayes.models.artefacts.base import Artefact
 from keras_pacbayes.models.hub.preprocessor_digest import certified_digest
 from keras_pacbayes.network.adapting.adapted import base_of
+from keras_pacbayes.predictors.base import Predictor
 from keras_pacbayes.predictors.gibbs import predictor_of
 from keras_pacbayes.proofs.base import Bound, Measurement, Proof
 from keras_pacbayes.proofs.options import Options
@@ -30,77 +36,106 @@ from keras_pacbayes.proofs.options import Options
 def prove(proof: Proof, audit: Audit, meter: Meter, options: Options) -> Certificate:
     """The certificate on the meter's rows, which are all or some of the audited ones."""
     proof.check_rows(audit, meter.loss, options)
-    delta = options.delta / options.attempts
+    earlier = proof.spent_before(options)
+    own = options.delta - sum(earlier.values())
+    delta = own / options.attempts
     shares = proof.split_delta(delta, meter, options)
     if not adds_up(shares, delta):
         raise RuntimeError(f"{type(proof).__name__} spends {shares} of a delta of {delta}.")
     found = proof.measure(meter, shares, options)
     bound = proof.bound(found)
-    if audit.role is Role.PAC_BAYES:
-        record = meter.stochastic.record
-        record.used_rows = record.used_rows.merged(Footprint.of(audit.rows.census))
+    others = {"other_attempts": own * (1 - 1 / options.attempts)} if options.attempts > 1 else {}
+    found = replace(found, shares={**earlier, **found.shares, **others})
+    note_use(audit)
     return _certificate(proof, found, bound, audit, meter, options)
+
+
+def note_use(audit: Audit) -> None:
+    """A posterior may be chosen by its certificates, so their rows are no longer fresh to it."""
+    if audit.role is Role.PAC_BAYES:
+        record = audit.model.record
+        record.used_rows = record.used_rows.merged(Footprint.of(audit.rows.census))
 
 
 def _certificate(
     proof: Proof, found: Measurement, bound: Bound, audit: Audit, meter: Meter, options: Options
 ) -> Certificate:
-    model, rows, loss, scope = meter.model, meter.rows, meter.loss, audit.scope
-    terms, spent = {**found.terms, **bound.steps}, dict(found.shares)
-    if options.attempts > 1:
-        spent["other_attempts"] = options.delta * (1 - 1 / options.attempts)
+    rows, loss, terms = meter.rows, meter.loss, {**found.terms, **bound.steps}
     if loss.unit != 1 or not loss.is_bounded:
         terms["loss_scale" if loss.is_bounded else "unbounded"] = loss.unit
-    if rows is audit.rows:  # Within one class, a constant prediction says nothing.
+    if rows is audit.rows and rows.is_labelled:  # Within a class, a constant says nothing.
         terms |= baseline_terms(rows, loss)
-    if rows.unseen_shares is not None:
-        terms["once_weight"] = rows.once_weight
-    digests = {**found.digests, "data": rows.census.digest}
-    if preprocessor := certified_digest(network_of(model)):
-        digests["preprocessor"] = preprocessor
-    if audit.role is Role.PAC_BAYES:
-        digests = {"model": audit.digest, **digests}
+    terms |= row_terms(rows)
+    own = (found.digests, found.assumptions, found.provisos)
     return Certificate(
         bound=float(bound.value) * loss.unit,
         empirical_risk=float(found.risk) * loss.unit,
         kl=found.kl,
         n=found.n,
-        delta=options.delta,
         method=proof.name,
         loss=loss.name,
-        predictor=proof.predictor.name,
-        assumptions=[
-            *assumptions.about_rows(rows),
-            *assumptions.about_model(model, audit.role, options.attempts),
-            *found.assumptions,
-            *([assumptions.ONE_ATTACK] if options.attack else []),
-            *assumptions.about_attempts(options.attempts),
-        ],
         terms=terms,
-        delta_spent=spent,
+        delta_spent=found.shares,
         quantity=_quantity(loss, rows, options.attack),
-        loss_definition=loss.definition(),
-        loss_config=loss_config(loss),
         attack=str(options.attack or ""),
-        population=scope.population(),
-        leaves_out=list(scope.leaves_out),
-        provisos=list(dict.fromkeys([*scope.provisos, *found.provisos])),
-        cautions=list(scope.cautions),
-        unit=rows.unit,
-        duplicates=rows.duplicates,
-        rows=rows.census.rows,
-        prior=assumptions.declared_prior(model),
-        checks=audit.checks,
-        seed=options.seed,
-        digests=digests,
-        input_dtypes=_input_dtypes(model, rows),
-        signature=predictor_of(model, proof.predictor, digests).signature(),
-        versions=software_versions(),
+        **evidence(proof.predictor, audit, meter, options, *own),
     )
 
 
+def row_terms(rows: Rows) -> dict[str, float]:
+    """What `verify` needs to weigh the rows alike."""
+    return {} if rows.unseen_shares is None else {"once_weight": rows.once_weight}
+
+
+def evidence(
+    predictor: type[Predictor],
+    audit: Audit,
+    meter: Meter,
+    options: Options,
+    own_digests: Mapping[str, str],
+    own_assumptions: Sequence[str] = (),
+    own_provisos: Sequence[str] = (),
+) -> dict[str, Any]:
+    """The fields of `Evidence` that follow from the audit, with what a proof adds to them."""
+    model, rows, scope = meter.model, meter.rows, audit.scope
+    digests = {**own_digests, "data": rows.census.digest}
+    if preprocessor := certified_digest(network_of(model)):
+        digests["preprocessor"] = preprocessor
+    if audit.role is Role.PAC_BAYES:
+        digests = {"model": audit.digest, **digests}
+    return {
+        "delta": options.delta,
+        "predictor": predictor.name,
+        "assumptions": [
+            *assumptions.about_rows(rows),
+            *assumptions.about_model(model, audit.role, options.attempts),
+            *own_assumptions,
+            *([assumptions.ONE_ATTACK] if options.attack else []),
+            *assumptions.about_attempts(options.attempts),
+        ],
+        "loss_definition": meter.loss.definition(),
+        "loss_config": loss_config(meter.loss),
+        "class_names": list(rows.source.form.classes),
+        "population": scope.population(),
+        "leaves_out": list(scope.leaves_out),
+        "provisos": list(dict.fromkeys([*scope.provisos, *own_provisos])),
+        "cautions": list(scope.cautions),
+        "unit": rows.unit,
+        "duplicates": rows.duplicates,
+        "rows": rows.census.rows,
+        "prior": assumptions.declared_prior(model),
+        "checks": audit.checks,
+        "seed": options.seed,
+        "digests": digests,
+        "input_dtypes": _input_dtypes(model, rows),
+        "signature": predictor_of(model, predictor, digests).signature(),
+        "versions": software_versions(),
+    }
+
+
 def _input_dtypes(model: keras.Model, rows: Rows) -> list[str]:
-    if keras_private.graph_inputs(base_of(network_of(model))) is not None:
+    network = base_of(network_of(model))
+    if isinstance(model, Artefact) or keras_private.graph_inputs(network) is not None:
         return []
     tensors = keras.tree.flatten(to_tensors(rows.probe.x))
     return [keras.backend.standardize_dtype(tensor.dtype) for tensor in tensors]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from keras_pacbayes._support.text import printable
-from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.certificates.metrics.result import Result
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Verification:
         cautions: what does not, but should be known before relying on it.
     """
 
-    certificate: Certificate
+    certificate: Result
     checked: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)

@@ -6,30 +6,35 @@ from typing import Any
 
 import keras
 
-from keras_pacbayes.auditing import weight_checks
+from keras_pacbayes.auditing.reading import read_unlabelled
 from keras_pacbayes.certificates.arithmetic import check_arithmetic
-from keras_pacbayes.certificates.certificate import Certificate, require_certificate
+from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.certificates.metrics.arithmetic import check_metrics
+from keras_pacbayes.certificates.metrics.result import Result, require_result
 from keras_pacbayes.certification import exporting
 from keras_pacbayes.certification.certified_rows import certified_rows
+from keras_pacbayes.certification.identity import check_identity
+from keras_pacbayes.certification.metrics.verifying import check_tallies, metrics_not_measured_again
 from keras_pacbayes.certification.verification import Verification
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.measuring.meter import Meter
-from keras_pacbayes.models.any_model import as_stochastic
+from keras_pacbayes.models.artefacts.opening import open_model
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.predictors.finishing import finishes_alike, inside_of
-from keras_pacbayes.predictors.fixed import Fixed, OneDraw
+from keras_pacbayes.predictors.finishing import finishes_alike
+from keras_pacbayes.predictors.fixed import Fixed
 from keras_pacbayes.proofs.base import InconsistentError
 from keras_pacbayes.proofs.claim import loss_scale
+from keras_pacbayes.proofs.held_out import transfer
 
 # As a share of the loss. A larger difference must be one that rounding can explain.
 _SAME_RISK = 1e-4
 
 
 def verify(
-    certificate: Certificate,
-    model: keras.Model | None = None,
+    certificate: Result,
+    model: Any = None,
     x: Any = None,
     y: Any = None,
     *,
@@ -39,10 +44,10 @@ def verify(
     """Recomputes a certificate's bound from its terms, and compares it with a model and rows.
 
     Args:
-        certificate: the certificate to check.
-        model: the stochastic model that was certified, or the exported network.
-        x: the rows that were certified, as for `certify`, or all that `fit_and_certify` had. They
-            need `model`.
+        certificate: a `Certificate` or `CertifiedMetrics`.
+        model: the stochastic model that was certified, the exported network, or a file or function.
+        x: the rows that were certified, as for `certify`, or all that `fit_and_certify` had. For
+            `transfer`, the unlabelled ones. They need `model`.
         y: their labels.
         groups: their group ids.
         loss: the function, or the `Unbounded`, if the certificate is for one of those.
@@ -54,31 +59,27 @@ def verify(
     >>> bool(verify(kpb.holdout_bound(net, x, x[:, 0] > 0), net, x, x[:, 0] > 0))
     True
     """
-    found = Verification(require_certificate(certificate))
-    if model is not None and not isinstance(model, keras.Model):
-        raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
-    model = as_stochastic(model)
+    found, data = Verification(require_result(certificate)), Given.of(x, y, groups)
     if x is not None and model is None:
         raise ValueError("The rows can only be checked with the model. Pass that too.")
+    given = model = None if model is None else open_model(model, data.x)
     try:
-        proof = check_arithmetic(certificate)
+        unverified = _check_arithmetic(certificate, found)
     except InconsistentError as error:
         found.problems.append(f"The certificate is inconsistent: {error}.")
         return found
-    found.checked += ["The bound follows from the recorded terms.", "The parts of delta add up."]
     if model is None:
         found.not_checked.append("The model, and so the KL or the log ratio: no model was given.")
     else:
-        _check_preprocessor(certificate, model, found)
-        given, model = model, _check_outputs(certificate, model, found)
-        if not (found and _check_model(certificate, model, found)):
-            return found
-        if not _check_layers(certificate, model, found):
+        model = check_identity(certificate, model, found)
+        if not found:
             return found
     if x is None:
         found.not_checked.append("The rows, n and the measured loss: no data were given.")
+    elif certificate.method in transfer.TITLES:
+        _check_unlabelled(certificate, model, data, found)
     elif certificate.loss_config or loss is not None:
-        rows, scoring, cautions = certified_rows(certificate, model, Given.of(x, y, groups), loss)
+        rows, scoring, cautions = certified_rows(certificate, model, data, loss)
         found.cautions += cautions
         _check_rows(certificate, model, rows, scoring, found)
         parts = exporting.altering_parts(certificate, model) if given is not model else []
@@ -90,86 +91,40 @@ def verify(
             "Leave the data out, or in Python pass it to `verify` as `loss=`."
         )
     found.not_checked += [
-        *proof.unverified(certificate.terms),
+        *unverified,
         "The assumptions that the certificate lists.",
         "Who issued it. The file is not signed, and its words are not compared with its terms.",
     ]
     return found
 
 
-def _check_preprocessor(c: Certificate, model: keras.Model, found: Verification) -> None:
-    problem = exporting.preprocessor_problem(c, model)
-    if "preprocessor" in c.digests:
-        found._note(not problem, "The Task's preprocessor has the recorded digest.", problem or "")
-    elif problem:
-        found.cautions.append(problem)
+def _check_arithmetic(c: Result, found: Verification) -> list[str]:
+    """Returns what the bounds rest on that cannot be looked at."""
+    if isinstance(c, Certificate):
+        unverified = check_arithmetic(c).unverified(c.terms)
+        found.checked.append("The bound follows from the recorded terms.")
+    else:
+        check_metrics(c)
+        unverified = metrics_not_measured_again(c)
+        found.checked.append("The bounds agree with the recorded counts.")
+    found.checked.append("The parts of delta add up.")
+    return unverified
 
 
-def _check_outputs(c: Certificate, model: keras.Model, found: Verification) -> keras.Model:
-    """Returns the model that was measured, without what `export` put around it."""
-    if isinstance(model, StochasticModel) or not exporting.alters_outputs(c):
-        return model
-    if model.name != exporting.exported_name(c) or (network := inside_of(model)) is None:
-        found.cautions.append(
-            "The certificate is for clipped or floored outputs, and this is the network without "
-            "that step. `export` builds it in."
+def _check_unlabelled(c: Result, model: keras.Model, given: Given, found: Verification) -> None:
+    if given.y is not None:
+        raise ValueError(
+            "The certificate was transferred on unlabelled rows. Pass those, without labels."
         )
-        return model
     found._note(
-        finishes_alike(model, network, exporting.altering_parts(c, network)),
-        "The model clips or floors its outputs as the certificate says.",
-        "The model does not clip or floor its outputs as the certificate says.",
-    )
-    return network
-
-
-def _check_model(c: Certificate, model: keras.Model, found: Verification) -> bool:
-    same = "The model's weights have the recorded digest."
-    other = "The model is not the one that was certified: its weights have another digest."
-    if not isinstance(model, StochasticModel):
-        if "network" not in c.digests:
-            other = f"The predictor {c.predictor!r} needs the stochastic model, and this is plain."
-        if "model" in c.digests:
-            found.not_checked.append("The KL or the log ratio: they need the stochastic model.")
-        return found._note(exporting.has_certified_weights(model, c), same, other)
-    if "model" in c.digests and not found._note(model.digest() == c.digests["model"], same, other):
-        return False
-    predictor = exporting.certified_predictor(model, c)
-    if "network" in c.digests:
-        matches = predictor.digest == c.digests["network"]
-        found._note(matches, f"Its {c.predictor} has the recorded digest.", other)
-    if "model" in c.digests:
-        found.problems += weight_checks.weight_problems(model)
-
-    def compare(name: str, recorded: float, computed: float) -> None:
-        found._note(
-            math.isclose(recorded, computed, rel_tol=1e-8, abs_tol=1e-8),
-            f"The model gives {name} as recorded.",
-            f"The certificate records {name} as {recorded:.8g}; the model gives {computed:.8g}.",
-        )
-
-    if c.kl is not None:
-        compare("the KL", c.kl, model.kl())
-    if "log_priors" in c.terms:
-        compare("the price of choosing the prior", c.terms["log_priors"], model.log_priors())
-    if isinstance(predictor, OneDraw):
-        compare("the draw's log ratio", c.terms["log_ratio"], predictor.drawn.log_ratio)
-    return bool(found)
-
-
-def _check_layers(c: Certificate, model: keras.Model, found: Verification) -> bool:
-    if not c.signature:
-        found.not_checked.append("The model's layers: the certificate records no trial outputs.")
-        return True
-    return found._note(
-        exporting.certified_predictor(model, c).has_signature(c.signature),
-        "On made-up inputs the model gives the recorded outputs.",
-        "The model has the certified weights, but its layers compute something else.",
+        read_unlabelled(model, given, c.duplicates).census.digest == c.digests.get("data"),
+        "The unlabelled rows have the recorded digest.",
+        "The unlabelled rows are not those of the certificate: their digest differs.",
     )
 
 
 def _check_rows(
-    c: Certificate, model: keras.Model, whole: Rows, loss: ModelLoss, found: Verification
+    c: Result, model: keras.Model, whole: Rows, loss: ModelLoss, found: Verification
 ) -> None:
     rows = replace(whole, once_weight=max(c.terms.get("once_weight", 1.0), 1.0))
     if "class" in c.terms:
@@ -187,16 +142,23 @@ def _check_rows(
         overlap = seen.problems(whole.census, c.duplicates, "the prior saw", "Certify again.")
         found._note(not overlap, "The prior's record holds none of these rows.", " ".join(overlap))
     meter, predictor = Meter.simple(model, rows, loss), exporting.certified_predictor(model, c)
-    is_random = "risk_bound" in c.terms or c.attack or meter.usage.written
+    is_attacked = isinstance(c, Certificate) and c.attack
+    is_random = "risk_bound" in c.terms or is_attacked or meter.usage.written
     if is_random or not isinstance(predictor, Fixed):
         found.not_checked.append("The measured loss: its random draws were not repeated.")
-        return
-    risk = loss.unit * meter.fixed_risk(predictor)
+    elif isinstance(c, Certificate):
+        _check_risk(c, meter, predictor, found)
+    else:
+        check_tallies(c, meter, predictor, found)
+
+
+def _check_risk(c: Certificate, meter: Meter, predictor: Fixed, found: Verification) -> None:
+    risk = meter.loss.unit * meter.fixed_risk(predictor)
     difference, same = abs(risk - c.empirical_risk), _SAME_RISK * max(risk, c.empirical_risk)
     both = f"The certificate records a loss of {c.empirical_risk:.6g}; the model has {risk:.6g}."
     if difference <= same:
         found.checked.append("Measured again, the loss is as recorded.")
-    elif difference <= same + loss.unit * meter.rounding_slack(predictor):
+    elif difference <= same + meter.loss.unit * meter.rounding_slack(predictor):
         found.cautions.append(f"{both} Rounding on other hardware can explain that.")
     else:
         found.problems.append(both)

@@ -2,17 +2,33 @@
 
 import argparse
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from keras_pacbayes._version import __version__
 from keras_pacbayes.data.census import DUPLICATES
+from keras_pacbayes.proofs.metrics.table import METRICS
 from keras_pacbayes.proofs.table import METHOD_NAMES, PREDICTOR_NAMES
 
+_METRICS = (*METRICS, "top_K")
+_HAVE_DEFAULTS = ("loss", "method", "predictor", "votes")
 _STATUSES = (
-    "Exit status: 0 on success, 1 if the bound is above --max-risk or verification fails, 2 for "
-    "bad input or a refusal to certify."
+    "Exit status: 0 on success, 1 if --max-risk or a requirement is not met or verification fails, "
+    "2 for bad input or a refusal to certify."
 )
+_REQUIRE = (
+    "exit with 1 unless the bound meets it; repeat for several. Quote it: 'sensitivity>=0.9', "
+    "'f1[cat]>=0.8' for a class, 'error@site<=0.1' for each site, 'error@site=north<=0.1' for one"
+)
+
+
+class _Noted(argparse.Action):
+    """Stores a value, and that the flag was given, which its default would hide."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, values)
+        setattr(namespace, f"has_{self.dest}", True)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -30,16 +46,18 @@ def parser() -> argparse.ArgumentParser:
             name, help=summary, description=summary, epilog=_STATUSES, allow_abbrev=False
         )
 
-    certify = command("certify", "Certify a saved stochastic model on the rows of a .npz file.")
+    certify = command(
+        "certify", "Certify a saved model on labelled rows, or a table of predictions."
+    )
     _add_certify_options(certify)
     verify = command("verify", "Recompute a certificate, and compare it with a model and data.")
     report = command("report", "Verify a certificate and write it as one HTML page.")
     for each in (verify, report):
         each.add_argument("certificate", type=Path, metavar="CERT.json")
-        each.add_argument("model", type=Path, nargs="?", metavar="MODEL.keras")
-        each.add_argument("data", type=Path, nargs="?", metavar="DATA.npz")
-        each.add_argument("--model", type=Path, dest="named_model", metavar="MODEL.keras")
-        each.add_argument("--data", type=Path, dest="named_data", metavar="DATA.npz")
+        each.add_argument("model", type=Path, nargs="?", metavar="MODEL")
+        each.add_argument("data", type=Path, nargs="?", metavar="DATA")
+        each.add_argument("--model", type=Path, dest="named_model", metavar="MODEL")
+        each.add_argument("--data", type=Path, dest="named_data", metavar="DATA")
     add = report.add_argument
     add("-o", "--out", type=Path, help="default: the certificate's name with .html")
     add("--title", default="Risk certificate")
@@ -47,13 +65,14 @@ def parser() -> argparse.ArgumentParser:
     add("--logs", type=Path, help="BoundMonitor's folder, for a plot of training")
     for each in (certify, verify, report):
         _add_file_options(each)
+        each.add_argument("--require", action="append", metavar="RULE", help=_REQUIRE)
     return top
 
 
 def _add_certify_options(certify: argparse.ArgumentParser) -> None:
     add = certify.add_argument
-    add("model", type=Path, metavar="MODEL.keras")
-    add("data", type=Path, metavar="DATA.npz")
+    add("model", type=Path, metavar="MODEL", help=".keras, .tflite, or a CSV file of predictions")
+    add("data", type=Path, nargs="?", metavar="DATA", help=".csv, .npz or a folder of images")
     add("-o", "--out", type=Path, default=Path("certificate.json"), help="default: %(default)s")
     add(
         "--max-risk",
@@ -62,25 +81,37 @@ def _add_certify_options(certify: argparse.ArgumentParser) -> None:
         help="exit with 1 if the bound is above X, in the loss's units",
     )
     add("--delta", type=float, default=0.05, help="default: %(default)s")
-    add("--method", choices=METHOD_NAMES, default="kl")
-    add("--predictor", choices=PREDICTOR_NAMES, default="gibbs")
-    add("--loss", default="zero_one", help='a name, or JSON such as {"name": "dice", ...}')
+    add("--loss", action=_Noted, default="zero_one", help='a name, or JSON: {"name": "dice", ...}')
+    add("--threshold", type=float, help="for a single binary output; default: 0.5")
+    add("--from-logits", action="store_true", default=None, help="for .tflite and predictions")
+    add("--class-names", type=_names, metavar="A,B", help="in the outputs' order; default: sorted")
     add("--duplicates", choices=DUPLICATES, default="copies")
-    add("--seed", type=int)
     add("--attempts", type=int, default=1, help="how many certificates you may choose among")
+    add("--trained-on", type=Path, metavar="DATA", help="the training rows, to check for a leak")
+
+    add = certify.add_argument_group("metrics").add_argument
+    add("--metrics", type=_names, action="extend", metavar="A,B", help=", ".join(_METRICS))
+    add("--slice", action="append", dest="slices", metavar="COLUMN", help="repeat for several")
+    add("--classes", type=_names, metavar="A,B", help="default: the second of two, or all")
+    add("--baseline", metavar="MODEL", help="to compare with; among predictions, its column")
+
+    add = certify.add_argument_group("stochastic models").add_argument
+    add("--method", action=_Noted, choices=METHOD_NAMES, default="kl")
+    add("--predictor", action=_Noted, choices=PREDICTOR_NAMES, default="gibbs")
+    add("--seed", type=int)
     add("--passes", type=int, help="evaluations of each row")
     add("--checkpoint", type=Path, metavar="FOLDER", help="keep finished work, to resume from")
-    add("--votes", type=int, default=32, help="for --predictor vote")
-    add("--unlabelled", type=Path, metavar="FRESH.npz", help="for --predictor mean")
-    add("--trained-on", type=Path, metavar="TRAIN.npz", help="if training used a dataset")
+    add("--votes", action=_Noted, type=int, default=32, help="for --predictor vote")
+    add("--unlabelled", type=Path, metavar="DATA", help="for --predictor mean")
     add("--export", type=Path, metavar="PLAIN.keras", help="save the certified draw or mean")
 
 
 def _add_file_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("reading files").add_argument
-    add("--x", action="append", metavar="ARRAY", help="default: x; repeat for several inputs")
-    add("--y", action="append", metavar="ARRAY", help="default: y; repeat for several outputs")
-    add("--groups", metavar="ARRAY", help="default: groups, if the file has it")
+    add("--x", action="append", metavar="NAME", help="an input's array or column; repeat for more")
+    add("--y", action="append", metavar="NAME", help="default: y, or in a CSV file label")
+    add("--groups", metavar="NAME", help="default: groups, if the file has it")
+    add("--predictions", action="append", metavar="NAME", help="default: prediction; or each score")
     add("--max-gb", type=_limit, default=8.0, help="the most that a file may unpack to (8)")
     add(
         "--import",
@@ -90,6 +121,24 @@ def _add_file_options(command: argparse.ArgumentParser) -> None:
         metavar="MODULE",
         help="a module that registers the model's custom layers",
     )
+
+
+def given(options: argparse.Namespace, names: Sequence[str]) -> list[str]:
+    """Those of the options that the user gave."""
+
+    def is_given(name: str) -> bool:
+        return vars(options).get(f"has_{name}" if name in _HAVE_DEFAULTS else name) is not None
+
+    return list(filter(is_given, names))
+
+
+def reject(options: argparse.Namespace, names: Sequence[str], reason: str) -> None:
+    if found := given(options, names):
+        raise ValueError(f"--{found[0].replace('_', '-')} {reason}.")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def _limit(text: str) -> float:

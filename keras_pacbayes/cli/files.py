@@ -3,33 +3,30 @@
 import argparse
 import importlib
 import os
-import sys
 import zipfile
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from keras_pacbayes._backend import keras_private
-from keras_pacbayes._support.text import first_cause, printable, some
+from keras_pacbayes._support.text import first_cause, some
+from keras_pacbayes.cli import csv_data, image_data
+from keras_pacbayes.cli.data import Data, Wanted, one_or_all, unused_caution
 from keras_pacbayes.models.any_model import as_stochastic, network_of
+from keras_pacbayes.models.artefacts.tflite import TFLiteFile
 from keras_pacbayes.network.adapting.adapted import base_of
 
 _BYTES_PER_GB = 2**30
-
-
-class Data(NamedTuple):
-    x: Any = None
-    y: Any = None
-    groups: Any = None
-    cautions: tuple[str, ...] = ()
+_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".tsv", ".txt")
 
 
 def load_model(path: Path, options: argparse.Namespace) -> keras.Model:
+    if path.suffix.lower() == ".tflite":
+        return TFLiteFile(path)
     # Keras would open any other suffix in the old HDF5 format, which has no safe mode.
     if path.suffix != ".keras":
-        raise ValueError(f"{path} is not a .keras file. Save the model with `model.save`.")
+        raise ValueError(f"{path} is not a .keras file or a .tflite file. Use `model.save`.")
     _check_archive(path, options.max_gb, "model")
     for module in options.imports:
         importlib.import_module(module)
@@ -42,9 +39,23 @@ def load_model(path: Path, options: argparse.Namespace) -> keras.Model:
         ) from error
 
 
-def load_data(path: Path, model: keras.Model, options: argparse.Namespace, labels: bool) -> Data:
-    _check_archive(path, options.max_gb, "data")
-    inputs, outputs = options.x or ["x"], options.y or ["y"]
+def is_csv(path: Path) -> bool:
+    return ".csv" in [suffix.lower() for suffix in path.suffixes[-2:]]
+
+
+def load_data(path: Path, model: keras.Model, wanted: Wanted, most_gb: float) -> Data:
+    if path.is_dir():
+        return image_data.read_images(path, model, wanted)
+    if is_csv(path):
+        return csv_data.read_rows(path, model, wanted)
+    if path.suffix.lower() in _SPREADSHEETS:
+        raise ValueError(f"{path} is not a .csv file. Save it as CSV in UTF-8, with commas.")
+    _check_archive(path, most_gb, "data")
+    return _read_arrays(path, model, wanted)
+
+
+def _read_arrays(path: Path, model: keras.Model, wanted: Wanted) -> Data:
+    inputs, outputs, labels = wanted.x or ["x"], wanted.y or ["y"], wanted.needs_labels
     with zipfile.ZipFile(path) as archive:
         held = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
 
@@ -65,22 +76,14 @@ def load_data(path: Path, model: keras.Model, options: argparse.Namespace, label
 
         x = {name: read(name, "--x") for name in inputs}
         y = [read(name, "--y") for name in outputs] if labels else [None]
-        group_name = options.groups or ("groups" if "groups" in held else None)
+        group_name = wanted.groups or ("groups" if "groups" in held else None)
         groups = read(group_name, "--groups") if group_name else None
-    by_name = isinstance(keras_private.graph_inputs(base_of(network_of(model))), dict)
-    cautions = []
-    if unused := [name for name in held if name not in (*inputs, *outputs, group_name)]:
-        cautions.append(
-            f"{path.name} also holds {some(unused)}, which was not used. If rows share a source "
-            "that it names, the bound is void: pass that array with --groups."
-        )
-        print(f"keras-pacbayes: warning: {printable(cautions[0])}", file=sys.stderr)
-    named = x if by_name else _one_or_all(list(x.values()))
-    return Data(named, _one_or_all(y), groups, tuple(cautions))
-
-
-def _one_or_all(arrays: list[Any]) -> Any:
-    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+        slices = {name: read(name, "--slice") for name in wanted.slices if labels}
+    takes_a_dict = isinstance(keras_private.graph_inputs(base_of(network_of(model))), dict)
+    by_name = takes_a_dict or (isinstance(model, TFLiteFile) and len(x) > 1)
+    cautions = unused_caution(path.name, held, [*inputs, *outputs, group_name, *wanted.slices])
+    named = x if by_name else one_or_all(list(x.values()))
+    return Data(named, one_or_all(y), groups, slices, wanted.class_names, cautions)
 
 
 def _check_archive(path: Path, most_gb: float, kind: str) -> None:

@@ -13,8 +13,6 @@ from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph, tasks
 
-_LOOKUPS = (keras.layers.TextVectorization, keras.layers.StringLookup, keras.layers.IntegerLookup)
-
 
 def check_model(model: Any) -> None:
     if not isinstance(model, keras.Model):
@@ -77,20 +75,12 @@ def check_preprocessor(network: keras.Model) -> None:
 
 
 def reject_unadapted(network: keras.Model) -> None:
-    """A lookup without a vocabulary, or a `Discretization` without bins, cannot run."""
-
-    def is_empty(layer: keras.Layer) -> bool:
-        if isinstance(layer, keras.layers.Discretization):
-            return layer.bin_boundaries is None
-        if isinstance(layer, _LOOKUPS):
-            return not layer.get_vocabulary(include_special_tokens=False)
-        return False
-
-    if empty := [part.path for part in graph.layers_of(network) if is_empty(part.layer)]:
+    if empty := [p.path for p in graph.layers_of(network) if training_signs.is_unadapted(p.layer)]:
         raise CertificationError(
             f"{some(empty)} is not adapted, so it has no vocabulary or bins. Give them to its "
             "constructor, or call its `adapt` on rows that you will not certify and declare those: "
-            "as `prior_data=` for a prior, or as `trained_on=` for a plain model."
+            "as `prior_data=` for a prior, or as `trained_on=` for a plain model. "
+            "`fit_and_certify` adapts it for you, if it splits the rows."
         )
 
 

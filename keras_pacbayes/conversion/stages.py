@@ -60,6 +60,7 @@ def next_stage(
     source = None if source == "untrained" and rows.rows else source
     converting.seal(stage, source, candidates * record.facts.candidates, rows)
     stage.record.facts.parent = model.digest()
+    stage.record.facts.class_names = record.facts.class_names
     stage.record.facts.parents_tried = candidates
     stage.record.facts.parent_signature = Gibbs(model).signature()
     return stage

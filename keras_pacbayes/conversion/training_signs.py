@@ -16,6 +16,8 @@ REMEDY = (
     'come from other data altogether, pass `prior_source="pretrained"`.'
 )
 
+_LOOKUPS = (keras.layers.TextVectorization, keras.layers.StringLookup, keras.layers.IntegerLookup)
+
 _FEWEST_TO_JUDGE = 16
 _FRESH_VALUES = 1024
 _MOST_OUTLIERS = 10
@@ -42,11 +44,22 @@ def adapted_lookups(network: keras.Model) -> list[str]:
     """The paths of layers whose vocabulary or bins seem to come from `adapt`."""
 
     def is_adapted(layer: keras.Layer) -> bool:
+        if is_unadapted(layer):
+            return False
         if isinstance(layer, keras.layers.Discretization):
             return layer.num_bins is not None
         return graph.is_lookup(layer) and not keras_private.was_given_vocabulary(layer)
 
     return [part.path for part in graph.layers_of(network) if is_adapted(part.layer)]
+
+
+def is_unadapted(layer: keras.Layer) -> bool:
+    """Whether it cannot run before `adapt`, for want of a vocabulary or bins."""
+    if isinstance(layer, keras.utils.FeatureSpace):
+        return keras_private.awaits_adapting(layer)
+    if isinstance(layer, keras.layers.Discretization):
+        return layer.bin_boundaries is None
+    return isinstance(layer, _LOOKUPS) and not layer.get_vocabulary(include_special_tokens=False)
 
 
 def looks_new(layer: keras.Layer) -> bool:

@@ -85,6 +85,10 @@ class Rows:
         """A few distinct rows of one shape, from across the data."""
         return self.probes[0].take(slice(TRIAL_ROWS))
 
+    @property
+    def is_labelled(self) -> bool:
+        return self.read_labels is not no_labels
+
     @cached_property
     def _units(self) -> np.ndarray:
         return self.census.units(self.duplicates)

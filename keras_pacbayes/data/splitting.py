@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -77,7 +78,7 @@ def split(
     source = open_source(given.x, given.y, needs_labels=not _is_plain_text(given.x))
     # Labels are not ours to judge here, but those of a dataset must be the same on each pass.
     rows = Rows.read(given, source, duplicates, no_labels if source.fixed else raw_labels)
-    in_prior = _divide(rows, SplitRule(prior_fraction, seed, version))
+    in_prior = divide(rows, SplitRule(prior_fraction, seed, version))
     first, second = _side(rows, in_prior), _side(rows, ~in_prior)
     if groups is None:
         return (first.x, first.y), (second.x, second.y)
@@ -86,9 +87,20 @@ def split(
 
 def split_rows(rows: Rows, rule: SplitRule) -> tuple[Rows, Rows]:
     """`split`, without fingerprinting any row again."""
-    in_prior = _divide(rows, rule)
-    first, second = (rows.part(_side(rows, kept), kept) for kept in (in_prior, ~in_prior))
-    return first, second
+    in_prior = divide(rows, rule)
+    return part_of(rows, in_prior), part_of(rows, ~in_prior)
+
+
+def part_of(rows: Rows, kept: np.ndarray) -> Rows:
+    return rows.part(_side(rows, kept), kept)
+
+
+def split_digest(rows: Rows) -> str:
+    """Equal for two sets of rows only if one rule divides them alike."""
+    census = rows.census
+    order = census.keys.astype("<u8").tobytes() if census.ordered else b""
+    units = census.units(rows.duplicates).astype("<i8").tobytes() if census.ordered else b""
+    return hashlib.sha256(census.digest.encode() + order + units).hexdigest()
 
 
 def _is_plain_text(x: Any) -> bool:
@@ -98,7 +110,8 @@ def _is_plain_text(x: Any) -> bool:
     return is_column and isinstance(next(iter(x), None), str | bytes)
 
 
-def _divide(rows: Rows, rule: SplitRule) -> np.ndarray:
+def divide(rows: Rows, rule: SplitRule) -> np.ndarray:
+    """Whether each row goes to the prior."""
     in_prior = _choose(rows.census, rows.duplicates, rule)
     if rows.duplicates == "copies" and (common := withheld.note_split(rows.census, in_prior)):
         warnings.warn(

@@ -2,41 +2,64 @@
 
 import base64
 import io
-from collections.abc import Mapping
+import re
+import warnings
+from collections.abc import Mapping, Sequence
 from importlib import resources
+from typing import Any
 
 import jinja2
+from markupsafe import Markup, escape
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 from keras_pacbayes._support import storage
 from keras_pacbayes._support.text import printable
 from keras_pacbayes.certificates import statement
 from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.certificates.metrics import wording
+from keras_pacbayes.certificates.metrics.requirements import judge
+from keras_pacbayes.certificates.metrics.result import Result
 from keras_pacbayes.certification.verification import Verification
 from keras_pacbayes.certification.verifying import verify
+from keras_pacbayes.diagnostics import report_charts
 from keras_pacbayes.errors import CertificationError
+
+_DIGESTS = {
+    "model": "SHA-256 of the stochastic model",
+    "network": "SHA-256 of the network's weights",
+    "saved_network": "The same after saving",
+    "preprocessor": "SHA-256 of the preprocessor",
+    "file": "SHA-256 of the .tflite file",
+    "predictions": "SHA-256 of the predictions",
+    "baseline": "SHA-256 of the baseline",
+    "data": "SHA-256 of the rows",
+    "unlabelled": "SHA-256 of the unlabelled rows",
+    "previous": "SHA-256 of the earlier certificate",
+    "draw_seed": "Seed of the draw",
+}
 
 
 def write_report(
-    certificate: Certificate,
+    certificate: Result,
     path: storage.FilePath,
     *,
     title: str = "Risk certificate",
     notes: str = "",
     figures: Mapping[str, Figure] | None = None,
     verification: Verification | None = None,
+    require: str | Sequence[str] = (),
 ) -> None:
     """Writes one self-contained HTML page for a reviewer, atomically.
 
     Args:
-        certificate: it must be consistent.
+        certificate: a `Certificate` or `CertifiedMetrics`. It must be consistent.
         path: the file to write.
         title: the page's heading, as plain text.
         notes: the author's remarks, as plain text.
         figures: matplotlib figures by their captions, such as those of `kpb.diagnostics`.
         verification: the result of `verify` for this certificate. The default checks its
             arithmetic alone.
+        require: for metrics, requirements such as "sensitivity>=0.9", to show as met or not.
     """
     arithmetic = verify(certificate)
     verification = arithmetic if verification is None else verification
@@ -50,41 +73,59 @@ def write_report(
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: printable(str(value)),
+        finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
         trim_blocks=True,
     )
+    environment.filters["prose"] = _prose
     template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
     page = environment.from_string(template).render(
-        title=title,
+        title=str(title),
         notes=str(notes).splitlines(),
         certificate=certificate,
-        headline=statement.headline(certificate),
-        warnings=statement.warnings(certificate),
-        sections=statement.sections(certificate),
+        requirements={each.text: each.verdict for each in judge(certificate, require)},
+        digests=[(_DIGESTS.get(name, name), value) for name, value in certificate.digests.items()],
         verification=verification.sections(),
-        steps=_embedded(_steps_plot(certificate)),
-        figures=[(caption, _embedded(figure)) for caption, figure in figures.items()],
+        figures=[(str(caption), _embedded(figure)) for caption, figure in figures.items()],
+        **_content(certificate),
     )
     storage.write_atomically(path, page)
 
 
-def _steps_plot(certificate: Certificate) -> Figure:
-    steps = statement.steps(certificate)
-    figure = Figure(figsize=(7.5, 0.7 + 0.45 * len(steps)), layout="constrained")
-    axes = figure.subplots()
-    colours = ["#9db4cc"] * (len(steps) - 1) + ["#1f4e79"]
-    bars = axes.barh([step.label for step in steps], [step.value for step in steps], color=colours)
-    axes.bar_label(bars, [step.text for step in steps], padding=4)
-    axes.invert_yaxis()
-    axes.margins(x=0.15)
-    axes.spines[["top", "right"]].set_visible(False)
-    if statement.is_rate(certificate):
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
-    return figure
+def _content(result: Result) -> dict[str, Any]:
+    if isinstance(result, Certificate):
+        return {
+            "headline": statement.headline(result),
+            "warnings": statement.warnings(result),
+            "sections": statement.sections(result),
+            "lines": [],
+            "statements": [],
+            "chart": _embedded(report_charts.steps_chart(result)),
+            "chart_caption": "From the measured loss to the certified bound.",
+        }
+    lines, caption = wording.lines(result), "Each measured value, and its certified bound."
+    if len(lines) > report_charts.MOST_METRICS:
+        caption += f" Only the first {report_charts.MOST_METRICS} are shown."
+    return {
+        "headline": wording.headline(result),
+        "warnings": result.cautions,
+        "sections": wording.sections(result),
+        "lines": lines,
+        "table_notes": wording.table_notes(result, lines),
+        "statements": [wording.sentence(result, answer) for answer in result.answers],
+        "chart": _embedded(report_charts.metrics_chart(result)),
+        "chart_caption": caption,
+    }
+
+
+def _prose(text: str) -> Markup:
+    """Our messages put names from the API in backticks."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(printable(text)))))
 
 
 def _embedded(figure: Figure) -> str:
     # A PNG cannot carry markup, as an SVG with a user's labels could.
     image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
+    with warnings.catch_warnings():  # The page's own text has the names in full.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()

@@ -1,8 +1,8 @@
 """`Meter`, through which a proof sees the model and the rows."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import keras
@@ -13,17 +13,19 @@ from keras_pacbayes._support.aliases import Tensor
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.forward.attack import Threat
-from keras_pacbayes.forward.evaluator import Evaluator
+from keras_pacbayes.forward.evaluator import Evaluator, Outputs
 from keras_pacbayes.forward.frozen_part import FrozenPart, find_frozen_part
 from keras_pacbayes.forward.runner import Runner
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.measuring.monte_carlo import MonteCarlo, Sampled, Score
 from keras_pacbayes.measuring.scheduling import BATCHES_PER_PART, PendingPart, Scheduler
-from keras_pacbayes.models.any_model import network_of
+from keras_pacbayes.models.any_model import usage_of
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.tolerance import rounding_tolerance
-from keras_pacbayes.network.usage import Usage, trace_usage
+from keras_pacbayes.network.usage import Usage
+from keras_pacbayes.predictors.base import Predictor
+from keras_pacbayes.predictors.external import External
 from keras_pacbayes.predictors.fixed import Fixed, OneDraw
 from keras_pacbayes.predictors.gibbs import Gibbs
 
@@ -55,7 +57,7 @@ class Meter:
         noise: np.random.Generator | None = None,
     ) -> "Meter":
         """For a figure that certifies nothing."""
-        usage = trace_usage(network_of(model), rows.probe.x)
+        usage = usage_of(model, rows.probe.x)
         return cls(model, rows, loss, usage, Scheduler(noise or np.random.default_rng(0)))
 
     @property
@@ -83,6 +85,21 @@ class Meter:
             batch_size=self.batch_size,
             groups=groups,
         )
+
+    def draw_for_each_row(self) -> MonteCarlo:
+        """One pass, in which no two rows share a draw, so that their losses are independent."""
+        return replace(self, passes=1).monte_carlo(groups=self.rows.census.rows)
+
+    def outputs_by_row(
+        self, predictor: Predictor, passes: int = 1
+    ) -> Iterator[tuple[int, np.ndarray, Outputs]]:
+        """A pass's number, some rows' positions, and their outputs. A fixed one has one pass."""
+        if not isinstance(predictor, Fixed):
+            yield from self.draw_for_each_row().by_row(passes)
+            return
+        evaluator, values = predictor.evaluator(), backend.resident(predictor.values)
+        for block, positions in self.rows.blocks(self.usage.independent_batch_size()):
+            yield 0, positions, evaluator(block, self.scheduler.noise, values())
 
     def losses(self, draws: MonteCarlo, batch: Batch, noise: np.random.Generator) -> np.ndarray:
         """Each row's loss under a fresh draw."""
@@ -129,6 +146,8 @@ class Meter:
 
         It is the mean change in a row's loss when each weight of a matrix moves by the tolerance.
         """
+        if isinstance(fixed, External):
+            return 0.0
         values = {id(variable): value for variable, value in fixed.weights}
         matrices = [
             weight

@@ -7,9 +7,11 @@ are cut into groups of equal size, and each group has a fresh draw of the weight
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import keras
 import numpy as np
 
 from keras_pacbayes.bounds import sampling
@@ -148,6 +150,17 @@ class MonteCarlo:
     def outputs(self, batch: Batch, noise: np.random.Generator) -> Outputs:
         """For a batch that a score was given. Each call has fresh draws."""
         return self.evaluator(batch, noise, count=self.groups_per_batch)
+
+    def by_row(self, passes: int) -> Iterator[tuple[int, np.ndarray, Outputs]]:
+        """A pass's number, some rows' positions, and their outputs under fresh draws."""
+        size = self._group_size * self.groups_per_batch
+        for block, positions in self._rows.blocks(size):
+            batch = Batch(self._frozen(block.x) if self._frozen else block.x, None)
+            batch = batch.take(np.resize(np.arange(block.size), size))  # One shape to compile.
+            real = operator.itemgetter(slice(block.size))
+            for number in range(passes):
+                outputs = self.outputs(batch, self._scheduler.noise)
+                yield number, positions, keras.tree.map_structure(real, outputs)
 
     def measure(self, title: str, score: Score) -> list[list[Sampled]]:
         """For each of the stacked scores, one result for each reading of the rows."""

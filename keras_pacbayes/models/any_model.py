@@ -1,19 +1,27 @@
 """What is asked alike of a stochastic model and of a plain one."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import keras
 
+from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.layers.stochastic import Stochastic
+from keras_pacbayes.models.artefacts.base import Artefact
 from keras_pacbayes.models.companion import companion_of
-from keras_pacbayes.models.digests import saved_digest
+from keras_pacbayes.models.digests import digest, saved_digest
 from keras_pacbayes.models.hub.preprocessor_digest import with_preprocessor
 from keras_pacbayes.models.record import Record, exported_record
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.inputs import input_form
 from keras_pacbayes.network.outputs import describe_outputs, made_up_inputs
+from keras_pacbayes.network.usage import Usage, trace_usage
+
+# A guess at what cannot be traced. It only sets the batch size.
+_ACTIVATIONS_PER_INPUT = 32
 
 
 def as_stochastic(model: Any) -> Any:
@@ -65,7 +73,18 @@ def network_of(model: keras.Model) -> keras.Model:
 
 
 def form_of(model: keras.Model) -> InputForm:
-    return model.input_form() if isinstance(model, StochasticModel) else input_form(model)
+    if isinstance(model, Artefact):
+        return model.form
+    form = model.input_form() if isinstance(model, StochasticModel) else input_form(model)
+    record = record_of(model)
+    return replace(form, classes=tuple(record.facts.class_names)) if record else form
+
+
+def usage_of(model: keras.Model, inputs: Nest) -> Usage:
+    if not isinstance(model, Artefact):
+        return trace_usage(network_of(model), inputs)
+    size = sum(math.prod(leaf.shape[1:]) for leaf in keras.tree.flatten(inputs))
+    return Usage((), (), (), frozenset(), (), 0.0, _ACTIVATIONS_PER_INPUT * size, 1)
 
 
 def record_of(model: keras.Model) -> Record | None:
@@ -77,6 +96,8 @@ def digest_of(model: keras.Model) -> str:
     """The same before and after saving."""
     if isinstance(model, StochasticModel):
         return model.digest()
+    if isinstance(model, Artefact):
+        return digest([model.kind, *model.digests().values()])
     return with_preprocessor(saved_digest(model), model)
 
 
@@ -84,3 +105,10 @@ def candidates_of(model: keras.Model) -> int:
     """The number of priors that it may have been picked from."""
     record = record_of(model)
     return record.facts.candidates if record else 1
+
+
+def is_at_its_prior(model: keras.Model) -> bool:
+    """Whether it is stochastic, and yet owes nothing to the rows that its posterior has met."""
+    if not isinstance(model, StochasticModel):
+        return False
+    return model.kl() == 0 and all(each.prior_count == 1 for each in model.distributions)

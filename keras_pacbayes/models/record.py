@@ -112,6 +112,10 @@ class Facts:
         signature: at conversion, that of a network with users' code, which digests cannot cover.
         preprocessor: at conversion, the digest of a Task's preprocessor. It is empty in format 1,
             whose models took preprocessed rows.
+        class_names: those that `fit_and_certify` had as labels, in the order of the outputs.
+        predictor: the one that it certified.
+        split: its `SplitRule`, as a dict.
+        split_rows: the digest of all the rows that it split.
     """
 
     source: str | None = None
@@ -123,6 +127,10 @@ class Facts:
     parent_signature: list[float] = field(default_factory=list)
     signature: list[float] = field(default_factory=list)
     preprocessor: str = ""
+    class_names: list[str] = field(default_factory=list)
+    predictor: str = ""
+    split: dict[str, Any] = field(default_factory=dict)
+    split_rows: str = ""
 
 
 def check_format_version(version: int) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,41 @@ def faithful_copy(network: keras.Model, sample: Nest | None) -> keras.Model:
     except Exception as error:  # Users' constructors and configs can fail in any way.
         raise ValueError(_why_no_copy(network, error)) from error
     return copy
+
+
+def copy_without_a_file(
+    network: keras.Model, without: Sequence[keras.Layer]
+) -> tuple[keras.Model, dict[int, keras.Layer]]:
+    """For one that Keras cannot save yet. The layers in `without` get no state.
+
+    Returns:
+        The copy, and its layers by the `id` of their originals.
+    """
+    stateless = [part.layer for layer in without for part in graph.layers_of(layer)]
+    # The config of such a layer would fix the size of its empty vocabulary.
+    texts = [layer for layer in stateless if isinstance(layer, keras.layers.TextVectorization)]
+    with (
+        _distinct_names(network),
+        keras_private.shadow((layer, "vocabulary_size", lambda: None) for layer in texts),
+    ):
+        copy = keras.saving.deserialize_keras_object(
+            serialize_network(network), _custom_objects(network), safe_mode=False
+        )
+    originals, copied = ([part.layer for part in graph.layers_of(n)] for n in (network, copy))
+    for original, twin in zip(originals, copied, strict=True):
+        if original not in stateless and (original.built or graph.is_lookup(original)):
+            _copy_state(original, twin)
+    return copy, dict(zip(map(id, originals), copied, strict=True))
+
+
+def _copy_state(original: keras.Layer, twin: keras.Layer) -> None:
+    store: dict[str, Any] = {}
+    original.save_own_variables(store)
+    twin.load_own_variables({key: np.array(value) for key, value in store.items()})
+    if hasattr(original, "save_assets"):
+        with tempfile.TemporaryDirectory() as folder:
+            original.save_assets(folder)
+            twin.load_assets(folder)
 
 
 def copy_of_layer(layer: keras.Layer) -> keras.Layer | None:

@@ -45,6 +45,8 @@ def is_from_keras_hub(layer: keras.Layer, class_name: str) -> bool:
 
 def _lasting_sublayers(layer: keras.Layer) -> list[keras.Layer]:
     """Those that a new copy has too, in its order."""
+    if isinstance(layer, keras.utils.FeatureSpace):  # It makes its encoders when it first runs.
+        return list(layer.preprocessors.values())
     inside = keras_private.sublayers(layer)
     if is_from_keras_hub(layer, "Preprocessor"):  # It makes such helpers when it first runs.
         return [each for each in inside if not type(each).__name__.endswith(_LATE_HELPERS)]

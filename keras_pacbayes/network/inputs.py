@@ -76,13 +76,17 @@ def takes_other_lengths(network: keras.Model, rows: Nest, axis: int) -> bool:
     return False
 
 
-def check_values(network: keras.Model, rows: Batch, first_row: int = 0) -> None:
-    """Refuses NaN and infinity in the labels, and in the inputs unless the network fills them."""
+def check_labels(rows: Batch, first_row: int = 0) -> None:
     if blanks := _rows_with_blanks(rows.y):
         raise ValueError(
             f"`y` holds NaN or infinity, first in row {first_row + blanks[0]}. Label such rows, "
             "or drop them by a rule that does not look at the model's errors."
         )
+
+
+def check_values(network: keras.Model, rows: Batch, first_row: int = 0) -> None:
+    """Refuses NaN and infinity in the labels, and in the inputs unless the network fills them."""
+    check_labels(rows, first_row)
     blanks = _rows_with_blanks(rows.x)[:_MOST_BLANK_ROWS]
     if not blanks or _fills_blanks(network, rows.take(blanks).x):
         return

@@ -12,6 +12,7 @@ from keras_pacbayes.losses.binding.loss_record import recorded_loss
 from keras_pacbayes.models.any_model import require_stochastic
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.prediction.guarantee import Guarantee, counting
+from keras_pacbayes.predictors.gibbs import Gibbs
 
 METHOD = "markov"
 
@@ -24,7 +25,8 @@ def read_certificate(
 ) -> tuple[float, dict[str, Any]]:
     """The bound for a new draw, and the classifier's options that it speaks for."""
     model, c = require_stochastic(model, "from_certificate"), require_certificate(certificate)
-    if "risk_bound" not in c.terms or c.attack or "class" in c.terms:
+    bounds_new_draws = c.predictor == Gibbs.name or "risk_bound" in c.terms
+    if not bounds_new_draws or c.attack or "class" in c.terms:
         raise CertificationError(
             'Eq. 4 needs a certificate on all classes with `predictor="gibbs"` and no attack. For '
             "a fixed network, use `for_error` or `for_rejection_rate`."

@@ -8,9 +8,11 @@ import numpy as np
 
 from keras_pacbayes._backend import backend
 from keras_pacbayes._support.aliases import Tensor
+from keras_pacbayes.models.artefacts.base import Artefact
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.predictors.base import Predictor
 from keras_pacbayes.predictors.exact_draws import ExactDraw, exact_draw
+from keras_pacbayes.predictors.external import EXTERNAL
 from keras_pacbayes.predictors.fixed import PlainNetwork, Prior
 
 
@@ -51,4 +53,6 @@ def predictor_of(
     model: keras.Model, kind: type[Predictor] = Gibbs, digests: Mapping[str, str] | None = None
 ) -> Predictor:
     """A stochastic model's predictor of that kind. A plain model has only one."""
+    if isinstance(model, Artefact):
+        return EXTERNAL[model.kind](model)
     return kind.of(model, digests) if isinstance(model, StochasticModel) else PlainNetwork(model)

@@ -95,6 +95,7 @@ class Proof(abc.ABC):
         takes_unlabelled: whether it needs `unlabelled=`.
         term_labels: words for those of its own terms that a certificate prints.
         share_labels: words for its own shares of delta.
+        measured_label: words for `empirical_risk`.
     """
 
     method: str
@@ -106,6 +107,11 @@ class Proof(abc.ABC):
     takes_unlabelled = False
     term_labels: Mapping[str, str] = {}
     share_labels: Mapping[str, str] = {}
+    measured_label = "Measured on the rows"
+
+    def spent_before(self, options: Options) -> Shares:
+        """What all attempts share, so that only the rest of delta is divided between them."""
+        return {}
 
     @abc.abstractmethod
     def split_delta(self, delta: float, meter: Meter, options: Options) -> Shares:

@@ -7,24 +7,20 @@ from keras_pacbayes.losses.binding.loss_record import LossConfig
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Claim:
-    """`Certificate` documents these, and adds its words and its file."""
+class Evidence:
+    """Which predictor was measured on which rows. `Certificate` documents these."""
 
-    bound: NotNegative
-    empirical_risk: NotNegative
     kl: NotNegative | None
     n: Count
     delta: Fraction
     method: str
-    loss: str
     predictor: str
     assumptions: list[str]
     terms: dict[str, Finite]
     delta_spent: dict[str, Finite]
-    quantity: str
     loss_definition: str
     loss_config: LossConfig
-    attack: str
+    class_names: list[str] = field(default_factory=list)
     population: str
     leaves_out: list[str] = field(default_factory=list)
     provisos: list[str] = field(default_factory=list)
@@ -41,6 +37,17 @@ class Claim:
     versions: dict[str, str]
 
 
-def loss_scale(claim: Claim) -> float:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Claim(Evidence):
+    """A bound on one loss. `Certificate` adds its words and its file."""
+
+    bound: NotNegative
+    empirical_risk: NotNegative
+    loss: str
+    quantity: str
+    attack: str
+
+
+def loss_scale(claim: Evidence) -> float:
     """What the risks among its terms are divided by."""
     return claim.terms.get("loss_scale", 1.0)

@@ -46,6 +46,8 @@ class GibbsProof(Proof):
 class ThroughGibbs(Proof):
     """A proof for another predictor that starts from the bound of `gibbs`."""
 
+    measured_label = "Measured for new draws"
+
     def __init__(self, gibbs: GibbsProof) -> None:
         self.gibbs = gibbs
         self.method, self.name, self.title = gibbs.method, gibbs.name, gibbs.title

@@ -11,7 +11,7 @@ from keras_pacbayes.auditing.freshness import Role
 from keras_pacbayes.bounds import predictors, sampling
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.data.reading.sources import Given
-from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.errors import CertificationError, naming
 from keras_pacbayes.losses.binding.decisions import NO_CLASS, DecisionRule, share_per_row
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.measuring.meter import Meter
@@ -79,14 +79,10 @@ class MeanProof(ThroughGibbs):
 
 def _audit_unlabelled(meter: Meter, options: Options) -> Audit:
     given = Given(options.unlabelled, None, options.unlabelled_groups)
-    try:
+    with naming("unlabelled"):
         auditor = Auditor(meter.model, Role.HELD_OUT, options.trained_on)
         rows = auditor.read_unlabelled(given, options.duplicates, "unlabelled")
         return auditor.check(rows, certified=meter.rows.census)
-    except CertificationError as error:
-        raise CertificationError(f"In `unlabelled`: {text}" for text in error.problems) from error
-    except ValueError as error:
-        raise ValueError(f"In `unlabelled`: {error}") from error
 
 
 def _disagreement(meter: Meter, mean: Mean) -> float:

@@ -6,6 +6,8 @@ from keras_pacbayes.bounds import localized
 from keras_pacbayes.bounds.classical import mixture
 from keras_pacbayes.bounds.methods import FORMULAS, Formula
 from keras_pacbayes.bounds.predictors import single_draw
+from keras_pacbayes.predictors.base import Predictor
+from keras_pacbayes.predictors.external import EXTERNAL
 from keras_pacbayes.predictors.fixed import Mean, OneDraw, PlainNetwork, Prior
 from keras_pacbayes.predictors.gibbs import Gibbs
 from keras_pacbayes.proofs.base import Proof
@@ -13,7 +15,8 @@ from keras_pacbayes.proofs.claim import Claim
 from keras_pacbayes.proofs.cumulant import CumulantProof
 from keras_pacbayes.proofs.draw import DrawProof
 from keras_pacbayes.proofs.gibbs import GibbsProof
-from keras_pacbayes.proofs.holdout import ClopperPearsonProof, HoldOutProof
+from keras_pacbayes.proofs.held_out import transfer
+from keras_pacbayes.proofs.held_out.direct import ClopperPearsonProof, HoldOutProof
 from keras_pacbayes.proofs.localized import LocalizedProof
 from keras_pacbayes.proofs.mean import MeanProof
 from keras_pacbayes.proofs.options import Options
@@ -44,10 +47,15 @@ PROOFS: list[Proof] = [
     RecursiveProof("mixture", "Recursive PAC-Bayes, with Catoni's bound averaged over lambda"),
 ]
 
-_HOLD_OUT = [
-    kind(predictor)
-    for kind in (HoldOutProof, ClopperPearsonProof)
-    for predictor in (PlainNetwork, Prior, Mean)
+_PLAIN: list[type[Predictor]] = [PlainNetwork, *EXTERNAL.values()]
+_OF_A_STOCHASTIC_MODEL: list[type[Predictor]] = [Prior, Mean, Gibbs, OneDraw]
+_HOLD_OUT: list[Proof] = [
+    *(
+        kind(predictor)
+        for kind in (HoldOutProof, ClopperPearsonProof)
+        for predictor in _PLAIN + _OF_A_STOCHASTIC_MODEL
+    ),
+    *(transfer.TransferProof(name, predictor) for name in transfer.TITLES for predictor in _PLAIN),
 ]
 
 METHOD_NAMES = tuple(dict.fromkeys(proof.method for proof in PROOFS))

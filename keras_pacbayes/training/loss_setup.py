@@ -8,12 +8,14 @@ import numpy as np
 from keras_pacbayes._backend.tensors import to_numpy, to_tensors
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.data.reading.arrays import Batch
-from keras_pacbayes.losses.binding.model_loss import ModelLoss
+from keras_pacbayes.losses.binding.model_loss import Masks, ModelLoss
 from keras_pacbayes.losses.binding.resolving import is_custom, resolve_loss
+from keras_pacbayes.losses.classification import DecisionLoss
 from keras_pacbayes.models.any_model import network_of
+from keras_pacbayes.models.artefacts.base import Artefact
 from keras_pacbayes.models.companion import Companion
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.network import tasks
+from keras_pacbayes.network import tasks, tolerance
 from keras_pacbayes.network.inputs import check_inputs
 from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
 from keras_pacbayes.network.reference import run_with
@@ -56,10 +58,7 @@ def checked_loss(
     model: keras.Model, loss: Any, from_logits: bool | None, sample: Batch, soft: bool = False
 ) -> ModelLoss:
     """Resolves `loss` and tries it on `sample`, so that a mismatch shows before any long work."""
-    network = network_of(model)
-    check_inputs(network, sample.x, "x")
-    resolved = resolved_loss(model, loss, from_logits, sample.x)
-    outputs, masks, _ = run_with(network, [], to_tensors(sample.x))
+    resolved, outputs, masks = loss_and_outputs(model, loss, from_logits, sample.x)
     shapes = [tuple(leaf.shape) for leaf in keras.tree.flatten(outputs)]
     if any(shape[:1] != (sample.size,) for shape in shapes):
         raise ValueError(
@@ -67,12 +66,47 @@ def checked_loss(
             f"gave shapes {shapes}. Keep pixels and tokens on axes of their own."
         )
     resolved.bind(shapes).read_labels(sample.y, soft)
-    outputs, masks = to_numpy((outputs, masks))
     values = resolved.measure(sample.y, outputs, masks, allow_unscored=soft)
     if is_custom(loss) and sample.size > 1:
         _check_row_by_row(resolved, Batch(outputs, sample.y), values)
+    return resolved
+
+
+def loss_and_outputs(
+    model: keras.Model, loss: Any, from_logits: bool | None, x: Nest
+) -> tuple[ModelLoss, Nest, Masks]:
+    """`loss`, bound to the shapes of the model's outputs, and those for the inputs `x`."""
+    if isinstance(model, Artefact):
+        outputs, masks = model.outputs_for(x), {}
+        resolved = _loss_for_an_artefact(outputs, loss, from_logits if model.has_scores else False)
+    else:
+        check_inputs(network_of(model), x, "x")
+        resolved = resolved_loss(model, loss, from_logits, x)
+        outputs, masks = to_numpy(run_with(network_of(model), [], to_tensors(x))[:2])
+    shapes = [leaf.shape for leaf in keras.tree.flatten(outputs)]
     varying = [(None, *[None] * len(shape[1:-1]), *shape[1:][-1:]) for shape in shapes]
-    return resolved.bind(varying)
+    return resolved.bind(varying), outputs, masks
+
+
+def _loss_for_an_artefact(outputs: Nest, loss: Any, from_logits: bool | None) -> ModelLoss:
+    """Its outputs are probabilities unless the user says otherwise, or the largest decides."""
+    names = sorted(outputs) if isinstance(outputs, dict) else ["output_0"]
+    scores, flags = keras.tree.flatten(outputs), [False] * len(names)
+    for part in _loss_for([OutputInfo(name, False) for name in names], loss, None).parts():
+        values = scores[part.position]
+        if isinstance(part.loss, DecisionLoss) and values.shape[-1] > 1:
+            flags[part.position] = not tolerance.is_softmax(values)
+        elif from_logits and part.loss.reads_probabilities and _look_like_probabilities(values):
+            raise ValueError(
+                "`from_logits=True` was given, but the outputs all lie between 0 and 1. Leave it "
+                "out. Where one model returns logits and another probabilities, pass one of them "
+                "as a function that converts its outputs."
+            )
+    return _loss_for(list(map(OutputInfo, names, flags)), loss, from_logits)
+
+
+def _look_like_probabilities(values: np.ndarray) -> bool:
+    return bool(np.all(np.abs(np.nan_to_num(values) - 0.5) <= 0.5))
 
 
 def _check_row_by_row(loss: ModelLoss, scored: Batch, values: np.ndarray) -> None:

@@ -31,12 +31,12 @@ def test_the_default_learns_a_prior_and_comes_near_the_hold_out_bound(tmp_path):
     before = network.get_weights()
     model, certificate = fitted(network, x, y, callbacks=[BoundMonitor(tmp_path)])
     assert all(map(np.array_equal, before, network.get_weights()))
-    assert (certificate.n, certificate.prior) == (500, "learnt on 500 rows")
+    assert (certificate.n, certificate.prior) == (335, "learnt on 665 rows")
     assert certificate.terms["log_priors"] == 0
     assert any(tmp_path.rglob("events*"))
-    rows = kpb.split(x, y, 0.5, seed=0)[1]
+    rows = kpb.split(x, y, certificate.terms["prior_fraction"], seed=0)[1]
     assert gibbs_error(model, *blobs(5000, seed=1)) < certificate.bound < 0.1
-    assert certificate.bound < kpb.holdout_bound(model, *rows).bound + 0.025
+    assert certificate.bound < kpb.holdout_bound(model, *rows).bound + 0.004
     assert kpb.verify(certificate, model, *rows)
     assert kpb.verify(certificate, model, x, y)
     assert not kpb.verify(certificate, model, x[1:], y[1:])
@@ -47,7 +47,7 @@ def test_the_default_learns_a_prior_and_comes_near_the_hold_out_bound(tmp_path):
 @pytest.mark.slow
 def test_the_bounds_rows_do_not_shape_the_prior():
     x, y = blobs(200)
-    in_bound = np.isin(x[:, 0], kpb.split(x, y, 0.5, seed=0)[1][0][:, 0])
+    in_bound = np.isin(x[:, 0], kpb.split(x, y, 0.6, seed=0)[1][0][:, 0])
     digests = []
     for rows in [(x, y), (np.where(in_bound[:, None], 1.5 * x, x), np.where(in_bound, 0, y))]:
         keras.utils.set_random_seed(0)
@@ -78,8 +78,10 @@ def test_a_trained_network_is_split_for_only_if_that_helps(weight, n):
     network.set_weights([np.full((1, 1), weight)])
     network.compile(keras.optimizers.SGD(0.5), keras.losses.BinaryCrossentropy(from_logits=True))
     _, certificate = fitted(network, *noisy_signs(400), source="pretrained", epochs=3)
-    assert (certificate.n, certificate.terms["log_priors"]) == (n, pytest.approx(np.log(2)))
-    assert 0.1 < certificate.bound < 0.25
+    errors = round(n * certificate.empirical_risk)
+    assert certificate.n == n
+    assert certificate.bound == pytest.approx(stats.beta.isf(0.05 / 2, errors + 1, n - errors))
+    assert certificate.bound < 0.2
 
 
 @pytest.mark.slow
@@ -92,7 +94,7 @@ def test_groups_in_a_table_and_a_draw_to_export():
         "prior_data": (*blobs(50, seed=2), 1000 + np.arange(50)),
     }
     model, certificate = fitted(mlp(), pd.DataFrame(x), pd.Series(y), source=None, **options)
-    assert (certificate.unit, certificate.delta_spent["pac_bayes"]) == ("group", 0.025)
+    assert (certificate.unit, certificate.delta_spent["holdout"]) == ("group", 0.05 / 2 / 2)
     assert (certificate.n, certificate.prior) == (50, "learnt on 250 rows")
     assert kpb.verify(certificate, kpb.export(model, certificate))
 
@@ -131,9 +133,9 @@ def test_a_vocabulary_adapted_on_unknown_rows_is_refused(make, rows, monkeypatch
 def test_a_layer_that_was_never_adapted_is_named_as_such(make, dtype, x):
     head = [layers.Embedding(9, 2), layers.Flatten(), layers.Dense(2)]
     network = keras.Sequential([keras.Input((1,), dtype=dtype), make(), *head])
-    x, y = np.array(x)[:, None], np.array([0, 1])
+    x, y = np.array(x * 5)[:, None], np.array([0, 1] * 5)
     for call in (
-        lambda: fitted(network, x, y),
+        lambda: fitted(network, x, y, prior_fraction=0, duplicates="natural"),
         lambda: kpb.make_stochastic(network, prior_source="pretrained"),
         lambda: kpb.holdout_bound(network, x, y),
     ):
@@ -141,11 +143,11 @@ def test_a_layer_that_was_never_adapted_is_named_as_such(make, dtype, x):
             call()
 
 
-def test_a_normalization_is_warned_of_until_it_is_adapted(recwarn):
+def test_without_a_split_an_idle_normalization_is_warned_of(recwarn):
     def warns(scaler, **declared):
         recwarn.clear()
-        with pytest.raises(ValueError, match="delta"):  # Stops the call before it trains.
-            fitted(mlp(scaler), x[20:], y[20:], delta=2, **declared)
+        with pytest.raises(ValueError, match="matches no layer"):  # Stops it before it trains.
+            fitted(mlp(scaler), x[20:], y[20:], prior_fraction=0, layers="none", **declared)
         return any("leaves the inputs unscaled" in str(each.message) for each in recwarn)
 
     x, y = blobs(60)
@@ -194,7 +196,7 @@ def test_a_dataset_and_a_regression_loss():
     x = np.random.default_rng(0).uniform(-1, 1, (600, 4)).astype("float32")
     dataset = tf.data.Dataset.from_tensor_slices((x, x[:, 0])).batch(50)
     _, certificate = fitted(mlp(classes=1), dataset, loss=kpb.losses.SquaredError(-1, 1), epochs=60)
-    assert certificate.n == 300
+    assert certificate.n == 213
     assert certificate.bound < np.var(x[:, 0])
 
 
@@ -206,7 +208,8 @@ def test_a_dataset_and_a_regression_loss():
         ({"source": None, "prior_data": blobs()}, "the prior saw"),
         ({"loss": kpb.losses.Unbounded("squared_error")}, "Unbounded|unbounded"),
         ({"loss": "mse"}, "`loss` must be"),
-        ({"predictor": "mean"}, "`predictor` must be"),
+        ({"predictor": "prior"}, "`predictor` must be"),
+        ({"predictor": "mean", "prior_fraction": 0}, "need a split"),
         ({"predictor": "vote", "loss": "brier"}, "vote"),
         ({"prior_fraction": 0.99}, "leaves fewer than 8"),
         ({"layers": "missing"}, "matches no layer"),
@@ -258,7 +261,7 @@ def test_a_tight_certificate_blames_nothing_and_the_planner_foresees_it():
     assert "Most to blame" not in str(certificate)
 
 
-def test_the_rows_are_fingerprinted_once_and_then_only_by_fit(monkeypatch):
+def test_the_rows_are_fingerprinted_once(monkeypatch):
     scanned, scan = [], census._scan
 
     def counting(*arguments):
@@ -269,4 +272,4 @@ def test_the_rows_are_fingerprinted_once_and_then_only_by_fit(monkeypatch):
     monkeypatch.setattr(census, "_scan", counting)
     x, y = blobs(100)
     kpb.fit_and_certify(mlp(), x, y, "untrained", epochs=1, verbose=False)
-    assert scanned == [100, 50]
+    assert scanned == [100]

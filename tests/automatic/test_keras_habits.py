@@ -165,7 +165,10 @@ def test_a_scheduler_steers_the_prior_and_the_posterior():
         return 0.0
 
     model, _ = one_call(
-        network, epochs=3, callbacks=[keras.callbacks.LearningRateScheduler(schedule)]
+        network,
+        epochs=3,
+        predictor="vote",
+        callbacks=[keras.callbacks.LearningRateScheduler(schedule)],
     )
     assert epochs == [0, 1, 2, 0, 1]
     assert all(map(np.array_equal, model.network.get_weights(), network.get_weights()))
@@ -186,7 +189,7 @@ class Halving(keras.callbacks.Callback):
     ],
 )
 def test_other_callbacks_can_set_the_rate(callback, factor):
-    model, _ = one_call(mlp(), callbacks=[callback()])
+    model, _ = one_call(mlp(), predictor="vote", callbacks=[callback()])
     assert float(model.optimizer.learning_rate) == pytest.approx(1e-3 * factor)
 
 

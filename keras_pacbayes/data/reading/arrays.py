@@ -9,6 +9,7 @@ import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from keras_pacbayes._support.aliases import Nest
+from keras_pacbayes.data.reading.class_names import class_numbers
 from keras_pacbayes.data.reading.forms import UNKNOWN_FORM, InputForm
 
 # A longer list of arrays is read as rows when nothing else decides.
@@ -71,7 +72,7 @@ def to_batch(x: Any, y: Any, form: InputForm = UNKNOWN_FORM) -> Batch:
         raise ValueError(f"The numbers of rows differ: {found}. Pass one row of each per example.")
     if not lengths["x"] or distinct == {0}:
         raise ValueError("`x` is empty. Pass at least one example.")
-    return batch
+    return batch._replace(y=class_numbers(batch.y, form.classes))
 
 
 def read_lists(x: Any, y: Any, form: InputForm = UNKNOWN_FORM) -> Columns:

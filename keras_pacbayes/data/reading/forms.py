@@ -20,11 +20,13 @@ class InputForm:
         names: those of the inputs, if they can be fed by name.
         row_shapes: each input's shape without the batch axis.
         preprocessing: what a keras-hub Task does to rows before its network meets them.
+        classes: the names that labels may have in place of the class numbers.
     """
 
     names: tuple[str, ...] = ()
     row_shapes: tuple[RowShape, ...] = ()
     preprocessing: Preprocessing | None = None
+    classes: tuple[str, ...] = ()
 
     @property
     def is_language_model(self) -> bool:

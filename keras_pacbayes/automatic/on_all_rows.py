@@ -1,0 +1,68 @@
+"""Training on every labelled row, and transferring a hold-out bound to the result."""
+
+from dataclasses import replace
+
+import keras
+
+from keras_pacbayes.automatic.recipe import Recipe
+from keras_pacbayes.automatic.shares import FEWEST_TO_SPLIT
+from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.certification import transferring
+from keras_pacbayes.certification.exporting import export
+from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.data.splitting import SplitRule
+from keras_pacbayes.losses.binding.loss_record import loss_config
+from keras_pacbayes.losses.binding.model_loss import ModelLoss
+from keras_pacbayes.models.record import Record, note_export
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.proofs.options import Options
+
+# Labelled rows are the scarce ones, so their bound gets most of delta.
+_LABELLED_SHARE = 0.8
+
+
+def check_early(
+    model: StochasticModel, rows: Rows, loss: ModelLoss, unlabelled: Given, rule: SplitRule
+) -> None:
+    """`model` has not trained yet. `rows` are all the labelled ones."""
+    if not rule.prior_fraction:
+        raise ValueError(f"`unlabelled` needs at least {FEWEST_TO_SPLIT} labelled rows to split.")
+    transferring.transferable_loss(loss_config(loss))
+    transferring.check_groups(rows.unit == "group", unlabelled.groups, "unlabelled_groups")
+    transferring.audit_unlabelled(model, unlabelled, rows.duplicates, labelled=rows.census)
+
+
+def first_options(options: Options) -> Options:
+    return replace(options, delta=_LABELLED_SHARE * options.delta)
+
+
+def retrained(
+    recipe: Recipe,
+    first: StochasticModel,
+    certificate: Certificate,
+    rows: Rows,
+    unlabelled: Given,
+    options: Options,
+    epochs: int | None,
+) -> tuple[keras.Model, Certificate]:
+    """It goes on from the first model's weights, which keeps the two close."""
+    network = recipe.trained(rows, epochs, start=first.network)
+    record = Record()
+    earlier = recipe.converted.record
+    record.prior_rows = Footprint.of(rows.census).merged(earlier.prior_rows, other_rows=True)
+    record.facts.candidates = earlier.facts.candidates
+    record.facts.class_names = first.record.facts.class_names
+    note_export(network, record)
+    transferred = transferring.transfer(
+        certificate,
+        first,
+        network,
+        unlabelled.x,
+        options.delta,
+        groups=unlabelled.groups,
+        attempts=options.attempts,
+        from_logits=options.from_logits,
+    )
+    return export(network, transferred), transferred

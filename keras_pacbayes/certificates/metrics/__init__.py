@@ -1,0 +1,1 @@
+"""Certified metrics: their file, their words and their arithmetic."""

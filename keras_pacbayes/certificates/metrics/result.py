@@ -1,0 +1,157 @@
+"""`CertifiedMetrics` and its file format."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from keras_pacbayes._support import documents, storage
+from keras_pacbayes._support.text import some
+from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.certificates.metrics import wording
+from keras_pacbayes.certificates.metrics.arithmetic import rows_for_a_close_bound
+from keras_pacbayes.data.slices import value_as_text
+from keras_pacbayes.proofs.metrics.claim import Answer, MetricsClaim, Tally
+from keras_pacbayes.proofs.metrics.table import canonical_name, metric_named
+
+KIND, FORMAT_VERSION = "set of metrics", 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricBound(Answer):
+    """One line of `CertifiedMetrics`. Printing it gives its statement.
+
+    Attributes:
+        metric: its name.
+        classes: the class that it is for, or those that it is the mean over.
+        column: the name of the slice, or "" for all data.
+        value: the slice's value, as text.
+        measured: its value on the rows, or None if no row bears on it.
+        bound: on the safe side: above an error, and below any other metric.
+        n: the examples or groups that it rests on. For several sets of them, the fewest.
+        is_upper: whether `bound` is an upper one.
+        statement: the bound in words.
+        rows_needed: where `bound` is over 0.1 from `measured`, the `n` that would close that gap.
+    """
+
+    is_upper: bool
+    statement: str
+    rows_needed: int | None
+
+    def __str__(self) -> str:
+        return self.statement
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class CertifiedMetrics(MetricsClaim, Mapping[Any, MetricBound]):
+    """With probability 1 - `delta`, all of its bounds hold on new data.
+
+    Printing it gives a table. It maps these keys to a `MetricBound`:
+
+    - `metric`, which for several classes is the mean over them
+    - `metric, class`
+    - `metric, slice, value`
+    - `metric, class, slice, value`
+
+    Its other attributes are those of `Certificate` that describe the model and the rows.
+
+    Attributes:
+        answers: the numbers of each line.
+        tallies: the counts that those follow from.
+    """
+
+    def __getitem__(self, key: Any) -> MetricBound:
+        if (answer := self._answers.get(self._canonical(key))) is None:
+            raise KeyError(f"No bound has the key {key!r}. The keys are {some([*self])}.")
+        return MetricBound(
+            **vars(answer),
+            is_upper=metric_named(answer.metric).is_upper,
+            statement=wording.sentence(self, answer),
+            rows_needed=rows_for_a_close_bound(self, answer),
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        keys = (self._keys(answer)[0] for answer in self.answers)
+        return (key if len(key) > 1 else key[0] for key in keys)
+
+    def __len__(self) -> int:
+        return len(self.answers)
+
+    def __str__(self) -> str:
+        return wording.full_text(self)
+
+    def __repr__(self) -> str:
+        return f"CertifiedMetrics({some([*self])}, delta={self.delta})"
+
+    def save(self, path: storage.FilePath) -> None:
+        """Writes JSON, atomically.
+
+        Args:
+            path: the file.
+        """
+        content = dataclasses.asdict(self)
+        documents.write_json(path, KIND, FORMAT_VERSION, {"answers": content["answers"], **content})
+
+    @classmethod
+    def load(cls, path: storage.FilePath) -> "CertifiedMetrics":
+        """Reads a file written by `save`. This checks its form, not its truth.
+
+        Args:
+            path: the file.
+        """
+        found = documents.checked_record(
+            cls, documents.read_json(path, KIND, FORMAT_VERSION)[0], path
+        )
+        return dataclasses.replace(
+            found,
+            answers=msgspec.convert(found.answers, list[Answer]),
+            tallies=msgspec.convert(found.tallies, list[Tally]),
+        )
+
+    @cached_property
+    def _answers(self) -> dict[tuple[Any, ...], Answer]:
+        return {key: answer for answer in self.answers for key in self._keys(answer)}
+
+    @cached_property
+    def _has_one_class(self) -> bool:
+        return all(len(a.classes) == 1 for a in self.answers if metric_named(a.metric).per_class)
+
+    def _keys(self, answer: Answer) -> list[tuple[Any, ...]]:
+        """The usual one comes first."""
+        subset = answer.subset if answer.column else ()
+        short = (answer.metric, *subset)
+        if not (metric_named(answer.metric).per_class and len(answer.classes) == 1):
+            return [short]
+        (label,) = answer.classes
+        labels = (wording.class_key(self, label), label, *self.class_names[label : label + 1])
+        full = [(answer.metric, each, *subset) for each in labels]
+        return [short, *full] if self._has_one_class else full
+
+    @staticmethod
+    def _canonical(key: Any) -> tuple[Any, ...]:
+        metric, *rest = key if isinstance(key, tuple) and key else (key,)
+        if len(rest) > 1:
+            rest[-1] = value_as_text(rest[-1])
+        try:
+            return (canonical_name(metric), *rest)
+        except ValueError:
+            return ()
+
+
+Result = Certificate | CertifiedMetrics
+
+
+def require_result(result: Any) -> Result:
+    if not isinstance(result, Result):
+        raise ValueError(
+            "`certificate` must be a `Certificate` or `CertifiedMetrics`, as `certify` and "
+            f"`Certificate.load` return. Received: an object of type {type(result).__name__}"
+        )
+    return result
+
+
+def load_result(path: storage.FilePath) -> Result:
+    return (CertifiedMetrics if documents.kind_of(path) == KIND else Certificate).load(path)

@@ -1,0 +1,1 @@
+"""`certify_metrics`, and what only it needs."""

@@ -1,0 +1,180 @@
+"""`certify_metrics`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes.auditing import classes as class_checks
+from keras_pacbayes.auditing.auditor import Auditor
+from keras_pacbayes.auditing.reading import Reading
+from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
+from keras_pacbayes.certification import issuing
+from keras_pacbayes.certification.certified_rows import held_out_part
+from keras_pacbayes.certification.meters import local_meter
+from keras_pacbayes.certification.metrics import asking
+from keras_pacbayes.certification.metrics.comparing import audit_baseline
+from keras_pacbayes.certification.metrics.routes import Route
+from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.data.slices import read_slices
+from keras_pacbayes.losses import ZeroOne
+from keras_pacbayes.losses.binding.decisions import DecisionRule
+from keras_pacbayes.models.any_model import candidates_of
+from keras_pacbayes.models.artefacts.opening import open_model
+from keras_pacbayes.predictors.fixed import Fixed
+from keras_pacbayes.proofs.metrics import table
+from keras_pacbayes.proofs.metrics.observing import labels_of, observe
+from keras_pacbayes.proofs.options import Options
+
+_NAMED_BEFOREHAND = (
+    "The metrics, classes, slices and threshold were named before any result on these rows was "
+    "seen. A slice's value is a property of the example alone."
+)
+
+
+def certify_metrics(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    metrics: str | Sequence[str] = "error",
+    *,
+    slices: Any = None,
+    baseline: Any = None,
+    trained_on: Any = None,
+    delta: float = 0.05,
+    classes: Any = None,
+    class_names: Any = None,
+    threshold: float = 0.5,
+    predictor: str | None = None,
+    groups: Any = None,
+    attempts: int = 1,
+    duplicates: str = "copies",
+    from_logits: bool | None = None,
+) -> CertifiedMetrics:
+    """Bounds a classifier's metrics, overall and by slices, so that all hold together.
+
+    Args:
+        model: as for `holdout_bound`. It gives each example one class.
+        x: rows that a plain model has never seen, rows as for `certify` with a stochastic one, or
+            all that `fit_and_certify` had.
+        y: class numbers, one-hot rows or the names of classes.
+        metrics: any of "error", "accuracy", "sensitivity", "specificity", "precision", "npv",
+            "f1", "auc", "balanced_accuracy", and top-k accuracy as in "top_5".
+        slices: a table, or a dict from names to one value for each row. Each gets all metrics.
+        baseline: another model that has never seen the rows. It adds the metric "error_increase".
+        trained_on: as for `holdout_bound`, for the model and the baseline.
+        delta: the whole probability that any of the bounds is false.
+        classes: those that get a sensitivity, precision and so on. The default is the second of
+            two, and all of more. Several also get their mean.
+        class_names: as for `holdout_bound`.
+        threshold: for a single binary output, the probability above which it predicts class 1.
+        predictor: for a stochastic model, "gibbs", "draw" or "mean". The default is the one that
+            `fit_and_certify` certified, or else "gibbs". A trained posterior's "mean" needs rows
+            that it has never seen.
+        groups: as for `certify`.
+        attempts: as for `certify`.
+        duplicates: as for `certify`.
+        from_logits: as for `holdout_bound`.
+
+    Example:
+
+    >>> x = np.random.default_rng(0).normal(size=(500, 2))
+    >>> found = certify_metrics(lambda rows: rows[:, 0] > 0.1, x, x[:, 0] > 0, ["error", "f1"])
+    >>> found["error"].bound < 0.1, found["f1"].bound > 0.9
+    (True, True)
+    """
+    names = asking.metric_names(metrics, baseline is not None)
+    options = Options(delta=delta, attempts=attempts).checked()
+    given = Given.of(x, y, groups)
+    model = open_model(model, given.x)
+    route = Route.of(model, predictor)
+    named = class_checks.names_for(model, given.y, class_names)
+    reading = Reading(ZeroOne(threshold), duplicates, from_logits, named)
+
+    auditor = Auditor(model, route.role, trained_on)
+    all_rows, loss = auditor.read_labelled(given, reading)
+    class_count = class_checks.single_label_classes(loss)
+    rows, kept, split = held_out_part(model, all_rows)
+    columns = {name: values[kept] for name, values in read_slices(slices, all_rows).items()}
+    kind = route.theorem(model, rows, names)
+    wanted = _wanted_classes(classes, rows, class_count)
+    asked = asking.questions(names, wanted, class_count, columns)
+    audit, other = auditor.check(rows, loss), None
+    if baseline is not None:
+        baseline = open_model(baseline, given.x, "baseline")
+        other = audit_baseline(baseline, audit.rows, loss, reading, trained_on)
+        audit = audit.joined(other.audit)
+    if classes is None and any(table.metric_named(name).per_class for name in names):
+        cautions = (*audit.scope.cautions, *_doubts_about(wanted, rows))
+        audit = replace(audit, scope=replace(audit.scope, cautions=cautions))
+
+    # A PAC-Bayes bound pays for the other priors among its own terms.
+    tried = _candidates(model, baseline) if route.is_held_out else 1
+    spent = _spent(options, tried)
+    shares = asking.shares_of_delta(asked, class_count, spent["metrics"])
+
+    meter = local_meter(audit, loss, options, audit.digest)
+    covered, terms, kl = route.prepare(meter)
+    rule = DecisionRule.of(loss, "`certify_metrics`")
+    seen = observe(meter, covered, rule, int(terms.get("passes", 1)))
+    seen = seen._replace(baseline=other.predictions() if other else None)
+    theorem, tallies = kind(terms, kl, rows.census.rows), {}
+    for rate, share in shares.items():
+        column, value = rate.subset
+        in_subset = columns[column] == value if column else np.ones(rows.census.rows, bool)
+        tallies[rate] = theorem.tally(rate, share, seen, audit.rows, in_subset)
+    issuing.note_use(audit)
+
+    digests = covered.digests() if isinstance(covered, Fixed) else {}
+    assumptions = [_NAMED_BEFOREHAND]
+    if other:
+        digests["baseline"] = other.audit.digest
+        assumptions.append(other.assumption())
+    terms |= {"classes": class_count, **split, **issuing.row_terms(audit.rows)}
+    return CertifiedMetrics(
+        answers=[
+            table.answer(each, [tallies[rate] for rate in table.rates_for(each, class_count)])
+            for each in asked
+        ],
+        tallies=list(tallies.values()),
+        kl=kl,
+        n=rows.n,
+        method=theorem.name,
+        terms=terms,
+        delta_spent=spent,
+        **issuing.evidence(type(covered), audit, meter, options, digests, assumptions),
+    )
+
+
+def _wanted_classes(classes: Any, rows: Rows, count: int) -> list[int]:
+    if classes is not None:
+        return class_checks.class_numbers(classes, rows.source.form.classes, count)
+    return [1] if count == 2 else list(range(count))
+
+
+def _doubts_about(wanted: list[int], rows: Rows) -> list[str]:
+    """The alphabet may put the class of interest first."""
+    names = rows.source.form.classes
+    if len(wanted) > 1 or names in ((), ("0", "1")) or labels_of(rows).mean() <= 0.5:
+        return []
+    return [
+        f"The positive class is taken to be the second, {names[1]!r}, which is the commoner one. "
+        f"For {names[0]!r}, name it in `classes`."
+    ]
+
+
+def _candidates(model: keras.Model, baseline: keras.Model | None) -> int:
+    return candidates_of(model) * (1 if baseline is None else candidates_of(baseline))
+
+
+def _spent(options: Options, candidates: int) -> dict[str, float]:
+    each_attempt = options.delta / options.attempts
+    parts = {
+        "metrics": each_attempt / candidates,
+        "other_candidates": each_attempt - each_attempt / candidates,
+        "other_attempts": options.delta - each_attempt,
+    }
+    return {name: part for name, part in parts.items() if part > 0}

@@ -1,0 +1,68 @@
+"""Reading a user's `slices`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from keras_pacbayes.data.reading.forms import is_table
+from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.errors import CertificationError
+
+_MOST_VALUES = 100
+
+Slices = dict[str, np.ndarray]
+"""For each name, every row's value as text."""
+
+
+def read_slices(slices: Any, rows: Rows) -> Slices:
+    if slices is None:
+        return {}
+    is_named = isinstance(slices, Mapping) or is_table(slices)
+    if not is_named or not all(isinstance(name, str) and name for name in slices):
+        raise ValueError(
+            "`slices` must be a table, or a dict from names to one value for each row, such as "
+            f'`{{"site": site}}`. Received: an object of type {type(slices).__name__}'
+        )
+    found = {name: _values(name, slices[name], rows) for name in slices}
+    if found and not rows.census.ordered:
+        raise CertificationError(
+            "`slices` are matched to rows by position, but the dataset's order changes on each "
+            "pass. Pass the dataset without its shuffle."
+        )
+    return found
+
+
+def value_as_text(value: Any) -> str:
+    """The same for 1, 1.0 and "1", and empty for a blank."""
+    if isinstance(value, bytes):
+        return value.decode()
+    if isinstance(value, float | np.floating):
+        return "" if np.isnan(value) else str(int(value) if float(value).is_integer() else value)
+    is_blank = value is None or type(value).__name__ in ("NAType", "NaTType")  # Those of pandas.
+    return "" if is_blank else str(value)
+
+
+def _values(name: str, column: Any, rows: Rows) -> np.ndarray:
+    values = np.asarray(column, None if isinstance(column, np.ndarray) else object)
+    if values.shape not in ((rows.census.rows,), (rows.census.rows, 1)):
+        raise ValueError(
+            f"The slice {name!r} has the shape {values.shape}. Pass one value for each of the "
+            f"{rows.census.rows:,} rows."
+        )
+    texts = np.array([value_as_text(value) for value in values.flat], object)
+    distinct, numbers = np.unique(texts, return_inverse=True)
+    if len(distinct) > _MOST_VALUES:
+        raise ValueError(
+            f"The slice {name!r} has {len(distinct):,} values, and each would get its own bounds. "
+            f"Put them into at most {_MOST_VALUES} ranges, chosen without looking at the results."
+        )
+    if rows.unit == "group":
+        groups = rows.readings[0]
+        if len(np.unique(groups * _MOST_VALUES + numbers)) > rows.n:
+            raise CertificationError(
+                f"The slice {name!r} varies within a group, or between groups that share an input. "
+                "With `groups`, slice by what is true of a whole group. If groups share inputs by "
+                'chance, pass `duplicates="natural"`.'
+            )
+    return texts

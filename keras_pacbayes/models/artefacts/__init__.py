@@ -1,0 +1,1 @@
+"""Models from outside Keras, which can only be run."""

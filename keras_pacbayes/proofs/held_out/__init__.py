@@ -1,0 +1,1 @@
+"""Proofs from rows that the predictor has never seen."""

@@ -1,0 +1,1 @@
+"""Bounds on a classifier's metrics, as functions of rates within subsets of the rows."""
