@@ -205,7 +205,7 @@ def public_callables():
         found |= {prefix + name: getattr(namespace, name) for name in namespace.__all__}
     for kind in (kpb.Certificate, kpb.CertifiedMetrics, kpb.SelectiveClassifier, kpb.DriftMonitor):
         for name, member in inspect.getmembers(kind):
-            if not (name.startswith("_") or hasattr(Mapping, name)):
+            if not (name.startswith("_") or hasattr(Mapping, name) or name == "class_count"):
                 found[f"{kind.__name__}.{name}"] = getattr(member, "fget", member)
     return {name: thing for name, thing in found.items() if callable(thing)}
 

@@ -69,10 +69,9 @@ class Audit:
         return digest_of(self.model)
 
     def joined(self, other: "Audit") -> "Audit":
-        """For a statement that also rests on another model's results on the same rows."""
-        checks = [
-            f"For the other model: {text}" for text in other.checks if text not in self.checks
-        ]
+        """For a statement that also rests on another audit of the same rows."""
+        whose = "" if other.model is self.model else "For the other model: "
+        checks = [whose + text for text in other.checks if text not in self.checks]
         return replace(self, scope=self.scope.joined(other.scope), checks=[*self.checks, *checks])
 
 

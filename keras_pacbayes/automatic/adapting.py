@@ -20,6 +20,8 @@ from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.reading.sources import Given, Source, open_source
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.splitting import SplitRule, divide, part_of
+from keras_pacbayes.models.companion import records_of_layers
+from keras_pacbayes.models.record import exported_record, joint_record, note_export
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.copying import copy_without_a_file
 from keras_pacbayes.network.graph import Located
@@ -123,6 +125,8 @@ def _adapted_copy(net: keras.Model, waiting: list[Located], source: Source) -> k
             "are not in `x`, and pass those as `prior_data`."
         ) from error
     _check_scalers(copy)
+    if record := joint_record([*filter(None, [exported_record(net)]), *records_of_layers(net)]):
+        note_export(copy, record)  # The rows that the original's layers are known to have seen.
     return copy
 
 

@@ -171,6 +171,7 @@ def fit_and_certify(
     route = {ONE_CALL: 1} if certified is rows else rule._asdict()
     facts = model.record.facts
     facts.class_names, facts.predictor = list(names), options.predictor
+    facts.attempts = options.attempts
     if certified is not rows:
         facts.split, facts.split_rows = rule._asdict(), split_digest(rows)
 
@@ -179,6 +180,7 @@ def fit_and_certify(
         return on_all_rows.retrained(recipe, model, first, rows, fresh, options, epochs)
     if not learns_all and routes.can_hold_out(model, options.predictor):
         found = routes.by_holding_out(recipe, model, certified, options)
+        model.record.facts.draw_seed = found.digests.get("draw_seed", "")
     else:
         found = routes.by_training(recipe, model, certified, options, learns_all, epochs)
     return model, dataclasses.replace(found, terms={**found.terms, **route})

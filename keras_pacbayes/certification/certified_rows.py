@@ -16,7 +16,11 @@ from keras_pacbayes.data.splitting import SplitRule, divide, part_of, split_dige
 from keras_pacbayes.losses.binding.loss_record import recorded_loss
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.models.any_model import form_of, record_of
+from keras_pacbayes.models.digests import weights_digest
+from keras_pacbayes.models.record import Record
+from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.proofs.claim import Evidence
+from keras_pacbayes.proofs.options import Options
 
 
 class CertifiedRows(NamedTuple):
@@ -62,7 +66,19 @@ class OwnPart(NamedTuple):
 def held_out_part(model: keras.Model, rows: Rows) -> OwnPart:
     """Of the very rows that `fit_and_certify` split for this model, those that it certified."""
     record = record_of(model)
-    if not (record and record.facts.split and record.facts.split_rows == split_digest(rows)):
+    is_same_data = record and record.facts.split and record.facts.split_rows == split_digest(rows)
+    if not (record and is_same_data and _is_unchanged(model, record)):
         return OwnPart(rows, np.ones(rows.census.rows, bool), {})
     kept = ~divide(rows, SplitRule(**record.facts.split))
     return OwnPart(part_of(rows, kept), kept, dict(record.facts.split))
+
+
+def _is_unchanged(model: keras.Model, record: Record) -> bool:
+    """For a stochastic model the audit shows that. A plain one may have trained since."""
+    return isinstance(model, StochasticModel) or record.facts.exported == weights_digest(model)
+
+
+def with_earlier_attempts(options: Options, model: keras.Model) -> Options:
+    """The model may be the best of several calls of `fit_and_certify` on these rows."""
+    record = record_of(model)
+    return replace(options, attempts=max(options.attempts, record.facts.attempts if record else 1))

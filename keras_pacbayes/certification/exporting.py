@@ -86,7 +86,7 @@ def export(model: keras.Model, certificate: Evidence) -> keras.Model:
         network = finished(network, parts, exported_name(certificate), certificate.input_dtypes)
     if record := record_of(model):
         is_prior = kind is Prior or is_at_its_prior(model)
-        note_export(network, _of_the_prior(record) if is_prior else record)
+        note_export(network, _of_the_prior(record, network) if is_prior else record)
     return network
 
 
@@ -135,10 +135,11 @@ def exported_name(certificate: Evidence) -> str:
     return f"{NAME_PREFIX}{digest([certificate.digests.get('data', '')])[:8]}"
 
 
-def _of_the_prior(record: Record) -> Record:
+def _of_the_prior(record: Record, network: keras.Model) -> Record:
     """What the posterior met has no bearing on the prior's network."""
     own = Record()
-    own.prior_rows, own.facts = record.prior_rows, replace(record.facts, unseen_training=False)
+    own.prior_rows = record.prior_rows
+    own.facts = replace(record.facts, unseen_training=False, exported=weights_digest(network))
     return own
 
 

@@ -9,7 +9,7 @@ from keras_pacbayes.auditing.classes import class_numbers
 from keras_pacbayes.auditing.freshness import Role
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certification.certified_rows import held_out_part
+from keras_pacbayes.certification.certified_rows import held_out_part, with_earlier_attempts
 from keras_pacbayes.certification.certifying import checked_proof
 from keras_pacbayes.certification.issuing import prove
 from keras_pacbayes.certification.meters import shared_meter
@@ -69,7 +69,7 @@ def certify_per_class(
         raise CertificationError(
             "A `cumulant` speaks of all new data, and need not hold within a class. Leave it out."
         )
-    asked = asked.checked()
+    asked = with_earlier_attempts(asked.checked(), model)
     proof, auditor = checked_proof(asked), Auditor(model, Role.PAC_BAYES, asked.trained_on)
     rows, loss = auditor.read_labelled(Given.of(x, y, asked.groups), asked.reading)
     rows, _, split = held_out_part(model, rows)

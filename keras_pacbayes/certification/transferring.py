@@ -24,6 +24,7 @@ from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.binding.loss_record import LossConfig, recorded_loss
 from keras_pacbayes.losses.binding.model_loss import ModelLoss, with_class_axis
 from keras_pacbayes.models.artefacts.base import Artefact
+from keras_pacbayes.models.artefacts.function import UsersFunction
 from keras_pacbayes.models.artefacts.opening import open_model
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network.inputs import without_blanks
@@ -37,6 +38,7 @@ from keras_pacbayes.proofs.held_out.transfer import (
 from keras_pacbayes.proofs.options import Options
 from keras_pacbayes.training.loss_setup import loss_and_outputs
 
+_SAME_FUNCTION = "the first function was still the one that its certificate is for"
 _COMMON_INPUT = (
     "A frequent input was left out of the rows, so the two bounds would speak of different data. "
     'Pass `duplicates="natural"` when you split and when you certify.'
@@ -82,6 +84,11 @@ def transfer(
     """
     c = require_certificate(certificate)
     options = Options(delta=delta, attempts=attempts).checked()
+    if _owner(certified_net) is _owner(other_net) and c.predictor == UsersFunction.kind:
+        raise CertificationError(
+            "`certified_net` and `other_net` are one object. If it was refitted, the certified "
+            "model is gone: keep that, and refit a copy."
+        )
     given = Given(Given.of(unlabelled).x, None, groups)
     first, other = (
         open_model(certified_net, given.x, "certified_net"),
@@ -103,7 +110,8 @@ def transfer(
         other_loss = _bound_loss(audit, loss, named, declared_from_logits(other, from_logits))
         _check_same_outputs(first_loss, other_loss)
 
-    before = Scope((*c.leaves_out,), (*c.provisos,), (*c.cautions,))
+    unchanged = [_SAME_FUNCTION] if isinstance(first, UsersFunction) else []
+    before = Scope((*c.leaves_out,), (*c.provisos, *unchanged), (*c.cautions,))
     audit = audit.joined(first_audit)
     audit = replace(audit, scope=before.joined(audit.scope))
     first_meter = local_meter(first_audit, first_loss, options, first_audit.digest)
@@ -157,6 +165,10 @@ def check_groups(first_has_groups: bool, groups: Any, argument: str) -> None:
             "The labelled and the unlabelled rows must both have groups, or neither. "
             f"{'Pass' if first_has_groups else 'Leave out'} `{argument}`."
         )
+
+
+def _owner(model: Any) -> Any:
+    return getattr(model, "__self__", model)
 
 
 def _check_certificate(

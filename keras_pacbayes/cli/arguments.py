@@ -19,7 +19,8 @@ _STATUSES = (
 )
 _REQUIRE = (
     "exit with 1 unless the bound meets it; repeat for several. Quote it: 'sensitivity>=0.9', "
-    "'f1[cat]>=0.8' for a class, 'error@site<=0.1' for each site, 'error@site=north<=0.1' for one"
+    "'f1[cat]>=0.8' for one class, 'f1[mean]>=0.8', 'error@site<=0.1' for each site, "
+    "'error@site=north<=0.1' for one"
 )
 
 

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from keras_pacbayes._support import storage
 from keras_pacbayes._support.text import rounded_up
 from keras_pacbayes.auditing.classes import names_for
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.metrics.requirements import Requirement
+from keras_pacbayes.certificates.metrics.requirements import MEAN, Requirement
 from keras_pacbayes.certificates.metrics.result import Result
 from keras_pacbayes.certification.certifying import certify
 from keras_pacbayes.certification.exporting import export
@@ -148,10 +149,7 @@ def _metrics(
 ) -> Result:
     data, metrics = inputs.data, [*(options.metrics or ()), *(each.metric for each in requirements)]
     names = names_for(inputs.model, data.y, data.class_names or None)
-    classes = [*(options.classes or ()), *(each.label for each in requirements if each.label)]
-    # One requirement's class must not change which classes another one is about.
-    if {*classes} != {*(options.classes or ())} and any(r.lacks_a_class for r in requirements):
-        raise ValueError("Some requirements name a class and some do not. List all in --classes.")
+    classes = _classes(options.classes or [], requirements, names)
     return certify_metrics(
         inputs.model,
         data.x,
@@ -159,12 +157,27 @@ def _metrics(
         metrics or "error",
         slices=data.slices,
         baseline=inputs.baseline,
-        classes=[int(c) if c.isdecimal() and c not in names else c for c in classes] or None,
+        classes=classes or None,
         class_names=data.class_names or None,
         threshold=vars(loss)["threshold"],
         predictor=options.predictor if arguments.given(options, ["predictor"]) else None,
         **_common_arguments(options, inputs),
     )
+
+
+def _classes(
+    listed: list[str], requirements: list[Requirement], names: Sequence[str]
+) -> list[int | str]:
+    """Those of --classes, or else those that the requirements name."""
+    named = [
+        each.label for each in requirements if each.label in names or each.label not in (None, MEAN)
+    ]
+    others = [each for each in requirements if each.is_per_class and each.label not in named]
+    # One requirement's class must not change which classes another one is about.
+    if others and not {*named} <= {*listed}:
+        raise ValueError("Some requirements name a class and some do not. List all in --classes.")
+    texts = [*listed, *filter(None, named)]
+    return [int(text) if text.isdecimal() and text not in names else text for text in texts]
 
 
 def _hold_out(options: argparse.Namespace, inputs: Inputs, loss: BoundedLoss) -> Result:

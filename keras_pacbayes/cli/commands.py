@@ -98,6 +98,8 @@ def _model_and_data(options: argparse.Namespace, result: Result) -> tuple[Any, D
     slices = list(dict.fromkeys(answer.column for answer in answers if answer.column))
     wanted = Wanted.of(options, slices, result.class_names)
     if result.predictor == StoredPredictions.kind and (path := data_path or model_path):
+        if model_path and data_path:
+            raise ValueError("The certificate is for stored predictions. Pass only their CSV file.")
         columns = options.predictions or ["prediction"]
         stored, _, data = csv_data.read_predictions(path, columns, None, wanted)
         return stored, data

@@ -12,7 +12,7 @@ import pandas as pd
 from keras_pacbayes._backend import keras_private
 from keras_pacbayes._support.text import some
 from keras_pacbayes.cli.data import Data, Wanted, one_or_all, unused_caution
-from keras_pacbayes.cli.tables import CsvFile
+from keras_pacbayes.cli.tables import CsvFile, as_name
 from keras_pacbayes.models.any_model import form_of, network_of
 from keras_pacbayes.models.artefacts.stored import StoredPredictions
 from keras_pacbayes.models.artefacts.tflite import TFLiteFile
@@ -50,14 +50,11 @@ def _data(table: CsvFile, x: Any, wanted: Wanted, used: Sequence[str | None]) ->
     if wanted.needs_labels:
         y = one_or_all([_values(table, [name], "--y", wanted.class_names)[:, 0] for name in labels])
         for name in wanted.slices:
-            slices[name] = [cell.strip() for cell in table.text(name, "--slice")]
+            slices[name] = table.names(name, "--slice")
     cautions = unused_caution(
         table.path.name, table.columns, [*used, *labels, groups, *wanted.slices]
     )
-    if table.empty_rows:
-        cautions.append(
-            f"{table.path.name} has {table.empty_rows:,} empty rows, which were left out."
-        )
+    cautions += table.cautions()
     ids = table.filled(groups, "--groups") if groups else None
     return Data(x, y, ids, slices, wanted.class_names, cautions)
 
@@ -73,7 +70,9 @@ def _group_column(table: CsvFile, wanted: Wanted) -> str | None:
 def _values(table: CsvFile, names: Sequence[str], flag: str, classes: Sequence[str]) -> np.ndarray:
     """Labels or predictions, with a column for each name. Whole numbers become integers."""
     texts = np.stack([table.filled(name, flag) for name in names], axis=1)
-    if len(names) == 1 and ({*texts.flat} <= {*classes} or not table.holds_numbers(names[0], flag)):
+    if len(names) == 1 and (
+        {*texts.flat} <= {*map(as_name, classes)} or not table.holds_numbers(names[0], flag)
+    ):
         return texts
     numbers = np.stack([table.numbers(name, flag) for name in names], axis=1)
     is_whole = np.all(np.abs(numbers) < 2**53) and np.all(numbers == np.round(numbers))

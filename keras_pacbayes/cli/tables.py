@@ -1,6 +1,7 @@
 """Reading a CSV file. Every cell is read as text, and converted once its use is known."""
 
 import math
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -15,20 +16,31 @@ _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 
 
 class CsvFile:
-    """
-    Attributes:
-        empty_rows: how many rows had nothing in any cell. They hold no example, and are left out.
-    """
+    """Wholly empty rows hold no example, and are left out."""
 
     def __init__(self, path: Path) -> None:
         self.path, cells = path, _read_cells(path)
         self.columns = [name.strip() for name in cells.iloc[0].fillna("")]
         is_empty = cells.fillna("").map(str.strip).eq("").all(axis=1)
-        self._cells, self.empty_rows = cells[~is_empty].iloc[1:], int(is_empty.sum())
+        self._cells, self._empty_rows = cells[~is_empty].iloc[1:], int(is_empty.sum())
         self._check_form()
         self._cells.columns = self.columns
         unused = [name for name in self.columns if not name and self._is_all_blank(name)]
         self.columns = [name for name in self.columns if name not in unused]
+
+    def cautions(self) -> list[str]:
+        """About lines of the file that are not rows of their own."""
+        found = []
+        if self._empty_rows:
+            found.append(
+                f"{self.path.name} has {self._empty_rows:,} empty rows, which were left out."
+            )
+        if breaks := int(self._cells.map(lambda cell: cell.count("\n")).to_numpy().sum()):
+            found.append(
+                f"{breaks:,} lines of {self.path.name} lie inside quoted cells. If a quote is a "
+                "stray one, those are rows that were not counted."
+            )
+        return found
 
     def text(self, name: str, flag: str) -> np.ndarray:
         """`flag` is the one that names the column."""
@@ -39,9 +51,13 @@ class CsvFile:
             )
         return self._cells[name].to_numpy(object)
 
+    def names(self, name: str, flag: str) -> np.ndarray:
+        """Cells that stand for a class, a group or a slice."""
+        return np.array([as_name(cell) for cell in self.text(name, flag)], object)
+
     def filled(self, name: str, flag: str) -> np.ndarray:
-        """Text without spaces around it, for a column in which no row may be blank."""
-        values = np.array([cell.strip() for cell in self.text(name, flag)], object)
+        """The same, for a column in which no row may be blank."""
+        values = self.names(name, flag)
         if (blank := values == "").any():
             raise ValueError(
                 f"{self._place(int(blank.argmax()), name)} is blank. Fill it in, or remove "
@@ -86,6 +102,11 @@ class CsvFile:
                 f"In {self.path}, row {short.idxmax() + 1} has fewer cells than row 1. If the file "
                 "was cut short, save it again. Remove any notes or totals."
             )
+
+
+def as_name(cell: str) -> str:
+    """Without spaces around it, and the same for 1 and 1.0."""
+    return re.sub(r"^(-?\d+)\.0*$", r"\1", cell.strip())
 
 
 def _read_cells(path: Path) -> pd.DataFrame:

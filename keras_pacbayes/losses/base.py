@@ -20,12 +20,14 @@ class Output(NamedTuple):
         scores: float32 logits or probabilities, shaped (rows, ..., classes).
         weights: optional weights shaped (rows, ...), which are 0 at masked positions.
         exact: the scores in float64, where they came as a NumPy array.
+        is_double: whether they came in float64, so that float32 could change a decision.
     """
 
     scores: Tensor
     from_logits: bool
     weights: Tensor | None = None
     exact: np.ndarray | None = None
+    is_double: bool = False
 
     @property
     def classes(self) -> int:
@@ -42,7 +44,14 @@ class Output(NamedTuple):
     def above(self, threshold: float) -> Tensor:
         """Whether each probability exceeds `threshold`."""
         cut = math.log(threshold / (1 - threshold)) if self.from_logits else threshold
-        return self.scores > cut
+        scores: Tensor = self.exact if self.is_double else self.scores
+        return scores > cut
+
+    def highest(self) -> Tensor:
+        """The class with the highest score."""
+        if self.is_double and self.exact is not None:
+            return self.exact.argmax(axis=-1)
+        return ops.argmax(self.scores, axis=-1)
 
 
 class RowValues(NamedTuple):

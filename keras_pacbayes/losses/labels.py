@@ -40,7 +40,7 @@ def class_probabilities(output: Output) -> Tensor:
 def predicted_classes(output: Output, threshold: float) -> Tensor:
     """The predictions, one-hot, with two columns for a binary output."""
     if output.classes > 1:
-        return ops.one_hot(ops.argmax(output.scores, axis=-1), output.classes, dtype="float32")
+        return ops.one_hot(output.highest(), output.classes, dtype="float32")
     positive = ops.cast(output.above(threshold), "float32")
     return ops.concatenate([1 - positive, positive], axis=-1)
 

@@ -86,6 +86,10 @@ def exported_record(network: keras.Model) -> Record | None:
     """What is known of the layers in `network` that this process has exported."""
     layers = (located.layer for located in graph.layers_of(network))
     records = list({id(r): r for r in map(_EXPORTED.get, layers) if r is not None}.values())
+    return joint_record(records)
+
+
+def joint_record(records: Sequence[Record]) -> Record | None:
     if len(records) < 2:
         return next(iter(records), None)
     joint = Record()
@@ -116,6 +120,9 @@ class Facts:
         predictor: the one that it certified.
         split: its `SplitRule`, as a dict.
         split_rows: the digest of all the rows that it split.
+        attempts: its argument, which later bounds on the same rows must pay for too.
+        draw_seed: that of the draw which it certified, if any.
+        exported: in the record of an exported prior, the digest of its weights.
     """
 
     source: str | None = None
@@ -131,6 +138,9 @@ class Facts:
     predictor: str = ""
     split: dict[str, Any] = field(default_factory=dict)
     split_rows: str = ""
+    attempts: int = 1
+    draw_seed: str = ""
+    exported: str = ""
 
 
 def check_format_version(version: int) -> None:

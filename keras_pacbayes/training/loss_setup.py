@@ -15,7 +15,7 @@ from keras_pacbayes.models.any_model import network_of
 from keras_pacbayes.models.artefacts.base import Artefact
 from keras_pacbayes.models.companion import Companion
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.network import tasks, tolerance
+from keras_pacbayes.network import tasks
 from keras_pacbayes.network.inputs import check_inputs
 from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
 from keras_pacbayes.network.reference import run_with
@@ -89,13 +89,13 @@ def loss_and_outputs(
 
 
 def _loss_for_an_artefact(outputs: Nest, loss: Any, from_logits: bool | None) -> ModelLoss:
-    """Its outputs are probabilities unless the user says otherwise, or the largest decides."""
+    """Outputs are probabilities, unless the user says otherwise or several scores cannot be."""
     names = sorted(outputs) if isinstance(outputs, dict) else ["output_0"]
     scores, flags = keras.tree.flatten(outputs), [False] * len(names)
-    for part in _loss_for([OutputInfo(name, False) for name in names], loss, None).parts():
+    for part in _loss_for(list(map(OutputInfo, names, flags)), loss, None).parts():
         values = scores[part.position]
         if isinstance(part.loss, DecisionLoss) and values.shape[-1] > 1:
-            flags[part.position] = not tolerance.is_softmax(values)
+            flags[part.position] = not _look_like_probabilities(values)
         elif from_logits and part.loss.reads_probabilities and _look_like_probabilities(values):
             raise ValueError(
                 "`from_logits=True` was given, but the outputs all lie between 0 and 1. Leave it "

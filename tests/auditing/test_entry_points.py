@@ -31,6 +31,15 @@ def mean_with(model, x, y, groups=None, **options):
     return certify(model, *clean, predictor="mean", groups=clean_groups, **fresh, **options)
 
 
+def transferred(model, x, y, groups=None, clean=None):
+    """The rows under test are the unlabelled ones."""
+    clean_groups = None if groups is None else 10_000 + GROUPS
+    first = kpb.holdout_bound(
+        model, *(clean or blobs(300, seed=9)), groups=clean_groups, delta=0.02
+    )
+    return kpb.transfer(first, model, model.network, unlabelled(x), groups=groups)
+
+
 def calibrated(model, x, y, **options):
     monitor = kpb.DriftMonitor.calibrate(model, x, rejection_rate=0.6, draws=2, **options)
     return monitor.classifier.guarantee
@@ -48,6 +57,8 @@ ENTRY_POINTS = {
         *given, classes=[0], predictor="draw", verbose=False, **more
     )[0],
     "unlabelled rows of the mean": mean_with,
+    "unlabelled rows of a transfer": transferred,
+    "metrics": kpb.certify_metrics,
     "holdout of the prior": kpb.holdout_bound,
     "holdout of the mean": lambda *given, **more: kpb.holdout_bound(
         *given, predictor="mean", **more
@@ -69,8 +80,9 @@ ENTRY_POINTS = {
 every_entry_point = pytest.mark.parametrize("entry", ENTRY_POINTS)
 
 
-def without(*names):
-    return pytest.mark.parametrize("entry", [name for name in ENTRY_POINTS if name not in names])
+def without(*starts):
+    kept = [name for name in ENTRY_POINTS if not name.startswith(starts)]
+    return pytest.mark.parametrize("entry", kept)
 
 
 def converted(network=None, seen=SEEN, **options):
@@ -183,7 +195,7 @@ def test_the_honest_twin_passes(entry):
 
 
 @pytest.mark.slow
-@without("unlabelled rows of the mean")
+@without("unlabelled rows")
 def test_padding_that_changes_the_output_is_refused(entry):
     model = converted(text_network(mask_zero=False), seen=sequences(0))
     with pytest.raises(kpb.CertificationError, match="the padding changes the model's output"):
@@ -203,9 +215,9 @@ def test_a_frozen_weight_that_changed_is_refused(entry):
 def test_an_input_that_is_common_in_training_alone_is_left_out_of_the_statement(entry):
     x = np.concatenate([SEEN[0], np.zeros((100, 4), "float32")])
     model = converted(seen=(x, np.arange(400) % 3))
-    if entry == "monitor":
-        with pytest.raises(kpb.CertificationError, match="One input is common"):
-            calibrated(model, *FRESH)
+    if entry in ("monitor", "unlabelled rows of a transfer"):
+        with pytest.raises(kpb.CertificationError, match=r"One input is common|A frequent input"):
+            ENTRY_POINTS[entry](model, *FRESH)
         return
     headline, *rest = str(ENTRY_POINTS[entry](model, *FRESH)).splitlines()
     assert "with no input that the" in headline
@@ -214,7 +226,7 @@ def test_an_input_that_is_common_in_training_alone_is_left_out_of_the_statement(
 
 
 @pytest.mark.slow
-@without("unlabelled rows of the mean", "for_rejection_rate", "monitor")
+@without("unlabelled rows", "for_rejection_rate", "monitor")
 def test_label_frequencies_far_beyond_chance_are_reported(entry):
     model = converted(seen=tuple(part[SEEN[1] < 2] for part in SEEN))
     with pytest.warns(UserWarning, match="class 2 makes up 0.0% of the training rows"):
@@ -374,7 +386,7 @@ def test_chance_repeats_are_covered_on_the_population_that_is_named():
 
 
 @pytest.mark.slow
-@without("unlabelled rows of the mean", "monitor")
+@without("unlabelled rows", "monitor")
 def test_a_common_input_that_went_to_a_test_set_is_left_out_of_the_statement(entry):
     x, y = blobs(900, seed=3)
     x[:300] = 0

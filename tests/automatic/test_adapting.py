@@ -65,7 +65,7 @@ def test_a_scaler_that_trained_layers_rely_on_is_left_idle():
             layers.Flatten(),
         ],
         lambda: [layers.TextVectorization(output_mode="count")],
-        lambda: [layers.TextVectorization(output_mode="tf_idf"), layers.Normalization()],
+        lambda: [layers.TextVectorization(output_mode="tf_idf"), layers.Normalization(None)],
     ],
 )
 def test_a_vocabulary_holds_no_word_of_the_certified_rows(make, tmp_path):

@@ -74,6 +74,25 @@ def test_a_dataset_with_names_for_labels(fraction):
 
 
 @pytest.mark.slow
+def test_later_metrics_keep_the_draw_and_the_attempts_but_not_a_retrained_exports_split():
+    x, y = blobs()
+    model, certificate = fitted(mlp(), x, y, predictor="draw", attempts=10, epochs=1)
+    assert kpb.certify_metrics(model, x, y)["error"].bound == certificate.bound
+    assert kpb.certify_per_class(model, x, y, predictor="draw")[0].delta_spent[
+        "holdout"
+    ] == pytest.approx(0.05 / 30)
+    exported = kpb.export(model, certificate)
+    assert kpb.verify(kpb.certify_metrics(model, *blobs(seed=1)), exported)
+
+    exported.layers[0].bias.assign(np.ones(3))
+    with pytest.raises(kpb.CertificationError, match="the prior saw"):
+        kpb.certify_metrics(exported, x, y)
+    exported.trainable = False
+    with pytest.raises(kpb.CertificationError, match="the prior saw"):
+        fitted(mlp(exported, layers.Normalization()), x, y, source="pretrained")
+
+
+@pytest.mark.slow
 def test_a_vote_still_trains_its_posterior():
     model, certificate = fitted(mlp(), *blobs(), predictor="vote")
     assert (certificate.method, model.kl() > 0) == ("mixture", True)

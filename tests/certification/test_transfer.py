@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from scipy import stats
+from sklearn.linear_model import LogisticRegression
 from support import certify, inverse_kl, linear, mlp, noisy_signs
 
 import keras_pacbayes as kpb
@@ -93,6 +94,15 @@ def test_coverage_where_every_disagreement_is_a_new_error(monkeypatch):
     assert failure_rate(100) <= 0.2
     monkeypatch.setattr(kpb.bounds.sampling, "clopper_pearson", lambda k, n, _: k / n)
     assert failure_rate(50) > 0.2
+
+
+def test_a_function_must_still_be_the_certified_one():
+    estimator = LogisticRegression().fit(*noisy_signs(50, seed=2))
+    certificate = kpb.holdout_bound(estimator.predict, X, Y, delta=0.02)
+    with pytest.raises(kpb.CertificationError, match="refit a copy"):
+        kpb.transfer(certificate, estimator.predict, estimator.predict_proba, FRESH)
+    found = kpb.transfer(certificate, estimator.predict, above(0), FRESH)
+    assert "provided that the first function was still" in str(found).splitlines()[0]
 
 
 def test_squared_errors_add_by_their_roots():

@@ -59,7 +59,7 @@ def test_a_plain_model_on_a_table_or_on_arrays(run):
 def test_requirements_on_a_tflite_file_set_the_status(run):
     write_tflite("m.tflite", np.eye(4, 3))
     line = "certify m.tflite test.csv --slice site --baseline plain.keras --require"
-    assert run(f"{line} sensitivity>=0.8 --require error_increase<=5%")[0] == 0
+    assert run(f"{line} sensitivity[mean]>=0.8 --require error_increase<=5%")[0] == 0
     found = issued(kpb.CertifiedMetrics)
     assert found["error_increase", "site", "n"].measured == 0
     cat = found["sensitivity", "cat", "site", "s"]
@@ -70,7 +70,8 @@ def test_requirements_on_a_tflite_file_set_the_status(run):
     status, text = run(f"report {check}{cat.bound + 0.001}")
     assert (status, "Not met" in text) == (1, True)
     assert "Not met" in Path("certificate.html").read_text()
-    worst = min(found["sensitivity", "site", site].bound for site in "ns")
+    worst = min(found["sensitivity", name, "site", site].bound for site in "ns" for name in NAMES)
+    assert run(f"verify certificate.json --require sensitivity@site>={worst - 0.001}")[0] == 0
     assert run(f"verify certificate.json --require sensitivity@site>={worst + 0.001}")[0] == 1
 
 
@@ -86,6 +87,23 @@ def test_predictions_alone(run):
     Path("s.csv").write_text("label,p\n0,0.1\n1,0.4\n0,0.35\n1,0.2\n")
     assert run("certify s.csv --predictions p --threshold 0.3 --metrics auc,error")[0] == 0
     assert [each.measured for each in issued(kpb.CertifiedMetrics).values()] == [0.75, 0.5]
+
+
+def test_whole_numbers_mean_the_same_with_a_decimal_point(run):
+    results = []
+    for end in ("", ".0"):
+        rows = "".join(f"{y}{end},{p}{end},{g}{end}\n" for y, p, g in ["111", "102", "003", "113"])
+        Path("n.csv").write_text("label,prediction,groups\n" + rows)
+        assert run("certify n.csv --class-names 1,0 --metrics sensitivity")[0] == 0
+        results.append(issued(kpb.CertifiedMetrics))
+        assert run("certify n.csv")[0] == run("verify certificate.json n.csv")[0] == 0
+    assert results[0] == results[1]
+    assert run("verify certificate.json plain.keras n.csv")[0] == 2
+
+
+def test_rows_that_stray_quotes_swallow_are_counted(run):
+    Path("p.csv").write_text(PREDICTIONS + 'no,no,"5\nno,yes,no\nno,yes,7"\n')
+    assert "2 lines of p.csv lie inside quoted cells" in run("certify p.csv")[1]
 
 
 @pytest.mark.parametrize(

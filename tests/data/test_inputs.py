@@ -97,7 +97,7 @@ def test_fit_and_certify_takes_them(form, prior_fraction, tmp_path):
     x, y = FORMS[form](tmp_path)
     model, certificate = one_call(mlp(), x, y, prior_fraction=prior_fraction)
     assert certificate.n == 120 * (1 - prior_fraction)
-    assert model.kl() > 0
+    assert (model.kl() > 0) == (prior_fraction == 0)
     assert kpb.verify(certificate, model, x, y)
 
 

@@ -8,11 +8,13 @@ import mnist
 import numpy as np
 import pandas as pd
 import pytest
+import release_gate
 import wide_networks
 from helpers import mnist_setup, runs
 from sklearn.datasets import load_digits
 
 import keras_pacbayes as kpb
+from keras_pacbayes.cli.commands import main
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +56,15 @@ def test_mnist_example(digits_file, tmp_path):
     shipped = keras.saving.load_model(tmp_path / "certified.keras")
     assert kpb.verify(kpb.Certificate.load(tmp_path / "certificate.json"), shipped)
     assert (tmp_path / "report.html").read_text().count("<img") == 4
+
+
+@pytest.mark.slow
+def test_the_release_gate_passes_a_good_file_and_stops_at_a_stricter_rule(tmp_path):
+    assert release_gate.main(tmp_path) == 0
+    found = kpb.CertifiedMetrics.load(tmp_path / "metrics.json")
+    assert found["sensitivity", "faulty", "site", "island"].rows_needed > 100
+    assert found.digests["file"] in (tmp_path / "metrics.html").read_text()
+    assert main(["verify", str(tmp_path / "metrics.json"), "--require", "precision>=0.9"]) == 1
 
 
 def test_shifts_move_images_whole():

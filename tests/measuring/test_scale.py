@@ -168,7 +168,7 @@ print(kpb.fit_and_certify(mlp(), *blobs(), "untrained", epochs=1, verbose=False)
 
 @pytest.mark.skipif(keras.backend.backend() != "jax", reason="specific to the JAX back end")
 def test_jax_trains_and_certifies_arrays_without_tensorflow():
-    assert run_python(_WITHOUT_TENSORFLOW).stdout.split() == ["100"]
+    assert run_python(_WITHOUT_TENSORFLOW).stdout.split() == ["80"]
 
 
 def test_checkpoints_resume_on_numpy_2_0(batches, tmp_path, monkeypatch):

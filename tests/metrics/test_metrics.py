@@ -75,8 +75,47 @@ def test_several_classes_get_their_own_bounds_and_a_mean():
     right = np.sum((y != 1) & (predicted != 1))
     assert found["specificity", "bee"].bound == pytest.approx(lower(right, sum(y != 1), 0.05 / 13))
     assert "specificity for class 'bee' on new data is at least" in str(found["specificity", 1])
-    assert "mean F1 score over all 3 classes" in str(found["f1"])
+    assert "mean F1 score over the classes 'ant', 'bee', 'cat'" in str(found["f1"])
+    assert "ranked by the softmax" in str(found["auc"])
     assert kpb.verify(found, network, x, names[y])
+
+
+def test_a_functions_auc_is_that_of_the_classs_own_column():
+    x, y = blobs(300)
+
+    def sigmoids(rows):
+        return 1 / (1 + np.exp(-rows[:, [0, 1, 3]]))
+
+    found = kpb.certify_metrics(sigmoids, x, y, "auc", classes=2)
+    assert found["auc"].measured == pytest.approx(sk.roc_auc_score(y == 2, x[:, 3]))
+
+
+def test_a_class_that_has_no_labels_is_not_passed_over_in_silence():
+    found = kpb.certify_metrics(lambda r: np.digitize(r[:, 0], [0, 2]), X, Y, "balanced_accuracy")
+    assert "balanced accuracy over the classes 0, 1 on" in str(found["balanced_accuracy"])
+    assert found.cautions[0].startswith(f"{np.sum(X >= 2)} rows got NaN, or a class")
+
+
+@pytest.mark.backend
+@pytest.mark.parametrize("columns", [1, 2])
+def test_scores_in_float64_are_not_rounded_before_the_decision(columns):
+    def barely(rows):
+        return 0.5 + np.sign(rows[:, :1].astype("float64")) * np.array([-1e-12, 1e-12])[-columns:]
+
+    assert kpb.certify_metrics(barely, X, X[:, 0] > 0)["error"].measured == 0
+    assert kpb.holdout_bound(barely, X, X[:, 0] > 0).empirical_risk == 0
+
+
+def test_within_a_class_groups_count_by_their_share_and_the_statement_says_so():
+    groups = np.arange(400) // 10
+    y = (groups % 2 == 0) | (np.arange(400) % 10 == 0)
+    x = np.stack([groups % 2, np.arange(400)], axis=1)
+    found = kpb.certify_metrics(
+        lambda r: r[:, 0] == 0, x, y, ["sensitivity", "error"], groups=groups
+    )
+    assert found["sensitivity"].measured == pytest.approx(10 / 11)
+    assert "drawn at random from a random new group" in str(found["sensitivity"])
+    assert "groups that count equally" in str(found["error"])
 
 
 def test_slices_share_a_part_of_delta_and_say_how_many_rows_they_need():
@@ -191,6 +230,7 @@ SHUFFLED = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(400).batch(50)
         (None, {"trained_on": (X[:9], Y[:9])}, "are in `trained_on`"),
         (None, {"predictor": "draw"}, "for a stochastic model"),
         (lambda: lambda rows: rows[:, 0] > 0, {"metrics": "auc"}, "needs scores"),
+        (lambda: linear([1.0], 0.1), {"trained_on": (X, Y)}, "are in `trained_on`"),
         (trained, {"metrics": "precision"}, 'predictor="draw"'),
         (trained, {"metrics": "auc", "predictor": "draw"}, "trained on the rows"),
         (trained, {"baseline": score, "predictor": "draw"}, "trained on the rows"),

@@ -13,7 +13,7 @@ from keras_pacbayes.certification.metrics import asking
 from keras_pacbayes.data.reading.sources import Given, open_source
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.proofs.metrics import table, theorems
-from keras_pacbayes.proofs.metrics.events import Observed
+from keras_pacbayes.proofs.metrics.events import Observations
 
 DELTA, PREVALENCE, GAP, CUT, OLD_CUT = 0.2, 0.3, 1.5, 0.7, 1.6
 
@@ -66,7 +66,9 @@ def failure_rate(name, theorem, rows, copies=1, trials=600):
     for _ in range(trials):
         score, y = (np.repeat(each, copies) for each in sample(random, n // copies))
         predicted, scores = (score > CUT)[None].astype(int), np.stack([-score, score], 1)
-        seen = Observed(y, predicted, 1 + (predicted != y), scores, (score > OLD_CUT).astype(int))
+        seen = Observations(
+            y, predicted, 1 + (predicted != y), scores, (score > OLD_CUT).astype(int)
+        )
         tallies = [theorem.tally(r, d, seen, rows, np.ones(n, bool)) for r, d in shares.items()]
         failures += is_false(table.answer(question, tallies), TRUTH[name])
     return failures / trials

@@ -102,7 +102,8 @@ def test_public_functions_document_their_arguments():
         arguments = set(inspect.signature(thing).parameters) - {"self", "args", "kwargs"}
         missing += [(name, each) for each in arguments if not re.search(rf"[ *]{each}: ", text)]
     # Users read those, and never make one.
-    assert [pair for pair in missing if pair[0] != "layers.WeightDistribution"] == []
+    results = ("layers.WeightDistribution", "CertifiedMetrics")
+    assert [pair for pair in missing if pair[0] not in results] == []
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from dataclasses import replace
 from keras_pacbayes.certificates.arithmetic import adds_up
 from keras_pacbayes.proofs.base import InconsistentError, expect
 from keras_pacbayes.proofs.metrics import table
-from keras_pacbayes.proofs.metrics.claim import Answer, MetricsClaim, Tally
+from keras_pacbayes.proofs.metrics.claim import Answer, MetricsClaim, RateTally
 from keras_pacbayes.proofs.metrics.theorems import THEOREMS, Theorem
 from keras_pacbayes.proofs.table import PREDICTORS
 
@@ -21,7 +21,7 @@ def theorem_of(claim: MetricsClaim) -> Theorem:
     return THEOREMS[claim.method](claim.terms, claim.kl, claim.rows)
 
 
-def tallies_for(claim: MetricsClaim, answer: Answer) -> list[Tally]:
+def tallies_for(claim: MetricsClaim, answer: Answer) -> list[RateTally]:
     return [claim.tally_of[rate] for rate in table.rates_for(answer, claim.class_count)]
 
 
@@ -61,7 +61,7 @@ def rows_for_a_close_bound(claim: MetricsClaim, answer: Answer) -> int | None:
         return None
     theorem, tallies = theorem_of(claim), tallies_for(claim, answer)
 
-    def grown(tally: Tally, n: int) -> Tally:
+    def grown(tally: RateTally, n: int) -> RateTally:
         if tally.n >= n:
             return tally
         # The widest case, where next to nothing is known.

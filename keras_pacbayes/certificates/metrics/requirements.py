@@ -10,6 +10,9 @@ from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, Result
 from keras_pacbayes.proofs.metrics.claim import Answer
 from keras_pacbayes.proofs.metrics.table import ERROR_INCREASE, canonical_name, metric_named
 
+MEAN = "mean"
+"""In place of a class, it asks for the mean over all classes."""
+
 _FORM = re.compile(
     r"(?P<metric>\w+)\s*(\[(?P<label>.+)\])?\s*(@(?P<column>[^=]+?)(=(?P<value>.*?))?)?"
     r"\s*(?P<sign>[<>]=)\s*(?P<limit>-?(\d+\.?\d*|\.\d+)([eE]-?\d+)?)\s*(?P<percent>%?)"
@@ -17,7 +20,7 @@ _FORM = re.compile(
 
 
 class Requirement(NamedTuple):
-    """`label` is a class. A `column` without a `value` stands for each of that slice's values."""
+    """Without a `label` it is for each certified class, and likewise without a slice's `value`."""
 
     text: str
     metric: str
@@ -48,8 +51,8 @@ class Requirement(NamedTuple):
         return cls(parts[0], name, parts["label"], parts["column"] or "", parts["value"], limit)
 
     @property
-    def lacks_a_class(self) -> bool:
-        return self.label is None and metric_named(self.metric).per_class
+    def is_per_class(self) -> bool:
+        return metric_named(self.metric).per_class
 
     def is_met_by(self, answer: Answer) -> bool:
         if metric_named(self.metric).is_upper:
@@ -85,11 +88,12 @@ def _judged(result: CertifiedMetrics, requirement: Requirement) -> Judgement:
 
 def _answers_to(result: CertifiedMetrics, wanted: Requirement) -> list[Answer]:
     of_metric = [answer for answer in result.answers if answer.metric == wanted.metric]
-    most_classes = max((len(answer.classes) for answer in of_metric), default=0)
 
     def has_class(answer: Answer) -> bool:
         if wanted.label is None:
-            return len(answer.classes) == most_classes
+            return True
+        if wanted.label == MEAN and MEAN not in result.class_names:
+            return len(answer.classes) == result.class_count
         if wanted.label in result.class_names:
             return answer.classes == [result.class_names.index(wanted.label)]
         return list(map(str, answer.classes)) == [wanted.label]

@@ -14,7 +14,7 @@ from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.metrics import wording
 from keras_pacbayes.certificates.metrics.arithmetic import rows_for_a_close_bound
 from keras_pacbayes.data.slices import value_as_text
-from keras_pacbayes.proofs.metrics.claim import Answer, MetricsClaim, Tally
+from keras_pacbayes.proofs.metrics.claim import Answer, MetricsClaim, RateTally
 from keras_pacbayes.proofs.metrics.table import canonical_name, metric_named
 
 KIND, FORMAT_VERSION = "set of metrics", 1
@@ -108,7 +108,7 @@ class CertifiedMetrics(MetricsClaim, Mapping[Any, MetricBound]):
         return dataclasses.replace(
             found,
             answers=msgspec.convert(found.answers, list[Answer]),
-            tallies=msgspec.convert(found.tallies, list[Tally]),
+            tallies=msgspec.convert(found.tallies, list[RateTally]),
         )
 
     @cached_property

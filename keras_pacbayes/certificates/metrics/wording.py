@@ -13,6 +13,7 @@ from keras_pacbayes.proofs.metrics.table import ERROR_INCREASE, metric_named
 from keras_pacbayes.proofs.metrics.theorems import THEOREMS
 from keras_pacbayes.proofs.table import PREDICTORS
 
+_MOST_CLASSES = 5
 _LABELS = {
     **statement.TERM_LABELS,
     **statement.SHARE_LABELS,
@@ -43,7 +44,7 @@ def headline(claim: MetricsClaim) -> str:
     return (
         f"With probability at least {confidence(claim.delta)}, {bounds} for {predictor.subject} "
         f"predictions{_threshold(claim)} on "
-        f"{statement.data_in_words(claim.population, claim.unit).rstrip(',')}"
+        f"{_data(claim, claim.population, claim.answers).rstrip(',')}"
         f"{predictor.condition(claim.terms)}{statement.ending(claim.provisos, claim.unit)}"
     )
 
@@ -54,23 +55,25 @@ def sentence(claim: MetricsClaim, answer: Answer) -> str:
     if answer.column:
         population = population.replace("new data", f"new data where {subset_in_words(answer)}", 1)
     reads_scores = events.NEED_SCORES.intersection(metric_named(answer.metric).events)
+    rule = _ranking(claim, answer) if reads_scores else _threshold(claim)
     return (
         f"With probability at least {confidence(claim.delta)}, {predictor.subject} "
-        f"{metric_in_words(claim, answer)}{'' if reads_scores else _threshold(claim)} on "
-        f"{statement.data_in_words(population, claim.unit)} is {bound_in_words(answer)}"
+        f"{metric_in_words(claim, answer)}{rule} on "
+        f"{_data(claim, population, [answer])} is {bound_in_words(answer)}"
         f"{predictor.condition(claim.terms)}{statement.ending(claim.provisos, claim.unit)}"
     )
 
 
 def metric_in_words(claim: MetricsClaim, answer: Answer) -> str:
     metric = metric_named(answer.metric)
-    if not metric.per_class:
+    if not answer.classes:
         return metric.noun
-    if len(answer.classes) == claim.class_count:
-        return f"mean {metric.noun} over all {claim.class_count:,} classes"
+    # The classes may have been read from the labels, and so are named.
+    if len(answer.classes) > _MOST_CLASSES and len(answer.classes) == claim.class_count:
+        return f"{'mean ' * metric.per_class}{metric.noun} over {claim.class_count:,} classes"
     listed = ", ".join(repr(class_key(claim, label)) for label in answer.classes)
     if len(answer.classes) > 1:
-        return f"mean {metric.noun} over the classes {listed}"
+        return f"{'mean ' * metric.per_class}{metric.noun} over the classes {listed}"
     return f"{metric.noun} for class {listed}"
 
 
@@ -159,6 +162,18 @@ def summary(claim: MetricsClaim) -> str:
 
 def full_text(claim: MetricsClaim) -> str:
     return "\n".join([summary(claim), *statement.details(sections(claim), claim.assumptions)])
+
+
+def _data(claim: MetricsClaim, population: str, answers: Sequence[Answer]) -> str:
+    """Within a class, a group counts by its share of rows in that class, and so not equally."""
+    if claim.unit == "group" and any(answer.classes for answer in answers):
+        return f"{population}, with each example drawn at random from a random new group,"
+    return statement.data_in_words(population, claim.unit)
+
+
+def _ranking(claim: MetricsClaim, answer: Answer) -> str:
+    by_softmax = answer.classes and claim.terms.get("softmax")
+    return ", ranked by the softmax of its outputs," if by_softmax else ""
 
 
 def _figure(answer: Answer, percentage: str, value: float) -> str:

@@ -9,10 +9,11 @@ import numpy as np
 
 from keras_pacbayes.auditing import classes as class_checks
 from keras_pacbayes.auditing.auditor import Auditor
+from keras_pacbayes.auditing.freshness import Role
 from keras_pacbayes.auditing.reading import Reading
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
 from keras_pacbayes.certification import issuing
-from keras_pacbayes.certification.certified_rows import held_out_part
+from keras_pacbayes.certification.certified_rows import held_out_part, with_earlier_attempts
 from keras_pacbayes.certification.meters import local_meter
 from keras_pacbayes.certification.metrics import asking
 from keras_pacbayes.certification.metrics.comparing import audit_baseline
@@ -21,12 +22,14 @@ from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.slices import read_slices
 from keras_pacbayes.losses import ZeroOne
-from keras_pacbayes.losses.binding.decisions import DecisionRule
+from keras_pacbayes.losses.binding.decisions import NO_CLASS, DecisionRule
+from keras_pacbayes.losses.binding.model_loss import with_class_axis
 from keras_pacbayes.models.any_model import candidates_of
 from keras_pacbayes.models.artefacts.opening import open_model
 from keras_pacbayes.predictors.fixed import Fixed
 from keras_pacbayes.proofs.metrics import table
-from keras_pacbayes.proofs.metrics.observing import labels_of, observe
+from keras_pacbayes.proofs.metrics.events import Observations
+from keras_pacbayes.proofs.metrics.observing import observe
 from keras_pacbayes.proofs.options import Options
 
 _NAMED_BEFOREHAND = (
@@ -90,7 +93,7 @@ def certify_metrics(
     options = Options(delta=delta, attempts=attempts).checked()
     given = Given.of(x, y, groups)
     model = open_model(model, given.x)
-    route = Route.of(model, predictor)
+    route, options = Route.of(model, predictor), with_earlier_attempts(options, model)
     named = class_checks.names_for(model, given.y, class_names)
     reading = Reading(ZeroOne(threshold), duplicates, from_logits, named)
 
@@ -103,13 +106,13 @@ def certify_metrics(
     wanted = _wanted_classes(classes, rows, class_count)
     asked = asking.questions(names, wanted, class_count, columns)
     audit, other = auditor.check(rows, loss), None
+    if route.is_held_out and route.role is Role.PAC_BAYES and trained_on is not None:
+        # That role allows training on the rows, and this bound does not.
+        audit = audit.joined(Auditor(model, Role.HELD_FROM_PRIOR, trained_on).check(rows, loss))
     if baseline is not None:
         baseline = open_model(baseline, given.x, "baseline")
         other = audit_baseline(baseline, audit.rows, loss, reading, trained_on)
         audit = audit.joined(other.audit)
-    if classes is None and any(table.metric_named(name).per_class for name in names):
-        cautions = (*audit.scope.cautions, *_doubts_about(wanted, rows))
-        audit = replace(audit, scope=replace(audit.scope, cautions=cautions))
 
     # A PAC-Bayes bound pays for the other priors among its own terms.
     tried = _candidates(model, baseline) if route.is_held_out else 1
@@ -127,6 +130,10 @@ def certify_metrics(
         in_subset = columns[column] == value if column else np.ones(rows.census.rows, bool)
         tallies[rate] = theorem.tally(rate, share, seen, audit.rows, in_subset)
     issuing.note_use(audit)
+    cautions = [*audit.scope.cautions, *_invalid_outputs(seen)]
+    if classes is None and any(table.metric_named(name).per_class for name in names):
+        cautions += _doubts_about(wanted, rows.source.form.classes, seen)
+    audit = replace(audit, scope=replace(audit.scope, cautions=tuple(cautions)))
 
     digests = covered.digests() if isinstance(covered, Fixed) else {}
     assumptions = [_NAMED_BEFOREHAND]
@@ -134,6 +141,8 @@ def certify_metrics(
         digests["baseline"] = other.audit.digest
         assumptions.append(other.assumption())
     terms |= {"classes": class_count, **split, **issuing.row_terms(audit.rows)}
+    if rule.from_logits and with_class_axis(loss.shapes[0])[-1] > 1:
+        terms["softmax"] = 1
     return CertifiedMetrics(
         answers=[
             table.answer(each, [tallies[rate] for rate in table.rates_for(each, class_count)])
@@ -155,10 +164,18 @@ def _wanted_classes(classes: Any, rows: Rows, count: int) -> list[int]:
     return [1] if count == 2 else list(range(count))
 
 
-def _doubts_about(wanted: list[int], rows: Rows) -> list[str]:
+def _invalid_outputs(seen: Observations) -> list[str]:
+    if not (count := np.sum((seen.predicted == NO_CLASS).any(axis=0))):
+        return []
+    return [
+        f"{count:,} rows got NaN, or a class that is none of those listed under the assumptions. "
+        "They count against the model. If it has further classes, list all as `class_names`."
+    ]
+
+
+def _doubts_about(wanted: list[int], names: Sequence[str], seen: Observations) -> list[str]:
     """The alphabet may put the class of interest first."""
-    names = rows.source.form.classes
-    if len(wanted) > 1 or names in ((), ("0", "1")) or labels_of(rows).mean() <= 0.5:
+    if len(wanted) > 1 or names in ((), ("0", "1")) or seen.labels.mean() <= 0.5:
         return []
     return [
         f"The positive class is taken to be the second, {names[1]!r}, which is the commoner one. "

@@ -74,7 +74,8 @@ class Route(NamedTuple):
         """The predictor, and the terms and the KL that its result records."""
         model = meter.model
         if self.predictor is OneDraw:
-            draw = meter.one_draw()
+            seed = model.record.facts.draw_seed if self.is_held_out else ""
+            draw = OneDraw.of(model, {"draw_seed": seed}) if seed else meter.one_draw()
             return draw, {"log_priors": model.log_priors(), "log_ratio": draw.drawn.log_ratio}, None
         if self.predictor is not Gibbs:
             return predictor_of(model, self.predictor), {}, None

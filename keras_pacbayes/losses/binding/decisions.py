@@ -49,7 +49,8 @@ class DecisionRule:
         return cls(parts[0].position, parts[0].from_logits, parts[0].loss)
 
     def read(self, outputs: Nest, masks: Masks) -> Decisions:
-        scores = np.asarray(keras.tree.flatten(outputs)[self.position], np.float32)
+        scores = np.asarray(keras.tree.flatten(outputs)[self.position])
+        scores = scores if scores.dtype == np.float64 else scores.astype(np.float32)
         scores = scores.reshape(with_class_axis(scores.shape))
         invalid = np.asarray(np.isnan(scores).any(axis=-1))
         if scores.shape[-1] > 1:

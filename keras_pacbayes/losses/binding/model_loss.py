@@ -114,6 +114,7 @@ def as_output(scores: Tensor, from_logits: bool, mask: Tensor, sample_weight: Te
     if len(scores.shape) == 1:
         scores = scores[:, None]
     exact = scores.astype(np.float64) if isinstance(scores, np.ndarray) else None
+    is_double = exact is not None and scores.dtype == np.float64
     scores = ops.cast(scores, "float32")
     weights = None
     for factor in (mask, sample_weight):
@@ -123,4 +124,4 @@ def as_output(scores: Tensor, from_logits: bool, mask: Tensor, sample_weight: Te
                 factor = ops.mean(factor, axis=-1)
             factor = padded(factor, scores[..., 0])
             weights = factor if weights is None else weights * factor
-    return Output(scores, from_logits, weights, exact)
+    return Output(scores, from_logits, weights, exact, is_double)

@@ -68,7 +68,7 @@ class Artefact(bases.Model, abc.ABC):
                 f"The {self.kind} returns text, and the loss needs numbers. Return scores, or "
                 "certify the error rate."
             )
-        return keras.tree.map_structure(lambda leaf: leaf.astype(np.float64), outputs)
+        return keras.tree.map_structure(_as_floats, outputs)
 
     def _checked_outputs(self, x: Nest) -> Nest:
         rows = len(keras.tree.flatten(x)[0])
@@ -94,3 +94,8 @@ class Artefact(bases.Model, abc.ABC):
             classes = class_names.positions_of(classes, self._classes)
         one_hot = classes[:, None] == np.arange(len(self._classes))
         return np.where(one_hot.any(axis=1, keepdims=True), one_hot, np.nan)
+
+
+def _as_floats(values: np.ndarray) -> np.ndarray:
+    """A threshold is compared in the outputs' own precision, as it is in use."""
+    return values if values.dtype == np.float32 else values.astype(np.float64)

@@ -3,7 +3,6 @@
 import numpy as np
 
 from keras_pacbayes._support.aliases import Nest
-from keras_pacbayes.data.reading.class_names import is_text
 from keras_pacbayes.models.artefacts.base import Artefact
 from keras_pacbayes.models.digests import digest
 
@@ -28,8 +27,10 @@ class StoredPredictions(Artefact):
         return self._predictions[x[:, 0]]
 
     def digests(self) -> dict[str, str]:
+        """The same for a class that was read as a number or as its name."""
         values = self._predictions
-        return {"predictions": digest([*map(str, values.flat)] if is_text(values) else [values])}
+        parts = [values] if values.dtype.kind == "f" else list(map(str, values.flat))
+        return {"predictions": digest(parts)}
 
     def assumptions(self) -> list[str]:
         return ["One fixed model made each prediction from that row's input alone."]

@@ -28,7 +28,7 @@ class Rate(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tally:
+class RateTally:
     """A rate as it was measured on `n` independent units, and its upper bound."""
 
     event: str
@@ -73,12 +73,12 @@ class MetricsClaim(Evidence):
     """Bounds that hold together. `CertifiedMetrics` adds their words and their file."""
 
     answers: list[Answer]
-    tallies: list[Tally]
+    tallies: list[RateTally]
 
     @property
     def class_count(self) -> int:
         return int(self.terms["classes"])
 
     @cached_property
-    def tally_of(self) -> dict[Rate, Tally]:
+    def tally_of(self) -> dict[Rate, RateTally]:
         return {tally.rate: tally for tally in self.tallies}

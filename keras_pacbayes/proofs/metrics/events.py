@@ -11,7 +11,7 @@ import numpy as np
 from keras_pacbayes.losses.binding.decisions import NO_CLASS
 
 
-class Observed(NamedTuple):
+class Observations(NamedTuple):
     """What a classifier made of the rows. A random one may make several passes.
 
     Attributes:
@@ -44,8 +44,10 @@ class Observed(NamedTuple):
 class Event(NamedTuple):
     """Both functions take what was observed, and the rate's number."""
 
-    happens: Callable[[Observed, int], np.ndarray]
-    among: Callable[[Observed, int], np.ndarray] = lambda seen, _: np.ones(len(seen.labels), bool)
+    happens: Callable[[Observations, int], np.ndarray]
+    among: Callable[[Observations, int], np.ndarray] = lambda seen, _: np.ones(
+        len(seen.labels), bool
+    )
 
 
 ERROR, MISSED, FALSE_ALARM, OUTSIDE_TOP = "error", "missed", "false_alarm", "outside_top"
@@ -59,8 +61,8 @@ EVENTS = {
     ERROR: Event(lambda seen, _: seen.is_wrong),
     OUTSIDE_TOP: Event(lambda seen, k: seen.ranks > k),
     MISSED: Event(lambda seen, _: seen.is_wrong, among=lambda seen, c: seen.labels == c),
-    FALSE_ALARM: Event(Observed.claims, among=lambda seen, c: seen.labels != c),
-    WRONG_CALL: Event(lambda seen, _: seen.is_wrong, among=Observed.claims),
+    FALSE_ALARM: Event(Observations.claims, among=lambda seen, c: seen.labels != c),
+    WRONG_CALL: Event(lambda seen, _: seen.is_wrong, among=Observations.claims),
     WRONG_CLEAR: Event(
         lambda seen, c: (seen.labels == c) | (seen.predicted == NO_CLASS),
         among=lambda seen, c: seen.predicted != c,

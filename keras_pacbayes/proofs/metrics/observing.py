@@ -9,11 +9,13 @@ from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.losses.binding.decisions import NO_CLASS, DecisionRule
 from keras_pacbayes.measuring.meter import Meter
 from keras_pacbayes.predictors.base import Predictor
-from keras_pacbayes.proofs.metrics.events import Observed
+from keras_pacbayes.proofs.metrics.events import Observations
 
 
-def observe(meter: Meter, predictor: Predictor, rule: DecisionRule, passes: int = 1) -> Observed:
-    labels = labels_of(meter.rows)
+def observe(
+    meter: Meter, predictor: Predictor, rule: DecisionRule, passes: int = 1
+) -> Observations:
+    labels = _labels_of(meter.rows)
     predicted, ranks = np.empty((2, passes, len(labels)), np.int32)
     scores = np.empty((len(labels), 0))
     for number, positions, outputs in meter.outputs_by_row(predictor, passes):
@@ -32,10 +34,10 @@ def observe(meter: Meter, predictor: Predictor, rule: DecisionRule, passes: int 
         if not scores.size:
             scores = np.empty((len(labels), values.shape[1]))
         scores[positions] = values
-    return Observed(labels, predicted, ranks, scores)
+    return Observations(labels, predicted, ranks, scores)
 
 
-def labels_of(rows: Rows) -> np.ndarray:
+def _labels_of(rows: Rows) -> np.ndarray:
     labels = np.empty(rows.census.rows, np.int64)
     for chunk, positions in reread(rows.source, rows.census, rows.read_labels):
         labels[positions] = rows.read_labels(chunk.y)[0]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from keras_pacbayes.bounds import metrics
 from keras_pacbayes.proofs.metrics import events
-from keras_pacbayes.proofs.metrics.claim import Answer, Question, Rate, Tally
+from keras_pacbayes.proofs.metrics.claim import Answer, Question, Rate, RateTally
 
 
 class Metric(NamedTuple):
@@ -126,7 +126,7 @@ def rates_for(question: Question, class_count: int) -> list[Rate]:
     return [rate(event, n) for n in question.classes or [metric.k] for event in metric.events]
 
 
-def answer(question: Question, tallies: Sequence[Tally]) -> Answer:
+def answer(question: Question, tallies: Sequence[RateTally]) -> Answer:
     """`tallies` are those of `rates_for` it."""
     of_rates, n = metric_named(question.metric).of_rates, min(tally.n for tally in tallies)
     return Answer(

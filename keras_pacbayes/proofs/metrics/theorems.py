@@ -11,8 +11,8 @@ from scipy.stats import rankdata
 from keras_pacbayes.bounds import methods, metrics, sampling
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.proofs.metrics import events
-from keras_pacbayes.proofs.metrics.claim import Rate, Tally
-from keras_pacbayes.proofs.metrics.events import EVENTS, MISORDERED, Observed
+from keras_pacbayes.proofs.metrics.claim import Rate, RateTally
+from keras_pacbayes.proofs.metrics.events import EVENTS, MISORDERED, Observations
 
 _SLACK = 1e-9
 
@@ -50,20 +50,20 @@ class Theorem(abc.ABC):
     def bound(self, event: str, measured: float, n: int, delta: float) -> float:
         """For an `n` of at least 1."""
 
-    def follows(self, tally: Tally) -> bool:
+    def follows(self, tally: RateTally) -> bool:
         """Whether a recorded bound is the one that its numbers give."""
         expected = self._finding(tally.event, tally.measured, tally.n, tally.delta).bound
         return math.isclose(tally.bound, expected, rel_tol=1e-8)
 
     def tally(
-        self, rate: Rate, delta: float, seen: Observed, rows: Rows, in_subset: np.ndarray
-    ) -> Tally:
+        self, rate: Rate, delta: float, seen: Observations, rows: Rows, in_subset: np.ndarray
+    ) -> RateTally:
         worst = max(self._findings(rate, delta, seen, rows, in_subset))
         place = {"event": rate.event, "number": rate.number, **rate.subset._asdict()}
-        return Tally(**place, delta=delta, **worst._asdict())
+        return RateTally(**place, delta=delta, **worst._asdict())
 
     def _findings(
-        self, rate: Rate, delta: float, seen: Observed, rows: Rows, in_subset: np.ndarray
+        self, rate: Rate, delta: float, seen: Observations, rows: Rows, in_subset: np.ndarray
     ) -> Iterator[Finding]:
         for weights in _row_weights(rows):
             weights = weights * in_subset
@@ -103,7 +103,7 @@ class HeldOutGroups(Theorem):
         """For planning only: the real one needs each group's values."""
         return sampling.chernoff_kl(measured, n, delta)
 
-    def follows(self, tally: Tally) -> bool:
+    def follows(self, tally: RateTally) -> bool:
         """The groups' values are not recorded. Equal ones would give the lowest bound."""
         if not tally.n:
             return tally.bound == 1
@@ -111,7 +111,7 @@ class HeldOutGroups(Theorem):
         return tally.bound >= least * (1 - 1e-8)
 
     def _findings(
-        self, rate: Rate, delta: float, seen: Observed, rows: Rows, in_subset: np.ndarray
+        self, rate: Rate, delta: float, seen: Observations, rows: Rows, in_subset: np.ndarray
     ) -> Iterator[Finding]:
         happens, among = _indicators(rate, seen)
         readings = [*rows.readings, rows.census.declared_units()]
@@ -163,7 +163,7 @@ THEOREMS: dict[str, type[Theorem]] = {
 }
 
 
-def _indicators(rate: Rate, seen: Observed) -> tuple[np.ndarray, np.ndarray]:
+def _indicators(rate: Rate, seen: Observations) -> tuple[np.ndarray, np.ndarray]:
     """For each row, the share of passes in which the event happened, and in which it could."""
     event = EVENTS[rate.event]
     among = np.atleast_2d(event.among(seen, rate.number))
@@ -182,7 +182,7 @@ def _row_weights(rows: Rows) -> Iterator[np.ndarray]:
         yield rows.n * rows.unseen_shares
 
 
-def _misordered(seen: Observed, label: int, weights: np.ndarray) -> tuple[float, float]:
+def _misordered(seen: Observations, label: int, weights: np.ndarray) -> tuple[float, float]:
     """The share of pairs in the wrong order, and the size of the smaller side."""
     is_positive, scores = seen.labels == label, seen.scores[:, label]
     worst = np.where(is_positive, -1, len(scores) + 1)
