@@ -49,6 +49,9 @@ def test_class_names_reach_every_statement_and_survive_saving(tmp_path):
     model = keras.saving.load_model(tmp_path / "m.keras")
     assert kpb.verify(certificate, model, x, NAMES[y])
 
+    rule = kpb.SelectiveClassifier.from_certificate(model, certificate, 0.9)
+    assert rule.guarantee.delta == certificate.delta
+
     per_class = kpb.certify_per_class(model, x, NAMES[y])
     assert "whose true class is 'bee'" in str(per_class["bee"])
     assert sum(each.n for each in per_class.values()) == certificate.n

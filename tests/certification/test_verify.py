@@ -112,7 +112,7 @@ def test_the_report_is_whole_and_users_text_stays_text(issued, tmp_path):
     path = tmp_path / "report.html"
     kpb.write_report(c, path, title=text, notes=f"{text}\ud800", figures={text: Figure()})
     page = Page(path)
-    assert page.text.count(text) == 9
+    assert page.text.count(text) == 10
     assert not {"script", "link", "a"} & {tag for tag, _ in page.tags}
     sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
     assert [source[:22] for source in sources] == ["data:image/png;base64,"] * 2

@@ -16,7 +16,7 @@ from keras_pacbayes.models.any_model import candidates_of, is_at_its_prior
 from keras_pacbayes.predictors.base import Predictor
 from keras_pacbayes.predictors.fixed import Fixed, OneDraw
 from keras_pacbayes.predictors.gibbs import Gibbs, predictor_of
-from keras_pacbayes.proofs.base import Bound, Measurement, Proof, Shares, expect
+from keras_pacbayes.proofs.base import Bound, InconsistentError, Measurement, Proof, Shares, expect
 from keras_pacbayes.proofs.options import Options
 
 
@@ -65,6 +65,11 @@ class HoldOutProof(Proof):
     def bound(self, found: Measurement) -> Bound:
         return Bound(sampling.chernoff_kl(found.risk, found.n, found.shares["holdout"]))
 
+    def check_record(self, found: Measurement) -> None:
+        has_its_kl = found.kl == (0 if self.predictor is Gibbs else None)
+        if not has_its_kl or ("log_ratio" in found.terms) != (self.predictor is OneDraw):
+            raise InconsistentError("its terms are not those of a hold-out bound on its predictor")
+
 
 class ClopperPearsonProof(HoldOutProof):
     """The exact bound, where each independent example's loss is 0 or 1."""
@@ -77,6 +82,7 @@ class ClopperPearsonProof(HoldOutProof):
         return Bound(sampling.clopper_pearson(errors, found.n, found.shares["holdout"]))
 
     def check_record(self, found: Measurement) -> None:
+        super().check_record(found)
         expect("empirical_risk", found.risk, round(found.risk * found.n) / found.n)
 
 
