@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from keras_pacbayes._support.text import first_cause, some
+from keras_pacbayes._support.text import some
 
 _SAVE_AGAIN = "Save it as CSV in UTF-8, with commas between cells and the column names in row 1."
 _BLANKS = ("", "na", "n/a", "#n/a", "nan", "null")
@@ -125,7 +125,9 @@ def _read_cells(path: Path) -> pd.DataFrame:
     except UnicodeError:
         raise ValueError(f"{path} is not UTF-8 text. {_SAVE_AGAIN}") from None
     except ValueError as error:
-        raise ValueError(f"{path} cannot be read: {first_cause(error)} {_SAVE_AGAIN}") from None
+        raise ValueError(
+            f"{path} cannot be read: {str(error).rstrip('.')}. {_SAVE_AGAIN}"
+        ) from None
 
 
 def _as_number(cell: str) -> float | None:
