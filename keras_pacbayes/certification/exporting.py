@@ -85,7 +85,8 @@ def export(model: keras.Model, certificate: Evidence) -> keras.Model:
     if parts := altering_parts(certificate, base_of(network_of(model))):
         network = finished(network, parts, exported_name(certificate), certificate.input_dtypes)
     if record := record_of(model):
-        is_prior = kind is Prior or is_at_its_prior(model)
+        # `fit_and_certify` held its rows out. Other users may have chosen the posterior by theirs.
+        is_prior = kind is Prior or (record.facts.predictor and is_at_its_prior(model))
         note_export(network, _of_the_prior(record, network) if is_prior else record)
     return network
 
