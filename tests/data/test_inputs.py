@@ -158,7 +158,7 @@ def test_a_table_of_text_and_numbers(as_dict):
     model, certificate = one_call(network, rows, pd.Series(Y), epochs=150)
     assert certificate.empirical_risk < 0.2
     assert kpb.verify(certificate, model, rows[rows.columns[::-1]], Y)
-    x, y = kpb.split(rows, Y, 0.5)[1]
+    x, y = kpb.split(rows, Y, certificate.terms["prior_fraction"])[1]
     tensors = {name: tf.constant(np.asarray(x[name])) for name in ("age", "visits", "site")}
     outputs = kpb.export(model, certificate).predict(tensors, verbose=0)
     assert np.mean(outputs.argmax(1) != y) == pytest.approx(certificate.empirical_risk)
@@ -215,7 +215,7 @@ def filling(fill=ops.nan_to_num):
 @pytest.mark.slow
 def test_blanks_that_the_model_fills_in():
     model, certificate = one_call(filling(), with_blanks(), Y)
-    x, y = kpb.split(with_blanks(), Y, 0.5)[1]
+    x, y = kpb.split(with_blanks(), Y, certificate.terms["prior_fraction"])[1]
     outputs = kpb.export(model, certificate).predict(x, verbose=0)
     assert np.mean(outputs.argmax(1) != y) == pytest.approx(certificate.empirical_risk)
     assert np.isfinite(kpb.sample_predictions(model, x, 1)).all()
