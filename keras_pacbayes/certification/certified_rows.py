@@ -81,4 +81,4 @@ def _is_unchanged(model: keras.Model, record: Record) -> bool:
 def with_earlier_attempts(options: Options, model: keras.Model) -> Options:
     """The model may be the best of several calls of `fit_and_certify` on these rows."""
     record = record_of(model)
-    return replace(options, attempts=max(options.attempts, record.facts.attempts if record else 1))
+    return replace(options, attempts=options.attempts * (record.facts.attempts if record else 1))

@@ -148,11 +148,7 @@ def audit_unlabelled(
         rows = auditor.read_unlabelled(given, duplicates, "unlabelled")
         if isinstance(model, Artefact) and classes.decides(model, rows.source, loss):
             classes.read_as_classes(model, rows.source, class_names)
-        if not rows.census.ordered:
-            raise CertificationError(
-                "The two models are compared row by row, but the dataset's order changes on each "
-                "pass. Pass the dataset without its shuffle."
-            )
+        rows.census.require_one_order("The two models are compared row by row")
         audit = auditor.check(rows, certified=labelled)
     if audit.scope.omits_common_input:
         raise CertificationError(_COMMON_INPUT)

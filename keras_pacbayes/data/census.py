@@ -80,6 +80,13 @@ class Census:
         keys = self.keys if self.groups is None else fingerprints.combine(self.keys, self.groups)
         return hashlib.sha256(np.sort(keys).astype("<u8").tobytes()).hexdigest()
 
+    def require_one_order(self, why: str) -> None:
+        if not self.ordered:
+            raise CertificationError(
+                f"{why}, but the dataset's order changes on each pass. Pass the dataset without "
+                "its shuffle."
+            )
+
     def subset(self, kept: np.ndarray) -> "Census":
         arrays = {k: v[kept] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
         return replace(self, **arrays)
@@ -143,11 +150,7 @@ def take_census(
         raise ValueError(
             f"`groups` has {len(group_prints)} ids for {census.rows} rows. Pass one id per row."
         )
-    if not census.ordered:
-        raise CertificationError(
-            "`groups` is matched to rows by position, but the dataset's order changes on each "
-            "pass. Pass the dataset without its shuffle."
-        )
+    census.require_one_order("`groups` is matched to rows by position")
     return replace(census, groups=group_prints)
 
 

@@ -25,11 +25,8 @@ def read_slices(slices: Any, rows: Rows) -> Slices:
             f'`{{"site": site}}`. Received: an object of type {type(slices).__name__}'
         )
     found = {name: _values(name, slices[name], rows) for name in slices}
-    if found and not rows.census.ordered:
-        raise CertificationError(
-            "`slices` are matched to rows by position, but the dataset's order changes on each "
-            "pass. Pass the dataset without its shuffle."
-        )
+    if found:
+        rows.census.require_one_order("`slices` are matched to rows by position")
     return found
 
 

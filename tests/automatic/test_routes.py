@@ -81,6 +81,7 @@ def test_later_metrics_keep_the_draw_and_the_attempts_but_not_a_retrained_export
     x, y = blobs()
     model, certificate = fitted(mlp(), x, y, predictor="draw", attempts=10, epochs=1)
     assert kpb.certify_metrics(model, x, y)["error"].bound == certificate.bound
+    assert kpb.certify_metrics(model, x, y, attempts=2).delta_spent["metrics"] == 0.05 / 20
     assert kpb.certify_per_class(model, x, y, predictor="draw")[0].delta_spent[
         "holdout"
     ] == pytest.approx(0.05 / 30)
@@ -188,3 +189,27 @@ def test_coverage_of_the_whole_call_with_a_learner_that_memorises(monkeypatch):
         Recipe, "trained", lambda self, _, epochs: trained(self, everything[-1], epochs)
     )
     assert failures(3) == 3
+
+
+@pytest.mark.slow
+def test_coverage_of_the_model_that_trains_on_all_labels(monkeypatch):
+    """The first model is always right, and training on all rows ruins 30% of the answers."""
+
+    def learn(training, model, verbose):
+        cut = 0.8 if training.size == 200 else 0.5
+        model.set_weights([np.ones((1, 1)), np.full(1, -cut)])
+
+    def failures(trials):
+        count = 0
+        for seed in range(trials):
+            x, fresh = np.split(np.random.default_rng(seed).random((240, 1), "float32"), [200])
+            network = mlp(classes=1, features=1)
+            found = fitted(network, x, x[:, 0] > 0.5, unlabelled=fresh, delta=0.3, epochs=1)[1]
+            assert found.terms["distance"] > 0
+            count += found.bound < 0.3
+        return count
+
+    monkeypatch.setattr(prior.Training, "run", learn)
+    assert failures(15) <= 0.3 * 15
+    monkeypatch.setattr(kpb.bounds.sampling, "clopper_pearson", lambda k, n, _: k / n)
+    assert failures(15) > 0.3 * 15

@@ -96,6 +96,28 @@ def test_coverage_where_every_disagreement_is_a_new_error(monkeypatch):
     assert failure_rate(50) > 0.2
 
 
+@pytest.mark.slow
+def test_coverage_of_a_squared_error_whose_two_parts_point_the_same_way(monkeypatch):
+    """The first model is 0.3 too high and the other 0.6, so the triangle inequality is tight."""
+    loss = kpb.losses.SquaredError(0, 1)
+
+    def too_high_by(shift):
+        return lambda rows: 0.4 * rows + shift
+
+    def failure_rate(trials):
+        random, failures = np.random.default_rng(0), 0
+        for _ in range(trials):
+            x, fresh = random.random((2, 1000, 1))
+            first = too_high_by(0.3)
+            certificate = kpb.holdout_bound(first, x, 0.4 * x, loss=loss, delta=0.1)
+            failures += kpb.transfer(certificate, first, too_high_by(0.6), fresh, 0.2).bound < 0.36
+        return failures / trials
+
+    assert failure_rate(20) <= 0.2
+    monkeypatch.setattr(predictors, "transferred", lambda first, distance, _: first + distance)
+    assert failure_rate(5) > 0.2
+
+
 def test_a_function_must_still_be_the_certified_one():
     estimator = LogisticRegression().fit(*noisy_signs(50, seed=2))
     certificate = kpb.holdout_bound(estimator.predict, X, Y, delta=0.02)

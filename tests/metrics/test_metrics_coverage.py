@@ -6,7 +6,7 @@ Each test also runs a formula that looks right and is not, to show that it would
 import numpy as np
 import pytest
 from scipy import stats
-from support import linear
+from support import linear, set_posterior_mean
 
 import keras_pacbayes as kpb
 from keras_pacbayes.certification.metrics import asking
@@ -134,6 +134,29 @@ def test_a_posterior_that_picks_the_luckiest_of_many_predictors(kind):
 
     assert failure_rate(price) <= DELTA
     assert failure_rate(0.0) > DELTA
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("predictor", ["draw", "gibbs"])
+def test_a_posterior_that_memorises_through_the_public_call(predictor, monkeypatch):
+    """Labels are random and inputs symmetric, so any weights have a sensitivity of a half."""
+
+    def failures(trials):
+        count = 0
+        for seed in range(trials):
+            random = np.random.default_rng(seed)
+            x, y = random.normal(size=(200, 100)).astype("float32"), random.integers(2, size=200)
+            model, direction = linear(np.zeros(100), 1.0), x.T @ (2 * y - 1)
+            set_posterior_mean(model.distributions[0], 12 * direction / np.linalg.norm(direction))
+            found = kpb.certify_metrics(model, x, y, "sensitivity", predictor=predictor)
+            count += found["sensitivity"].bound > 0.5
+        return count
+
+    assert failures(8) == 0
+    held_out = theorems.HeldOutExamples({}, None, 200)
+    for kind in (theorems.TrainedDraw, theorems.TrainedGibbs):
+        monkeypatch.setattr(kind, "bound", held_out.bound)
+    assert failures(3) >= 2
 
 
 def test_a_draw_for_each_row_keeps_a_random_predictors_rows_independent():

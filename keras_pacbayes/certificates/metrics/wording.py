@@ -44,8 +44,7 @@ def headline(claim: MetricsClaim) -> str:
     return (
         f"With probability at least {confidence(claim.delta)}, {bounds} for {predictor.subject} "
         f"predictions{_threshold(claim)} on "
-        f"{_data(claim, claim.population, claim.answers).rstrip(',')}"
-        f"{predictor.condition(claim.terms)}{statement.ending(claim.provisos, claim.unit)}"
+        f"{_data(claim, claim.population, claim.answers).rstrip(',')}{_ending(claim)}"
     )
 
 
@@ -59,8 +58,7 @@ def sentence(claim: MetricsClaim, answer: Answer) -> str:
     return (
         f"With probability at least {confidence(claim.delta)}, {predictor.subject} "
         f"{metric_in_words(claim, answer)}{rule} on "
-        f"{_data(claim, population, [answer])} is {bound_in_words(answer)}"
-        f"{predictor.condition(claim.terms)}{statement.ending(claim.provisos, claim.unit)}"
+        f"{_data(claim, population, [answer])} is {bound_in_words(answer)}{_ending(claim)}"
     )
 
 
@@ -169,6 +167,11 @@ def _data(claim: MetricsClaim, population: str, answers: Sequence[Answer]) -> st
     if claim.unit == "group" and any(answer.classes for answer in answers):
         return f"{population}, with each example drawn at random from a random new group,"
     return statement.data_in_words(population, claim.unit)
+
+
+def _ending(claim: MetricsClaim) -> str:
+    predictor = PREDICTORS.get(claim.predictor, Predictor)
+    return predictor.condition(claim.terms) + statement.ending(claim.provisos, claim.unit)
 
 
 def _ranking(claim: MetricsClaim, answer: Answer) -> str:

@@ -12,7 +12,7 @@ from keras_pacbayes.auditing.freshness import Role
 from keras_pacbayes.auditing.reading import Reading, open_inputs
 from keras_pacbayes.certification.meters import local_meter
 from keras_pacbayes.data.rows import Rows
-from keras_pacbayes.errors import CertificationError, naming
+from keras_pacbayes.errors import naming
 from keras_pacbayes.losses.binding.decisions import DecisionRule
 from keras_pacbayes.losses.binding.model_loss import ModelLoss, with_class_axis
 from keras_pacbayes.models.any_model import network_of
@@ -47,11 +47,7 @@ def audit_baseline(
     baseline: keras.Model, rows: Rows, loss: ModelLoss, reading: Reading, trained_on: Any
 ) -> Baseline:
     """`rows`, `loss` and `reading` are the model's."""
-    if not rows.census.ordered:
-        raise CertificationError(
-            "The two models are compared row by row, but the dataset's order changes on each "
-            "pass. Pass the dataset without its shuffle."
-        )
+    rows.census.require_one_order("The two models are compared row by row")
     with naming("baseline"):
         auditor = Auditor(baseline, Role.HELD_OUT, trained_on)
         own_reading = Reading(
