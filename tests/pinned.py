@@ -18,8 +18,8 @@ from support import compiled, mlp
 
 import keras_pacbayes as kpb
 from keras_pacbayes import callbacks, chernoff, losses
-from keras_pacbayes.cli.arguments import parser
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes_command.arguments import parser
 
 FOLDER = Path(__file__).parent / "fixtures" / "pinned"
 METHODS = ("kl", "mixture", "catoni", "mcallester", "localized", "localized-bernstein", "chernoff")

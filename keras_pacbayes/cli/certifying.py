@@ -20,7 +20,7 @@ from keras_pacbayes.certification.certifying import certify
 from keras_pacbayes.certification.exporting import export
 from keras_pacbayes.certification.holdout import holdout_bound
 from keras_pacbayes.certification.metrics.certifying import certify_metrics
-from keras_pacbayes.cli import arguments, csv_data, files, outcomes
+from keras_pacbayes.cli import csv_data, files, outcomes
 from keras_pacbayes.cli.data import Data, Wanted
 from keras_pacbayes.data.reading.class_names import class_numbers
 from keras_pacbayes.losses.base import BoundedLoss
@@ -30,6 +30,7 @@ from keras_pacbayes.losses.regression import SquaredError
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.predictors.fixed import Fixed
 from keras_pacbayes.proofs.table import PREDICTORS
+from keras_pacbayes_command import arguments
 
 _MOST_CLASSES = 10**6
 

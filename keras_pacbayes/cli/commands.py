@@ -14,12 +14,12 @@ from keras_pacbayes.certificates.metrics.result import Result, load_result
 from keras_pacbayes.certification.verification import Verification
 from keras_pacbayes.certification.verifying import verify
 from keras_pacbayes.cli import certifying, csv_data, files, outcomes
-from keras_pacbayes.cli.arguments import parser
 from keras_pacbayes.cli.data import Data, Wanted
 from keras_pacbayes.diagnostics.report import write_report
 from keras_pacbayes.diagnostics.training import plot_training
 from keras_pacbayes.models.artefacts.stored import StoredPredictions
 from keras_pacbayes.proofs.held_out import transfer
+from keras_pacbayes_command.arguments import parser
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 

@@ -12,6 +12,10 @@ from support import blobs, certify, compiled, run_python, untrained
 import keras_pacbayes as kpb
 from keras_pacbayes.callbacks import BoundMonitor
 from keras_pacbayes.cli.commands import main
+from keras_pacbayes.data.census import DUPLICATES
+from keras_pacbayes.proofs.metrics.table import METRICS
+from keras_pacbayes.proofs.table import METHOD_NAMES, PREDICTOR_NAMES
+from keras_pacbayes_command import arguments
 
 X, Y = blobs(400)
 
@@ -153,6 +157,30 @@ def test_the_installed_command_prints_nothing_but_its_error(tmp_path):
     done = run_python(code, "verify", tmp_path, check=False, TF_CPP_MIN_LOG_LEVEL="0")
     assert done.returncode == 2
     assert done.stderr == f"keras-pacbayes: error: {tmp_path}: Is a directory.\n"
+
+
+@pytest.mark.parametrize(
+    ("given", "status", "text"),
+    [
+        (["certify", "--help"], 0, "--trained-on"),
+        (["--version"], 0, kpb.__version__),
+        (["certify", "m.keras", "--method", "magic"], 2, "invalid choice: 'magic'"),
+        (["verify", "c.json", "--\x1b[2K"], 2, r"\x1b[2K"),
+    ],
+)
+def test_help_and_usage_errors_need_no_keras(given, status, text):
+    code = (
+        "import runpy, sys; sys.modules['keras'] = None; runpy.run_module('keras_pacbayes_command')"
+    )
+    done = run_python(code, *given, check=False)
+    assert done.returncode == status
+    assert text in done.stdout + done.stderr
+
+
+def test_the_command_offers_the_librarys_choices():
+    assert arguments.DUPLICATES == DUPLICATES
+    assert (arguments.METHODS, arguments.PREDICTORS) == (METHOD_NAMES, PREDICTOR_NAMES)
+    assert arguments.METRICS.split(", ") == [*METRICS, "top_K"]
 
 
 def test_an_unused_array_is_reported(originals, tmp_path, capsys):

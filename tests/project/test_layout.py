@@ -125,7 +125,7 @@ def test_mypy_catches_a_misspelt_attribute(tmp_path, monkeypatch):
 def test_every_package_is_in_the_wheel():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = {".".join(["keras_pacbayes", *relative.parts[:-1]]) for relative in SOURCES.values()}
-    assert set(listed) == found
+    assert set(listed) == found | {"keras_pacbayes_command"}
 
 
 @pytest.mark.slow

@@ -1,17 +1,21 @@
-"""The command's arguments."""
+"""The command's arguments. Nothing here may import the library."""
 
 import argparse
 import math
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from keras_pacbayes._version import __version__
-from keras_pacbayes.data.census import DUPLICATES
-from keras_pacbayes.proofs.metrics.table import METRICS
-from keras_pacbayes.proofs.table import METHOD_NAMES, PREDICTOR_NAMES
+# The tests hold these to the library's own tables.
+DUPLICATES = ("copies", "natural")
+METHODS = ("kl", "mixture", "catoni", "mcallester", "localized", "localized-bernstein", "chernoff")
+PREDICTORS = ("gibbs", "draw", "mean", "vote")
+METRICS = (
+    "error, accuracy, sensitivity, specificity, precision, npv, f1, auc, balanced_accuracy, "
+    "error_increase, top_K"
+)
 
-_METRICS = (*METRICS, "top_K")
 _HAVE_DEFAULTS = ("loss", "method", "predictor", "votes")
 _STATUSES = (
     "Exit status: 0 on success, 1 if --max-risk or a requirement is not met or verification fails, "
@@ -39,7 +43,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="keras-pacbayes", epilog=_STATUSES, allow_abbrev=False)
-    top.add_argument("--version", action="version", version=__version__)
+    top.add_argument("--version", action="version", version=version("keras-pacbayes"))
     commands = top.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -91,14 +95,14 @@ def _add_certify_options(certify: argparse.ArgumentParser) -> None:
     add("--trained-on", type=Path, metavar="DATA", help="the training rows, to check for a leak")
 
     add = certify.add_argument_group("metrics").add_argument
-    add("--metrics", type=_names, action="extend", metavar="A,B", help=", ".join(_METRICS))
+    add("--metrics", type=_names, action="extend", metavar="A,B", help=METRICS)
     add("--slice", action="append", dest="slices", metavar="COLUMN", help="repeat for several")
     add("--classes", type=_names, metavar="A,B", help="default: the second of two, or all")
     add("--baseline", metavar="MODEL", help="to compare with; among predictions, its column")
 
     add = certify.add_argument_group("stochastic models").add_argument
-    add("--method", action=_Noted, choices=METHOD_NAMES, default="kl")
-    add("--predictor", action=_Noted, choices=PREDICTOR_NAMES, default="gibbs")
+    add("--method", action=_Noted, choices=METHODS, default="kl")
+    add("--predictor", action=_Noted, choices=PREDICTORS, default="gibbs")
     add("--seed", type=int)
     add("--passes", type=int, help="evaluations of each row")
     add("--checkpoint", type=Path, metavar="FOLDER", help="keep finished work, to resume from")
