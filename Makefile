@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-slow test-jax lint docs benchmark
+.PHONY: demo test test-slow test-jax test-versions lint docs benchmark
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,9 @@ test-slow: .venv/installed-test
 
 test-jax: .venv/installed-test
 	KERAS_BACKEND=jax $(BIN)/python -m pytest -q -n 2 -m backend
+
+test-versions: .venv/installed-test
+	.ci/versions
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

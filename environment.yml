@@ -4,7 +4,7 @@ channels:
 dependencies:
   - python=3.11
   - pip
-  # conda-forge's TensorFlow and TensorFlow Probability are too old for Keras 3.15.
+  # conda-forge's TensorFlow and TensorFlow Probability are too old.
   - pip:
       - -c constraints.txt
       - -e .

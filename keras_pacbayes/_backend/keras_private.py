@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
-from keras.src import backend as private_backend
+from keras.src.backend.common import global_state, masking, stateless_scope
 from keras.src.models.functional import Functional
 
 from keras_pacbayes._support.aliases import Nest, Tensor
+
+_DEFERRED_BUILDS = "serialization_deferred_build_state"
 
 Interceptor = Callable[..., Any]
 """Called in place of a layer's `call`, with that method as its first argument."""
@@ -58,7 +60,19 @@ def graph_outputs(model: keras.Model) -> Nest | None:
     return graph._outputs_struct if isinstance(graph, Functional) else None
 
 
+@contextlib.contextmanager
+def building_at_once() -> Iterator[None]:
+    """Keras 3.16 otherwise builds nested layers only after the outermost `from_config`."""
+    outer = global_state.get_global_attribute(_DEFERRED_BUILDS)
+    global_state.set_global_attribute(_DEFERRED_BUILDS, None)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(_DEFERRED_BUILDS, outer)
+
+
 def is_decayed(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
+    """The optimizer must be built."""
     return optimizer._use_weight_decay(variable)
 
 
@@ -103,15 +117,15 @@ def set_dtype_policy(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
 
 
 def in_stateless_scope() -> bool:
-    return private_backend.in_stateless_scope()
+    return stateless_scope.in_stateless_scope()
 
 
 def get_mask(tensor: Tensor) -> Tensor | None:
-    return private_backend.get_keras_mask(tensor)
+    return masking.get_keras_mask(tensor)
 
 
 def set_mask(tensor: Tensor, mask: Tensor | None) -> None:
-    private_backend.set_keras_mask(tensor, mask)
+    masking.set_keras_mask(tensor, mask)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from keras_pacbayes._backend import bases
+from keras_pacbayes._backend.configs import built_layer
 from keras_pacbayes._backend.tensors import static_shape
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Nest, Tensor
@@ -204,7 +205,7 @@ class Stochastic(ExposesDistributions, bases.Layer):
     def from_config(cls, config: dict[str, Any]) -> "Stochastic":
         config = dict(config)
         team, companion = config.pop("team", None), config.pop("companion", None)
-        new = cls(layer=keras.saving.deserialize_keras_object(config.pop("layer")), **config)
+        new = cls(layer=built_layer(config.pop("layer")), **config)
         new.training_state.came_built = False  # Keras has just built it, with new weights.
         new.training_state.companion = keras.saving.deserialize_keras_object(companion)
         if team in COMPANIONS:

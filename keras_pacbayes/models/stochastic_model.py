@@ -14,6 +14,7 @@ from keras import ops
 from rich.console import Console
 
 from keras_pacbayes._backend import backend, keras_private
+from keras_pacbayes._backend.configs import built_layer
 from keras_pacbayes._backend.tensors import static_shape, to_dense
 from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes._support.padding_label import PADDING_LABEL
@@ -382,7 +383,7 @@ class StochasticModel(FedModel):
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "StochasticModel":
         config = dict(config)
         record.check_format_version(config.pop("format_version"))
-        network = keras.saving.deserialize_keras_object(config.pop("network"), custom_objects)
+        network = built_layer(config.pop("network"), custom_objects)
         return cls(network, **config)
 
     def get_build_config(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import keras_hub
 
+from keras_pacbayes._backend.configs import built_layer
 from keras_pacbayes._backend.keras_private import Untracked
 from keras_pacbayes.losses.binding.loss_record import config_of, recorded_part
 from keras_pacbayes.losses.binding.model_loss import ScoredOutput
@@ -48,5 +49,5 @@ class FinishedTask(keras_hub.models.Task):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "FinishedTask":
-        task = keras.saving.deserialize_keras_object(config["task"])
+        task = built_layer(config["task"])
         return cls(task, [recorded_part(*each) for each in config["scored"]], config["name"])

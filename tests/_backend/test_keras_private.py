@@ -9,6 +9,7 @@ from keras import layers
 from support import mlp
 
 from keras_pacbayes._backend import keras_private
+from keras_pacbayes._backend.configs import built_layer
 
 pytestmark = pytest.mark.backend
 
@@ -75,10 +76,40 @@ def test_is_decayed():
     optimizer, layer = keras.optimizers.SGD(weight_decay=0.1), keras.layers.Dense(1)
     layer.build((None, 2))
     optimizer.exclude_from_weight_decay(var_names=["bias"])
+    optimizer.build(layer.weights)
     assert [keras_private.is_decayed(optimizer, weight) for weight in layer.weights] == [
         True,
         False,
     ]
+
+
+def test_a_nested_layer_is_built_at_once():
+    class Counting(keras.Layer):
+        def get_config(self):
+            return {"inner": keras.saving.serialize_keras_object(mlp())}
+
+        @classmethod
+        def from_config(cls, config):
+            new = cls()
+            new.count = len(built_layer(config["inner"]).weights)
+            return new
+
+    config = keras.saving.serialize_keras_object(Counting())
+    assert keras.saving.deserialize_keras_object(config, {"Counting": Counting}).count == 2
+
+
+def test_only_the_defaults_of_keras_own_later_options_are_dropped():
+    class Salted(keras.layers.Identity):
+        def __init__(self, salt, **kwargs):
+            super().__init__(**kwargs)
+
+    config = keras.saving.serialize_keras_object(mlp(Salted(salt=None)))
+    dense = config["config"]["layers"][-1]["config"]
+    dense["salt"] = None
+    assert len(built_layer(config, {"Salted": Salted}).weights) == 2
+    dense["salt"] = 7
+    with pytest.raises(TypeError, match="salt"):
+        built_layer(config, {"Salted": Salted})
 
 
 def test_outputs_and_lora_weights():

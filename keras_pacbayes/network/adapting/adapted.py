@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_pacbayes._backend import bases, keras_private
+from keras_pacbayes._backend.configs import built_layer
 from keras_pacbayes._backend.keras_private import Untracked
 from keras_pacbayes._support.aliases import Namespace, Nest, Tensor
 from keras_pacbayes._support.text import some
@@ -123,7 +124,7 @@ class Adapted(bases.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Adapted":
-        base = keras.saving.deserialize_keras_object(config["base"], custom_objects)
+        base = built_layer(config["base"], custom_objects)
         return cls(**{**config, "base": base})
 
     def get_build_config(self) -> None:
