@@ -7,6 +7,8 @@ The contenders for each kind of work take turns, so that a busy moment slows the
 
 import argparse
 import contextlib
+import functools
+import itertools
 import json
 import math
 import os
@@ -14,6 +16,7 @@ import platform
 import subprocess
 import sys
 import tempfile
+import timeit
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
@@ -24,6 +27,7 @@ from scipy.special import rel_entr
 
 Rounds = list[dict[str, Any]]
 
+_BACKENDS = ("tensorflow", "jax")
 _PEERS = [
     f"{library} {kind}"
     for library in ("tfp.layers", "bayesian-torch")
@@ -35,18 +39,21 @@ WORK = {
     "training lenet5": (["plain", "K=4", "K=16", "local", *_PEERS], 8),
     "training cifar": (["plain", "K=4", "K=16", *_PEERS], 5),
     "training fcn": (["plain", "K=4", "local", *_PEERS], 8),
+    "short lenet5": (["plain", "K=4"], 6),
     "lora gpt2": (["plain", "K=8"], 4),
-    "certifying fcn": (["ours", "pacbb"], 1),
-    "certifying lenet5": (["ours", "pacbb"], 1),
+    "certifying fcn": (["plain", "ours", "pacbb"], 1),
+    "certifying lenet5": (["plain", "ours", "pacbb"], 1),
     "frozen cifar": (["1 pass", "100 passes"], 1),
     "risk lenet5": (["plain", "ours"], 2),
     "risk fcn": (["plain", "ours"], 2),
+    "row lenet5": (["plain", "predict", "update"], 3),
+    "exported lenet5": (["plain", "predict", "update"], 3),
     "monitor fcn": (["ours"], 2),
 }
 
 
 @contextlib.contextmanager
-def started(contender: str, work: str, options: argparse.Namespace) -> Iterator[Any]:
+def started(contender: str, work: str, backend: str, options: argparse.Namespace) -> Iterator[Any]:
     """Yields a function that has the contender do one round."""
     folder = Path(__file__).parent
     command = [sys.executable, folder / "ours.py", contender, work, options.data or ""]
@@ -55,7 +62,9 @@ def started(contender: str, work: str, options: argparse.Namespace) -> Iterator[
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, stderr=log, **pipes) as child,
+        subprocess.Popen(
+            command, stderr=log, env={**os.environ, "KERAS_BACKEND": backend}, **pipes
+        ) as child,
     ):
 
         def answer() -> dict[str, Any]:
@@ -77,12 +86,15 @@ def is_peer(contender: str) -> bool:
     return contender in (*_PEERS, "pacbb")
 
 
-def measure(work: str, options: argparse.Namespace) -> dict[str, Rounds]:
+def measure(work: str, backend: str, options: argparse.Namespace) -> dict[str, Rounds]:
     """The first round of each includes its tracing."""
     contenders, rounds = WORK[work]
-    contenders = [each for each in contenders if options.peers or not is_peer(each)]
+    with_peers = options.peers and backend == _BACKENDS[0]
+    contenders = [each for each in contenders if with_peers or not is_peer(each)]
     with contextlib.ExitStack() as stack:
-        players = {each: stack.enter_context(started(each, work, options)) for each in contenders}
+        players = {
+            each: stack.enter_context(started(each, work, backend, options)) for each in contenders
+        }
         results = [{each: play() for each, play in players.items()} for _ in range(1 + rounds)]
     return {each: [result[each] for result in results] for each in contenders}
 
@@ -102,7 +114,8 @@ def report(work: str, results: dict[str, Rounds]) -> None:
             f"{rounds[0]['seconds'][0]:9.1f}{memory:9.0f}"
             f"{memory / max(first[-1]['megabytes'], 1):7.2f}"
         )
-    last = first[-1]
+    ours = results.get("ours", first)
+    last = ours[-1]
     if "term" in last:
         print(f"  Error {last['risk']:.2%}; Monte Carlo term {100 * last['term']:.3f} points.")
     if "pacbb" in results:
@@ -111,7 +124,7 @@ def report(work: str, results: dict[str, Rounds]) -> None:
         seconds = passes * typical_seconds(results["pacbb"])
         print(
             f"  pacbb's row is one pass. That term takes it {passes:,.0f}: by extrapolation "
-            f"{seconds / 3600:,.0f} hours, or {seconds / typical_seconds(first):,.0f} times ours."
+            f"{seconds / 3600:,.0f} hours, or {seconds / typical_seconds(ours):,.0f} times ours."
         )
     if "inside" in last:
         share = median(each["inside"] / each["seconds"][0] for each in first[1:])
@@ -122,11 +135,16 @@ def hardware() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
-    settings = {name: os.environ.get(name) for name in ("KERAS_BACKEND", "TF_ENABLE_ONEDNN_OPTS")}
     return (
         f"{os.cpu_count()} cores of {names[0] if names else platform.processor()}, Python "
-        f"{platform.python_version()}, {', '.join(f'{k}={v}' for k, v in settings.items())}"
+        f"{platform.python_version()}, oneDNN {os.environ.get('TF_ENABLE_ONEDNN_OPTS', 'unset')}"
     )
+
+
+def seconds_for_help() -> float:
+    command = [sys.executable, "-m", "keras_pacbayes_command", "--help"]
+    run = functools.partial(subprocess.run, command, check=True, capture_output=True)
+    return median(timeit.repeat(run, number=1))
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -134,16 +152,18 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--data", type=Path, help="MNIST as a .npz file, needed for certifying")
     parser.add_argument("--peers", type=Path, help="the Python of the peers' environment")
     parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK), metavar="WORK")
+    parser.add_argument("--backends", nargs="+", choices=_BACKENDS, default=_BACKENDS)
     options = parser.parse_args(argv)
     for flag, path in (("--data", options.data), ("--peers", options.peers)):
         if path and not path.is_file():
             parser.error(f"{flag}: there is no file {path}")
     print(hardware())
-    for work in options.only:
+    print(f"keras-pacbayes --help takes {seconds_for_help():.2f} s.")
+    for work, backend in itertools.product(options.only, options.backends):
         if work.startswith("certifying") and not options.data:
             print(f"\n{work}: left out, because it needs --data")
         else:
-            report(work, measure(work, options))
+            report(f"{work} on {backend}", measure(work, backend, options))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from protocol import BATCH_SIZE, NETWORKS, Round, keras_network, serve, timed_fi
 import keras_pacbayes as kpb
 
 _ROWS = 30_000
+_SHORT_FIT_STEPS = 40
+_SINGLE_ROWS = 50
 _GPT2_BATCH = (16, 32)
 _PREDICTED_ROWS, _PREDICTED_BATCH, _DRAWS = 4096, 1024, 32
 
@@ -37,15 +39,25 @@ def compiled(model: keras.Model, contender: str, batch_size: int) -> keras.Model
     return model
 
 
-def training(contender: str, name: str) -> Round:
+def ready_to_fit(contender: str, name: str) -> keras.Model:
     model = keras_network(keras, NETWORKS[name])
-    if contender == "plain":
-        model.compile("adam", _CROSS_ENTROPY)
-    else:
-        stochastic = kpb.make_stochastic(model, prior_source="untrained")
-        model = compiled(stochastic, contender, BATCH_SIZE)
+    if contender != "plain":
+        return compiled(kpb.make_stochastic(model, prior_source="untrained"), contender, BATCH_SIZE)
+    model.compile("adam", _CROSS_ENTROPY)
+    return model
+
+
+def training(contender: str, name: str) -> Round:
+    model = ready_to_fit(contender, name)
     fit = functools.partial(model.fit, *NETWORKS[name].random_rows(), BATCH_SIZE)
     return timed_fit(keras, fit, time.perf_counter)
+
+
+def short(contender: str, name: str) -> Round:
+    """A whole call of `fit`, with all that it does before its first step."""
+    model = ready_to_fit(contender, name)
+    rows = NETWORKS[name].random_rows(_SHORT_FIT_STEPS * BATCH_SIZE)
+    return timed(lambda: model.fit(*rows, BATCH_SIZE, verbose=0))
 
 
 def lora(contender: str, _: str) -> Round:
@@ -66,12 +78,13 @@ def lora(contender: str, _: str) -> Round:
 
 
 def certifying(contender: str, name: str) -> Round:
-    """The Monte Carlo term depends on the error, so the prior trains on real digits."""
+    """Against a plain epoch. The Monte Carlo term depends on the error, so the digits are real."""
     with np.load(sys.argv[3]) as file:
         x, y = file["x_train"][..., None].astype("float32") / 255, file["y_train"]
     prior_rows, rows = kpb.split(x, y, 1 - _ROWS / len(y), seed=0)
-    network = keras_network(keras, NETWORKS[name])
-    network.compile("adam", _CROSS_ENTROPY)
+    network = ready_to_fit("plain", name)
+    if contender == "plain":
+        return timed(lambda: network.fit(x, y, BATCH_SIZE, verbose=0))
     network.fit(*prior_rows, BATCH_SIZE, epochs=2, verbose=0)
     model = kpb.make_stochastic(network, prior_data=prior_rows)
 
@@ -103,6 +116,26 @@ def risk(contender: str, name: str) -> Round:
     return timed(lambda: classifier.predict(x, _PREDICTED_BATCH))
 
 
+def row(contender: str, name: str, draws: int = _DRAWS) -> Round:
+    """One row at a time, against the forward passes of its draws."""
+    model, (x, _) = keras_network(keras, NETWORKS[name]), NETWORKS[name].random_rows()
+
+    def forward_passes(one: np.ndarray) -> list[np.ndarray]:
+        return [model.predict_on_batch(one) for _ in range(draws)]
+
+    action: Callable[[np.ndarray], object] = forward_passes
+    if contender != "plain":
+        watched = kpb.make_stochastic(model, prior_source="untrained") if draws > 1 else model
+        watcher = kpb.DriftMonitor.calibrate(watched, x, draws=draws)
+        action = watcher.update if contender == "update" else watcher.classifier.predict
+    rounds = [timed(functools.partial(action, one[None])) for one in x[:_SINGLE_ROWS]]
+    return lambda: {"seconds": [each()["seconds"][0] for each in rounds]}
+
+
+def exported(contender: str, name: str) -> Round:
+    return row(contender, name, draws=1)
+
+
 def monitor(_: str, network: str) -> Round:
     """Timed from inside, because its cost is below the noise between two runs."""
     from keras_pacbayes.callbacks import BoundMonitor
@@ -128,5 +161,6 @@ def monitor(_: str, network: str) -> Round:
 
 if __name__ == "__main__":
     kind, _, name = sys.argv[2].partition(" ")
-    build = {each.__name__: each for each in (training, lora, certifying, frozen, risk, monitor)}
+    kinds = (training, short, lora, certifying, frozen, risk, row, exported, monitor)
+    build: dict[str, Callable[..., Round]] = {each.__name__: each for each in kinds}
     serve(functools.partial(build[kind], sys.argv[1]), name, training("plain", "tiny"))

@@ -39,6 +39,7 @@ from keras_pacbayes.network.usage import Usage, trace_usage
 from keras_pacbayes.prediction import markov, rule_files, thresholds
 from keras_pacbayes.prediction.ensemble import SCORES, Ensemble, Predictions, Scored
 from keras_pacbayes.prediction.guarantee import Guarantee, counting
+from keras_pacbayes.prediction.snapshot import Snapshot
 from keras_pacbayes.predictors.gibbs import predictor_of
 from keras_pacbayes.training.loss_setup import resolved_loss
 
@@ -102,6 +103,7 @@ class SelectiveClassifier:
             self._draws, seed = 1, 0
         check_loss(loss)
         self._model, self._digest = model, digest_of(model)
+        self._snapshot: Snapshot | None = None
         self._form = form_of(model)  # It keeps a Task's traced preprocessor.
         self._loss, self._from_logits = loss, declared_from_logits(model, from_logits)
         # The stored seed has few enough bits to survive any reader of JSON.
@@ -255,10 +257,7 @@ class SelectiveClassifier:
 
     def _predict(self, x: Any, batch_size: int | None, independent: bool) -> Predictions:
         """With `independent`, no two rows share any randomness."""
-        if digest_of(self._model) != self._digest:
-            raise CertificationError(
-                "The model's weights have changed since this classifier was made. Make a new one."
-            )
+        self._check_unchanged()
         source = open_source(x, None, self._form, needs_labels=False)
         parts: list[Scored] = []
         rows, noise = 0, np.random.default_rng()
@@ -273,6 +272,15 @@ class SelectiveClassifier:
             raise ValueError("`x` must have at least one row, and all rows must have one shape.")
         classes, risk, probabilities, unmasked = map(np.concatenate, zip(*parts, strict=True))
         return Predictions(classes, risk, risk > self._threshold, probabilities, unmasked)
+
+    def _check_unchanged(self) -> None:
+        if self._snapshot and self._snapshot.is_current():
+            return
+        if digest_of(self._model) != self._digest:
+            raise CertificationError(
+                "The model's weights have changed since this classifier was made. Make a new one."
+            )
+        self._snapshot = Snapshot(self._model)
 
     def _check_columns(self, columns: tuple[str, ...]) -> None:
         tables = [self._columns]

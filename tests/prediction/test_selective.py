@@ -153,6 +153,38 @@ def test_thresholds_need_fresh_rows():
         SelectiveClassifier.for_error(mlp(), *seen, error=0.9, trained_on=seen)
 
 
+@pytest.mark.backend
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda network: network.layers[-1].bias.assign(np.array([0, 1e-30, 0])),
+        lambda network: setattr(network.layers[0], "bin_boundaries", [0.0, 2.0]),
+    ],
+)
+def test_later_calls_hash_nothing_and_still_see_any_change(change, monkeypatch):
+    network, x = mlp(keras.layers.Discretization([0.0, 1.0])), np.ones((1, 4))
+    classifier = SelectiveClassifier(network)
+    classifier.predict(x)
+    classifier.predict(x)
+    with monkeypatch.context() as patch:
+        patch.delattr(kpb.prediction.classifier, "digest_of")
+        classifier.predict(x)
+    change(network)
+    with pytest.raises(kpb.CertificationError, match="have changed"):
+        classifier.predict(x)
+
+
+def test_a_new_vocabulary_is_a_change():
+    lookup = keras.layers.IntegerLookup(vocabulary=[5, 6])
+    network = keras.Sequential([keras.Input((1,), dtype="int64"), lookup, keras.layers.Dense(2)])
+    classifier = SelectiveClassifier(network)
+    for _ in range(2):
+        classifier.predict(np.array([[5]]))
+    lookup.set_vocabulary([6, 5])
+    with pytest.raises(kpb.CertificationError, match="have changed"):
+        classifier.predict(np.array([[5]]))
+
+
 def test_a_classifier_is_bound_to_its_weights_and_survives_saving(tmp_path):
     model, (x, y) = linear([1.0], 0.2), calibrated(1000, 0)
     classifier = SelectiveClassifier.for_error(model, x, y, error=0.1, draws=4)
