@@ -104,5 +104,7 @@ def _unreadable(paths: list[str]) -> str:
 
 
 def _centre(image: tf.Tensor, size: int) -> tf.Tensor:
-    resized = tf.image.resize(image, (size * 8 // 7, size * 8 // 7), "bicubic")
+    side = tf.reduce_min(tf.shape(image)[:2])
+    square = tf.image.resize_with_crop_or_pad(image, side, side)
+    resized = tf.image.resize(square, (size * 8 // 7, size * 8 // 7), "bicubic")
     return tf.saturate_cast(tf.image.resize_with_crop_or_pad(resized, size, size), "uint8")

@@ -164,7 +164,7 @@ class MonteCarlo:
 
     def measure(self, title: str, score: Score) -> list[list[Sampled]]:
         """For each of the stacked scores, one result for each reading of the rows."""
-        total_weight = self.passes * self._rows.census.rows
+        total_weight = self.passes * _rows_per_pass(self._rows)
         row_weights = total_weight * self._rows.shares
         repeats = np.ceil(row_weights.max(axis=0) * (1 - 1e-12)).astype(np.int64)
         weights = np.minimum(row_weights / repeats, 1.0)
@@ -210,6 +210,11 @@ class MonteCarlo:
         most = _MOST_CHEAP_EVALUATIONS if is_cheap else _MOST_EVALUATIONS
         evaluations = min(_MOST_PASSES * self._rows.n, most, affordable)
         return math.ceil(evaluations / self._rows.census.rows)
+
+
+def _rows_per_pass(rows: Rows) -> int:
+    """Beside a few copies, each other row weighs a little over 1, and would be evaluated twice."""
+    return min(rows.census.rows, int(1e-6 + 1 / np.median(rows.shares.max(axis=0))))
 
 
 def _laws(model: StochasticModel, prior_noise: float | None) -> Sequence[Law]:

@@ -16,7 +16,7 @@ from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.data.reading.forms import UNKNOWN_FORM, InputForm
 from keras_pacbayes.network import graph, tasks
 from keras_pacbayes.network.adapting.adapted import base_of
-from keras_pacbayes.network.reference import run_with
+from keras_pacbayes.network.reference import Result, run_with
 
 _MOST_BLANK_ROWS = 16
 
@@ -49,9 +49,9 @@ def _form_of_first_call(shapes: Nest | None) -> InputForm:
     return InputForm(tuple(shapes) if isinstance(shapes, dict) else (), tuple(row_shapes))
 
 
-def check_inputs(network: keras.Model, sample: Nest, argument: str) -> None:
+def check_inputs(network: keras.Model, sample: Nest, argument: str) -> Result:
     try:
-        run_with(network, [], to_tensors(sample))
+        return run_with(network, [], to_tensors(sample))
     except Exception as error:  # Each back end and layer has its own type for a bad shape.
         shapes = keras.tree.map_structure(lambda leaf: str(leaf.shape[1:]), sample)
         raise ValueError(

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_pacbayes._backend.tensors import to_numpy, to_tensors
+from keras_pacbayes._backend.tensors import to_numpy
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.losses.binding.model_loss import Masks, ModelLoss
@@ -18,7 +18,6 @@ from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import tasks
 from keras_pacbayes.network.inputs import check_inputs
 from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
-from keras_pacbayes.network.reference import run_with
 
 
 def check_from_logits(from_logits: Any) -> bool | None:
@@ -80,9 +79,8 @@ def loss_and_outputs(
         outputs, masks = model.outputs_for(x), {}
         resolved = _loss_for_an_artefact(outputs, loss, from_logits if model.has_scores else False)
     else:
-        check_inputs(network_of(model), x, "x")
+        outputs, masks = to_numpy(check_inputs(network_of(model), x, "x")[:2])
         resolved = resolved_loss(model, loss, from_logits, x)
-        outputs, masks = to_numpy(run_with(network_of(model), [], to_tensors(x))[:2])
     shapes = [leaf.shape for leaf in keras.tree.flatten(outputs)]
     varying = [(None, *[None] * len(shape[1:-1]), *shape[1:][-1:]) for shape in shapes]
     return resolved.bind(varying), outputs, masks
