@@ -12,22 +12,23 @@ exclude_docs: |
 markdown_extensions: [tables, fenced_code]
 nav:
   - index.md
-  - Using it:
+  - tutorial.md
+  - Getting a certificate:
+      - choosing-a-bound.md
       - automatic.md
       - metrics.md
+      - data.md
+      - assumptions.md
+  - Training on the bound:
       - training.md
       - dashboard.md
-      - data.md
-      - choosing-a-bound.md
-      - assumptions.md
-      - deployment.md
-      - command-line.md
       - fine-tuning.md
       - regression.md
       - scale.md
+  - Shipping: [deployment.md, command-line.md]
   - Measurements: [results.md, speed.md]
-  - Theory: [estimates.md, papers.md, bounds.md]
-  - Reference: [api.md, formats.md, contributing.md]
+  - Theory: [papers.md, bounds.md]
+  - Reference: [glossary.md, api.md, formats.md, contributing.md]
 plugins:
   - search
   - mkdocstrings:

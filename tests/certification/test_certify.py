@@ -170,6 +170,12 @@ def test_copies_count_once_and_hide_no_errors():
         )
 
 
+def test_a_few_copies_do_not_double_the_evaluations():
+    x, y = noisy_signs(200)
+    x, y = np.concatenate([x, x[:3]]), np.concatenate([y, y[:3]])
+    assert certify(linear([1.0], 0.5), x, y, passes=1).terms["draws"] == 203
+
+
 def test_bounded_and_custom_losses():
     x, y = noisy_signs(100)
     model, probability = linear([1.0], 1e-6), 1 / (1 + np.exp(-x[:, 0]))

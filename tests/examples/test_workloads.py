@@ -108,6 +108,12 @@ def test_loaders(tfds_dir):
         assert texts.labels.tolist() == [0, 1] * 20
 
 
+def test_the_centre_crop_keeps_proportions():
+    wide = np.zeros((16, 48, 3), np.uint8)
+    wide[:, 16:32] = 255
+    assert image_data._centre(wide, 14).numpy().min() == 255
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet50", "wrn-28-10", "densenet121", "efficientnet-b0"])
 def test_architectures(name):

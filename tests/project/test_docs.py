@@ -49,7 +49,7 @@ def names_for(page):
             page, id=page.stem, marks=[pytest.mark.backend] * (page.stem in ("scale", "training"))
         )
         for page in PAGES
-        if samples(page)
+        if samples(page) and page.stem != "tutorial"
     ],
 )
 def test_code_samples(page, tmp_path, monkeypatch):
@@ -73,6 +73,21 @@ def test_the_readmes_examples(tmp_path, monkeypatch, capsys):
         assert re.sub(BOUND, "", printed) == re.sub(BOUND, "", shown.strip())
         found, documented = (float(re.search(BOUND, text)[1]) for text in (printed, shown))
         assert found == pytest.approx(documented, abs=2)
+
+
+@pytest.mark.slow
+def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    tutorial = ROOT / "docs/tutorial.md"
+    exec("\n".join(samples(tutorial)), {})
+    printed = capsys.readouterr().out
+    for line in filter(None, "".join(samples(tutorial, "text")).splitlines()):
+        parts = re.split(r"([\d.]+)%", " ".join(line.split()))
+        found = re.search(r"([\d.]+)%".join(map(re.escape, parts[::2])), " ".join(printed.split()))
+        assert found, line
+        shown = list(map(float, parts[1::2]))
+        assert list(map(float, found.groups())) == pytest.approx(shown, abs=3), line
+    assert "sensitivity&gt;=0.8" in (tmp_path / "report.html").read_text()
 
 
 def test_links():
