@@ -63,7 +63,7 @@ def compare(rows: Rows, unlabelled: np.ndarray, test: Rows, seed: int) -> dict[s
     plain, certificate = kpb.fit_and_certify(
         head, x, y, "pretrained", DELTA, unlabelled=unlabelled, seed=seed, verbose=False
     )
-    predicted = plain.predict(test[0], batch_size=len(test[1]), verbose=0).argmax(-1)
+    predicted = np.argmax(plain(test[0]), -1)
     found[_OURS[1]] = [certificate.bound, float(np.mean(predicted != test[1]))]
     for share in _TRAINING_SHARES:
         cut = round(share * len(y))

@@ -70,7 +70,7 @@ def fit_and_certify(
         predictor: "mean" is what `model.predict` computes and `export` gives. "gibbs", "draw"
             and "vote" are as for `certify`, with a little noise on the last layer.
         prior_data: any rows that `net` has seen. They may not be among `x`.
-        prior_fraction: the share of the rows that train. By default it is 0.5 to 0.85, and
+        prior_fraction: the share of the rows that train. By default it is 0.6 to 0.85, and
             highest from scratch on many rows. With 0, every weight trains on a PAC-Bayes bound on
             all rows, from `net` as the prior.
         attempts: how many calls, with networks and settings fixed beforehand, you may choose

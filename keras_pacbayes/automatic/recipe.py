@@ -35,6 +35,7 @@ _FEWEST_FOR_LARGE_BATCHES = 5000
 _EPOCHS, _MOST_EPOCHS = 30, 200
 _NEW_RATE, _TUNING_RATE = 3e-3, 1e-4
 _WEIGHT_DECAY = 0.05
+_LINEAR_DECAY, _DEEP_DECAY = 8000, 2000  # Divided by the number of rows.
 _SCALE_GRID = tuple(np.geomspace(1e-4, 30, 128))
 
 
@@ -215,7 +216,8 @@ def _new_classifiers_decay(network: keras.Model, rows: int) -> float:
     It also holds weights below its inverse, which only a layer with many inputs can afford.
     """
     fan_ins = [math.prod(w.shape[:-1]) for w in network.trainable_weights if len(w.shape) > 1]
-    return max(min(2000 / rows, math.sqrt(min(fan_ins, default=0)) / 6), _WEIGHT_DECAY)
+    budget = _LINEAR_DECAY if len(fan_ins) == 1 else _DEEP_DECAY
+    return max(min(budget / rows, math.sqrt(min(fan_ins, default=0)) / 6), _WEIGHT_DECAY)
 
 
 def _check_own_loss(network: keras.Model, rows: Batch) -> None:

@@ -12,10 +12,10 @@ FEWEST_TO_SPLIT = 20
 
 # Numbers of rows, and the best shares for them on power-law learning curves.
 _FROM_SCRATCH = {200: 0.6, 100_000: 0.85}
-_PRETRAINED = {1000: 0.5, 100_000: 0.6}
+_PRETRAINED = 0.6
 
 # The nearer the first model is to one trained on all rows, the less the two disagree.
-_LEAST_FOR_A_TRANSFER = 0.7
+_LEAST_FOR_A_TRANSFER = {500: 0.7, 2000: 0.8}
 
 
 def prior_fraction(wanted: Any, n: int, is_from_scratch: bool, is_transferred: bool) -> float:
@@ -23,9 +23,9 @@ def prior_fraction(wanted: Any, n: int, is_from_scratch: bool, is_transferred: b
     if wanted is None:
         if n < FEWEST_TO_SPLIT:
             return 0.0
-        curve = _FROM_SCRATCH if is_from_scratch else _PRETRAINED
-        share = float(np.interp(math.log(n), np.log([*curve]), [*curve.values()]))
-        share = max(share, _LEAST_FOR_A_TRANSFER) if is_transferred else share
+        share = _at(n, _FROM_SCRATCH) if is_from_scratch else _PRETRAINED
+        if is_transferred:
+            share = max(share, _at(n, _LEAST_FOR_A_TRANSFER))
         return min(share, 1 - MINIMUM_ROWS / n)
     fraction = validate.probability("prior_fraction", wanted)
     if n - round(fraction * n) < MINIMUM_ROWS:
@@ -34,3 +34,7 @@ def prior_fraction(wanted: Any, n: int, is_from_scratch: bool, is_transferred: b
             "independent examples for the bound. Lower it."
         )
     return fraction
+
+
+def _at(n: int, curve: dict[int, float]) -> float:
+    return float(np.interp(math.log(n), np.log([*curve]), [*curve.values()]))

@@ -118,7 +118,8 @@ def test_more_rows_train_from_scratch_and_enough_are_left():
         [shares.prior_fraction(None, n, new, False) for n in sizes] for new in (True, False)
     )
     assert scratch == sorted(scratch)
-    assert all(0.5 <= low < high for low, high in zip(tuned, scratch, strict=True))
+    assert all(0.5 < low <= high for low, high in zip(tuned, scratch, strict=True))
+    assert scratch[-1] > 0.8
     assert all(
         n - round(n * shares.prior_fraction(None, n, True, True)) >= 8 for n in range(20, 40)
     )
