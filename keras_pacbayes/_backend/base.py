@@ -51,7 +51,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def with_gradient(self, function: WithBackwardPass, *arguments: Tensor) -> list[Tensor]:
-        """Calls a function that returns its outputs and a backward pass, which may be ignored."""
+        """Calls a function that returns its outputs and the backward pass to use for them."""
 
     @abc.abstractmethod
     def for_tensorflow(self, function: Function, variables: Sequence[keras.Variable]) -> Function:

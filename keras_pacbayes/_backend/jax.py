@@ -1,6 +1,7 @@
 """Keras's JAX back end, with `keras.distribution`."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,12 +10,15 @@ import keras
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
-from keras_pacbayes._backend import keras_private
+from keras_pacbayes._backend import jax_noise, keras_private
 from keras_pacbayes._backend.base import Backend, Function, WithBackwardPass
 from keras_pacbayes._backend.team import Team
 from keras_pacbayes._backend.tensors import to_numpy
 from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes._support.lazy_tensorflow import tf
+
+# Fewer numbers than this are not worth the longer compilation.
+_FEWEST_UNROLLED = 8192
 
 
 class Jax(Backend):
@@ -24,7 +28,9 @@ class Jax(Backend):
         return jax.random.split(key, count)
 
     def normal(self, key: Tensor, shape: Sequence[Any]) -> Tensor:
-        return jax.random.normal(key, shape, "float32")
+        if math.prod(shape) < _FEWEST_UNROLLED or self.has_accelerator():
+            return jax.random.normal(key, shape, "float32")
+        return jax_noise.normal(key, tuple(shape))
 
     def uniform(self, key: Tensor, shape: Sequence[Any]) -> Tensor:
         return jax.random.uniform(key, shape, "float32")
@@ -39,7 +45,15 @@ class Jax(Backend):
         return jax.grad(function)(at)
 
     def with_gradient(self, function: WithBackwardPass, *arguments: Tensor) -> list[Tensor]:
-        return function(*arguments)[0]
+        def outputs(*inputs: Tensor) -> list[Tensor]:
+            return function(*inputs)[0]
+
+        def backward(inputs: Sequence[Tensor], upstream: list[Tensor]) -> tuple[Tensor, ...]:
+            return tuple(function(*inputs)[1](*upstream))
+
+        differentiable = jax.custom_vjp(outputs)
+        differentiable.defvjp(lambda *inputs: (outputs(*inputs), inputs), backward)
+        return differentiable(*arguments)
 
     def for_tensorflow(self, function: Function, variables: Sequence[keras.Variable]) -> Function:
         def with_slopes(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """A Gaussian posterior's KL and draws for one training step, in few passes over the weights.
 
-TensorFlow does not fuse operations on a CPU, so on wide layers their number sets the step's time.
+On wide layers their number sets the step's time on a CPU, so the backward pass is written by hand.
 The values and gradients are those of `WeightDistribution`, except that log ratios pass no gradient.
 """
 
@@ -71,26 +71,23 @@ class GaussianStep:
 
 
 def _summarised(raw: RawWeight, learns_scale: bool) -> _Weight:
-    gain = raw.gain
-    constants: list[Tensor] = []
-
     def forward(
-        shift: Tensor, log_scale: Tensor, unit: Tensor
+        centre: Tensor, shift: Tensor, log_scale: Tensor, gain: Tensor, unit: Tensor
     ) -> tuple[list[Tensor], Callable[..., Tensor]]:
         log_scale = ops.clip(log_scale, *LOG_SCALE_RANGE)
         ratio, step = ops.exp(log_scale), gain * unit
         scale, excess = unit * ratio, ops.square(ratio) - 1
         level = ops.sum(log_scale) - 0.5 * gain * gain * ops.sum(ops.square(shift))
-        constants.extend([level, gain * shift * ratio, excess])
 
-        def backward(by_mean: Tensor, by_scale: Tensor, by_kl: Tensor) -> list[Tensor]:
+        def backward(by_mean: Tensor, by_scale: Tensor, by_kl: Tensor, *_: Tensor) -> list[Tensor]:
             by_shift = step * by_mean + (by_kl * gain * gain) * shift
             by_unit = None
             if learns_scale:
                 by_unit = gain * ops.sum(by_mean * shift) + ops.sum(by_scale * ratio)
-            return [by_shift, scale * by_scale + by_kl * excess, by_unit]
+            return [None, by_shift, scale * by_scale + by_kl * excess, None, by_unit]
 
-        return [raw.centre + step * shift, scale, 0.5 * ops.sum(excess) - level], backward
+        mean, kl = centre + step * shift, 0.5 * ops.sum(excess) - level
+        return [mean, scale, kl, level, gain * shift * ratio, excess], backward
 
-    outputs = backend.with_gradient(forward, raw.shift, raw.log_scale, raw.unit)
-    return _Weight(*outputs, *map(ops.stop_gradient, constants))
+    mean, scale, kl, *constants = backend.with_gradient(forward, *raw)
+    return _Weight(mean, scale, kl, *map(ops.stop_gradient, constants))

@@ -72,7 +72,7 @@ def test_without_a_split_the_scales_are_learnt_and_paid_for():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("weight", "n"), [(1.0, 400), (-0.3, 200)])
+@pytest.mark.parametrize(("weight", "n"), [(1.0, 400), (-0.3, 160)])
 def test_a_trained_network_is_split_for_only_if_that_helps(weight, n):
     network = keras.Sequential([keras.Input((1,)), layers.Dense(1, use_bias=False)])
     network.set_weights([np.full((1, 1), weight)])
