@@ -88,6 +88,10 @@ class Backend(abc.ABC):
         """Whether a variable can take this value here, without a trace leaking into it."""
         return True
 
+    def most_batched_convolutions(self) -> int:
+        """`vectorized_map` may loop for each one. Past these, one loop around all is cheaper."""
+        return 4
+
     def replica_count(self) -> int:
         """The number of replicas that each see part of a batch, and whose gradients are summed."""
         return 1

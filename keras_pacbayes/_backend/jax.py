@@ -41,6 +41,10 @@ class Jax(Backend):
     def vectorized_map(self, function: Function, stacked: Nest) -> Nest:
         return jax.vmap(function)(stacked)
 
+    def most_batched_convolutions(self) -> int:
+        # They become grouped convolutions, which are slow on a CPU.
+        return super().most_batched_convolutions() if self.has_accelerator() else 0
+
     def gradient(self, function: Function, at: Tensor) -> Tensor:
         return jax.grad(function)(at)
 

@@ -9,6 +9,7 @@ from keras_pacbayes._backend import keras_private
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.forward.runner import Runner
 from keras_pacbayes.layers.stochastic import Stochastic
+from keras_pacbayes.models.fitting.footprints import RecentFootprints
 from keras_pacbayes.models.hub.generating import TextGenerator
 from keras_pacbayes.models.hub.preprocessor_digest import preprocessor_digest
 from keras_pacbayes.network import graph
@@ -38,6 +39,7 @@ class Settings:
         tfp: the arguments `prior` and `posterior`, as `tfp_settings` gives them.
         inherits: whether the prior is an earlier posterior.
         runners: those that training has needed so far.
+        footprints: of the arrays that `fit` was given last.
         generator: what `generate` has needed so far.
     """
 
@@ -64,6 +66,7 @@ class Settings:
         self.learnt_scales = tuple(learnt_scales)
         self.rows_are_recorded = False
         self.runners: dict[str, Runner] = {}
+        self.footprints = RecentFootprints()
         self.generator = TextGenerator()
         self._forms: dict[tuple[bool, str], InputForm] = {}
 

@@ -19,7 +19,6 @@ from keras_pacbayes._backend.tensors import static_shape, to_dense
 from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes._support.padding_label import PADDING_LABEL
 from keras_pacbayes.data import fingerprints
-from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.forward.rules import SHARDS
 from keras_pacbayes.forward.runner import Runner
@@ -344,11 +343,11 @@ class StochasticModel(FedModel):
         loss = getattr(self, "loss", None)
         label_check = loss.label_check if isinstance(loss, ModelObjective) else None
         form = self.input_form()
-        footprints = [inspect_training_data(self.network, form, x, y, label_check) for x, y in sets]
-        self.record.facts.unseen_training |= backend.trains_on_others_rows()
+        sources = [inspect_training_data(self.network, form, x, y, label_check) for x, y in sets]
+        footprints = [self._settings.footprints.of(each) for each in sources if each is not None]
+        self.record.facts.unseen_training |= None in sources or backend.trains_on_others_rows()
         for footprint in footprints:
-            self.record.facts.unseen_training |= footprint is None
-            self.record.used_rows = self.record.used_rows.merged(footprint or Footprint.empty())
+            self.record.used_rows = self.record.used_rows.merged(footprint)
         with keras_private.shadow([(self._settings, "rows_are_recorded", True)]):
             yield
 

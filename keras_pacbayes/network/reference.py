@@ -222,10 +222,6 @@ def _frozen_batch_norms(layer: keras.Layer, updatable: Iterable[keras.Variable])
     ]
 
 
-# TensorFlow loops over the draws for each convolution. Past a few, one loop around all is cheaper.
-_MOST_CONVOLUTIONS = 4
-
-
 def _vectorizing_obstacle(network: keras.Layer) -> str | None:
     """None if all operations are known to batch over draws. A loop is right for any layer."""
     layers = [located.layer for located in graph.layers_of(network)]
@@ -236,6 +232,6 @@ def _vectorizing_obstacle(network: keras.Layer) -> str | None:
             return f"layer {layer.name!r} may not batch over them"
         if any(getattr(spec, "dtype", None) == "string" for spec in getattr(layer, "inputs", ())):
             return "it takes text"
-    if sum(hasattr(layer, "kernel_size") for layer in layers) > _MOST_CONVOLUTIONS:
-        return "it has many convolutions"
+    if sum(hasattr(layer, "kernel_size") for layer in layers) > backend.most_batched_convolutions():
+        return "its convolutions are faster that way"
     return None

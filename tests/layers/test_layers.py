@@ -90,7 +90,7 @@ def test_layer(name, tmp_path):
 )
 def test_certification_draws_have_the_law_of_weight_draws(name, drawn_per_example, monkeypatch):
     # TensorFlow would unroll a convolution once for each of the draws.
-    monkeypatch.setattr("keras_pacbayes.network.reference._MOST_CONVOLUTIONS", 0)
+    monkeypatch.setattr(backend, "most_batched_convolutions", lambda: 0)
     network, x, _ = zoo.build(name)
     model = move_posterior(untrained(network, prior_scale=0.4))
     usage = trace_usage(model.network, x)

@@ -70,7 +70,7 @@ def test_packages_import_only_from_lower_levels():
                 assert LEVEL[package] < LEVEL[own], (relative, name)
             if top in ("keras", "tensorflow", "jax"):
                 assert own != "bounds", relative
-            assert top != "jax" or path.name == "jax.py", relative
+            assert top != "jax" or relative.match("_backend/jax*.py"), relative
             assert not name.startswith("keras.src") or path.name == "keras_private.py", relative
 
 

@@ -1,19 +1,16 @@
 """Looking at the data before `fit` starts."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from keras_pacbayes._backend import keras_private
-from keras_pacbayes._support.aliases import Nest
-from keras_pacbayes.data.census import LabelReader, take_census
-from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes.data.census import LabelReader
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.data.reading.feeding import for_keras
 from keras_pacbayes.data.reading.forms import InputForm
-from keras_pacbayes.data.reading.sources import is_dataset, open_source, peek
+from keras_pacbayes.data.reading.sources import Source, is_dataset, open_source, peek
 from keras_pacbayes.data.reading.task_feeding import parts_of, preprocess_arguments
 from keras_pacbayes.network.inputs import check_values, without_blanks
 
@@ -54,7 +51,7 @@ def inspect_training_data(
     x: Any,
     y: Any,
     label_check: Callable[[Batch], LabelReader] | None,
-) -> Footprint | None:
+) -> Source | None:
     """Checks arrays in full and a dataset's first batch. Returns the rows of arrays only.
 
     A training dataset may be endless, augmented or costly to read, so it is not counted.
@@ -72,10 +69,10 @@ def inspect_training_data(
         return None
     source = open_source(x, y, form)
     check = label_check(without_blanks(source.trial_rows(SAMPLE_ROWS))) if label_check else None
-
-    def read_labels(y: Nest) -> None:
-        if check:
-            check(y)
-
-    census = take_census(source, None, read_labels, functools.partial(check_values, network))
-    return Footprint.of(census)
+    first_row = 0
+    for batch in source.pieces():
+        check_values(network, batch, first_row)
+        if check and batch.y is not None:
+            check(batch.y)
+        first_row += batch.size
+    return source
