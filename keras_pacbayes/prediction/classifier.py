@@ -11,6 +11,7 @@ from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes._support.streams import private_generator, private_seed
 from keras_pacbayes.auditing import assumptions
 from keras_pacbayes.auditing.auditor import Audit, Auditor
+from keras_pacbayes.auditing.classes import names_for
 from keras_pacbayes.auditing.freshness import Role
 from keras_pacbayes.auditing.reading import Reading, declared_from_logits
 from keras_pacbayes.bounds import predictors
@@ -135,6 +136,7 @@ class SelectiveClassifier:
         groups: Any = None,
         duplicates: str = "copies",
         trained_on: Any = None,
+        class_names: Any = None,
         **options: Any,
     ) -> "SelectiveClassifier":
         """Abstains as rarely as it can while certifying `error` among accepted inputs.
@@ -142,12 +144,13 @@ class SelectiveClassifier:
         Args:
             model: a stochastic model, or a plain one.
             x: labelled rows that nothing was trained or certified on.
-            y: their labels; None with a dataset.
+            y: their labels, as numbers or names; None with a dataset.
             error: the target error rate.
             delta: the whole probability that the guarantee is false.
             groups: as for `holdout_bound`.
             duplicates: as for `holdout_bound`.
             trained_on: as for `holdout_bound`.
+            class_names: as for `holdout_bound`. Predictions are still numbers.
             **options: those of the constructor, except `threshold`.
 
         Raises:
@@ -157,8 +160,10 @@ class SelectiveClassifier:
         delta = validate.fraction("delta", delta, 0.05)
         new = cls._with_fixed_draws(model, options)
         auditor = Auditor(new._model, Role.HELD_OUT, trained_on)
-        reading = Reading(new._loss, duplicates, new._from_logits)
-        audit = auditor.check(*auditor.read_labelled(Given.of(x, y, groups), reading))
+        given = Given.of(x, y, groups)
+        names = names_for(new._model, given.y, class_names)
+        reading = Reading(new._loss, duplicates, new._from_logits, names)
+        audit = auditor.check(*auditor.read_labelled(given, reading))
         choice = thresholds.for_error(
             new._tally(audit.rows), error, delta / candidates_of(new._model)
         )
@@ -330,7 +335,9 @@ class SelectiveClassifier:
     def _tally(self, rows: Rows) -> thresholds.Tally:
         noise = private_generator("calibration", self._seed or 0)
         rule, _ = self._prepare(rows.probe)
-        candidates = thresholds.grid(self._score, self._draws)
+        trial = next(self._scored(rows.probe.take([0]), None, np.random.default_rng(0)))
+        highest_risk = 1 - rule.least_chosen_probability(trial.probabilities.shape[-1])
+        candidates = thresholds.grid(self._score, self._draws, highest_risk)
         return thresholds.tally(rows, candidates, rule, lambda c: self._scored(c, None, noise))
 
     def _adopt(
@@ -353,6 +360,7 @@ class SelectiveClassifier:
             assumptions=[
                 *assumptions.about_rows(rows),
                 *assumptions.about_candidates(candidates_of(self._model)),
+                *audit.not_checked,
                 _ONE_RULE,
             ],
         )

@@ -105,10 +105,15 @@ class _PositionCounter:
         return Positions(sparse.csc_array((counts, (rows, levels)), self._shape), self._totals)
 
 
-def grid(score: str, draws: int) -> np.ndarray:
+def grid(score: str, draws: int, highest_risk: float) -> np.ndarray:
+    """It depends on the model's form alone, and never on the rows."""
     if score == "vote":  # Halfway between the possible values, where rounding decides nothing.
         return (np.arange(draws) + 0.5) / draws
-    return _CONTINUOUS_GRID
+    # Of the thresholds that nothing can exceed, one is enough. The others move just below them.
+    useful = _CONTINUOUS_GRID[highest_risk - 1e-9 > _CONTINUOUS_GRID]
+    spare = len(_CONTINUOUS_GRID) - len(useful) - 1
+    moved = np.linspace(useful[-1], highest_risk, spare + 2)[1:-1]
+    return np.concatenate([useful, moved, [1.0]])
 
 
 def tally(

@@ -317,3 +317,21 @@ def test_scoring_in_small_pieces_changes_nothing(monkeypatch):
 def test_a_model_that_is_never_sure_is_told_so():
     with pytest.raises(kpb.CertificationError, match="100% of its predictions a risk above"):
         DriftMonitor.calibrate(mlp(classes=1000), blobs(300)[0])
+
+
+@pytest.mark.parametrize("outputs", [1, 2, 3, 10])
+def test_the_threshold_lies_below_the_highest_possible_risk(outputs):
+    network = keras.Sequential([keras.Input((4,)), layers.Dense(outputs, use_bias=False)])
+    x = np.random.default_rng(0).normal(size=(2000, 4)) / (4 if outputs < 10 else 2)
+    monitor = DriftMonitor.calibrate(network, x[:1000])
+    assert monitor.classifier.threshold < 1 - 1 / max(outputs, 2)
+    assert (monitor.update(x[1000:]), monitor.update(x[1000:1100] / 1000)) == (False, True)
+
+
+def test_a_target_error_takes_the_names_of_classes():
+    network, (x, y) = identity(), calibrated(600, 0)
+    by_number = SelectiveClassifier.for_error(network, x, y, error=0.15)
+    for labels, names in ((["no", "yes"], None), (["stay", "leave"], ["stay", "leave"])):
+        named = np.array(labels)[y.astype(int)]
+        found = SelectiveClassifier.for_error(network, x, named, error=0.15, class_names=names)
+        assert found.guarantee.error == by_number.guarantee.error

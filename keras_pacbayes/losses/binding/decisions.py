@@ -71,6 +71,9 @@ class DecisionRule:
             return (probabilities[..., 1] > self.loss.threshold).astype(np.int64)
         return probabilities.argmax(axis=-1)
 
+    def least_chosen_probability(self, classes: int) -> float:
+        return min(self.loss.threshold, 1 - self.loss.threshold) if classes == 2 else 1 / classes
+
     def log_odds(self, classes: Tensor, outputs: Nest) -> Tensor:
         """Each row's differentiable log odds of `classes`, summed over its positions.
 
