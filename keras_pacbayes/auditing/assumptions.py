@@ -43,8 +43,8 @@ def about_rows(rows: Rows) -> list[str]:
             f"of the prior's rows, or share a source{across}."
         )
         found.append(
-            "If `split` set these rows aside, new inputs identical to one on its other side are "
-            "not covered."
+            "If these rows are one part of a `split`, the bound does not cover new inputs that are "
+            "identical to one in the other part."
         )
     if rows.merges_copies:
         found.append(
@@ -101,7 +101,7 @@ def about_model(model: keras.Model, role: Role, attempts: int) -> list[str]:
     if role is Role.PAC_BAYES:
         return _about_prior(model, attempts)
     if isinstance(model, Artefact):
-        return [UNUSED_ROWS, *model.assumptions(), f"Not checked: {model.not_checked}"]
+        return [UNUSED_ROWS, *model.assumptions()]
     training = _about_prior_training(model) if isinstance(model, StochasticModel) else []
     return [*training, *about_candidates(candidates_of(model))]
 
@@ -131,6 +131,17 @@ def declared_prior(model: keras.Model) -> str:
         return ""
     facts, rows = model.record.facts, model.record.prior_rows.rows
     return ", then ".join(filter(None, [facts.source, f"learnt on {rows:,} rows" if rows else ""]))
+
+
+def checks_left_out(model: keras.Model, seen: Sequence[Seen]) -> list[str]:
+    if isinstance(model, Artefact):
+        return [f"Not checked: {model.not_checked}"]
+    if seen or isinstance(model, StochasticModel):
+        return []
+    return [
+        "Not checked: Whether the model trained on these rows. It carries no record of its "
+        "training rows, and none were declared."
+    ]
 
 
 def checks_made(model: keras.Model, role: Role, seen: Sequence[Seen]) -> list[str]:

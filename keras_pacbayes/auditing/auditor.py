@@ -55,6 +55,7 @@ class Audit:
         usage: how the network runs on the rows.
         scope: which data a bound on them speaks of.
         checks: what was checked, in words.
+        not_checked: what could not be, as assumptions.
     """
 
     model: keras.Model
@@ -63,6 +64,7 @@ class Audit:
     usage: Usage
     scope: Scope
     checks: list[str]
+    not_checked: list[str]
 
     @cached_property
     def digest(self) -> str:
@@ -168,6 +170,7 @@ class Auditor:
             usage=usage,
             scope=replace(scope, provisos=provisos, cautions=cautions),
             checks=assumptions.checks_made(model, role, seen),
+            not_checked=assumptions.checks_left_out(model, seen),
         )
 
     def problems_without_rows(self) -> list[str]:

@@ -27,10 +27,14 @@ def check_padding(
     network: keras.Model, weights: Assignments, rows: Rows, loss: ModelLoss | None
 ) -> PaddingFindings:
     """Rows of one length are certified as they are. Padding by batch ties a row to its mates."""
-    if rows.census.one_shape and not _are_sequences(network, rows.probe.take([0]).x):
+    first = rows.probe.take([0]).x
+    if rows.census.one_shape and _has_images(first):
         return PaddingFindings()
     padded = sorted(padded_rows(rows.probes), key=lambda row: -row.length / row.width)
-    widest = max((row.width for row in padded), default=0)
+    # A declared shape may not be enforced. Trying another comes last, as TensorFlow logs a failure.
+    if not padded or (rows.census.one_shape and not takes_other_lengths(network, first, axis=1)):
+        return PaddingFindings()
+    widest = max(row.width for row in padded)
     parts = loss.parts() if loss else []
     scored = {part.position for part in parts if part.loss.ignore_label is None}
     effects = (_effect(network, weights, row, widest, scored) for row in padded[:_ROWS_TRIED])
@@ -48,10 +52,8 @@ def check_padding(
     return PaddingFindings(problems=(problem,))
 
 
-def _are_sequences(network: keras.Model, inputs: Nest) -> bool:
-    """Whether the network takes other lengths. Its declared shape may not be enforced."""
-    has_images = any(leaf.ndim > 3 for leaf in keras.tree.flatten(inputs))
-    return not has_images and takes_other_lengths(network, inputs, axis=1)
+def _has_images(inputs: Nest) -> bool:
+    return any(leaf.ndim > 3 for leaf in keras.tree.flatten(inputs))
 
 
 def _effect(

@@ -75,7 +75,7 @@ def _check_model(c: Evidence, model: keras.Model, found: Verification) -> bool:
     if not isinstance(model, StochasticModel):
         if "network" not in c.digests:
             other = f"The predictor {c.predictor!r} needs the stochastic model, and this is plain."
-        if "model" in c.digests:
+        if c.kl is not None or "log_ratio" in c.terms:
             found.not_checked.append("The KL or the log ratio: they need the stochastic model.")
         return found._note(exporting.has_certified_weights(model, c), same, other)
     if "model" in c.digests and not found._note(model.digest() == c.digests["model"], same, other):

@@ -109,6 +109,7 @@ def evidence(
         "assumptions": [
             *assumptions.about_rows(rows),
             *assumptions.about_model(model, audit.role, options.attempts),
+            *audit.not_checked,
             *own_assumptions,
             *([assumptions.ONE_ATTACK] if options.attack else []),
             *assumptions.about_attempts(options.attempts),

@@ -21,6 +21,7 @@ from keras_pacbayes.network.adapting.adapted import base_of
 
 
 def read_rows(path: Path, model: keras.Model, wanted: Wanted) -> Data:
+    _check_one_column_each(path, model)
     table = CsvFile(path)
     labels, groups = _label_columns(table, wanted), _group_column(table, wanted)
     others = [name for name in table.columns if name not in (*labels, groups)]
@@ -42,6 +43,16 @@ def read_predictions(
     if baseline is not None:
         old = StoredPredictions(_values(table, [baseline], "--baseline", wanted.class_names))
     return model, old, _data(table, model.row_numbers(), wanted, [*columns, baseline])
+
+
+def _check_one_column_each(path: Path, model: keras.Model) -> None:
+    form = form_of(model)
+    widest = max((math.prod(filter(None, shape)) for shape in form.row_shapes), default=1)
+    if form.names and not form.preprocessing and widest > 1:
+        raise ValueError(
+            f"One of the model's named inputs takes {widest} values, and a column of {path} has "
+            f"one. Save the rows as .npz, with the arrays {some(form.names)}."
+        )
 
 
 def _data(table: CsvFile, x: Any, wanted: Wanted, used: Sequence[str | None]) -> Data:

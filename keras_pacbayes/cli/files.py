@@ -4,6 +4,7 @@ import argparse
 import importlib
 import os
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import keras
@@ -13,7 +14,7 @@ from keras_pacbayes._backend import keras_private
 from keras_pacbayes._support.text import first_cause, some
 from keras_pacbayes.cli import csv_data, image_data
 from keras_pacbayes.cli.data import Data, Wanted, one_or_all, unused_caution
-from keras_pacbayes.models.any_model import as_stochastic, network_of
+from keras_pacbayes.models.any_model import as_stochastic, form_of, network_of
 from keras_pacbayes.models.artefacts.tflite import TFLiteFile
 from keras_pacbayes.network.adapting.adapted import base_of
 
@@ -55,9 +56,10 @@ def load_data(path: Path, model: keras.Model, wanted: Wanted, most_gb: float) ->
 
 
 def _read_arrays(path: Path, model: keras.Model, wanted: Wanted) -> Data:
-    inputs, outputs, labels = wanted.x or ["x"], wanted.y or ["y"], wanted.needs_labels
+    outputs, labels = wanted.y or ["y"], wanted.needs_labels
     with zipfile.ZipFile(path) as archive:
         held = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+        inputs = wanted.x or _input_arrays(model, held)
 
         def read(name: str, flag: str) -> np.ndarray:
             if name not in held:
@@ -84,6 +86,11 @@ def _read_arrays(path: Path, model: keras.Model, wanted: Wanted) -> Data:
     cautions = unused_caution(path.name, held, [*inputs, *outputs, group_name, *wanted.slices])
     named = x if by_name else one_or_all(list(x.values()))
     return Data(named, one_or_all(y), groups, slices, wanted.class_names, cautions)
+
+
+def _input_arrays(model: keras.Model, held: list[str]) -> Sequence[str]:
+    names = form_of(model).names
+    return names if names and "x" not in held and {*names} <= {*held} else ["x"]
 
 
 def _check_archive(path: Path, most_gb: float, kind: str) -> None:

@@ -76,6 +76,15 @@ def test_it_says_what_it_did_and_did_not_check(model, issued):
     assert "Measured again" in str(kpb.verify(issued["draw"], model, X, Y))
 
 
+def test_an_export_leaves_a_kl_unchecked_only_where_the_bound_has_one(model, issued):
+    drawn = kpb.verify(issued["draw"], kpb.export(model, issued["draw"]))
+    assert "log ratio" in " ".join(drawn.not_checked)
+    fitted, held_out = kpb.fit_and_certify(mlp(), X, Y, "untrained", predictor="mean", epochs=1)
+    found = kpb.verify(held_out, kpb.export(fitted, held_out))
+    assert found
+    assert "KL" not in " ".join(found.not_checked)
+
+
 def test_other_models_and_data_are_noticed(model, issued):
     assert "another digest" in kpb.verify(issued["kl"], untrained()).problems[0]
     assert "needs the stochastic model" in kpb.verify(issued["kl"], model.network).problems[0]

@@ -56,6 +56,27 @@ def test_a_plain_model_on_a_table_or_on_arrays(run):
     assert "columns, in this order: 'a', 'b', 'c', 'd'" in " ".join(issued().assumptions)
 
 
+def test_named_inputs_find_their_arrays_and_a_wide_one_cannot_come_from_a_table(run):
+    inputs = {name: keras.Input((size,), name=name) for name, size in [("wide", 3), ("narrow", 1)]}
+    joined = keras.layers.Concatenate()([*inputs.values()])
+    network = keras.Model(inputs, keras.layers.Dense(3)(joined))
+    network.set_weights([np.eye(4, 3), np.zeros(3)])
+    network.save("named.keras")
+    np.savez("test.npz", narrow=X[:, 3:], wide=X[:, :3], y=Y)
+    assert run("certify named.keras test.npz")[0] == 0
+    assert issued().empirical_risk == pytest.approx(ERROR)
+    status, text = run("certify named.keras test.csv")
+    assert (status, "Save the rows as .npz" in text) == (2, True)
+
+
+def test_an_overlap_that_could_not_be_checked_is_named(run):
+    np.savez("test.npz", x=X[:200], y=Y[:200])
+    np.savez("train.npz", x=X[200:], y=Y[200:])
+    for flags, is_named in (("", True), ("--trained-on train.npz", False)):
+        text = " ".join(run(f"certify plain.keras test.npz {flags}")[1].split())
+        assert ("Not checked: Whether the model trained on these rows" in text) == is_named
+
+
 def test_requirements_on_a_tflite_file_set_the_status(run):
     write_tflite("m.tflite", np.eye(4, 3))
     line = "certify m.tflite test.csv --slice site --baseline plain.keras --require"

@@ -71,7 +71,10 @@ def judge(result: Result, requirements: str | Sequence[str]) -> list[Judgement]:
     if not texts:
         return []
     if not isinstance(result, CertifiedMetrics):
-        raise ValueError("Requirements need certified metrics, and this is a single certificate.")
+        raise ValueError(
+            "Requirements need certified metrics, and this is a single certificate. Make them "
+            "with `certify_metrics`, or pass --require to `keras-pacbayes certify`."
+        )
     return [_judged(result, Requirement.parse(text)) for text in texts]
 
 
