@@ -33,9 +33,11 @@ docs: .venv/installed-test
 benchmark: .venv/installed-test .peers/installed
 	$(BIN)/python benchmarks/speed --peers .peers/bin/python $(if $(MNIST),--data $(MNIST))
 
-.peers/installed: benchmarks/peers.txt
+# PyTorch needs an older mpmath than our tests use.
+.peers/installed: benchmarks/peers.txt constraints.txt
 	$(PYTHON) -m venv .peers
-	.peers/bin/pip install --quiet -c constraints.txt -r benchmarks/peers.txt
+	grep -v '^mpmath' constraints.txt > .peers/constraints.txt
+	.peers/bin/pip install --quiet -c .peers/constraints.txt -r benchmarks/peers.txt
 	.peers/bin/pip install --quiet --no-deps bayesian-torch==0.5.0 pacbb==0.1.2
 	touch $@
 
