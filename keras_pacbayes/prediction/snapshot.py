@@ -33,4 +33,5 @@ class Snapshot:
 
     def _compare(self, copies: list[Tensor]) -> Tensor:
         pairs = zip(self._weights, copies, strict=True)
-        return ops.all([True, *(ops.all(weight.value == copy) for weight, copy in pairs)])
+        are_equal = [ops.all(weight.value == copy) for weight, copy in pairs]
+        return ops.all(ops.stack([True, *are_equal]))
