@@ -9,7 +9,16 @@ import tensorflow as tf
 from keras import layers
 from scipy import stats
 from scipy.special import expit, softmax
-from support import blobs, certify, compiled, linear, mlp, move_posterior, untrained
+from support import (
+    blobs,
+    certify,
+    compiled,
+    linear,
+    mlp,
+    move_posterior,
+    tensorflow_only,
+    untrained,
+)
 
 import keras_pacbayes as kpb
 from keras_pacbayes import DriftMonitor, SelectiveClassifier
@@ -174,6 +183,7 @@ def test_later_calls_hash_nothing_and_still_see_any_change(change, monkeypatch):
         classifier.predict(x)
 
 
+@tensorflow_only
 def test_a_new_vocabulary_is_a_change():
     lookup = keras.layers.IntegerLookup(vocabulary=[5, 6])
     network = keras.Sequential([keras.Input((1,), dtype="int64"), lookup, keras.layers.Dense(2)])
