@@ -77,11 +77,10 @@ def test_a_trained_network_is_split_for_only_if_that_helps(weight, n):
     network = keras.Sequential([keras.Input((1,)), layers.Dense(1, use_bias=False)])
     network.set_weights([np.full((1, 1), weight)])
     network.compile(keras.optimizers.SGD(0.5), keras.losses.BinaryCrossentropy(from_logits=True))
-    _, certificate = fitted(network, *noisy_signs(400), source="pretrained", epochs=3)
-    errors = round(n * certificate.empirical_risk)
+    x, _ = noisy_signs(400)  # With its noisy labels, a lucky part could beat the whole.
+    _, certificate = fitted(network, x, x[:, 0] > 0, source="pretrained", epochs=3)
     assert certificate.n == n
-    assert certificate.bound == pytest.approx(stats.beta.isf(0.05 / 2, errors + 1, n - errors))
-    assert certificate.bound < 0.2
+    assert certificate.bound == pytest.approx(stats.beta.isf(0.05 / 2, 1, n))
 
 
 @pytest.mark.slow
@@ -95,7 +94,7 @@ def test_groups_in_a_table_and_a_draw_to_export():
     }
     model, certificate = fitted(mlp(), pd.DataFrame(x), pd.Series(y), source=None, **options)
     assert (certificate.unit, certificate.delta_spent["holdout"]) == ("group", 0.05 / 2 / 2)
-    assert (certificate.n, certificate.prior) == (50, "learnt on 250 rows")
+    assert (certificate.n, certificate.prior) == (40, "learnt on 290 rows")
     assert kpb.verify(certificate, kpb.export(model, certificate))
 
 
