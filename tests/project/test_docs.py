@@ -59,7 +59,7 @@ def test_code_samples(page, tmp_path, monkeypatch):
     for sample in samples(page):
         if not sample.startswith(other_backend):
             exec(sample, names)
-    assert "model" in names
+    assert {"model", "rows"} & names.keys()
 
 
 def test_the_readmes_examples(tmp_path, monkeypatch, capsys):
