@@ -77,6 +77,14 @@ class Ensemble:
         risk = 1 - np.take_along_axis(shares, classes[..., None], axis=-1)[..., 0]
         return Scored(classes, np.clip(risk, 0, 1), probabilities.astype("f4"), member.unmasked)
 
+    def highest_risk(self, rule: DecisionRule, classes: int) -> float:
+        """Unless an output is NaN."""
+        if self._score == "confidence":
+            return 1 - rule.least_chosen_probability(classes)
+        if self._score == "vote":
+            return 1 - math.ceil(self._draws / classes) / self._draws
+        return 1 - 1 / classes
+
     def _members(self) -> Iterator[Member]:
         if self._kept:
             return iter(self._kept)

@@ -106,11 +106,15 @@ class _PositionCounter:
 
 
 def grid(score: str, draws: int, highest_risk: float) -> np.ndarray:
-    """It depends on the model's form alone, and never on the rows."""
+    """It depends on the model's form alone, and never on the rows.
+
+    Of the thresholds that nothing can exceed it has one, which is the last.
+    """
     if score == "vote":  # Halfway between the possible values, where rounding decides nothing.
-        return (np.arange(draws) + 0.5) / draws
-    # Of the thresholds that nothing can exceed, one is enough. The others move just below them.
+        halfway = (np.arange(draws) + 0.5) / draws
+        return np.append(halfway[halfway < highest_risk], halfway[-1])
     useful = _CONTINUOUS_GRID[highest_risk - 1e-9 > _CONTINUOUS_GRID]
+    # The others move to just below the highest risk.
     spare = len(_CONTINUOUS_GRID) - len(useful) - 1
     moved = np.linspace(useful[-1], highest_risk, spare + 2)[1:-1]
     return np.concatenate([useful, moved, [1.0]])

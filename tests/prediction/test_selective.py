@@ -134,7 +134,7 @@ def test_equation_4(loss, score):
     classifier = SelectiveClassifier.from_certificate(model, c, 0.3, draws=8)
     assert classifier.threshold == pytest.approx(c.bound / 0.3)
     assert classifier.guarantee.error == pytest.approx(c.bound / (1 - classifier.threshold))
-    assert classifier._score == score
+    assert classifier._scorer.score == score
     x, y = calibrated(300, 1, spread=30)
     calls = [classifier.predict(x) for _ in range(40)]
     assert len({call.risk.tobytes() for call in calls}) > 1
@@ -176,7 +176,7 @@ def test_later_calls_hash_nothing_and_still_see_any_change(change, monkeypatch):
     classifier.predict(x)
     classifier.predict(x)
     with monkeypatch.context() as patch:
-        patch.delattr(kpb.prediction.classifier, "digest_of")
+        patch.delattr(kpb.prediction.scorer, "digest_of")
         classifier.predict(x)
     change(network)
     with pytest.raises(kpb.CertificationError, match="have changed"):
@@ -318,7 +318,7 @@ def test_scoring_in_small_pieces_changes_nothing(monkeypatch):
     model, (x, y) = linear([1.0], 0.2), calibrated(1000, 0)
     whole = SelectiveClassifier.for_error(model, x, y, error=0.1, draws=2)
     risks = whole.predict(x).risk
-    monkeypatch.setattr("keras_pacbayes.prediction.classifier._OUTPUTS_PER_PIECE", 300)
+    monkeypatch.setattr("keras_pacbayes.prediction.scorer._OUTPUTS_PER_PIECE", 300)
     pieces = SelectiveClassifier.for_error(model, x, y, error=0.1, draws=2)
     assert (pieces.guarantee, pieces.threshold) == (whole.guarantee, whole.threshold)
     np.testing.assert_allclose(pieces.predict(x).risk, risks, atol=1e-6)
@@ -336,6 +336,18 @@ def test_the_threshold_lies_below_the_highest_possible_risk(outputs):
     monitor = DriftMonitor.calibrate(network, x[:1000])
     assert monitor.classifier.threshold < 1 - 1 / max(outputs, 2)
     assert (monitor.update(x[1000:]), monitor.update(x[1000:1100] / 1000)) == (False, True)
+
+
+@pytest.mark.parametrize("score", ["vote", "importance"])
+def test_tied_votes_never_get_a_threshold_that_nothing_exceeds(score):
+    # Four coins tie 3 times in 8, at a risk of 0.5, which is the highest between two classes.
+    model = untrained(keras.Sequential([keras.Input((8,)), layers.Dense(1)]), prior_scale=100.0)
+    x = np.random.default_rng(0).normal(size=(1000, 8))
+    options = {"score": score, "draws": 4, "loss": kpb.losses.ZeroOne(threshold=0.1)}
+    with pytest.raises(kpb.CertificationError, match="a risk above the highest threshold"):
+        SelectiveClassifier.for_rejection_rate(model, x, rejection_rate=0.1, **options)
+    found = SelectiveClassifier.for_rejection_rate(model, x, rejection_rate=0.6, **options)
+    assert 0.25 <= found.threshold < 0.5
 
 
 def test_a_target_error_takes_the_names_of_classes():
