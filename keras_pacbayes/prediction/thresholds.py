@@ -163,6 +163,11 @@ def for_error(counts: Tally, target: float, delta: float) -> Choice:
 
 def for_rejection_rate(counts: Tally, rate: float, delta: float) -> Choice:
     """The lowest threshold that is proved to withhold at most `rate`."""
+    if len(counts.thresholds) == 1:
+        raise CertificationError(
+            "A vote of one draw is always unanimous, so no rule would withhold anything. Raise "
+            '`draws`, or use `score="confidence"`.'
+        )
     # The risk of a prediction is below 1, so a rule with the last threshold would never abstain.
     for index in range(len(counts.thresholds) - 1):
         if counts.unmasked.rejected_share(index).mean() > 2 * rate:

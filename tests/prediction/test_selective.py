@@ -350,6 +350,13 @@ def test_tied_votes_never_get_a_threshold_that_nothing_exceeds(score):
     assert 0.25 <= found.threshold < 0.5
 
 
+def test_a_vote_of_one_draw_asks_for_more_draws():
+    model = untrained(keras.Sequential([keras.Input((8,)), layers.Dense(3)]))
+    x = np.random.default_rng(0).normal(size=(200, 8))
+    with pytest.raises(kpb.CertificationError, match="Raise `draws`"):
+        SelectiveClassifier.for_rejection_rate(model, x, rejection_rate=0.1, score="vote", draws=1)
+
+
 def test_a_target_error_takes_the_names_of_classes():
     network, (x, y) = identity(), calibrated(600, 0)
     by_number = SelectiveClassifier.for_error(network, x, y, error=0.15)
