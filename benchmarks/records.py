@@ -53,7 +53,7 @@ def cnn() -> keras.Model:
         pooling = [layers.MaxPooling2D()] if pooled else []
         return [convolution, *pooling, layers.BatchNormalization(momentum=0.9), layers.ReLU()]
 
-    body = [*block(16, 5, True), *block(48, 3, True), *block(64, 3, False), *block(64, 3, True)]
+    body = [*block(24, 5, True), *block(64, 3, True), *block(80, 3, False), *block(80, 3, True)]
     head = [layers.Flatten(), layers.Dropout(0.3), layers.Dense(10)]
     return keras.Sequential([keras.Input(_IMAGE), *distortion(), *body, *head])
 
@@ -98,10 +98,12 @@ def small_cnn(deskewed: bool) -> keras.Model:
     )
 
 
-def learnt(build: Callable[[], keras.Model], epochs: int) -> Run:
+def learnt(build: Callable[[], keras.Model], epochs: int, attempts: int = 1) -> Run:
     def run(x: np.ndarray, y: np.ndarray, seed: int, effort: float) -> tuple:
         passes = max(round(effort * epochs), 1)
-        return kpb.fit_and_certify(build(), x, y, "untrained", DELTA, epochs=passes, seed=seed)
+        return kpb.fit_and_certify(
+            build(), x, y, "untrained", DELTA, epochs=passes, attempts=attempts, seed=seed
+        )
 
     return run
 
@@ -155,7 +157,7 @@ def recursive(x: np.ndarray, y: np.ndarray, seed: int, effort: float) -> tuple:
 
 
 RUNS: dict[str, Run] = {
-    "cnn": learnt(cnn, 25),
+    "cnn": learnt(cnn, 50, attempts=4),  # Its design was tried on these rows.
     "fcn": learnt(distorted_fcn, 30),
     "one-fit": one_fit(),
     "one-fit-subspace": one_fit(subspace=700),
