@@ -157,8 +157,9 @@ def recursive(x: np.ndarray, y: np.ndarray, seed: int, effort: float) -> tuple:
 
 
 RUNS: dict[str, Run] = {
-    "cnn": learnt(cnn, 50, attempts=4),  # Its design was tried on these rows.
-    "fcn": learnt(distorted_fcn, 30),
+    # `attempts` counts the recorded runs of each of these two on MNIST.
+    "cnn": learnt(cnn, 50, attempts=4),
+    "fcn": learnt(distorted_fcn, 30, attempts=5),
     "one-fit": one_fit(),
     "one-fit-subspace": one_fit(subspace=700),
     "one-fit-deskewed": one_fit(deskewed=True),
