@@ -28,8 +28,8 @@ import keras_pacbayes as kpb
 DELTA = 0.035
 _IMAGE = (28, 28, 1)
 
-# The small network was picked by its bound on these rows. This pays for any four-byte description.
-_SMALL_NETWORKS = 2**32
+# The networks were picked by their bounds on these rows. This pays for any four-byte description.
+_DESIGNS = 2**32
 
 # Stage sizes double, so the last stage has half of the rows.
 _STAGES = 6
@@ -98,11 +98,11 @@ def small_cnn(deskewed: bool) -> keras.Model:
     )
 
 
-def learnt(build: Callable[[], keras.Model], epochs: int, attempts: int = 1) -> Run:
+def learnt(build: Callable[[], keras.Model], epochs: int) -> Run:
     def run(x: np.ndarray, y: np.ndarray, seed: int, effort: float) -> tuple:
         passes = max(round(effort * epochs), 1)
         return kpb.fit_and_certify(
-            build(), x, y, "untrained", DELTA, epochs=passes, attempts=attempts, seed=seed
+            build(), x, y, "untrained", DELTA, epochs=passes, attempts=_DESIGNS, seed=seed
         )
 
     return run
@@ -126,7 +126,7 @@ def one_fit(deskewed: bool = False, **options: Any) -> Run:
         model = kpb.make_stochastic(
             small_cnn(deskewed),
             prior_source="untrained",
-            prior_candidates=_SMALL_NETWORKS,
+            prior_candidates=_DESIGNS,
             seed=seed,
             **options,
         )
@@ -157,9 +157,8 @@ def recursive(x: np.ndarray, y: np.ndarray, seed: int, effort: float) -> tuple:
 
 
 RUNS: dict[str, Run] = {
-    # `attempts` counts the recorded runs of each of these two on MNIST.
-    "cnn": learnt(cnn, 50, attempts=4),
-    "fcn": learnt(distorted_fcn, 30, attempts=5),
+    "cnn": learnt(cnn, 50),
+    "fcn": learnt(distorted_fcn, 30),
     "one-fit": one_fit(),
     "one-fit-subspace": one_fit(subspace=700),
     "one-fit-deskewed": one_fit(deskewed=True),
