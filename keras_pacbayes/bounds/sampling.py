@@ -3,9 +3,9 @@
 import math
 
 import numpy as np
-from scipy.special import betainccinv, logsumexp
+from scipy.special import betaincc, logsumexp
 
-from keras_pacbayes.bounds.inversion import kl_inverse, largest_risk, round_up
+from keras_pacbayes.bounds.inversion import kl_inverse, largest_risk
 
 _BETS = np.array([1 - 2.0**-k for k in range(1, 6)] + [2.0**-k for k in range(2, 9)])
 
@@ -50,4 +50,9 @@ def clopper_pearson(errors: float, count: int, delta: float) -> float:
     """The exact bound for identically distributed variables that are 0 or 1."""
     if errors == count:
         return 1.0
-    return round_up(betainccinv(errors + 1, count - errors, delta))
+
+    def is_plausible(risk: float) -> bool:
+        return bool(betaincc(errors + 1, count - errors, risk) >= delta)
+
+    # By bisection, since SciPy 1.17's inverse of this function is far too low at 999 errors.
+    return largest_risk(is_plausible, low=errors / count)

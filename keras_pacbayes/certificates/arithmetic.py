@@ -19,7 +19,7 @@ def check_arithmetic(claim: Claim) -> Proof:
     try:
         found = recorded_measurement(claim)
         proof.check_record(found)
-        bound = proof.bound(found)
+        bound = proof.final_bound(found)
         for name, value in bound.steps.items():
             expect(name, claim.terms[name], value)
     except KeyError as error:

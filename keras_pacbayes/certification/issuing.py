@@ -43,7 +43,7 @@ def prove(proof: Proof, audit: Audit, meter: Meter, options: Options) -> Certifi
     if not adds_up(shares, delta):
         raise RuntimeError(f"{type(proof).__name__} spends {shares} of a delta of {delta}.")
     found = proof.measure(meter, shares, options)
-    bound = proof.bound(found)
+    bound = proof.final_bound(found)
     others = {"other_attempts": own * (1 - 1 / options.attempts)} if options.attempts > 1 else {}
     found = replace(found, shares={**earlier, **found.shares, **others})
     note_use(audit)

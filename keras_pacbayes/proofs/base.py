@@ -124,6 +124,11 @@ class Proof(abc.ABC):
     def bound(self, found: Measurement) -> Bound:
         """The formula, which `certify` and `verify` share. It reads nothing but `found`."""
 
+    def final_bound(self, found: Measurement) -> Bound:
+        """`bound`, but never below the measured loss, whatever a formula or its library gives."""
+        value, steps = self.bound(found)
+        return Bound(max(value, found.risk), steps)
+
     def check_options(self, options: Options) -> None:
         """Refuses the arguments that it does not cover."""
         if not (self.takes_cumulant and options.cumulant):

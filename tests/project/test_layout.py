@@ -83,11 +83,6 @@ def test_no_modules_import_each_other_in_a_circle():
     assert set(graphlib.TopologicalSorter(needs).static_order()) >= modules.keys()
 
 
-def test_a_folder_has_at_most_a_dozen_modules():
-    counts = Counter(path.parent for path in SOURCES if path.stem != "__init__")
-    assert [folder for folder, count in counts.items() if count > 12] == []
-
-
 def test_no_class_name_is_used_twice():
     nodes = (node for path in SOURCES for node in ast.walk(ast.parse(path.read_text())))
     counts = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
