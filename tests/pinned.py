@@ -186,7 +186,8 @@ def result(case):
     if isinstance(found, dict):
         return found
     fields = json.loads(json.dumps({**dataclasses.asdict(found), "text": str(found)}))
-    fields.pop("versions", None)
+    for name in ("versions", "date"):
+        fields.pop(name, None)
     fields.get("digests", {}).pop("previous", None)  # It covers the versions.
     return fields
 

@@ -1,6 +1,5 @@
 """`Certificate` and its file format."""
 
-import dataclasses
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -10,10 +9,10 @@ import keras
 from keras_pacbayes._support import documents, storage
 from keras_pacbayes._version import __version__
 from keras_pacbayes.auditing.scope import from_format_1
-from keras_pacbayes.certificates import breakdown, statement
+from keras_pacbayes.certificates import breakdown, record, statement
 from keras_pacbayes.proofs.claim import Claim
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -50,11 +49,16 @@ class Certificate(Claim):
         prior: where the prior was declared to come from.
         checks: what the audit checked.
         seed: the seed given, if any.
-        digests: SHA-256 of the stochastic "model", of the fixed "network" that is covered, of a
-            Task's "preprocessor", of a .tflite "file", and of the "data".
+        digests: those of the stochastic "model", of the fixed "network" that is covered, of a
+            Task's "preprocessor" and of the "data", however they are stored, and the SHA-256 of a
+            .tflite "file".
         input_dtypes: those of a subclassed model's inputs, which `export` cannot read from it.
         signature: a few outputs on made-up inputs, which identify the layers.
         versions: the software that issued it.
+        requirements: those made when it was issued, and whether each is met.
+        date: the day of issue, in UTC.
+        files: the "name" and "sha256" of each file that the command read.
+        checksum: that of the file that it was loaded from, by which `verify` notices an edit.
     """
 
     def __str__(self) -> str:
@@ -77,8 +81,7 @@ class Certificate(Claim):
         Args:
             path: the file.
         """
-        content = {"bound": self.bound, **dataclasses.asdict(self)}  # First, for a human reader.
-        documents.write_json(path, "certificate", FORMAT_VERSION, content)
+        documents.write_json(path, "certificate", FORMAT_VERSION, record.content_of(self, "bound"))
 
     @classmethod
     def load(cls, path: storage.FilePath) -> "Certificate":
@@ -90,7 +93,8 @@ class Certificate(Claim):
         content, version = documents.read_json(path, "certificate", FORMAT_VERSION)
         if version == 1:
             content = {"input_dtypes": [], **from_format_1(content)}
-        certificate = documents.checked_record(cls, {"class_names": [], **content}, path)
+        content = record.upgraded({"class_names": [], **content}, version >= 3, path)
+        certificate = documents.checked_record(cls, content, path)
         if certificate.n > certificate.rows:
             raise documents.invalid_entry(path, "n")
         return certificate

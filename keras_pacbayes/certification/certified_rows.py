@@ -12,7 +12,7 @@ from keras_pacbayes.data.label_counts import largest_shift
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.data.rows import Rows
-from keras_pacbayes.data.splitting import SplitRule, divide, part_of, split_digest, split_rows
+from keras_pacbayes.data.splitting import SplitRule, divide, part_of, split_digest
 from keras_pacbayes.losses.binding.loss_record import recorded_loss
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.models.any_model import form_of, record_of
@@ -24,11 +24,13 @@ from keras_pacbayes.proofs.options import Options
 
 
 class CertifiedRows(NamedTuple):
-    """`cautions` are about how they were split off."""
+    """`cautions` are about how they were split off. `kept` marks them among `whole`."""
 
     rows: Rows
     loss: ModelLoss
     cautions: list[str]
+    whole: Rows
+    kept: np.ndarray
 
 
 def certified_rows(c: Evidence, model: keras.Model, given: Given, loss: Any) -> CertifiedRows:
@@ -48,11 +50,12 @@ def _read(
     reading = Reading(loss, c.duplicates, from_logits)
     rows, scoring = read_labelled(model, given, reading, replace(form, classes=(*c.class_names,)))
     if "prior_fraction" not in c.terms or rows.census.rows == c.rows:
-        return CertifiedRows(rows, scoring, [])
+        return CertifiedRows(rows, scoring, [], rows, np.ones(rows.census.rows, bool))
     seed, version = c.terms.get("split_seed", 0), c.terms.get("split_version", 1)
-    first, second = split_rows(rows, SplitRule(c.terms["prior_fraction"], int(seed), int(version)))
+    kept = ~divide(rows, SplitRule(c.terms["prior_fraction"], int(seed), int(version)))
+    first, second = part_of(rows, ~kept), part_of(rows, kept)
     shift = largest_shift(first.census.class_counts(), second.census.class_counts())
-    return CertifiedRows(second, scoring, [shift_in_words(shift)] if shift else [])
+    return CertifiedRows(second, scoring, [shift_in_words(shift)] if shift else [], rows, kept)
 
 
 class OwnPart(NamedTuple):

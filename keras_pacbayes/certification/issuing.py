@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from typing import Any
 
 import keras
@@ -131,6 +132,7 @@ def evidence(
         "input_dtypes": _input_dtypes(model, rows),
         "signature": predictor_of(model, predictor, digests).signature(),
         "versions": software_versions(),
+        "date": datetime.now(UTC).date().isoformat(),
     }
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from keras_pacbayes.auditing.reading import read_unlabelled
+from keras_pacbayes.certificates import record
 from keras_pacbayes.certificates.arithmetic import check_arithmetic
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.metrics.arithmetic import check_metrics
@@ -14,7 +15,7 @@ from keras_pacbayes.certificates.metrics.result import Result, require_result
 from keras_pacbayes.certification import exporting
 from keras_pacbayes.certification.certified_rows import certified_rows
 from keras_pacbayes.certification.identity import check_identity
-from keras_pacbayes.certification.metrics.verifying import check_tallies, metrics_not_measured_again
+from keras_pacbayes.certification.metrics.verifying import Extras, check_tallies
 from keras_pacbayes.certification.verification import Verification
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.data.rows import Rows
@@ -40,6 +41,8 @@ def verify(
     *,
     groups: Any = None,
     loss: Any = None,
+    slices: Any = None,
+    baseline: Any = None,
 ) -> Verification:
     """Recomputes a certificate's bound from its terms, and compares it with a model and rows.
 
@@ -51,6 +54,8 @@ def verify(
         y: their labels.
         groups: their group ids.
         loss: the function, or the `Unbounded`, if the certificate is for one of those.
+        slices: for metrics, as they were given to `certify_metrics`, to count within them again.
+        baseline: likewise the model that was compared with.
 
     Example:
 
@@ -62,6 +67,8 @@ def verify(
     found, data = Verification(require_result(certificate)), Given.of(x, y, groups)
     if x is not None and model is None:
         raise ValueError("The rows can only be checked with the model. Pass that too.")
+    if x is None and (slices is not None or baseline is not None):
+        raise ValueError("`slices` and `baseline` are checked on the rows. Pass those too.")
     given = model = None if model is None else open_model(model, data.x)
     try:
         unverified = _check_arithmetic(certificate, found)
@@ -79,9 +86,11 @@ def verify(
     elif certificate.method in transfer.TITLES:
         _check_unlabelled(certificate, model, data, found)
     elif certificate.loss_config or loss is not None:
-        rows, scoring, cautions = certified_rows(certificate, model, data, loss)
-        found.cautions += cautions
-        _check_rows(certificate, model, rows, scoring, found)
+        certified = certified_rows(certificate, model, data, loss)
+        rows = certified.rows
+        found.cautions += certified.cautions
+        extras = Extras.of(certified, slices, baseline)
+        _check_rows(certificate, model, rows, certified.loss, extras, found)
         parts = exporting.altering_parts(certificate, model) if given is not model else []
         if parts and not finishes_alike(given, model, parts, rows.probe.x):
             found.problems.append("On these rows the model differs from the network inside it.")
@@ -93,9 +102,24 @@ def verify(
     found.not_checked += [
         *unverified,
         "The assumptions that the certificate lists.",
-        "Who issued it. The file is not signed, and its words are not compared with its terms.",
+        "Who issued it, and when. The file is not signed.",
     ]
     return found
+
+
+def check_files(found: Verification, paths: record.Paths) -> None:
+    """Notes whether these are, byte for byte, the files that the result was issued on."""
+    for role, now in record.describe_files(paths).items():
+        then = found.certificate.files.get(role, {})
+        if "sha256" not in now:
+            continue
+        fact = f"The {role} file {now['name']!r} has the SHA-256 {now['sha256']}"
+        if "sha256" not in then:
+            found.not_checked.append(f"{fact}. The result records none to compare it with.")
+        elif now["sha256"] == then["sha256"]:
+            found.checked.append(f"{fact}, as recorded.")
+        else:  # Saving the same model or rows again changes the bytes.
+            found.cautions.append(f"{fact}, which is not that of {then.get('name')!r} at issue.")
 
 
 def _check_arithmetic(c: Result, found: Verification) -> list[str]:
@@ -105,7 +129,7 @@ def _check_arithmetic(c: Result, found: Verification) -> list[str]:
         found.checked.append("The bound follows from the recorded terms.")
     else:
         check_metrics(c)
-        unverified = metrics_not_measured_again(c)
+        unverified = []
         found.checked.append("The bounds agree with the recorded counts.")
     found.checked.append("The parts of delta add up.")
     return unverified
@@ -124,7 +148,7 @@ def _check_unlabelled(c: Result, model: keras.Model, given: Given, found: Verifi
 
 
 def _check_rows(
-    c: Result, model: keras.Model, whole: Rows, loss: ModelLoss, found: Verification
+    c: Result, model: keras.Model, whole: Rows, loss: ModelLoss, extras: Extras, found: Verification
 ) -> None:
     rows = replace(whole, once_weight=max(c.terms.get("once_weight", 1.0), 1.0))
     if "class" in c.terms:
@@ -149,7 +173,7 @@ def _check_rows(
     elif isinstance(c, Certificate):
         _check_risk(c, meter, predictor, found)
     else:
-        check_tallies(c, meter, predictor, found)
+        check_tallies(c, meter, predictor, extras, found)
 
 
 def _check_risk(c: Certificate, meter: Meter, predictor: Fixed, found: Verification) -> None:

@@ -1,9 +1,13 @@
 """The fields of a certificate, which proofs and wording read."""
 
+import json
 from dataclasses import dataclass, field
 
 from keras_pacbayes._support.documents import Count, Finite, Fraction, NotNegative
 from keras_pacbayes.losses.binding.loss_record import LossConfig
+from keras_pacbayes.models.digests import digest
+
+_BESIDE_THE_CLAIM = ("requirements", "date", "files", "checksum")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -35,6 +39,11 @@ class Evidence:
     input_dtypes: list[str] = field(default_factory=list)
     signature: list[Finite]
     versions: dict[str, str]
+    requirements: dict[str, bool] = field(default_factory=dict)
+    # Two results are equal whenever, and from whichever files, they were issued.
+    date: str = field(default="", compare=False)
+    files: dict[str, dict[str, str]] = field(default_factory=dict, compare=False)
+    checksum: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -46,6 +55,12 @@ class Claim(Evidence):
     loss: str
     quantity: str
     attack: str
+
+
+def claim_digest(claim: Claim) -> str:
+    """By which a later certificate names one that it builds on."""
+    content = {name: value for name, value in vars(claim).items() if name not in _BESIDE_THE_CLAIM}
+    return digest([json.dumps(content, sort_keys=True)])
 
 
 def loss_scale(claim: Evidence) -> float:

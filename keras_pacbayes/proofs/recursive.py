@@ -15,14 +15,13 @@ from keras_pacbayes.losses.binding.loss_record import loss_config
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.measuring.meter import Meter
 from keras_pacbayes.measuring.monte_carlo import highest
-from keras_pacbayes.models.digests import digest
 from keras_pacbayes.models.hub.preprocessor_digest import is_same_preprocessor
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network.signature import same_signature
 from keras_pacbayes.predictors.fixed import Prior
 from keras_pacbayes.predictors.gibbs import Gibbs
 from keras_pacbayes.proofs.base import Bound, InconsistentError, Measurement, Proof, Shares
-from keras_pacbayes.proofs.claim import Claim, loss_scale
+from keras_pacbayes.proofs.claim import Claim, claim_digest, loss_scale
 from keras_pacbayes.proofs.options import Options
 
 # In the order of `SplitBounds`.
@@ -131,7 +130,7 @@ class RecursiveProof(Proof):
             n=meter.rows.n,
             terms=terms,
             shares=shares,
-            digests={"previous": digest([json.dumps(vars(previous), sort_keys=True)])},
+            digests={"previous": claim_digest(previous)},
             assumptions=[_PREVIOUS_HOLDS],
             provisos=previous.provisos,
         )

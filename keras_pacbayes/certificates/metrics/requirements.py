@@ -1,26 +1,34 @@
 """Requirements such as "sensitivity>=0.9", which only a certified bound can meet."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from keras_pacbayes._support.text import some
+from keras_pacbayes.certificates import statement
+from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.metrics import wording
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, Result
+from keras_pacbayes.data.slices import value_as_text as spelling
 from keras_pacbayes.proofs.metrics.claim import Answer
 from keras_pacbayes.proofs.metrics.table import ERROR_INCREASE, canonical_name, metric_named
 
 MEAN = "mean"
 """In place of a class, it asks for the mean over all classes."""
 
+Judged = TypeVar("Judged", bound=Result)
+Texts = str | Sequence[str]
+
+_LIMIT = r"\s*(?P<sign>[<>]=)\s*(?P<limit>-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?)\s*(?P<percent>%?)"
 _FORM = re.compile(
-    r"(?P<metric>\w+)\s*(\[(?P<label>.+)\])?\s*(@(?P<column>[^=]+?)(=(?P<value>.*?))?)?"
-    r"\s*(?P<sign>[<>]=)\s*(?P<limit>-?(\d+\.?\d*|\.\d+)([eE]-?\d+)?)\s*(?P<percent>%?)"
+    r"(?P<metric>\w+)\s*(\[(?P<label>.+)\])?\s*(@(?P<column>[^=]+?)(=(?P<value>.*?))?)?" + _LIMIT
 )
+_RISK = re.compile("risk" + _LIMIT)
 
 
 class Requirement(NamedTuple):
-    """Without a `label` it is for each certified class, and likewise without a slice's `value`."""
+    """Without a `label` it is for `usual_classes`, and without a slice's `value` for each value."""
 
     text: str
     metric: str
@@ -37,8 +45,8 @@ class Requirement(NamedTuple):
                 "like 'f1[cat]>=0.8', and for a slice like 'error@site<=0.1' or "
                 "'error@site=north<=0.1'."
             )
-        name, limit = canonical_name(parts["metric"]), float(parts["limit"])
-        limit, is_upper = limit / 100 if parts["percent"] else limit, metric_named(name).is_upper
+        name, limit = canonical_name(parts["metric"]), _limit(parts)
+        is_upper = metric_named(name).is_upper
         if (parts["sign"] == "<=") != is_upper:
             raise ValueError(
                 f"In {text!r}: {name} has {'an upper' if is_upper else 'a lower'} bound, so use "
@@ -54,6 +62,28 @@ class Requirement(NamedTuple):
     def is_per_class(self) -> bool:
         return metric_named(self.metric).per_class
 
+    def classes(self, names: Sequence[str]) -> list[int]:
+        """Those that it is about, or is about the mean of."""
+        if not self.is_per_class:
+            return []
+        if self.label is None:
+            return usual_classes(names)
+        if self.is_for_the_mean(names):
+            return list(range(len(names)))
+        if (label := spelling(self.label)) not in (known := list(map(spelling, names))):
+            raise ValueError(
+                f"In {self.text!r}: there is no class {self.label!r}. The classes are "
+                f"{some(names, 12)}."
+            )
+        return [known.index(label)]
+
+    def is_for_the_mean(self, names: Sequence[str]) -> bool:
+        return self.label == MEAN and MEAN not in map(spelling, names)
+
+    def naming(self, label: str) -> str:
+        """Its text, with a class."""
+        return re.sub(r"^\w+", lambda metric: f"{metric[0]}[{label}]", self.text)
+
     def is_met_by(self, answer: Answer) -> bool:
         if metric_named(self.metric).is_upper:
             return answer.bound <= self.limit
@@ -61,56 +91,125 @@ class Requirement(NamedTuple):
 
 
 class Judgement(NamedTuple):
+    """`verdict` is true by itself. `is_stored`: whether it was required at issue."""
+
     text: str
     is_met: bool
     verdict: str
+    is_stored: bool = True
 
 
-def judge(result: Result, requirements: str | Sequence[str]) -> list[Judgement]:
-    texts = [requirements] if isinstance(requirements, str) else list(requirements)
-    if not texts:
-        return []
-    if not isinstance(result, CertifiedMetrics):
+def parse_all(texts: Texts) -> list[Requirement]:
+    return list(map(Requirement.parse, _listed(texts)))
+
+
+def max_risk(limit: float) -> str:
+    """The requirement that a single certificate's bound is at most `limit`."""
+    return f"risk<={float(limit)!r}"
+
+
+def all_names(class_names: Sequence[str], count: int) -> list[str]:
+    return [*class_names] or list(map(str, range(count)))
+
+
+def usual_classes(names: Sequence[str]) -> list[int]:
+    """Of 0 and 1, the positive one. No other names show which class matters, so all do."""
+    return [1] if [*names] == ["0", "1"] else list(range(len(names)))
+
+
+def planned(
+    required: Sequence[Requirement], names: Sequence[str], listed: Sequence[int]
+) -> tuple[list[str], list[int]]:
+    """The texts to store, and the classes that they and the user's `listed` ones need.
+
+    Listing classes names them for each requirement that names none.
+    """
+    texts: list[str] = []
+    for each in required:
+        takes_listed = listed and each.is_per_class and each.label is None
+        if takes_listed and {*listed} != {*usual_classes(names)}:
+            texts += [each.naming(names[label]) for label in listed]
+        else:
+            texts.append(each.text)
+    needed = (label for each in parse_all(texts) for label in each.classes(names))
+    return texts, list(dict.fromkeys([*listed, *needed]))
+
+
+def with_requirements(result: Judged, texts: Texts) -> Judged:
+    """A copy that stores them with their verdicts. It is for a result that is being issued."""
+    verdicts = {each.text: each.is_met for each in judge(result, texts)}
+    return dataclasses.replace(result, requirements=verdicts)
+
+
+def judge(result: Result, added: Texts = ()) -> list[Judgement]:
+    """The stored requirements, judged again, and then those of `added` that are new."""
+    found = []
+    for text in dict.fromkeys([*result.requirements, *_listed(added)]):
+        if isinstance(result, Certificate):
+            is_met, reason = _judged_risk(result, text)
+        else:
+            is_met, reason = _judged(result, Requirement.parse(text))
+        is_stored = text in result.requirements
+        when = "" if is_stored else " (added after the result was issued)"
+        verdict = f"{'Met' if is_met else 'Not met'}{when}: {reason}"
+        found.append(Judgement(text, is_met, verdict, is_stored))
+    return found
+
+
+def _listed(texts: Texts) -> list[str]:
+    return [str(text).strip() for text in ([texts] if isinstance(texts, str) else texts)]
+
+
+def _limit(parts: re.Match[str]) -> float:
+    return float(parts["limit"]) / (100 if parts["percent"] else 1)
+
+
+def _judged_risk(result: Certificate, text: str) -> tuple[bool, str]:
+    if not (parts := _RISK.fullmatch(text)) or parts["sign"] != "<=":
         raise ValueError(
-            "Requirements need certified metrics, and this is a single certificate. Make them "
-            "with `certify_metrics`, or pass --require to `keras-pacbayes certify`."
+            "A single certificate takes only a requirement like 'risk<=0.05'. Others need "
+            "certified metrics: make them with `certify_metrics`, or pass --require to "
+            "`keras-pacbayes certify`."
         )
-    return [_judged(result, Requirement.parse(text)) for text in texts]
+    is_met = result.bound <= _limit(parts)
+    return is_met, _certified(is_met, statement.headline(result))
 
 
-def _judged(result: CertifiedMetrics, requirement: Requirement) -> Judgement:
-    answers = _answers_to(result, requirement)
-    is_upper = metric_named(requirement.metric).is_upper
-    worst = (max if is_upper else min)(answers, key=lambda answer: answer.bound)
-    where = f" where {wording.subset_in_words(worst)}" if worst.column else ""
-    fact = f"the {wording.metric_in_words(result, worst)}{where} is {wording.bound_in_words(worst)}"
-    is_met = requirement.is_met_by(worst)
-    verdict = f"Met: {fact}." if is_met else f"Not met: it is only certified that {fact}."
-    return Judgement(requirement.text, is_met, verdict)
-
-
-def _answers_to(result: CertifiedMetrics, wanted: Requirement) -> list[Answer]:
-    of_metric = [answer for answer in result.answers if answer.metric == wanted.metric]
-
-    def has_class(answer: Answer) -> bool:
-        if wanted.label is None:
-            return True
-        if wanted.label == MEAN and MEAN not in result.class_names:
-            return len(answer.classes) == result.class_count
-        if wanted.label in result.class_names:
-            return answer.classes == [result.class_names.index(wanted.label)]
-        return list(map(str, answer.classes)) == [wanted.label]
-
-    found = [
+def _judged(result: CertifiedMetrics, wanted: Requirement) -> tuple[bool, str]:
+    names = all_names(result.class_names, result.class_count)
+    classes = wanted.classes(names)
+    sets = [classes] if wanted.label or not classes else [[label] for label in classes]
+    answers = [
         answer
-        for answer in of_metric
-        if has_class(answer)
-        and answer.column == wanted.column
-        and wanted.value in (None, answer.value)
+        for answer in result.answers
+        if answer.metric == wanted.metric
+        and spelling(answer.column) == spelling(wanted.column)
+        and (not classes or sorted(answer.classes) in sets)
     ]
-    if not found:
+    if not answers:
         raise ValueError(
             f"No bound answers the requirement {wanted.text!r}. Its metric, class and slice must "
             f"be among those certified: {some([*result], 12)}."
         )
-    return found
+    if wanted.value is not None:
+        values = list(dict.fromkeys(answer.value for answer in answers))
+        answers = [each for each in answers if spelling(each.value) == spelling(wanted.value)]
+        if not answers:
+            return False, f"no row has that {wanted.column}. Its values are {some(values, 12)}."
+    bounded = {label for answer in answers for label in answer.classes}
+    if missing := [names[label] for label in classes if label not in bounded]:
+        return False, (
+            f"it names no class, so it must hold for all, and {some(missing)} got no bound. "
+            f"For one class, write it like {wanted.naming(names[min(bounded)])!r}."
+        )
+    is_upper = metric_named(wanted.metric).is_upper
+    worst = (max if is_upper else min)(answers, key=lambda answer: answer.bound)
+    is_met = wanted.is_met_by(worst)
+    reason = _certified(is_met, wording.sentence(result, worst))
+    if not worst.n:
+        reason = f"no row bears on it, so {reason}"
+    return is_met, reason
+
+
+def _certified(is_met: bool, sentence: str) -> str:
+    return ("" if is_met else "it is only certified that, ") + sentence[0].lower() + sentence[1:]

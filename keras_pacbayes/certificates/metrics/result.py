@@ -10,6 +10,7 @@ import msgspec
 
 from keras_pacbayes._support import documents, storage
 from keras_pacbayes._support.text import some
+from keras_pacbayes.certificates import record
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.metrics import wording
 from keras_pacbayes.certificates.metrics.arithmetic import rows_for_a_close_bound
@@ -17,7 +18,7 @@ from keras_pacbayes.data.slices import value_as_text
 from keras_pacbayes.proofs.metrics.claim import Answer, MetricsClaim, RateTally
 from keras_pacbayes.proofs.metrics.table import canonical_name, metric_named
 
-KIND, FORMAT_VERSION = "set of metrics", 1
+KIND, FORMAT_VERSION = "set of metrics", 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,8 +93,7 @@ class CertifiedMetrics(MetricsClaim, Mapping[Any, MetricBound]):
         Args:
             path: the file.
         """
-        content = dataclasses.asdict(self)
-        documents.write_json(path, KIND, FORMAT_VERSION, {"answers": content["answers"], **content})
+        documents.write_json(path, KIND, FORMAT_VERSION, record.content_of(self, "answers"))
 
     @classmethod
     def load(cls, path: storage.FilePath) -> "CertifiedMetrics":
@@ -102,9 +102,8 @@ class CertifiedMetrics(MetricsClaim, Mapping[Any, MetricBound]):
         Args:
             path: the file.
         """
-        found = documents.checked_record(
-            cls, documents.read_json(path, KIND, FORMAT_VERSION)[0], path
-        )
+        content, version = documents.read_json(path, KIND, FORMAT_VERSION)
+        found = documents.checked_record(cls, record.upgraded(content, version >= 2, path), path)
         return dataclasses.replace(
             found,
             answers=msgspec.convert(found.answers, list[Answer]),

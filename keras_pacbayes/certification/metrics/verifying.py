@@ -1,11 +1,18 @@
 """For `verify`: counting the rows of certified metrics again."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
+from keras_pacbayes.auditing.reading import Reading
 from keras_pacbayes.certificates.metrics.arithmetic import theorem_of
+from keras_pacbayes.certification.certified_rows import CertifiedRows
+from keras_pacbayes.certification.metrics.comparing import audit_baseline
 from keras_pacbayes.certification.verification import Verification
+from keras_pacbayes.data.slices import Slices, read_slices
 from keras_pacbayes.losses.binding.decisions import DecisionRule
 from keras_pacbayes.measuring.meter import Meter
+from keras_pacbayes.models.artefacts.opening import open_model
 from keras_pacbayes.predictors.fixed import Fixed
 from keras_pacbayes.proofs.metrics.claim import MetricsClaim
 from keras_pacbayes.proofs.metrics.events import NEED_A_BASELINE
@@ -14,33 +21,77 @@ from keras_pacbayes.proofs.metrics.observing import observe
 _SAME_BOUND = 1e-4
 
 
-def metrics_not_measured_again(claim: MetricsClaim) -> list[str]:
-    found = []
-    if any(tally.column for tally in claim.tallies):
-        found.append("The counts within slices.")
-    if "baseline" in claim.digests:
-        found.append("The baseline, and the comparison with it.")
-    return found
+class Extras(NamedTuple):
+    """What metrics rest on beside the model and the rows. `slices` are those of all rows given."""
+
+    slices: Slices
+    kept: np.ndarray
+    baseline: Any
+
+    @classmethod
+    def of(cls, certified: CertifiedRows, slices: Any, baseline: Any) -> "Extras":
+        return cls(read_slices(slices, certified.whole), certified.kept, baseline)
 
 
-def check_tallies(claim: MetricsClaim, meter: Meter, fixed: Fixed, found: Verification) -> None:
-    recorded = [t for t in claim.tallies if not t.column and t.event not in NEED_A_BASELINE]
+def check_tallies(
+    claim: MetricsClaim, meter: Meter, fixed: Fixed, extras: Extras, found: Verification
+) -> None:
+    columns, rule = _columns(claim, extras, found), DecisionRule.of(meter.loss, "`verify`")
+    other = _baseline_predictions(claim, meter, rule, extras.baseline, found)
+    recorded = [
+        tally
+        for tally in claim.tallies
+        if tally.column in columns and (other is not None or tally.event not in NEED_A_BASELINE)
+    ]
     if not recorded:
         return
-    theorem, seen = (
-        theorem_of(claim),
-        observe(meter, fixed, DecisionRule.of(meter.loss, "`verify`")),
-    )
-    all_rows = np.ones(len(seen.labels), bool)
-    rows_apart = 0.0
+    theorem, seen = theorem_of(claim), observe(meter, fixed, rule)._replace(baseline=other)
+    rows_apart = dict.fromkeys((tally.column for tally in recorded), 0.0)
     for tally in recorded:
-        again = theorem.tally(tally.rate, tally.delta, seen, meter.rows, all_rows)
-        if (difference := abs(again.bound - tally.bound)) > _SAME_BOUND:
-            rows_apart = max(rows_apart, difference * max(again.n, 1))
-    differ = "Measured again on all rows, the counts are not those that are recorded."
-    if not rows_apart:
-        found.checked.append("Measured again on all rows, the counts are as recorded.")
-    elif rows_apart <= claim.n * meter.rounding_slack(fixed):
-        found.cautions.append(f"{differ} Rounding on other hardware can explain that.")
-    else:
-        found.problems.append(differ)
+        in_subset = columns[tally.column] == tally.value
+        again = theorem.tally(tally.rate, tally.delta, seen, meter.rows, in_subset)
+        apart = abs(again.n - tally.n) + abs(again.measured * again.n - tally.measured * tally.n)
+        if max(abs(again.bound - tally.bound), abs(again.measured - tally.measured)) > _SAME_BOUND:
+            apart = max(apart, abs(again.bound - tally.bound) * max(again.n, 1))
+            rows_apart[tally.column] = max(rows_apart[tally.column], apart)
+    for column, apart in rows_apart.items():
+        counts = f"Measured again {f'by {column!r}' if column else 'on all rows'}, the counts are"
+        differ = f"{counts} not those that are recorded."
+        if not apart:
+            found.checked.append(f"{counts} as recorded.")
+        elif apart <= 2 * claim.n * meter.rounding_slack(fixed):
+            found.cautions.append(f"{differ} Rounding on other hardware can explain that.")
+        else:
+            found.problems.append(differ)
+
+
+def _columns(claim: MetricsClaim, extras: Extras, found: Verification) -> Slices:
+    """Each certified row's value in the slices that were given, and in the whole."""
+    columns = {"": np.full(extras.kept.sum(), "", object)}
+    for name in dict.fromkeys(tally.column for tally in claim.tallies if tally.column):
+        if name not in extras.slices:
+            found.not_checked.append(f"The counts within the slice {name!r}: it was not given.")
+            continue
+        columns[name] = extras.slices[name][extras.kept]
+        recorded = {tally.value for tally in claim.tallies if tally.column == name}
+        if missing := sorted({*columns[name]} - recorded):
+            found.problems.append(f"The slice {name!r} has no bound for its value {missing[0]!r}.")
+    return columns
+
+
+def _baseline_predictions(
+    claim: MetricsClaim, meter: Meter, rule: DecisionRule, baseline: Any, found: Verification
+) -> np.ndarray | None:
+    if "baseline" not in claim.digests:
+        return None
+    if baseline is None:
+        found.not_checked.append("The baseline, and the comparison with it: it was not given.")
+        return None
+    baseline = open_model(baseline, meter.rows.given.x, "baseline")
+    reading = Reading(rule.loss, claim.duplicates, rule.from_logits, (*claim.class_names,))
+    other = audit_baseline(baseline, meter.rows, meter.loss, reading, None)
+    if other.audit.digest != claim.digests["baseline"]:
+        found.problems.append("The baseline is not the one that was compared with.")
+        return None
+    found.checked.append("The baseline is run again, and the comparison with it is counted too.")
+    return other.predictions()

@@ -1,6 +1,5 @@
 """Carrying a certificate over to another model, through their distance on unlabelled rows."""
 
-import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -15,12 +14,11 @@ from keras_pacbayes.losses.binding.decisions import NO_CLASS, DecisionRule
 from keras_pacbayes.losses.binding.model_loss import ModelLoss, with_class_axis
 from keras_pacbayes.measuring.meter import Meter
 from keras_pacbayes.models.any_model import candidates_of
-from keras_pacbayes.models.digests import digest
 from keras_pacbayes.predictors.base import Predictor
 from keras_pacbayes.predictors.fixed import Fixed
 from keras_pacbayes.predictors.gibbs import predictor_of
 from keras_pacbayes.proofs.base import Bound, InconsistentError, Measurement, Proof, Shares, expect
-from keras_pacbayes.proofs.claim import Claim, loss_scale
+from keras_pacbayes.proofs.claim import Claim, claim_digest, loss_scale
 from keras_pacbayes.proofs.options import Options
 
 LOSSES = (ZeroOne, AbsoluteError, SquaredError)
@@ -99,7 +97,7 @@ class TransferProof(Proof):
             shares=shares,
             digests={
                 **other.digests(),
-                "previous": digest([json.dumps(vars(previous), sort_keys=True)]),
+                "previous": claim_digest(previous),
             },
             assumptions=[
                 _SAME_DATA,
