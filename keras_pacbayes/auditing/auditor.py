@@ -162,6 +162,7 @@ class Auditor:
         for caution in shifts:
             warnings.warn(caution, stacklevel=3)
         provisos = (*scope.provisos, *padding.provisos, *preprocessor_provisos(rows))
+        provisos += weight_checks.adapting_provisos(model)
         cautions = (*shifts, *scope.cautions)
         return Audit(
             model=model,

@@ -12,6 +12,7 @@ from keras_pacbayes.data.reading.arrays import Batch, joined
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.forward.evaluator import Outputs
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
+from keras_pacbayes.models.any_model import record_of
 from keras_pacbayes.models.digests import frozen_digests
 from keras_pacbayes.models.hub.preprocessor_digest import preprocessor_digest
 from keras_pacbayes.models.stochastic_model import StochasticModel
@@ -104,6 +105,14 @@ def untrained_problems(
         '`prior_source="untrained"` was declared, but the prior predicts these labels far '
         f"better than the same weights shuffled. {training_signs.REMEDY}"
     ]
+
+
+def adapting_provisos(model: keras.Model) -> tuple[str, ...]:
+    record = record_of(model)
+    if not (record and record.facts.adapted_elsewhere):
+        return ()
+    names = some(list(dict.fromkeys(record.facts.adapted_elsewhere)), 3)
+    return (f"{names} was adapted on none of these rows (declared, not checked)",)
 
 
 def _training_norms(model: StochasticModel) -> list[str]:

@@ -15,7 +15,7 @@ from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes._support.lazy_tensorflow import tf
 from keras_pacbayes._support.text import first_cause, some
 from keras_pacbayes.auditing.reading import Reading
-from keras_pacbayes.conversion.training_signs import is_unadapted
+from keras_pacbayes.conversion.training_signs import is_idle, is_unadapted
 from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.reading.sources import Given, Source, open_source
 from keras_pacbayes.data.rows import Rows
@@ -87,7 +87,7 @@ def _waiting_layers(net: keras.Model, is_new: Callable[[keras.Layer], bool]) -> 
     waiting = [
         part
         for number, part in enumerate(parts)
-        if is_unadapted(part.layer) or (_is_idle(part.layer) and number > max(trained, default=0))
+        if is_unadapted(part.layer) or (is_idle(part.layer) and number > max(trained, default=0))
     ]
     # Each adapts the layers inside it.
     inside = {id(inner.layer) for part in waiting for inner in graph.layers_of(part.layer)[1:]}
@@ -96,7 +96,7 @@ def _waiting_layers(net: keras.Model, is_new: Callable[[keras.Layer], bool]) -> 
 
 def _warn_of_idle_scalers(net: keras.Model) -> None:
     """Keras runs a `Normalization` that was never adapted as the identity, in silence."""
-    if idle := [part.path for part in graph.layers_of(net) if _is_idle(part.layer)]:
+    if idle := [part.path for part in graph.layers_of(net) if is_idle(part.layer)]:
         warnings.warn(
             f"{some(idle)} is not adapted, so it leaves the inputs unscaled. That is right if the "
             "layers after it were trained so. Otherwise call its `adapt` on rows that are not in "
@@ -128,14 +128,6 @@ def _adapted_copy(net: keras.Model, waiting: list[Located], source: Source) -> k
     if record := joint_record([*filter(None, [exported_record(net)]), *records_of_layers(net)]):
         note_export(copy, record)  # The rows that the original's layers are known to have seen.
     return copy
-
-
-def _is_idle(layer: keras.Layer) -> bool:
-    if not isinstance(layer, keras.layers.Normalization) or layer.input_mean is not None:
-        return False
-    if not layer.built:
-        return True
-    return bool(np.all(layer.adapt_mean.numpy() == 0) and np.all(layer.adapt_variance.numpy() == 1))
 
 
 def _check_scalers(net: keras.Model) -> None:

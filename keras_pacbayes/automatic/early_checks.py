@@ -1,17 +1,14 @@
 """Problems that would otherwise show only after training."""
 
-import warnings
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_pacbayes._support.text import some
 from keras_pacbayes.auditing.auditor import Audit, too_few_problems
 from keras_pacbayes.auditing.freshness import Seen
 from keras_pacbayes.automatic.shares import FEWEST_TO_SPLIT
 from keras_pacbayes.conversion import requirements
-from keras_pacbayes.conversion.training_signs import adapted_lookups
 from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.data.rows import Rows
@@ -26,17 +23,11 @@ from keras_pacbayes.proofs.options import Options
 from keras_pacbayes.proofs.table import requested_proof
 
 
-def check_network(net: Any, prior_data: Any, prior_source: str | None) -> None:
-    """What can be checked before it is adapted."""
+def check_network(net: Any, prior_data: Any, prior_source: str | None, held_out: bool) -> list[str]:
+    """What can be checked before it is adapted. Returns what `checked_declaration` does."""
     if not isinstance(net, keras.Model):
         requirements.check_model(net)
-    requirements.check_declaration(net, prior_data, prior_source)
-    if prior_data is None and (adapted := adapted_lookups(net)):
-        warnings.warn(
-            f"If {some(adapted)} was adapted on any of `x`, the certificate will be void. Leave it "
-            "unadapted, or adapt it on other rows and pass those as `prior_data`.",
-            stacklevel=3,
-        )
+    return requirements.checked_declaration(net, prior_data, prior_source, held_out)
 
 
 def check_predictor(audit: Audit, loss: ModelLoss, options: Options, learns_all: bool) -> None:

@@ -35,6 +35,7 @@ def fit_and_certify(
     loss: Any = "zero_one",
     predictor: str = "gibbs",
     prior_data: Any = None,
+    held_out: bool = False,
     prior_fraction: float | None = None,
     attempts: int = 1,
     layers: Any = None,
@@ -70,6 +71,8 @@ def fit_and_certify(
         predictor: "mean" is what `model.predict` computes and `export` gives. "gibbs", "draw"
             and "vote" are as for `certify`, with a little noise on the last layer.
         prior_data: any rows that `net` has seen. They may not be among `x`.
+        held_out: declares that a vocabulary or scaler which is adapted already comes from other
+            data than `x`, as for `make_stochastic`.
         prior_fraction: the share of the rows that train. By default it is 0.6 to 0.85, and
             highest from scratch on many rows. With 0, every weight trains on a PAC-Bayes bound on
             all rows, from `net` as the prior.
@@ -124,7 +127,7 @@ def fit_and_certify(
     seed = validate.integer("seed", seed, minimum=0) % 2**53  # Certificates hold floats.
     batch_size = validate.optional_integer("batch_size", batch_size)
     callbacks = rates.checked_callbacks(callbacks)
-    early_checks.check_network(net, prior_data, prior_source)
+    declared = early_checks.check_network(net, prior_data, prior_source, held_out)
     given = Given.of(x, y, groups)
     names = names_for(net, given.y, class_names)
     reading = options.reading._replace(class_names=names)
@@ -144,6 +147,7 @@ def fit_and_certify(
         adapted_on=adapted_on,
         prior_source=prior_source,
         prior_data=prior_data,
+        adapted_elsewhere=declared,
         reading=reading,
         layers=adapting.same_layers(layers, net, start),
         batch_size=batch_size,

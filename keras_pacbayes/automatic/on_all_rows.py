@@ -53,6 +53,7 @@ def retrained(
     earlier = recipe.converted.record
     record.prior_rows = Footprint.of(rows.census).merged(earlier.prior_rows, other_rows=True)
     record.facts.candidates = earlier.facts.candidates
+    record.facts.adapted_elsewhere = recipe.adapted_elsewhere
     record.facts.class_names = first.record.facts.class_names
     note_export(network, record)
     transferred = transferring.transfer(

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -47,6 +46,7 @@ class Recipe:
         net: the user's network, or a copy of it that is adapted.
         original: the user's own, which may be compiled.
         adapted_on: the rows that the copy was adapted on.
+        adapted_elsewhere: the original's layers that `held_out` vouches for.
     """
 
     net: keras.Model
@@ -54,6 +54,7 @@ class Recipe:
     adapted_on: Census | None
     prior_source: str | None
     prior_data: Any
+    adapted_elsewhere: list[str]
     reading: Reading
     layers: Any
     batch_size: int | None
@@ -70,6 +71,7 @@ class Recipe:
             self.net,
             prior_source=source,
             prior_data=self.prior_data,
+            held_out=True,  # `check_network` has judged the original's layers.
             layers=self.layers,
             seed=self.seed,
         )
@@ -100,6 +102,7 @@ class Recipe:
             self.net,
             prior_source=self.prior_source,
             prior_data=self.prior_data,
+            held_out=bool(self.adapted_elsewhere),
             prior_scale_grid=_SCALE_GRID if self.has_new_layers else None,
             prior_candidates=candidates,
             layers=layers if self.layers is None else self.layers,
@@ -128,16 +131,20 @@ class Recipe:
         """The model whose prior is a copy of `net` trained on `rows`."""
         network = self.trained(rows, epochs)
         chosen = self._noisy_layers(network, rows)
+        noise: dict[str, Any] = {}
+        if any(choice.positions for choice in selection.choose_weights(network, chosen)):
+            share = prior.noise_share(network, chosen, rows.probes[0])
+            noise = {"prior_scale": share, "scale_mode": "weight_size"}
         model = make_stochastic(
             network,
             prior_source="pretrained" if self.prior_source == "pretrained" else None,
             prior_data=rows,
-            prior_scale=prior.noise_share(network, chosen, rows.probes[0]),
-            scale_mode="weight_size",
             prior_candidates=candidates * self.converted.record.facts.candidates,
             layers=chosen,
             seed=self.seed,
+            **noise,
         )
+        model.record.facts.adapted_elsewhere = self.adapted_elsewhere
         earlier = self.converted.record.prior_rows
         model.record.prior_rows = model.record.prior_rows.merged(earlier, other_rows=True)
         return model
@@ -193,11 +200,11 @@ class Recipe:
         if self._compile_like_the_original(network, rows.probe):
             return network
         if has_own_training(self.net):
-            warnings.warn(
-                f"The prior is trained without the `train_step` and `compute_loss` of "
-                f"{self.net.name!r}. To use them, first compile it with `compile(optimizer=...)`; "
-                "or train it yourself on one side of `split`, and pass that as `prior_data`.",
-                stacklevel=5,
+            raise ValueError(
+                f"{self.net.name!r} has its own `train_step` or `compute_loss`, which can train "
+                "only once it is compiled. Call `compile(optimizer=...)` first. If its `compile` "
+                "needs other arguments, train it yourself on one side of `split`, and give the "
+                "other to `holdout_bound`."
             )
         is_pretrained = self.prior_source == "pretrained"
         rate = _TUNING_RATE if is_pretrained and not all(self._newness()) else _NEW_RATE

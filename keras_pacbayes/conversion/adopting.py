@@ -9,7 +9,11 @@ from keras_pacbayes._support.text import some
 from keras_pacbayes.conversion import selection
 from keras_pacbayes.conversion.converting import seal
 from keras_pacbayes.conversion.requirements import check_model
-from keras_pacbayes.conversion.training_signs import is_as_initialised, signs_of_training
+from keras_pacbayes.conversion.training_signs import (
+    adapted_layers,
+    is_as_initialised,
+    signs_of_training,
+)
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.layers.stochastic import Stochastic
@@ -93,6 +97,8 @@ def _check_weights(network: keras.Model, layers: Sequence[Stochastic]) -> None:
 def _check_untrained(network: keras.Model, layers: Sequence[Stochastic]) -> None:
     """Stricter than for `prior_source="untrained"`, since here nobody has declared it."""
     signs = signs_of_training(network)
+    if adapted := adapted_layers(network):
+        signs.append(f"has a vocabulary or bins from outside the constructor in {some(adapted, 3)}")
     used = [
         layer.name
         for layer in layers

@@ -10,7 +10,7 @@ import numpy as np
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes.conversion import selection
-from keras_pacbayes.conversion.requirements import check_declaration, check_model
+from keras_pacbayes.conversion.requirements import check_model, checked_declaration
 from keras_pacbayes.data.declared import footprint_of, read_declared
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.data.reading.sources import prepare
@@ -39,6 +39,7 @@ def make_stochastic(
     *,
     prior_data: Any = None,
     prior_source: str | None = None,
+    held_out: bool = False,
     prior_scale: float | Mapping[str, float] | None = None,
     scale_mode: str = "absolute",
     prior_scale_grid: Sequence[float] | None = None,
@@ -61,6 +62,9 @@ def make_stochastic(
             the form that `model` takes: `(x, y)`, `(x, y, groups)`, a dataset, or a list of them.
         prior_source: "untrained" if `model` has seen no data, or "pretrained" to attest that the
             rows it saw, beyond any `prior_data`, are independent of those to be certified.
+        held_out: declares that a vocabulary or scaler in `model` was adapted on other data than
+            the rows to be certified, as in a downloaded model. Such a layer needs this or
+            `prior_data`. Certificates then say that it was declared and not checked.
         prior_scale: one number, or a dict by layer name. By default a trained layer gets 2% of its
             weights' size, and a new layer's scale is learnt, at a price of 5.5 nats.
         scale_mode: "absolute"; "fan_in" divides `prior_scale` by the root of the layer's fan-in;
@@ -89,7 +93,7 @@ def make_stochastic(
     0.0
     """
     check_model(model)
-    check_declaration(model, prior_data, prior_source)
+    declared = checked_declaration(model, prior_data, prior_source, held_out)
     validate.choice("distribution", distribution, FAMILIES)
     validate.choice("scale_mode", scale_mode, scales.SCALE_MODES)
     if scale_mode != "absolute" and prior_scale is None:
@@ -99,7 +103,7 @@ def make_stochastic(
     grid = _checked_grid(prior_scale_grid)
     choices = selection.choose_weights(model, layers)
     if not any(choice.positions for choice in choices):
-        _warn_of_unused(prior=prior, posterior=posterior, prior_scale=prior_scale)
+        _reject_unused(prior=prior, posterior=posterior, prior_scale=prior_scale)
     subspace = validate.optional_integer("subspace", subspace)
     tfp = tfp_settings(prior, posterior, distribution)
     if tfp and (grid or subspace):
@@ -133,7 +137,7 @@ def make_stochastic(
         if each.scale_grid:
             scale = grid[int(np.argmin(np.abs(np.log(np.array(grid) / scale))))]
         each.start_at_prior(scale, scales.optimizer_gain(scale, learnt, each.learns_scale))
-    seal(stochastic, prior_source, candidates * candidates_of(model), prior_rows)
+    seal(stochastic, prior_source, candidates * candidates_of(model), prior_rows, declared)
     return stochastic
 
 
@@ -156,11 +160,18 @@ def read_prior_rows(model: keras.Model, prior_data: Any) -> tuple[Footprint, Nes
     return footprint_of(sets).merged(known), sample
 
 
-def seal(model: StochasticModel, source: str | None, candidates: int, rows: Footprint) -> None:
+def seal(
+    model: StochasticModel,
+    source: str | None,
+    candidates: int,
+    rows: Footprint,
+    adapted_elsewhere: Sequence[str] = (),
+) -> None:
     """Records the prior, which may not change from here on."""
     digests = [value for _, value in frozen_digests(model.network, model.distributions)]
     model.record.facts = Facts(source, candidates, digests)
     model.record.facts.preprocessor = preprocessor_digest(model.network)
+    model.record.facts.adapted_elsewhere = list(adapted_elsewhere)
     model.record.prior_rows = rows
     if graph.has_users_code(model.network):
         model.record.facts.signature = signature(model.network)
@@ -171,12 +182,11 @@ def assign_all(variables: Sequence[keras.Variable], values: Sequence[Tensor]) ->
         variable.assign(value)
 
 
-def _warn_of_unused(**arguments: Any) -> None:
+def _reject_unused(**arguments: Any) -> None:
     if given := [f"`{name}`" for name, value in arguments.items() if value is not None]:
-        warnings.warn(
+        raise ValueError(
             f"No layer takes {' or '.join(given)}, because `kpb.layers` keep their own settings. "
-            "Give it to those layers.",
-            stacklevel=3,
+            "Give it to those layers."
         )
 
 

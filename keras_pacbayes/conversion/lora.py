@@ -52,6 +52,7 @@ def add_lora(
     layers: Any = None,
     prior_source: str | None = None,
     prior_data: Any = None,
+    held_out: bool = False,
     prior_scale: float | None = None,
     prior_candidates: int = 1,
     seed: int | None = None,
@@ -75,6 +76,7 @@ def add_lora(
             default is every query and value projection.
         prior_source: as for `make_stochastic`.
         prior_data: as for `make_stochastic`.
+        held_out: as for `make_stochastic`.
         prior_scale: for A, B and the head. By default each learns its own, at a price of 5.5
             nats, and a learnt prior adds 1% of noise to each adapted layer's output.
         prior_candidates: as for `make_stochastic`.
@@ -103,10 +105,11 @@ def add_lora(
             )
         prior_source = source if source == "pretrained" else None
         candidates *= earlier.record.facts.candidates
+        declared = earlier.record.facts.adapted_elsewhere
     else:
         base = model
         requirements.check_model(base)
-        requirements.check_declaration(base, prior_data, prior_source)
+        declared = requirements.checked_declaration(base, prior_data, prior_source, held_out)
         candidates *= candidates_of(base)
     prior_rows, sample = converting.read_prior_rows(base, prior_data)
     generator = private_generator("adapters", random.getrandbits(63) if seed is None else seed)
@@ -138,7 +141,7 @@ def add_lora(
     for each, adapter in zip(stochastic.distributions, network.adapters, strict=True):
         scale = prior_scale or _noise(network, adapter, bool(earlier)) * adapter.natural_scale()
         each.start_at_prior(scale, scales.optimizer_gain(scale, bool(earlier)))
-    converting.seal(stochastic, prior_source, candidates, prior_rows)
+    converting.seal(stochastic, prior_source, candidates, prior_rows, declared)
     return stochastic
 
 

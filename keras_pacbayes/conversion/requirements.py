@@ -84,7 +84,26 @@ def reject_unadapted(network: keras.Model) -> None:
         )
 
 
-def check_declaration(model: keras.Model, prior_data: Any, prior_source: str | None) -> None:
+def checked_declaration(
+    model: keras.Model, prior_data: Any, prior_source: str | None, held_out: bool
+) -> list[str]:
+    """Returns the adapted layers for which there is only the word of `held_out`."""
+    if not isinstance(held_out, bool | np.bool_):
+        raise ValueError(f"`held_out` must be True or False. Received: held_out={held_out!r}")
+    _check_source(model, prior_data, prior_source)
+    adapted = training_signs.adapted_layers(model)
+    if adapted and prior_data is None and not held_out:
+        raise CertificationError(
+            f"The network has a vocabulary, bins or a scaler in {some(adapted, 3)} that was "
+            "adapted on unknown rows. If any of those is certified, the bound can be false. Pass "
+            "them as `prior_data=` and certify others, or give `fit_and_certify` a layer that is "
+            "not adapted yet. If they come from other data altogether, as in a downloaded model, "
+            "declare that with `held_out=True`."
+        )
+    return adapted if held_out else []
+
+
+def _check_source(model: keras.Model, prior_data: Any, prior_source: str | None) -> None:
     if prior_source is None:
         if prior_data is None:
             raise CertificationError(

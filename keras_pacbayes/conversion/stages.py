@@ -58,7 +58,8 @@ def next_stage(
         each.inherit(earlier)
     source = record.facts.source
     source = None if source == "untrained" and rows.rows else source
-    converting.seal(stage, source, candidates * record.facts.candidates, rows)
+    tried = candidates * record.facts.candidates
+    converting.seal(stage, source, tried, rows, record.facts.adapted_elsewhere)
     stage.record.facts.parent = model.digest()
     stage.record.facts.class_names = record.facts.class_names
     stage.record.facts.parents_tried = candidates

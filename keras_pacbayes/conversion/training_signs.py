@@ -12,7 +12,7 @@ from keras_pacbayes.network import graph
 from keras_pacbayes.weights.distribution import WeightDistribution
 
 REMEDY = (
-    "Pass the rows that it was trained or adapted on as `prior_data=`, and certify others. If they "
+    "Pass the rows that it was trained on as `prior_data=`, and certify others. If they "
     'come from other data altogether, pass `prior_source="pretrained"`.'
 )
 
@@ -35,22 +35,36 @@ def signs_of_training(network: keras.Model) -> list[str]:
     moved = [part.path for part in layers if _has_left_initial_state(part.layer)]
     if moved:
         signs.append(f"has weights that no longer match their initialisers in {some(moved, 3)}")
-    if adapted := adapted_lookups(network):
-        signs.append(f"has a vocabulary or bins from outside the constructor in {some(adapted, 3)}")
     return signs
 
 
-def adapted_lookups(network: keras.Model) -> list[str]:
-    """The paths of layers whose vocabulary or bins seem to come from `adapt`."""
+def adapted_layers(network: keras.Model) -> list[str]:
+    """The paths of layers with a vocabulary, bins or statistics that no constructor was given.
+
+    Keras keeps no trace of the rows that they came from, but a saved file still shows this much.
+    """
 
     def is_adapted(layer: keras.Layer) -> bool:
         if is_unadapted(layer):
             return False
+        if isinstance(layer, keras.layers.Normalization):
+            return layer.input_mean is None and not is_idle(layer)
         if isinstance(layer, keras.layers.Discretization):
             return layer.num_bins is not None
         return graph.is_lookup(layer) and not keras_private.was_given_vocabulary(layer)
 
-    return [part.path for part in graph.layers_of(network) if is_adapted(part.layer)]
+    found = [part for part in graph.layers_of(network) if is_adapted(part.layer)]
+    inside = {id(inner.layer) for part in found for inner in graph.layers_of(part.layer)[1:]}
+    return [part.path for part in found if id(part.layer) not in inside]
+
+
+def is_idle(layer: keras.Layer) -> bool:
+    """Whether it is a `Normalization` that was never adapted, which Keras runs as the identity."""
+    if not isinstance(layer, keras.layers.Normalization) or layer.input_mean is not None:
+        return False
+    if not layer.built:
+        return True
+    return bool(np.all(layer.adapt_mean.numpy() == 0) and np.all(layer.adapt_variance.numpy() == 1))
 
 
 def is_unadapted(layer: keras.Layer) -> bool:
@@ -115,17 +129,14 @@ def _comes_from(initializer: keras.Initializer, kernel: np.ndarray) -> bool:
 def _has_left_initial_state(layer: keras.Layer) -> bool:
     if isinstance(layer, WeightDistribution):
         return bool(np.any(layer.standardised()[0]))
-    if isinstance(layer, keras.layers.Normalization):
-        constant = layer.weights
-    else:
-        constant = [
-            weight
-            for weight in layer.weights
-            if isinstance(
-                getattr(layer, f"{weight.name}_initializer", None),
-                keras.initializers.Zeros | keras.initializers.Ones,
-            )
-            and getattr(layer, weight.name, None) is weight
-        ]
+    constant = [
+        weight
+        for weight in layer.weights
+        if isinstance(
+            getattr(layer, f"{weight.name}_initializer", None),
+            keras.initializers.Zeros | keras.initializers.Ones,
+        )
+        and getattr(layer, weight.name, None) is weight
+    ]
     # An LSTM's "zero" bias holds ones too.
     return any(not np.isin(weight.numpy(), (0, 1)).all() for weight in constant)

@@ -97,6 +97,7 @@ def joint_record(records: Sequence[Record]) -> Record | None:
         joint.prior_rows = joint.prior_rows.merged(each.prior_rows)
         joint.used_rows = joint.used_rows.merged(each.used_rows)
         joint.facts.candidates *= each.facts.candidates
+        joint.facts.adapted_elsewhere += each.facts.adapted_elsewhere
         joint.facts.unseen_training |= each.facts.unseen_training
     return joint
 
@@ -116,6 +117,7 @@ class Facts:
         signature: at conversion, that of a network with users' code, which digests cannot cover.
         preprocessor: at conversion, the digest of a Task's preprocessor. It is empty in format 1,
             whose models took preprocessed rows.
+        adapted_elsewhere: the paths of the adapted layers that `held_out` vouched for.
         class_names: those that `fit_and_certify` had as labels, in the order of the outputs.
         predictor: the one that it certified.
         split: its `SplitRule`, as a dict.
@@ -134,6 +136,7 @@ class Facts:
     parent_signature: list[float] = field(default_factory=list)
     signature: list[float] = field(default_factory=list)
     preprocessor: str = ""
+    adapted_elsewhere: list[str] = field(default_factory=list)
     class_names: list[str] = field(default_factory=list)
     predictor: str = ""
     split: dict[str, Any] = field(default_factory=dict)

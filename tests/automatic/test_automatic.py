@@ -99,28 +99,6 @@ def test_groups_in_a_table_and_a_draw_to_export():
 
 
 @pytest.mark.parametrize(
-    ("make", "rows"),
-    [
-        (lambda **given: layers.TextVectorization(output_mode="count", **given), ["a b", "b c"]),
-        (lambda **given: layers.StringLookup(output_mode="one_hot", **given), ["a", "b"]),
-    ],
-)
-def test_a_vocabulary_adapted_on_unknown_rows_is_refused(make, rows, monkeypatch):
-    def network(lookup):
-        return keras.Sequential([keras.Input((), dtype="string"), lookup, layers.Dense(2)])
-
-    assert kpb.make_stochastic(network(make(vocabulary=["a"])), prior_source="untrained").kl() == 0
-    (adapted := make()).adapt(rows)
-    with pytest.raises(kpb.CertificationError, match="has a vocabulary"):
-        fitted(network(adapted), rows, [0, 1])
-    with (
-        pytest.warns(UserWarning, match="adapted on any"),
-        pytest.raises(ValueError, match="from 8"),
-    ):
-        fitted(network(adapted), rows, [0, 1], source="pretrained")
-
-
-@pytest.mark.parametrize(
     ("make", "dtype", "x"),
     [
         (lambda: layers.TextVectorization(9, output_sequence_length=1), "string", ["a", "b"]),

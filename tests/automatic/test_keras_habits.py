@@ -201,7 +201,7 @@ class Still(keras.Sequential):
 @pytest.mark.slow
 def test_a_networks_own_train_step_trains_the_prior_or_the_user_is_told():
     network = Still([keras.Input((4,)), layers.Dense(3)])
-    with pytest.warns(UserWarning, match="without the `train_step`"):
+    with pytest.raises(ValueError, match="only once it is compiled"):
         one_call(network)
     with pytest.warns(UserWarning, match="not by its own `train_step`"):
         one_call(network, prior_fraction=0)

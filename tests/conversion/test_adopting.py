@@ -157,7 +157,7 @@ def test_a_weights_file_is_loaded_after_the_loss_is_made(tmp_path):
 
 
 def test_settings_that_no_layer_takes_are_named():
-    with pytest.warns(UserWarning, match="No layer takes `prior_scale`"):
+    with pytest.raises(ValueError, match="No layer takes `prior_scale`"):
         untrained(sequential(), prior_scale=0.1)
 
 
