@@ -12,8 +12,6 @@ import keras
 import pytest
 from hypothesis import settings
 
-from keras_pacbayes.data import withheld
-
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -23,4 +21,3 @@ def _seeded():
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")
-    withheld._LACKING.clear()

@@ -14,8 +14,8 @@ from keras_pacbayes.models.artefacts.stored import StoredPredictions
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
 UNUSED_ROWS = (
-    "These rows had no part in training, tuning or choosing the network, or in fitting any scaler "
-    "or vocabulary."
+    "These rows had no part in training, tuning or choosing the model, or in fitting any scaler or "
+    "vocabulary."
 )
 ONE_ATTACK = (
     "The attack was fixed without looking at these rows. The bound covers this attack alone, and "
@@ -31,26 +31,7 @@ def about_rows(rows: Rows) -> list[str]:
         f"The {units} were drawn independently from one distribution, and new data come from the "
         "same one. None were kept or dropped because of the model's errors."
     ]
-    if rows.duplicates == "natural":
-        found.append(
-            "Identical inputs are independent examples, not copies, as the user attests. No row is "
-            "itself one that must be unseen, which among such repeats cannot always be detected."
-        )
-    else:
-        across = " across groups" if rows.unit == "group" else ""
-        found.append(
-            "Identical inputs count once in n. No other rows are altered copies of each other or "
-            f"of the prior's rows, or share a source{across}."
-        )
-        found.append(
-            "If these rows are one part of a `split`, the bound does not cover new inputs that are "
-            "identical to one in the other part."
-        )
-    if rows.merges_copies:
-        found.append(
-            f"The {rows.census.rows:,} rows count as {rows.n:,} because of identical inputs. "
-            "How often a row was copied has nothing to do with its loss."
-        )
+    found += _about_repeats(rows)
     if is_preprocessed(rows):
         found.append(
             "New rows go through the Task's preprocessor as its `predict` runs it in tf.data. "
@@ -64,6 +45,31 @@ def about_rows(rows: Rows) -> list[str]:
     columns = rows.census.columns
     if columns != tuple(map(str, range(len(columns)))):
         found.append(f"New rows have these columns, in this order: {some(columns, _MOST_COLUMNS)}.")
+    return found
+
+
+def _about_repeats(rows: Rows) -> list[str]:
+    if rows.duplicates == "natural":
+        return [
+            "Identical inputs are independent examples, not copies, as the user declares. Among "
+            "such repeats, a row that the model saw cannot always be detected."
+        ]
+    across = " across groups" if rows.unit == "group" else ""
+    found = [
+        f"No rows are altered copies of each other or of training rows, or share a source{across}."
+    ]
+    if rows.has_repeats and rows.duplicates == "copies":
+        found.append(
+            "Identical inputs are copies, as the user declares, and count once in n. How often a "
+            "row was copied has nothing to do with its loss."
+        )
+    elif rows.has_repeats:
+        found.append(
+            "Identical inputs are either all chance repeats, or all copies that were made "
+            f"regardless of their loss. The bound is the larger of one on all {rows.census.rows:,} "
+            f"rows, and one on the {rows.n:,} {rows.unit}s that are left if copies count once and "
+            "those seen in training not at all."
+        )
     return found
 
 
@@ -92,7 +98,7 @@ def about_candidates(candidates: int) -> list[str]:
     if candidates == 1:
         return [UNUSED_ROWS]
     return [
-        f"These rows at most picked the network from {candidates:,} that were fixed without them. "
+        f"These rows at most picked the model from {candidates:,} that were fixed without them. "
         "They had no other part in training or tuning it, or in fitting any scaler or vocabulary."
     ]
 
@@ -133,23 +139,21 @@ def declared_prior(model: keras.Model) -> str:
     return ", then ".join(filter(None, [facts.source, f"learnt on {rows:,} rows" if rows else ""]))
 
 
-def checks_left_out(model: keras.Model, seen: Sequence[Seen]) -> list[str]:
-    if isinstance(model, Artefact):
-        return [f"Not checked: {model.not_checked}"]
-    if seen or isinstance(model, StochasticModel):
-        return []
-    return [
-        "Not checked: Whether the model trained on these rows. It carries no record of its "
-        "training rows, and none were declared."
-    ]
+def checks_left_out(model: keras.Model, knows_training: bool) -> list[str]:
+    found = [model.not_checked] if isinstance(model, Artefact) else []
+    if not (knows_training or isinstance(model, StoredPredictions)):
+        found.append("Whether the model trained on these rows. The user declares that it did not.")
+    return [f"Not checked: {text}" for text in found]
 
 
-def checks_made(model: keras.Model, role: Role, seen: Sequence[Seen]) -> list[str]:
-    checks = [
-        f"The rows were compared with the {each.rows.rows:,} that {each.by}, and no leak was "
-        "detected."
-        for each in seen
-    ]
+def _compared(seen: Seen, rows: Rows) -> str:
+    shared = seen.rows.has_seen(rows.census).sum()
+    found = f"{shared:,} have the same input as one" if shared else "none is an exact copy of one"
+    return f"The rows were compared with the {seen.rows.rows:,} that {seen.by}, and {found}."
+
+
+def checks_made(model: keras.Model, role: Role, seen: Sequence[Seen], rows: Rows) -> list[str]:
+    checks = [_compared(each, rows) for each in seen]
     if isinstance(model, StoredPredictions):
         return ["The labels are valid."]
     if isinstance(model, Artefact):

@@ -1,23 +1,24 @@
 """`audit`, and the `Auditor` that every guarantee goes through."""
 
 import contextlib
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_pacbayes._support.aliases import Nest
-from keras_pacbayes.auditing import assumptions, freshness, weight_checks
+from keras_pacbayes.auditing import assumptions, freshness, label_checks, weight_checks
 from keras_pacbayes.auditing.behaviour import artefact_problems, behaviour_problems
 from keras_pacbayes.auditing.deployed import deployment_problems
-from keras_pacbayes.auditing.freshness import Role
+from keras_pacbayes.auditing.freshness import Declared, Role, Seen
 from keras_pacbayes.auditing.padding_checks import PaddingFindings, check_padding
 from keras_pacbayes.auditing.preprocessor_checks import preprocessor_problems, preprocessor_provisos
 from keras_pacbayes.auditing.reading import Reading, read_labelled, read_unlabelled
-from keras_pacbayes.auditing.scope import Scope, label_cautions, scope_of
+from keras_pacbayes.auditing.repeated_inputs import repeat_cautions, repeat_problems
+from keras_pacbayes.auditing.scope import COPIES, OWN_PREVALENCE, Scope, declared_unseen
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
 from keras_pacbayes.conversion.requirements import check_preprocessor, reject_unadapted
 from keras_pacbayes.data.census import Census
@@ -27,9 +28,11 @@ from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.models.any_model import (
+    attempts_of,
     digest_of,
     form_of,
     network_of,
+    record_of,
     require_stochastic,
     usage_of,
 )
@@ -56,6 +59,7 @@ class Audit:
         scope: which data a bound on them speaks of.
         checks: what was checked, in words.
         not_checked: what could not be, as assumptions.
+        attempts: how many certificates the model was already picked from. Every bound pays.
     """
 
     model: keras.Model
@@ -65,6 +69,7 @@ class Audit:
     scope: Scope
     checks: list[str]
     not_checked: list[str]
+    attempts: int
 
     @cached_property
     def digest(self) -> str:
@@ -74,7 +79,13 @@ class Audit:
         """For a statement that also rests on another audit of the same rows."""
         whose = "" if other.model is self.model else "For the other model: "
         checks = [whose + text for text in other.checks if text not in self.checks]
-        return replace(self, scope=self.scope.joined(other.scope), checks=[*self.checks, *checks])
+        return replace(
+            self,
+            scope=self.scope.joined(other.scope),
+            checks=[*self.checks, *checks],
+            attempts=self.attempts * (1 if other.model is self.model else other.attempts),
+            rows=replace(self.rows, seen=_seen_by_either(self.rows, other.rows)),
+        )
 
 
 def audit(
@@ -84,9 +95,10 @@ def audit(
     *,
     loss: Any = "zero_one",
     groups: Any = None,
-    duplicates: str = "copies",
+    duplicates: str | None = None,
     from_logits: bool | None = None,
     trained_on: Any = None,
+    prevalence: str | None = None,
 ) -> None:
     """Runs the checks of `certify` without computing a bound, so that they can precede training.
 
@@ -101,6 +113,7 @@ def audit(
         duplicates: as for `certify`.
         from_logits: as for `certify`.
         trained_on: as for `certify`.
+        prevalence: as for `certify`.
 
     Raises:
         CertificationError: listing every problem found.
@@ -110,7 +123,8 @@ def audit(
     >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
     >>> audit(kpb.make_stochastic(net, prior_source="untrained"))
     """
-    auditor = Auditor(require_stochastic(model, "audit"), Role.PAC_BAYES, trained_on)
+    declared = Declared(trained_on, prevalence=prevalence)
+    auditor = Auditor(require_stochastic(model, "audit"), Role.PAC_BAYES, declared)
     if x is not None:
         reading = Reading(loss, duplicates, from_logits)
         auditor.check(*auditor.read_labelled(Given.of(x, y, groups), reading))
@@ -121,57 +135,80 @@ def audit(
 class Auditor:
     """Admits rows for a guarantee about `model`, or lists all that stands in its way."""
 
-    def __init__(self, model: keras.Model, role: Role, trained_on: Any = None) -> None:
-        self._model, self._role, self._trained_on = model, role, trained_on
+    def __init__(self, model: keras.Model, role: Role, declared: Declared | None = None) -> None:
+        self._model, self._role, self._declared = model, role, declared or Declared()
+        self._declared.check()
         self._network = network_of(model)
         check_preprocessor(self._network)
         reject_unadapted(self._network)
         self._weight_problems = self._find_weight_problems()
 
     def read_labelled(self, given: Given, reading: Reading) -> tuple[Rows, ModelLoss]:
+        reading = reading._replace(duplicates=self._duplicates(reading.duplicates))
         with self._listing_other_problems():
-            return read_labelled(self._model, given, reading)
+            rows, loss = read_labelled(self._model, given, reading)
+            # Of rows that passed together, a part may have a single one at a true limit.
+            is_new = not isinstance(given.x, Rows)
+            if is_new and (problems := label_checks.range_problems(rows, loss)):
+                raise CertificationError(problems)
+        return rows, loss
 
-    def read_unlabelled(self, given: Given, duplicates: str, argument: str = "x") -> Rows:
+    def read_unlabelled(self, given: Given, duplicates: str | None, argument: str = "x") -> Rows:
         with self._listing_other_problems():
-            return read_unlabelled(self._model, given, duplicates, argument)
+            return read_unlabelled(self._model, given, self._duplicates(duplicates), argument)
 
     def check(
-        self, rows: Rows, loss: ModelLoss | None = None, certified: Census | None = None
+        self,
+        rows: Rows,
+        loss: ModelLoss | None = None,
+        certified: Census | None = None,
+        by_class: bool = False,
     ) -> Audit:
-        """`certified` are other rows that the same call certifies on."""
-        model, role = self._model, self._role
+        """The audit, or a refusal.
+
+        Args:
+            certified: other rows that the same call certifies on.
+            by_class: whether all that is asked holds whatever the classes' frequencies are.
+        """
+        model, role, declared = self._model, self._role, self._declared
         usage = usage_of(model, rows.probe.x)
         problems, padding = self._running_problems(rows, loss, usage)
 
-        is_declared = self._trained_on is not None
-        form = replace(form_of(model), classes=rows.source.form.classes)
-        declared = read_declared(self._trained_on, form, "trained_on") if is_declared else []
-        seen = freshness.seen_rows(model, role, declared, certified)
-        for each in seen:
-            problems += each.problems(rows.census, rows.duplicates)
-        problems += freshness.record_problems(model, role, rows.census, is_declared)
-        if role is Role.PAC_BAYES:
+        seen = freshness.seen_rows(model, role, self._read_trained_on(rows), certified)
+        knows_training = freshness.knows_training(model, role, declared)
+        rows = with_seen(rows, seen)
+        problems += overlap_problems(rows, loss, seen, knows_training)
+        problems += freshness.record_problems(model, role, rows.census, declared, seen)
+
+        matters = label_checks.has_classes(loss) and not by_class
+        shift = label_checks.class_shift(rows, seen) if matters else None
+        if shift and declared.prevalence != "rows":
+            problems.append(label_checks.prevalence_problem(shift, rows, declared.prevalence))
+        if role is Role.PAC_BAYES and not problems:
             problems += too_few_problems(rows)
         if isinstance(model, StochasticModel) and loss:
             problems += weight_checks.untrained_problems(model, rows, loss, usage)
         if problems := self._weight_problems + problems:
             raise CertificationError(list(dict.fromkeys(problems)))
 
-        scope, shifts = scope_of(rows, seen, role), label_cautions(rows, seen)
-        for caution in shifts:
-            warnings.warn(caution, stacklevel=3)
-        provisos = (*scope.provisos, *padding.provisos, *preprocessor_provisos(rows))
-        provisos += weight_checks.adapting_provisos(model)
-        cautions = (*shifts, *scope.cautions)
+        has_repeats = rows.has_repeats or any(each.rows.has_repeats for each in seen)
+        provisos = (
+            *self._vouched_for(knows_training),
+            *([COPIES] if has_repeats and rows.duplicates == "copies" else []),
+            *([OWN_PREVALENCE] if shift else []),
+            *weight_checks.adapting_provisos(model),
+            *padding.provisos,
+            *preprocessor_provisos(rows),
+        )
         return Audit(
             model=model,
-            rows=replace(rows, once_weight=scope.once_weight),
+            rows=rows,
             role=role,
             usage=usage,
-            scope=replace(scope, provisos=provisos, cautions=cautions),
-            checks=assumptions.checks_made(model, role, seen),
-            not_checked=assumptions.checks_left_out(model, seen),
+            scope=Scope(provisos=provisos, cautions=tuple(repeat_cautions(rows))),
+            checks=assumptions.checks_made(model, role, seen, rows),
+            not_checked=assumptions.checks_left_out(model, knows_training),
+            attempts=attempts_of(model),
         )
 
     def problems_without_rows(self) -> list[str]:
@@ -182,6 +219,26 @@ class Auditor:
             trace_usage(self._network, inputs),
         )
         return self._weight_problems + self._behaviour_problems(draw, inputs, usage)
+
+    def _duplicates(self, given: str | None) -> str | None:
+        """What `fit_and_certify` was told need not be said again."""
+        is_stochastic = isinstance(self._model, StochasticModel)
+        return self._model.record.facts.duplicates if given is None and is_stochastic else given
+
+    def _read_trained_on(self, rows: Rows) -> list[Census]:
+        if self._declared.trained_on is None:
+            return []
+        form = replace(form_of(self._model), classes=rows.source.form.classes)
+        return read_declared(self._declared.trained_on, form, "trained_on")
+
+    def _vouched_for(self, knows_training: bool) -> list[str]:
+        """What the user declared the model not to have seen, for the statement."""
+        record = record_of(self._model)
+        if not knows_training:
+            return [declared_unseen(self._declared.subject)]
+        if record and record.facts.source == "pretrained":
+            return [declared_unseen("the pretrained network")]
+        return []
 
     @contextlib.contextmanager
     def _listing_other_problems(self) -> Iterator[None]:
@@ -197,7 +254,7 @@ class Auditor:
         if self._role is not Role.HELD_OUT:
             return problems + weight_checks.weight_problems(self._model)
         problems += weight_checks.non_finite_problems(self._model)
-        if self._trained_on is None and weight_checks.changed_parts(self._model):
+        if self._declared.trained_on is None and weight_checks.changed_parts(self._model):
             problems.append(
                 "A frozen weight or the prior changed after `make_stochastic`, on rows that were "
                 "not recorded. Pass them as `trained_on=`, to show that these are fresh."
@@ -227,6 +284,26 @@ class Auditor:
         if isinstance(self._network, Adapted):
             problems += self._network.merging_problems(usage.shared)
         return problems
+
+
+def with_seen(rows: Rows, seen: Sequence[Seen]) -> Rows:
+    taken = [rows.census.taken[each.rows.has_seen(rows.census)] for each in seen]
+    return replace(rows, seen=np.unique(np.concatenate([rows.census.taken[:0], *taken])))
+
+
+def overlap_problems(
+    rows: Rows, loss: ModelLoss | None, seen: Sequence[Seen], knows_training: bool
+) -> list[str]:
+    """For rows that are `with_seen`. A plain leak makes the questions about repeats moot."""
+    leaks = [text for each in seen for text in each.problems(rows.census, rows.duplicates)]
+    return leaks or repeat_problems(rows, knows_training, label_checks.has_classes(loss))
+
+
+def _seen_by_either(rows: Rows, other: Rows) -> np.ndarray:
+    """Two models may take the same rows as different tokens."""
+    if not len(other.seen):
+        return rows.seen
+    return np.union1d(rows.seen, rows.census.taken[np.isin(other.census.taken, other.seen)])
 
 
 def too_few_problems(rows: Rows) -> list[str]:

@@ -97,18 +97,22 @@ class _Probe:
             louder = keras.tree.map_structure(_with_louder_mates, self.batch(rows))
             changes.append(self.first_change(louder, _KEPT))
         if not is_random:  # Seeded noise rightly depends on the batch's shape.
-            changes.append(self.first_change(self.batch(rows[:1]), 1))
             changes.append(self.first_change(self.batch(rows[::-1]), _ROWS, order=-1))
+        # Any one row may be the batch's extreme, and so come out the same without its mates.
+        for row in rows:
+            alone = np.full(_ROWS if is_random else 1, row)
+            changes.append(self.first_change(self.batch(alone), 1, row=row))
         return next(filter(None, changes), None)
 
-    def first_change(self, batch: Nest, kept: int, order: int = 1) -> str | None:
-        """None if the first `kept` outputs of `batch`, read in `order`, are those of the rows."""
+    def first_change(self, batch: Nest, kept: int, order: int = 1, row: int = 0) -> str | None:
+        """None if `kept` outputs of `batch`, read in `order`, are those of the rows from `row`."""
         outputs, inside = self._run(batch)
         size = len(keras.tree.flatten(batch)[0])
 
         def differ(first: np.ndarray, second: np.ndarray) -> bool:
             largest = 0.0 if first.dtype.kind in "OSU" else tolerance.largest_value(first)
-            return tolerance.differ(first[:kept], second[::order][:kept], self._tolerance, largest)
+            ours, theirs = first[row:][:kept], second[::order][min(row, size - 1) :][:kept]
+            return tolerance.differ(ours, theirs, self._tolerance, largest)
 
         if not any(map(differ, self._outputs, outputs)):
             return None

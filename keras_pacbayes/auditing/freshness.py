@@ -2,15 +2,17 @@
 
 import enum
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
+from keras_pacbayes._support import validate
 from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.declared import footprint_of
 from keras_pacbayes.data.footprint import Footprint
-from keras_pacbayes.models.any_model import record_of
+from keras_pacbayes.models.any_model import has_whole_record, needs_groups, record_of
+from keras_pacbayes.models.artefacts.stored import StoredPredictions
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
 
@@ -29,6 +31,28 @@ class Role(enum.Enum):
 
     HELD_OUT = enum.auto()
     """They test the model as it is now, so nothing may have seen them."""
+
+
+class Declared(NamedTuple):
+    """What a user says of the rows, in the arguments of these names.
+
+    Attributes:
+        subject: the model, as a statement calls it.
+    """
+
+    trained_on: Any = None
+    held_out: bool = False
+    prevalence: str | None = None
+    subject: str = "the model"
+
+    def check(self) -> None:
+        if not isinstance(self.held_out, bool | np.bool_):
+            raise ValueError(
+                "`held_out` must be True or False. Pass the training rows as `trained_on=`. "
+                f"Received: an object of type {type(self.held_out).__name__}"
+            )
+        if self.prevalence is not None:
+            validate.choice("prevalence", self.prevalence, ("rows", "training"))
 
 
 class Seen(NamedTuple):
@@ -73,21 +97,47 @@ def seen_rows(
     return [each for each in found if each.rows.rows]
 
 
-def record_problems(model: keras.Model, role: Role, census: Census, declared: bool) -> list[str]:
-    """What else the model's record shows. `declared`: whether `trained_on` was given."""
+def knows_training(model: keras.Model, role: Role, declared: Declared) -> bool:
+    """Whether `seen_rows` are all that matter in this role. If not, the user must vouch."""
+    if declared.trained_on is not None or role is not Role.HELD_OUT:
+        return True
     record = record_of(model)
+    return bool(record and not record.facts.unseen_training and has_whole_record(model))
+
+
+def record_problems(
+    model: keras.Model, role: Role, census: Census, declared: Declared, seen: Sequence[Seen]
+) -> list[str]:
+    """What else the model's record shows, or fails to."""
     if any(isinstance(part.layer, StochasticModel) for part in graph.layers_of(model)[1:]):
         return ["`model` wraps a stochastic model. Pass that itself, with its record."]
-    if record is None:
-        return []
-    if role is not Role.HELD_OUT:
-        return record.used_rows.column_problems(census, "the posterior was trained or certified on")
-    if record.facts.unseen_training and not declared:
-        return [
+    record, problems = record_of(model), []
+    if record and role is not Role.HELD_OUT:
+        used = "the posterior was trained or certified on"
+        problems += record.used_rows.column_problems(census, used)
+    is_named = any(len(each.rows.groups) for each in seen)
+    if census.groups is None and needs_groups(model) and not is_named:
+        problems.append(
+            "The rows that the model was trained or certified on came in groups, and these have "
+            "none. Pass `groups=`."
+        )
+    is_vouched_for = declared.held_out or isinstance(model, StoredPredictions)
+    if not (is_vouched_for or knows_training(model, role, declared)):
+        problems.append(
+            f"{_why_unknown(model, declared.subject)} Pass its training rows as `trained_on=`, to "
+            "have these checked against them. Or pass `held_out=True`, to declare that these had "
+            "no part in its training, tuning or choice."
+        )
+    return problems
+
+
+def _why_unknown(model: keras.Model, subject: str) -> str:
+    if isinstance(model, StochasticModel):
+        return (
             "The posterior was trained on a dataset, in a custom loop or in another model, so its "
-            "rows were not recorded. Pass them as `trained_on=`, to show that these are fresh."
-        ]
-    return []
+            "rows were not recorded."
+        )
+    return f"Nothing records all the rows that {subject} has seen, and a bound on those is false."
 
 
 def _with_groups(rows: Footprint, known: Sequence[Census]) -> Footprint:

@@ -25,7 +25,7 @@ class Reading(NamedTuple):
     """The arguments of `certify` that say how rows are counted and scored."""
 
     loss: Any = "zero_one"
-    duplicates: str = "copies"
+    duplicates: str | None = None
     from_logits: bool | None = None
     class_names: tuple[str, ...] = ()
 
@@ -63,7 +63,9 @@ def open_labelled(
     return source, checked_loss(model, reading.loss, from_logits, trial)
 
 
-def read_unlabelled(model: keras.Model, given: Given, duplicates: str, argument: str = "x") -> Rows:
+def read_unlabelled(
+    model: keras.Model, given: Given, duplicates: str | None, argument: str = "x"
+) -> Rows:
     source = open_inputs(model, given.x, argument)
     return Rows.read(given, source, duplicates, check=_row_check(model))
 

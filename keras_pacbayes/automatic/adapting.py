@@ -19,9 +19,10 @@ from keras_pacbayes.conversion.training_signs import is_idle, is_unadapted
 from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.reading.sources import Given, Source, open_source
 from keras_pacbayes.data.rows import Rows
-from keras_pacbayes.data.splitting import SplitRule, divide, part_of
+from keras_pacbayes.data.splitting import SplitRule, divide, part_of, split_size
 from keras_pacbayes.models.companion import records_of_layers
-from keras_pacbayes.models.record import exported_record, joint_record, note_export
+from keras_pacbayes.models.exported import exported_record, note_export
+from keras_pacbayes.models.record import joint_record
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.copying import copy_without_a_file
 from keras_pacbayes.network.graph import Located
@@ -55,7 +56,7 @@ def adapted_for(
         if not net.built:
             form = replace(form, names=_feature_names(net))
         rows = Rows.read(given, open_source(given.x, given.y, form), reading.duplicates)
-        if (rule := rule_for(rows.n)).prior_fraction:
+        if (rule := rule_for(split_size(rows))).prior_fraction:
             first = part_of(rows, divide(rows, rule))
             net, adapted_on = _adapted_copy(net, waiting, first.source), first.census
     _warn_of_idle_scalers(net)

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_pacbayes.auditing.auditor import Audit, too_few_problems
+from keras_pacbayes.auditing.auditor import Audit, overlap_problems, too_few_problems, with_seen
 from keras_pacbayes.auditing.freshness import Seen
 from keras_pacbayes.automatic.shares import FEWEST_TO_SPLIT
 from keras_pacbayes.conversion import requirements
@@ -59,5 +59,6 @@ def check_split(
         )
     footprint = Footprint.of(first.census).merged(model.record.prior_rows, other_rows=True)
     seen = Seen(footprint, "the prior would see", "Give related rows one id in `groups`.")
-    if problems := seen.problems(second.census, second.duplicates) + too_few_problems(second):
+    second = with_seen(second, [seen])
+    if problems := overlap_problems(second, None, [seen], True) or too_few_problems(second):
         raise CertificationError(problems)

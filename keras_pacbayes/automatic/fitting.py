@@ -16,7 +16,7 @@ from keras_pacbayes.certificates.remedies import ONE_CALL
 from keras_pacbayes.conversion import requirements, selection
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.data.rows import Rows
-from keras_pacbayes.data.splitting import SplitRule, split_digest, split_rows
+from keras_pacbayes.data.splitting import SplitRule, split_digest, split_rows, split_size
 from keras_pacbayes.losses.unbounded import require_bounded
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network.copying import faithful_copy
@@ -42,7 +42,8 @@ def fit_and_certify(
     epochs: int | None = None,
     batch_size: int | None = None,
     groups: Any = None,
-    duplicates: str = "copies",
+    duplicates: str | None = None,
+    prevalence: str | None = None,
     from_logits: bool | None = None,
     callbacks: Any = None,
     seed: int = 0,
@@ -84,6 +85,7 @@ def fit_and_certify(
         batch_size: for training on arrays.
         groups: one id per row, where rows share a source.
         duplicates: as for `certify`.
+        prevalence: as for `certify`, where `prior_data` has other class frequencies than `x`.
         from_logits: whether the outputs are logits. By default this is read from the model.
         callbacks: Keras's `LearningRateScheduler` and `ReduceLROnPlateau` steer all training.
             Others, such as `BoundMonitor`, watch the posterior's `fit`. For a hold-out bound that
@@ -120,6 +122,7 @@ def fit_and_certify(
         predictor=_predictor_to_certify(predictor, fresh, unlabelled_groups),
         attempts=attempts,
         duplicates=duplicates,
+        prevalence=prevalence,
         from_logits=from_logits,
         verbose=verbose,
     ).checked()
@@ -158,9 +161,9 @@ def fit_and_certify(
     requirements.check_model(start)
     if prior_fraction != 0:  # Where the conversion would only warn.
         faithful_copy(start, None)
-    auditor = Auditor(recipe.converted, Role.PAC_BAYES)
+    auditor = Auditor(recipe.converted, Role.PAC_BAYES, options.declared)
     rows, scoring = auditor.read_labelled(given, reading)
-    audit, rule = auditor.check(rows, scoring), rule_for(rows.n)
+    audit, rule = auditor.check(rows, scoring), rule_for(split_size(rows))
     learns_all = not rule.prior_fraction and (prior_fraction == 0 or recipe.has_new_layers)
     early_checks.check_predictor(audit, scoring, options, learns_all)
     early_checks.check_scoring(recipe.converted, rows, scoring)
@@ -175,7 +178,8 @@ def fit_and_certify(
     route = {ONE_CALL: 1} if certified is rows else rule._asdict()
     facts = model.record.facts
     facts.class_names, facts.predictor = list(names), options.predictor
-    facts.attempts = options.attempts
+    facts.attempts, facts.duplicates = options.attempts, duplicates
+    options = dataclasses.replace(options, attempts=1)  # Every bound now pays the record's.
     if certified is not rows:
         facts.split, facts.split_rows = rule._asdict(), split_digest(rows)
 

@@ -15,7 +15,8 @@ from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.splitting import SplitRule
 from keras_pacbayes.losses.binding.loss_record import loss_config
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
-from keras_pacbayes.models.record import Record, note_export
+from keras_pacbayes.models.exported import note_export
+from keras_pacbayes.models.record import Record
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.proofs.options import Options
 
@@ -52,7 +53,7 @@ def retrained(
     record = Record()
     earlier = recipe.converted.record
     record.prior_rows = Footprint.of(rows.census).merged(earlier.prior_rows, other_rows=True)
-    record.facts.candidates = earlier.facts.candidates
+    record.facts.candidates, record.facts.source = earlier.facts.candidates, recipe.prior_source
     record.facts.adapted_elsewhere = recipe.adapted_elsewhere
     record.facts.class_names = first.record.facts.class_names
     note_export(network, record)
@@ -63,7 +64,7 @@ def retrained(
         unlabelled.x,
         options.delta,
         groups=unlabelled.groups,
-        attempts=options.attempts,
         from_logits=options.from_logits,
     )
+    record.facts.attempts = first.record.facts.attempts
     return export(network, transferred), transferred

@@ -152,7 +152,8 @@ class Recipe:
     def held_out(self, model: StochasticModel, rows: Rows, attempts: int = 1) -> float:
         loss, duplicates, from_logits, _ = self.reading
         scoring = {"loss": loss, "duplicates": duplicates, "from_logits": from_logits}
-        return holdout_bound(model, rows, attempts=attempts, **scoring).bound
+        # The audit of all rows has asked about the class frequencies.
+        return holdout_bound(model, rows, attempts=attempts, prevalence="rows", **scoring).bound
 
     def _noisy_layers(self, network: keras.Model, rows: Rows) -> Any:
         """In `net` or a copy of it. With several outputs no one layer is the last, so all are."""

@@ -97,8 +97,8 @@ def _certify(
     model: StochasticModel, rows: Rows, options: Options, proof: Proof | None
 ) -> Certificate:
     """Without a `proof`, by the hold-out bound that suits the rows and the loss."""
-    auditor = Auditor(model, Role.PAC_BAYES)
+    auditor = Auditor(model, Role.PAC_BAYES, options.declared)
     rows, loss = auditor.read_labelled(Given(rows), options.reading)
     audit = auditor.check(rows, loss)
-    proof = proof or holdout_proof(PREDICTORS[options.predictor], rows, loss)
+    proof = proof or holdout_proof(PREDICTORS[options.predictor], audit.rows, loss)
     return prove(proof, audit, shared_meter(audit, loss, options), options)

@@ -44,7 +44,8 @@ class Certificate(Claim):
         provisos: the conditions that the statement itself names.
         cautions: signs that it may say less than it seems to.
         unit: what `n` counts.
-        duplicates: how identical inputs were read.
+        duplicates: what identical inputs were declared to be, or "unknown".
+        seen_inputs: for `verify`, which of the distinct inputs training saw too, as packed bits.
         rows: the number of rows given.
         prior: where the prior was declared to come from.
         checks: what the audit checked.

@@ -7,7 +7,6 @@ import keras
 import numpy as np
 
 from keras_pacbayes.auditing.reading import Reading, read_labelled
-from keras_pacbayes.auditing.scope import shift_in_words
 from keras_pacbayes.data.label_counts import largest_shift
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.data.reading.sources import Given
@@ -15,12 +14,13 @@ from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.splitting import SplitRule, divide, part_of, split_digest
 from keras_pacbayes.losses.binding.loss_record import recorded_loss
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
-from keras_pacbayes.models.any_model import form_of, record_of
-from keras_pacbayes.models.digests import weights_digest
-from keras_pacbayes.models.record import Record
-from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.any_model import form_of, has_whole_record, record_of
 from keras_pacbayes.proofs.claim import Evidence
-from keras_pacbayes.proofs.options import Options
+
+_UNFAIR_SPLIT = (
+    "The label frequencies differ far beyond chance between the two sides of the split, so it was "
+    "not random, and the certificate may be false. Train and certify again."
+)
 
 
 class CertifiedRows(NamedTuple):
@@ -55,7 +55,7 @@ def _read(
     kept = ~divide(rows, SplitRule(c.terms["prior_fraction"], int(seed), int(version)))
     first, second = part_of(rows, ~kept), part_of(rows, kept)
     shift = largest_shift(first.census.class_counts(), second.census.class_counts())
-    return CertifiedRows(second, scoring, [shift_in_words(shift)] if shift else [], rows, kept)
+    return CertifiedRows(second, scoring, [_UNFAIR_SPLIT] if shift else [], rows, kept)
 
 
 class OwnPart(NamedTuple):
@@ -70,18 +70,7 @@ def held_out_part(model: keras.Model, rows: Rows) -> OwnPart:
     """Of the very rows that `fit_and_certify` split for this model, those that it certified."""
     record = record_of(model)
     is_same_data = record and record.facts.split and record.facts.split_rows == split_digest(rows)
-    if not (record and is_same_data and _is_unchanged(model, record)):
+    if not (record and is_same_data and has_whole_record(model)):
         return OwnPart(rows, np.ones(rows.census.rows, bool), {})
     kept = ~divide(rows, SplitRule(**record.facts.split))
     return OwnPart(part_of(rows, kept), kept, dict(record.facts.split))
-
-
-def _is_unchanged(model: keras.Model, record: Record) -> bool:
-    """For a stochastic model the audit shows that. A plain one may have trained since."""
-    return isinstance(model, StochasticModel) or record.facts.exported == weights_digest(model)
-
-
-def with_earlier_attempts(options: Options, model: keras.Model) -> Options:
-    """The model may be the best of several calls of `fit_and_certify` on these rows."""
-    record = record_of(model)
-    return replace(options, attempts=options.attempts * (record.facts.attempts if record else 1))

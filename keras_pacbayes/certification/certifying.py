@@ -32,12 +32,14 @@ def certify(
     groups: Any = None,
     seed: int | None = None,
     attempts: int = 1,
-    duplicates: str = "copies",
+    duplicates: str | None = None,
     from_logits: bool | None = None,
     votes: int = 32,
     unlabelled: Any = None,
     unlabelled_groups: Any = None,
     trained_on: Any = None,
+    held_out: bool = False,
+    prevalence: str | None = None,
     attack: PGD | None = None,
     cumulant: Cumulant | None = None,
     previous: Certificate | None = None,
@@ -68,14 +70,18 @@ def certify(
             new groups.
         seed: changes the Monte Carlo noise, which otherwise follows from the model and the rows.
         attempts: how many certificates you may choose among. Each is computed at delta / attempts.
-        duplicates: with "copies", identical inputs count once. "natural" attests that they are
-            independent examples.
+        duplicates: what identical inputs are: "copies", which count once, or "natural" for
+            independent examples. By default the bound holds in either case.
         from_logits: whether the outputs are logits. By default this is read from the model.
         votes: for "vote", the number of draws. The bound also holds for any larger number.
         unlabelled: for "mean", inputs that nothing was trained or certified on.
         unlabelled_groups: their group ids, where `groups` is given.
         trained_on: for "mean", the dataset that the posterior was trained on, if it was not arrays.
             As `(x, y, groups)`, it also gives their groups to rows that were recorded without.
+        held_out: for "mean", in place of `trained_on`, declares that the posterior has not seen
+            the unlabelled rows.
+        prevalence: where the class frequencies differ far from those of the training rows, which
+            are like new data's: "rows" for these, or "training", which allows no error rate.
         attack: for "gibbs" and "draw", certify the error rate under this attack, which sees the
             drawn weights.
         cumulant: for "chernoff", an assumption from `kpb.chernoff`. An `Unbounded` loss needs one.
@@ -116,6 +122,8 @@ def certify(
         unlabelled=unlabelled,
         unlabelled_groups=unlabelled_groups,
         trained_on=trained_on,
+        held_out=held_out,
+        prevalence=prevalence,
         attack=attack,
         cumulant=cumulant,
         previous=previous,
@@ -125,7 +133,7 @@ def certify(
         verbose=verbose,
     ).checked()
     proof = checked_proof(options)
-    auditor = Auditor(model, Role.PAC_BAYES, trained_on)
+    auditor = Auditor(model, Role.PAC_BAYES, options.declared)
     rows, scoring = auditor.read_labelled(Given.of(x, y, groups), options.reading)
     audit = auditor.check(rows, scoring)
     return prove(proof, audit, shared_meter(audit, scoring, options), options)

@@ -9,14 +9,19 @@ from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.binding.loss_record import recorded_loss
 from keras_pacbayes.losses.binding.model_loss import ScoredOutput
 from keras_pacbayes.models.any_model import (
+    attempts_of,
+    candidates_of,
+    has_whole_record,
     is_at_its_prior,
+    needs_groups,
     network_of,
     record_of,
     require_stochastic,
 )
 from keras_pacbayes.models.digests import digest, weights_digest
+from keras_pacbayes.models.exported import Mark, note_export, put_mark
 from keras_pacbayes.models.hub.preprocessor_digest import is_same_preprocessor
-from keras_pacbayes.models.record import Record, note_export
+from keras_pacbayes.models.record import Record
 from keras_pacbayes.network.adapting.adapted import base_of
 from keras_pacbayes.network.outputs import output_ranks
 from keras_pacbayes.network.signature import SAME_LAYERS, has_signature
@@ -82,12 +87,13 @@ def export(model: keras.Model, certificate: Evidence) -> keras.Model:
         raise CertificationError(
             f"`model` has the certified weights in other layers. {SAME_LAYERS}"
         )
+    put_mark(network, Mark(candidates_of(model) * attempts_of(model), needs_groups(model)))
     if parts := altering_parts(certificate, base_of(network_of(model))):
         network = finished(network, parts, exported_name(certificate), certificate.input_dtypes)
-    if record := record_of(model):
+    if (record := record_of(model)) and has_whole_record(model):
         # `fit_and_certify` held its rows out. Other users may have chosen the posterior by theirs.
         is_prior = kind is Prior or (record.facts.predictor and is_at_its_prior(model))
-        note_export(network, _of_the_prior(record, network) if is_prior else record)
+        note_export(network, _of_the_prior(record) if is_prior else record)
     return network
 
 
@@ -136,11 +142,11 @@ def exported_name(certificate: Evidence) -> str:
     return f"{NAME_PREFIX}{digest([certificate.digests.get('data', '')])[:8]}"
 
 
-def _of_the_prior(record: Record, network: keras.Model) -> Record:
+def _of_the_prior(record: Record) -> Record:
     """What the posterior met has no bearing on the prior's network."""
     own = Record()
     own.prior_rows = record.prior_rows
-    own.facts = replace(record.facts, unseen_training=False, exported=weights_digest(network))
+    own.facts = replace(record.facts, unseen_training=False)
     return own
 
 

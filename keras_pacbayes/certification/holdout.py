@@ -1,12 +1,11 @@
 """`holdout_bound`."""
 
-import warnings
 from typing import Any
 
 from keras_pacbayes._support import validate
 from keras_pacbayes.auditing.auditor import Auditor
 from keras_pacbayes.auditing.classes import names_for
-from keras_pacbayes.auditing.freshness import Role
+from keras_pacbayes.auditing.freshness import Declared, Role
 from keras_pacbayes.auditing.reading import Reading
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certification.issuing import prove
@@ -14,9 +13,9 @@ from keras_pacbayes.certification.meters import local_meter
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.forward.attack import PGD
 from keras_pacbayes.losses.unbounded import require_bounded
+from keras_pacbayes.models.any_model import is_view
 from keras_pacbayes.models.artefacts.base import Artefact
 from keras_pacbayes.models.artefacts.opening import open_model
-from keras_pacbayes.models.companion import companion_of
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.predictors.fixed import Mean, Prior
 from keras_pacbayes.predictors.gibbs import predictor_of
@@ -33,12 +32,14 @@ def holdout_bound(
     *,
     delta: float = 0.05,
     loss: Any = "zero_one",
-    predictor: str = "prior",
+    predictor: str | None = None,
     groups: Any = None,
     attempts: int = 1,
-    duplicates: str = "copies",
+    duplicates: str | None = None,
     from_logits: bool | None = None,
     trained_on: Any = None,
+    held_out: bool | None = None,
+    prevalence: str | None = None,
     attack: PGD | None = None,
     class_names: Any = None,
 ) -> Certificate:
@@ -53,9 +54,9 @@ def holdout_bound(
         y: as for `certify`, or the names of classes.
         delta: as for `certify`.
         loss: as for `certify`.
-        predictor: for a stochastic model, "prior" is the network that it was made from, for which
-            the rows given to `certify` are held out. "mean" is the trained posterior's mean, which
-            needs rows that were neither trained nor certified on.
+        predictor: for a model from `make_stochastic`, the default is "prior": the network that it
+            was made from, for which the rows given to `certify` are held out. "mean" is what
+            `predict` computes, and needs rows that were neither trained nor certified on.
         groups: as for `certify`.
         attempts: as for `certify`.
         duplicates: as for `certify`.
@@ -63,6 +64,10 @@ def holdout_bound(
         trained_on: training rows that `model` has no record of, in any form that `prior_data`
             takes. They are checked against `x`. With `groups`, every row that the model trained
             on needs its group, which `fit` does not record: pass `(x, y, groups)`.
+        held_out: declares that the model has not seen the rows, where neither its record nor
+            `trained_on` lets that be checked. The statement says so. For any model that is not from
+            `make_stochastic`, calling this function is that declaration.
+        prevalence: as for `certify`.
         attack: certify the error rate under this attack.
         class_names: in the order of the model's outputs. By default, the names in `y` are sorted.
 
@@ -74,12 +79,10 @@ def holdout_bound(
     'clopper-pearson'
     """
     require_bounded(loss)
-    if predictor == "prior" and not isinstance(model, StochasticModel) and companion_of(model):
-        warnings.warn(
-            "This bounds the untrained prior of `model`. For what its `predict` computes, pass "
-            '`predictor="mean"` and `trained_on=`.',
-            stacklevel=2,
-        )
+    is_converted = isinstance(model, StochasticModel) and not is_view(model)
+    if predictor is None:
+        predictor = Prior.name if is_converted else Mean.name
+    declared = Declared(trained_on, not is_converted if held_out is None else held_out, prevalence)
     given = Given.of(x, y, groups)
     model = open_model(model, given.x)
     validate.choice("predictor", predictor, _OF_A_STOCHASTIC_MODEL)
@@ -88,9 +91,9 @@ def holdout_bound(
         raise ValueError("An attack needs the gradients of a Keras model. Leave `attack` out.")
     options = Options(delta=delta, attempts=attempts, attack=attack).checked()
     role = Role.HELD_FROM_PRIOR if isinstance(covered, Prior) else Role.HELD_OUT
-    auditor = Auditor(model, role, trained_on)
+    auditor = Auditor(model, role, declared)
     reading = Reading(loss, duplicates, from_logits, names_for(model, given.y, class_names))
     rows, scoring = auditor.read_labelled(given, reading)
     audit = auditor.check(rows, scoring)
     meter = local_meter(audit, scoring, options, covered.digest)
-    return prove(holdout_proof(type(covered), rows, scoring), audit, meter, options)
+    return prove(holdout_proof(type(covered), audit.rows, scoring), audit, meter, options)

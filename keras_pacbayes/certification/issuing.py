@@ -36,6 +36,7 @@ from keras_pacbayes.proofs.options import Options
 
 def prove(proof: Proof, audit: Audit, meter: Meter, options: Options) -> Certificate:
     """The certificate on the meter's rows, which are all or some of the audited ones."""
+    options = options.after(audit)
     proof.check_rows(audit, meter.loss, options)
     earlier = proof.spent_before(options)
     own = options.delta - sum(earlier.values())
@@ -66,7 +67,6 @@ def _certificate(
         terms["loss_scale" if loss.is_bounded else "unbounded"] = loss.unit
     if rows is audit.rows and rows.is_labelled:  # Within a class, a constant says nothing.
         terms |= baseline_terms(rows, loss)
-    terms |= row_terms(rows)
     own = (found.digests, found.assumptions, found.provisos)
     return Certificate(
         bound=float(bound.value) * loss.unit,
@@ -79,13 +79,8 @@ def _certificate(
         delta_spent=found.shares,
         quantity=_quantity(loss, rows, options.attack),
         attack=str(options.attack or ""),
-        **evidence(proof.predictor, audit, meter, options, *own),
+        **evidence(proof.predictor, audit, meter, options, *own) | {"unit": rows.unit_of(found.n)},
     )
-
-
-def row_terms(rows: Rows) -> dict[str, float]:
-    """What `verify` needs to weigh the rows alike."""
-    return {} if rows.unseen_shares is None else {"once_weight": rows.once_weight}
 
 
 def evidence(
@@ -124,6 +119,7 @@ def evidence(
         "cautions": list(scope.cautions),
         "unit": rows.unit,
         "duplicates": rows.duplicates,
+        "seen_inputs": rows.seen_as_text(),
         "rows": rows.census.rows,
         "prior": assumptions.declared_prior(model),
         "checks": audit.checks,

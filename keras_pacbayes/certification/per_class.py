@@ -9,7 +9,7 @@ from keras_pacbayes.auditing.classes import class_numbers
 from keras_pacbayes.auditing.freshness import Role
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certification.certified_rows import held_out_part, with_earlier_attempts
+from keras_pacbayes.certification.certified_rows import held_out_part
 from keras_pacbayes.certification.certifying import checked_proof
 from keras_pacbayes.certification.issuing import prove
 from keras_pacbayes.certification.meters import shared_meter
@@ -69,14 +69,15 @@ def certify_per_class(
         raise CertificationError(
             "A `cumulant` speaks of all new data, and need not hold within a class. Leave it out."
         )
-    asked = with_earlier_attempts(asked.checked(), model)
-    proof, auditor = checked_proof(asked), Auditor(model, Role.PAC_BAYES, asked.trained_on)
+    asked = asked.checked()
+    proof = checked_proof(asked)
+    auditor = Auditor(model, Role.PAC_BAYES, asked.declared)
     rows, loss = auditor.read_labelled(Given.of(x, y, asked.groups), asked.reading)
     rows, _, split = held_out_part(model, rows)
-    audit, names = auditor.check(rows, loss), rows.source.form.classes
+    audit, names = auditor.check(rows, loss, by_class=True), rows.source.form.classes
     was_held_out = bool(model.record.facts.predictor) and is_at_its_prior(model)
     if was_held_out and proof.predictor in (Gibbs, OneDraw) and "method" not in options:
-        proof = holdout_proof(proof.predictor, rows, loss)
+        proof = holdout_proof(proof.predictor, audit.rows, loss)
     parts = _by_class(audit.rows, loss, classes)
     each = replace(asked, delta=asked.delta / len(parts))
     others = {"other_classes": asked.delta - each.delta} if len(parts) > 1 else {}

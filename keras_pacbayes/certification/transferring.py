@@ -8,9 +8,9 @@ import keras
 
 from keras_pacbayes.auditing import classes
 from keras_pacbayes.auditing.auditor import Audit, Auditor
-from keras_pacbayes.auditing.freshness import Role
+from keras_pacbayes.auditing.freshness import Declared, Role
 from keras_pacbayes.auditing.reading import declared_from_logits
-from keras_pacbayes.auditing.scope import Scope, omits_common_input
+from keras_pacbayes.auditing.scope import Scope, declared_unseen, omits_common_input
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
 from keras_pacbayes.certification.exporting import certified_predictor
 from keras_pacbayes.certification.issuing import prove
@@ -38,10 +38,11 @@ from keras_pacbayes.proofs.held_out.transfer import (
 from keras_pacbayes.proofs.options import Options
 from keras_pacbayes.training.loss_setup import loss_and_outputs
 
+_FIRST = "the first model"
 _SAME_FUNCTION = "the first function was still the one that its certificate is for"
 _COMMON_INPUT = (
-    "A frequent input was left out of the rows, so the two bounds would speak of different data. "
-    'Pass `duplicates="natural"` when you split and when you certify.'
+    "The certificate leaves out a frequent input, so the two bounds would speak of different data. "
+    "Split and certify again."
 )
 
 
@@ -53,6 +54,7 @@ def transfer(
     delta: float = 0.05,
     *,
     trained_on: Any = None,
+    held_out: bool = False,
     groups: Any = None,
     attempts: int = 1,
     from_logits: bool | None = None,
@@ -70,6 +72,7 @@ def transfer(
         delta: the whole probability that the result is false. It includes the certificate's own,
             and so must be larger.
         trained_on: the rows that either model saw, as for `holdout_bound`.
+        held_out: declares that neither model has seen `unlabelled`, where that cannot be checked.
         groups: those of `unlabelled`, if the certificate is over groups.
         attempts: how many other models you may choose among by their results.
         from_logits: whether the outputs of `other_net` are logits, as for `holdout_bound`.
@@ -79,7 +82,7 @@ def transfer(
     >>> x, more_x = np.random.default_rng(0).normal(size=(2, 1000, 2))
     >>> first, second = lambda rows: rows[:, 0] > 0, lambda rows: rows[:, 0] > 0.05
     >>> certificate = kpb.holdout_bound(first, x, x[:, 0] > 0, delta=0.025)
-    >>> transfer(certificate, first, second, more_x, delta=0.05).bound < 0.05
+    >>> transfer(certificate, first, second, more_x, delta=0.05, held_out=True).bound < 0.05
     True
     """
     c = require_certificate(certificate)
@@ -98,25 +101,29 @@ def transfer(
     loss = transferable_loss(c.loss_config)
     named, first_from_logits = recorded_loss(c.loss_config)
 
+    declared = Declared(trained_on, held_out)
     with naming("certified_net"):
-        first_audit = audit_unlabelled(first, given, c.duplicates, trained_on, c.class_names, loss)
+        of_first = declared._replace(subject=_FIRST)
+        first_audit = audit_unlabelled(first, given, c.duplicates, of_first, c.class_names, loss)
         first_loss = _bound_loss(first_audit, loss, named, first_from_logits)
     with naming("other_net"):
         classes.names_for(other, None, c.class_names or None)
         count = classes.class_count(first_loss) or 0
         names = c.class_names or list(map(str, range(count)))
-        audit = audit_unlabelled(other, given, c.duplicates, trained_on, names, loss)
+        audit = audit_unlabelled(other, given, c.duplicates, declared, names, loss)
         audit.rows.source.form = replace(audit.rows.source.form, classes=(*c.class_names,))
         other_loss = _bound_loss(audit, loss, named, declared_from_logits(other, from_logits))
         _check_same_outputs(first_loss, other_loss)
 
     unchanged = [_SAME_FUNCTION] if isinstance(first, UsersFunction) else []
-    before = Scope((*c.leaves_out,), (*c.provisos, *unchanged), (*c.cautions,))
+    labelled = declared_unseen(_FIRST, "the labelled rows")
+    earlier = [labelled if text == declared_unseen() else text for text in c.provisos]
+    before = Scope((*c.leaves_out,), (*earlier, *unchanged), (*c.cautions,))
     audit = audit.joined(first_audit)
     audit = replace(audit, scope=before.joined(audit.scope))
     first_meter = local_meter(first_audit, first_loss, options, first_audit.digest)
     proof = TransferProof(
-        transfer_method(other_loss, {first_audit.rows.unit, audit.rows.unit} == {"example"}),
+        transfer_method(other_loss, first_audit.rows.are_whole and audit.rows.are_whole),
         type(predictor_of(other)),
         FirstModel(c, certified_predictor(first, c), first_meter),
     )
@@ -137,22 +144,19 @@ def audit_unlabelled(
     model: keras.Model,
     given: Given,
     duplicates: str,
-    trained_on: Any = None,
+    declared: Declared | None = None,
     class_names: Sequence[str] = (),
     loss: BoundedLoss | None = None,
     labelled: Census | None = None,
 ) -> Audit:
     """`class_names` and `loss` tell how to read an artefact. `labelled` rows may not recur."""
     with naming("unlabelled"):
-        auditor = Auditor(model, Role.HELD_OUT, trained_on)
+        auditor = Auditor(model, Role.HELD_OUT, declared)
         rows = auditor.read_unlabelled(given, duplicates, "unlabelled")
         if isinstance(model, Artefact) and classes.decides(model, rows.source, loss):
             classes.read_as_classes(model, rows.source, class_names)
         rows.census.require_one_order("The two models are compared row by row")
-        audit = auditor.check(rows, certified=labelled)
-    if audit.scope.omits_common_input:
-        raise CertificationError(_COMMON_INPUT)
-    return audit
+        return auditor.check(rows, certified=labelled)
 
 
 def check_groups(first_has_groups: bool, groups: Any, argument: str) -> None:

@@ -150,13 +150,17 @@ def _check_unlabelled(c: Result, model: keras.Model, given: Given, found: Verifi
 def _check_rows(
     c: Result, model: keras.Model, whole: Rows, loss: ModelLoss, extras: Extras, found: Verification
 ) -> None:
-    rows = replace(whole, once_weight=max(c.terms.get("once_weight", 1.0), 1.0))
+    rows = whole
     if "class" in c.terms:
         rows = rows.of_class(int(c.terms["class"])) or rows
+    rows = rows.with_seen_from(c.seen_inputs)
+    if not _has_n(rows, c.n):  # Formats 1 and 2 told texts apart that have the same tokens.
+        rows = replace(rows, census=replace(rows.census, taken=rows.census.inputs))
     if not math.isclose(loss.unit, loss_scale(c)):
         found.problems.append("The recorded `loss_scale` is not that of the loss.")
     if not found._note(
-        (rows.census.digest, rows.n, rows.unit) == (c.digests.get("data"), c.n, c.unit),
+        _has_n(rows, c.n)
+        and (rows.census.digest, rows.unit_of(c.n)) == (c.digests.get("data"), c.unit),
         "The rows, labels and groups have the recorded digest, and give the recorded n.",
         "The data are not those that were certified: their digest or their n differs.",
     ):
@@ -164,7 +168,7 @@ def _check_rows(
     if isinstance(model, StochasticModel):
         seen = model.record.prior_rows
         overlap = seen.problems(whole.census, c.duplicates, "the prior saw", "Certify again.")
-        found._note(not overlap, "The prior's record holds none of these rows.", " ".join(overlap))
+        found._note(not overlap, "The prior's record shows no leak.", " ".join(overlap))
     meter, predictor = Meter.simple(model, rows, loss), exporting.certified_predictor(model, c)
     is_attacked = isinstance(c, Certificate) and c.attack
     is_random = "risk_bound" in c.terms or is_attacked or meter.usage.written
@@ -176,8 +180,19 @@ def _check_rows(
         check_tallies(c, meter, predictor, extras, found)
 
 
+def _has_n(rows: Rows, n: int) -> bool:
+    return any(reading.n == n for reading in rows.readings)
+
+
 def _check_risk(c: Certificate, meter: Meter, predictor: Fixed, found: Verification) -> None:
-    risk = meter.loss.unit * meter.fixed_risk(predictor)
+    risks = [meter.loss.unit * each for each in meter.fixed_risks(predictor)]
+    # A hold-out bound records the reading with the larger bound, and any other the larger risk.
+    own = [r for r, each in zip(risks, meter.rows.readings, strict=True) if each.n == c.n]
+    allowed = [max(risks), *own] if "holdout" in c.delta_spent else [max(risks)]
+    risk = min(allowed, key=lambda each: abs(each - c.empirical_risk))
+    if "once_weight" in c.terms and risk <= c.empirical_risk:  # Format 2 could raise it further.
+        found.checked.append("Measured again, the loss is no higher than recorded.")
+        return
     difference, same = abs(risk - c.empirical_risk), _SAME_RISK * max(risk, c.empirical_risk)
     both = f"The certificate records a loss of {c.empirical_risk:.6g}; the model has {risk:.6g}."
     if difference <= same:

@@ -21,7 +21,7 @@ from keras_pacbayes.network.adapting.adapted import Adapted
 from keras_pacbayes.network.signature import has_signature, signature
 from keras_pacbayes.network.tasks import preprocessor_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def save_adapters(model: StochasticModel, path: storage.FilePath) -> None:

@@ -16,11 +16,12 @@ from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.data.reading.sources import prepare
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.layers.stochastic import Stochastic
-from keras_pacbayes.models.any_model import candidates_of
+from keras_pacbayes.models.any_model import attempts_of, candidates_of
 from keras_pacbayes.models.companion import records_of_layers
 from keras_pacbayes.models.digests import frozen_digests
+from keras_pacbayes.models.exported import exported_record
 from keras_pacbayes.models.hub.preprocessor_digest import preprocessor_digest
-from keras_pacbayes.models.record import Facts, exported_record
+from keras_pacbayes.models.record import Facts
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.copying import faithful_copy
@@ -137,7 +138,8 @@ def make_stochastic(
         if each.scale_grid:
             scale = grid[int(np.argmin(np.abs(np.log(np.array(grid) / scale))))]
         each.start_at_prior(scale, scales.optimizer_gain(scale, learnt, each.learns_scale))
-    seal(stochastic, prior_source, candidates * candidates_of(model), prior_rows, declared)
+    tried = candidates * candidates_of(model) * attempts_of(model)
+    seal(stochastic, prior_source, tried, prior_rows, declared)
     return stochastic
 
 

@@ -58,7 +58,7 @@ def next_stage(
         each.inherit(earlier)
     source = record.facts.source
     source = None if source == "untrained" and rows.rows else source
-    tried = candidates * record.facts.candidates
+    tried = candidates * record.facts.candidates * record.facts.attempts
     converting.seal(stage, source, tried, rows, record.facts.adapted_elsewhere)
     stage.record.facts.parent = model.digest()
     stage.record.facts.class_names = record.facts.class_names

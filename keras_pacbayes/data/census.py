@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import keras
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
@@ -13,10 +14,13 @@ from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.data import fingerprints, label_counts
 from keras_pacbayes.data.probes import Probes
 from keras_pacbayes.data.reading.arrays import Batch
+from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.data.reading.sources import ENDLESS, Source
 from keras_pacbayes.errors import CertificationError
 
-DUPLICATES = ("copies", "natural")
+COPIES, NATURAL, UNKNOWN = "copies", "natural", "unknown"
+DUPLICATES = (COPIES, NATURAL)
+"""What a user can declare repeated inputs to be."""
 
 LabelReader = Callable[[Nest], Nest]
 """Checks a batch's labels and returns them in one canonical format."""
@@ -35,6 +39,7 @@ _CHANGING_ROWS = (
 _MOST_ROWS = 5_000_000
 _MOST_ROUNDS = 200
 _FIRST_CHECK = 20_000
+_TOKENIZED_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Census:
 
     Attributes:
         inputs: fingerprints of the inputs.
+        taken: the same, but of the tokens where the network has a tokenizer.
         rounded: fingerprints of the inputs cast to float16.
         coarse: the same for bfloat16.
         unordered: fingerprints of the inputs' values in any order.
@@ -57,6 +63,7 @@ class Census:
     """
 
     inputs: np.ndarray
+    taken: np.ndarray
     rounded: np.ndarray
     coarse: np.ndarray
     unordered: np.ndarray
@@ -99,27 +106,15 @@ class Census:
         """Numbers the groups from 0, or the rows where there are no groups."""
         return np.arange(self.rows) if self.groups is None else numbered(self.groups)
 
-    def units(self, duplicates: str) -> np.ndarray:
-        """Numbers the independent units from 0, in order of first appearance."""
-        declared = self.declared_units()
-        if duplicates == "natural":
-            return declared
+    def joined_by(self, prints: np.ndarray) -> np.ndarray:
+        """`declared_units`, but those that share one of the rows' `prints` become one."""
         if self.groups is None:
-            return numbered(self.inputs)
-        # An input that two groups share ties them together.
-        inputs = numbered(self.inputs) + declared.max() + 1
+            return numbered(prints)
+        declared = self.declared_units()
+        inputs = numbered(prints) + declared.max() + 1
         nodes = int(inputs.max()) + 1
         links = coo_array((np.ones(self.rows), (declared, inputs)), shape=(nodes, nodes))
         return numbered(connected_components(links, directed=False)[1][declared])
-
-
-def are_common(counts: np.ndarray) -> np.ndarray:
-    """Whether each input has so many more rows than the others that they can hardly be copies."""
-    return counts >= max(10, 5 * np.median(counts), counts.sum() / 200)
-
-
-def has_common_input(counts: np.ndarray) -> bool:
-    return bool(counts.size and are_common(counts).any())
 
 
 def raw_labels(y: Nest) -> Nest:
@@ -185,7 +180,7 @@ def _scan(source: Source, read_labels: LabelReader, check: RowCheck | None) -> C
     for batch in source.pieces():
         if check:
             check(batch, rows)
-        parts.append(_described(batch, read_labels))
+        parts.append(_described(batch, read_labels, source.form))
         probes.add(batch, parts[-1]["inputs"])
         rows += batch.size
         if not source.known_to_end and rows >= next_check:
@@ -203,12 +198,13 @@ def _scan(source: Source, read_labels: LabelReader, check: RowCheck | None) -> C
     )
 
 
-def _described(batch: Batch, read_labels: LabelReader) -> dict[str, np.ndarray]:
+def _described(batch: Batch, read_labels: LabelReader, form: InputForm) -> dict[str, np.ndarray]:
     """The batch's part of each of the arrays of a `Census`."""
     inputs = fingerprints.of_rows(batch.x)
     rounded, coarse = (fingerprints.of_rows(batch.x, cast) for cast in fingerprints.HALF_PRECISIONS)
     return {
         "inputs": inputs,
+        "taken": _token_prints(batch, form) if _is_tokenized(batch, form) else inputs,
         "rounded": rounded,
         "coarse": coarse,
         "unordered": fingerprints.of_values(batch.x),
@@ -216,6 +212,17 @@ def _described(batch: Batch, read_labels: LabelReader) -> dict[str, np.ndarray]:
         "magnitudes": fingerprints.magnitudes(batch.x),
         "classes": label_counts.classes_of(batch.y, batch.size),
     }
+
+
+def _is_tokenized(batch: Batch, form: InputForm) -> bool:
+    has_text = any(leaf.dtype.kind in "OSU" for leaf in keras.tree.flatten(batch.x))
+    return has_text and form.tokenizer is not None
+
+
+def _token_prints(batch: Batch, form: InputForm) -> np.ndarray:
+    assert form.tokenizer is not None
+    tokens = (form.tokenizer(part.x) for part in batch.slices(_TOKENIZED_AT_ONCE))
+    return np.concatenate([fingerprints.of_rows(part) for part in tokens])
 
 
 def _reject_endless(keys: np.ndarray) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_pacbayes.data.census import Census
+from keras_pacbayes.data.census import COPIES, NATURAL, Census
 from keras_pacbayes.data.reading.forms import column_problem
 from keras_pacbayes.data.repeats import Counts
 
-_ARRAYS = ("inputs", "counts", "rounded", "coarse", "groups", "ungrouped", "unordered")
+_ARRAYS = ("inputs", "counts", "rounded", "coarse", "groups", "ungrouped", "unordered", "tokens")
 
 # So few rows can have the same values in another order by chance, whatever the other rows show.
 _FEWEST_REORDERED = 5
@@ -24,6 +24,7 @@ class Footprint:
     Attributes:
         counts: the number of rows for each of `inputs`.
         ungrouped: those of `inputs` that never came with a group id.
+        tokens: those of `Census.taken` that are not of raw inputs.
         scales: for each data set added, the 10th and 90th percentile of its rows' magnitudes.
         columns: for each table added, the names of its columns.
         classes: about how many independent rows each class had.
@@ -36,6 +37,7 @@ class Footprint:
     groups: np.ndarray
     ungrouped: np.ndarray
     unordered: np.ndarray
+    tokens: np.ndarray
     layouts: tuple[str, ...] = ()
     scales: tuple[tuple[float, float], ...] = ()
     columns: tuple[tuple[str, ...], ...] = ()
@@ -44,7 +46,8 @@ class Footprint:
     @classmethod
     def empty(cls) -> "Footprint":
         nothing = np.empty(0, np.uint64)
-        return cls(nothing, np.empty(0, np.int64), nothing, nothing, nothing, nothing, nothing)
+        counts = np.empty(0, np.int64)
+        return cls(nothing, counts, nothing, nothing, nothing, nothing, nothing, nothing)
 
     @classmethod
     def of(cls, census: Census) -> "Footprint":
@@ -58,6 +61,7 @@ class Footprint:
             groups=nothing if census.groups is None else np.unique(census.groups),
             ungrouped=inputs if census.groups is None else nothing,
             unordered=np.unique(census.unordered),
+            tokens=np.unique(census.taken[census.taken != census.inputs]),
             layouts=(census.layout,),
             scales=(_scale(census),),
             columns=(census.columns,) if census.columns else (),
@@ -91,6 +95,7 @@ class Footprint:
             groups=np.union1d(self.groups, other.groups),
             ungrouped=np.setdiff1d(inputs, np.concatenate(grouped)),
             unordered=np.union1d(self.unordered, other.unordered),
+            tokens=np.union1d(self.tokens, other.tokens),
             layouts=tuple(sorted({*self.layouts, *other.layouts})),
             scales=tuple(sorted({*self.scales, *other.scales})),
             columns=tuple(sorted({*self.columns, *other.columns})),
@@ -128,13 +133,17 @@ class Footprint:
             return []
         found = self._form_problems(census, seen_by) + self.column_problems(census, seen_by)
         same = self._same_inputs(census)
-        if duplicates == "natural":
-            found += self._natural_repeat_problems(census, int(same.sum()), seen_by, remedy)
-        elif same.any():
+        shared_rows = f"{same.sum():,} of the {census.rows:,} rows have inputs that {seen_by}"
+        if duplicates == COPIES and same.any():
+            found.append(f'{shared_rows}. {remedy} Pass `duplicates="copies"` to `split` too.')
+        elif duplicates != COPIES and self._shares_too_many(census, same):
+            found.append(f"{shared_rows}, which is more than natural repeats would give. {remedy}")
+        elif duplicates != COPIES and self._shares_too_few(census, same):
             found.append(
-                f"{same.sum():,} of the {census.rows:,} rows have inputs that {seen_by}. {remedy} "
-                "If independent examples can be identical, as in a table with few possible rows, "
-                'pass `duplicates="natural"` here and to `split`.'
+                f"The rows that {seen_by} have repeated inputs, and these share far fewer of them "
+                f"than chance would give{', as if they were copies' * (duplicates == NATURAL)}. If "
+                'they are copies that were kept on one side, pass `duplicates="copies"`. If new '
+                "data repeat them too, split by row, as `split` does by default."
             )
         if reordered := self._reordered(census, same):
             found.append(
@@ -152,6 +161,12 @@ class Footprint:
                 f"The rows that {seen_by} came in groups, and these have none. Pass `groups=`."
             )
         return found
+
+    def has_seen(self, census: Census) -> np.ndarray:
+        """For each row, whether its input or its tokens are among these."""
+        if not self.rows:
+            return np.zeros(census.rows, bool)
+        return self._same_inputs(census) | np.isin(census.taken, self.tokens)
 
     def column_problems(self, census: Census, seen_by: str) -> list[str]:
         whose = f"the table that {seen_by}"
@@ -201,32 +216,25 @@ class Footprint:
             if low > 8 * other_high > 0 or other_low > 8 * high > 0
         ][:1]
 
-    def _natural_repeat_problems(
-        self, census: Census, overlap: int, seen_by: str, remedy: str
-    ) -> list[str]:
-        """Independent rows repeat across two samples about as often as within one (Good-Turing)."""
-        observed, expected = overlap / census.rows, 1 - np.sum(self.counts == 1) / self.rows
+    def _shares_too_many(self, census: Census, same: np.ndarray) -> bool:
+        expected, slack = self._chance_overlap(census)
+        counts = Counts.of(self.inputs, self.counts, census.inputs)
+        return bool(same.any() and (same.mean() > expected + slack or counts.are_too_alike()))
+
+    def _shares_too_few(self, census: Census, same: np.ndarray) -> bool:
+        if census.groups is not None or not self.has_repeats:  # A group keeps its own repeats.
+            return False
+        expected, slack = self._chance_overlap(census)
+        counts = Counts.of(self.inputs, self.counts, census.inputs)
+        return bool(same.mean() < expected - slack or counts.lack_a_common_input())
+
+    def _chance_overlap(self, census: Census) -> tuple[float, float]:
+        """The share of rows that chance would repeat (Good-Turing), and how far that may be off."""
+        expected = 1 - np.sum(self.counts == 1) / self.rows
         before = len(self.groups) or self.rows
         now = int(census.declared_units().max()) + 1
         slack = 6 * math.sqrt(expected * (1 - expected) * (4 / before + 1 / now))
-        slack += 10 * (1 / before + 1 / now)
-        comparison = (
-            f"{observed:.0%} of the rows have inputs that {seen_by}, where natural repeats would "
-            f"give about {expected:.0%}."
-        )
-        if observed > expected + slack:
-            return [f"{comparison} {remedy}"]
-        if Counts.of(self.inputs, self.counts, census.inputs).are_too_alike():
-            return [
-                f"These rows and those that {seen_by} are more alike than natural repeats would "
-                f"give: some of them are the same rows. {remedy}"
-            ]
-        if observed < expected - slack and census.groups is None:
-            return [
-                f'{comparison} Either the repeats are copies, so drop `duplicates="natural"`, or '
-                "the split kept identical inputs together, so pass it to `split` too."
-            ]
-        return []
+        return expected, slack + 10 * (1 / before + 1 / now)
 
 
 def _scale(census: Census) -> tuple[float, float]:

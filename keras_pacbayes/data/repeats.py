@@ -1,4 +1,4 @@
-"""Whether two samples with natural repeats share more, or fewer, inputs than chance explains."""
+"""Whether two samples share more, or fewer, inputs than chance explains."""
 
 import math
 from typing import NamedTuple
@@ -24,6 +24,12 @@ class Counts(NamedTuple):
         every = np.union1d(inputs, new_rows)
         before = np.bincount(np.searchsorted(every, inputs), counts, len(every))
         return cls(before, np.bincount(np.searchsorted(every, new_rows), minlength=len(every)))
+
+    def lack_a_common_input(self) -> bool:
+        """Whether the new sample has far too few rows of an input that the earlier one repeats."""
+        share, repeated = self.now.sum() / np.sum(self), self.before > 1
+        chances = binom.logcdf(self.now[repeated], (self.before + self.now)[repeated], share)
+        return bool(chances.min(initial=0) + math.log(max(len(chances), 1)) < _IMPLAUSIBLE)
 
     def are_too_alike(self) -> bool:
         """Independent samples divide each input's rows between them like coin tosses.

@@ -1,18 +1,23 @@
 """`Rows`: a data set that has been read and fingerprinted once."""
 
+import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from keras_pacbayes._support import validate
 from keras_pacbayes.data.census import (
     DUPLICATES,
+    NATURAL,
+    UNKNOWN,
     Census,
     LabelReader,
     RowCheck,
     no_labels,
+    numbered,
     reread,
     take_census,
 )
@@ -23,13 +28,40 @@ from keras_pacbayes.data.reading.sources import Filtered, Given, Source, open_so
 TRIAL_ROWS = 16
 
 
+class Counting(NamedTuple):
+    """One way to read rows as independent units.
+
+    Attributes:
+        units: each row's, numbered from 0.
+        weights: each row's share of its unit, or 0 if it is left out.
+        n: the number of units.
+    """
+
+    units: np.ndarray
+    weights: np.ndarray
+    n: int
+
+    @classmethod
+    def of(cls, units: np.ndarray, kept: np.ndarray | None = None) -> "Counting":
+        kept = np.ones(len(units), bool) if kept is None else kept
+        numbers, weights = np.zeros(len(units), np.int64), np.zeros(len(units))
+        numbers[kept] = numbered(units[kept])
+        sizes = np.bincount(numbers[kept])
+        weights[kept] = 1 / sizes[numbers[kept]]
+        return cls(numbers, weights, len(sizes))
+
+    def means(self, values: np.ndarray) -> np.ndarray:
+        """For each unit."""
+        return np.minimum(np.bincount(self.units, self.weights * values), 1.0)
+
+
 @dataclass(frozen=True)
 class Rows:
     """A source with its census.
 
     Attributes:
         read_labels: checks labels, and gives them in the format that the census has.
-        once_weight: how many inputs, here and in training, each one that occurs once stands for.
+        seen: those of `census.taken` that training saw too.
     """
 
     given: Given
@@ -37,21 +69,22 @@ class Rows:
     census: Census
     duplicates: str
     read_labels: LabelReader
-    once_weight: float = 1.0
+    seen: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
     @classmethod
     def read(
         cls,
         given: Given,
         source: Source,
-        duplicates: str,
+        duplicates: str | None,
         read_labels: LabelReader = no_labels,
         check: RowCheck | None = None,
     ) -> "Rows":
         """`source` is `given`, opened."""
-        validate.choice("duplicates", duplicates, DUPLICATES)
+        if duplicates not in (None, UNKNOWN):
+            validate.choice("duplicates", duplicates, DUPLICATES)
         census = take_census(source, given.groups, read_labels, check)
-        return cls(given, source, census, duplicates, read_labels)
+        return cls(given, source, census, duplicates or UNKNOWN, read_labels)
 
     def part(self, given: Given, kept: np.ndarray) -> "Rows":
         """The `kept` rows, which are also `given` on their own. It keeps nothing of the others."""
@@ -89,61 +122,79 @@ class Rows:
     def is_labelled(self) -> bool:
         return self.read_labels is not no_labels
 
+    def class_name(self, label: int) -> str:
+        names = self.source.form.classes
+        return repr(names[label]) if label < len(names) else str(label)
+
     @cached_property
-    def _units(self) -> np.ndarray:
-        return self.census.units(self.duplicates)
+    def readings(self) -> list[Counting]:
+        """Repeated inputs as copies, if there are any, and then as chance.
 
-    @property
-    def n(self) -> int:
-        """The number of independent examples or groups."""
-        return int(self._units.max()) + 1
-
-    @property
-    def merges_copies(self) -> bool:
-        return self.n < self._count
-
-    @property
-    def unit(self) -> str:
-        if self.census.groups is not None:
-            return "group"
-        return "distinct input" if self.merges_copies else "example"
-
-    @property
-    def readings(self) -> list[np.ndarray]:
-        """Each row's unit, for each way of reading the rows.
-
-        Identical inputs are either copies, which count once, or chance repeats, which count as
-        often as they occur. Each reading gets its bound, and the larger is reported.
+        Copies count once, and not at all if training saw one. Chance repeats count as often as
+        they occur. Each reading gets its bound, and the larger is reported.
         """
-        if not self.merges_copies:
-            return [self._units]
-        return [self._units, self.census.declared_units()]
+        every = Counting.of(self.census.declared_units())
+        if self.duplicates == NATURAL:
+            return [every]
+        units = self.census.joined_by(self.census.taken)
+        kept = ~np.isin(units, units[np.isin(self.census.taken, self.seen)])
+        if self.duplicates == UNKNOWN and self.census.groups is None:
+            kept &= self.one_of_each  # So that a loss of 0 or 1 stays that.
+        once = Counting.of(units, kept)
+        return [once, every] if once.n < every.n else [every]
+
+    @cached_property
+    def one_of_each(self) -> np.ndarray:
+        """Marks one row for each distinct input, the same in whatever order the rows come."""
+        order = np.argsort(self.census.keys, kind="stable")
+        firsts = order[np.unique(self.census.taken[order], return_index=True)[1]]
+        return np.bincount(firsts, minlength=self.census.rows) > 0
 
     @cached_property
     def shares(self) -> np.ndarray:
-        """Each row's share of the empirical risk: for each reading, then `unseen_shares`."""
-        shares = [_even_shares(units) for units in self.readings]
-        return np.stack(shares if self.unseen_shares is None else [*shares, self.unseen_shares])
+        """Each row's share of the empirical risk, for each reading."""
+        return np.stack([each.weights / each.n for each in self.readings])
 
-    @cached_property
-    def unseen_shares(self) -> np.ndarray | None:
-        """Shares that estimate the risk on inputs new to the model, if repeats are by chance.
+    @property
+    def n(self) -> int:
+        """The number of examples or groups that are independent under every reading."""
+        return self.readings[0].n
 
-        A split that keeps repeats together uses up frequent inputs, so the new ones that remain are
-        rarer than these rows. Inputs that occur once stand in for them (Good-Turing). This can only
-        raise a bound, and no proof rests on it.
-        """
-        if not self.merges_copies or self.once_weight == 1:
-            return None
-        shares = _even_shares(self.census.declared_units())
-        is_single = np.bincount(self._units, shares)[self._units] < 1.5 / self._count
-        weighted = np.where(is_single, self.once_weight * shares, shares)
-        return weighted / weighted.sum()
+    @property
+    def has_repeats(self) -> bool:
+        return len(self.readings) > 1
 
-    @cached_property
-    def _count(self) -> int:
-        """The number of groups, or of rows, before identical inputs are merged."""
-        return int(self.census.declared_units().max()) + 1
+    @property
+    def are_whole(self) -> bool:
+        """Whether every reading's units are single rows."""
+        is_merged = self.has_repeats and self.duplicates != UNKNOWN
+        return self.census.groups is None and not is_merged
+
+    @property
+    def unit(self) -> str:
+        return self.unit_of(self.n)
+
+    def unit_of(self, n: int) -> str:
+        """What the reading with `n` units counts."""
+        if self.census.groups is not None:
+            return "group"
+        return "distinct input" if n < self.census.rows else "example"
+
+    def seen_as_text(self) -> str:
+        """One bit for each distinct input, so that `verify` needs no training rows."""
+        is_seen = np.isin(np.unique(self.census.taken), self.seen)
+        return zlib.compress(np.packbits(is_seen).tobytes()).hex() if is_seen.any() else ""
+
+    def with_seen_from(self, text: str) -> "Rows":
+        if not text:
+            return self
+        distinct = np.unique(self.census.taken)
+        try:
+            packed = zlib.decompressobj().decompress(bytes.fromhex(text), len(distinct))
+        except (ValueError, zlib.error):
+            return self  # Then the counts will not be those that are recorded.
+        bits = np.unpackbits(np.frombuffer(packed, np.uint8), count=len(distinct))
+        return replace(self, seen=distinct[bits > 0])
 
     def chunks(self) -> Iterator[tuple[Batch, np.ndarray]]:
         """All rows, prepared, with their positions in the census. Chunks are sorted by fingerprint.
@@ -166,7 +217,3 @@ class Rows:
     def identity(self) -> list[np.ndarray]:
         """Equal for two sets of rows only if they are measured and counted alike."""
         return [self.census.keys.view(np.int64), self.shares]
-
-
-def _even_shares(units: np.ndarray) -> np.ndarray:
-    return 1 / ((units.max() + 1) * np.bincount(units)[units])

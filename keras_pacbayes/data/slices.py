@@ -54,9 +54,8 @@ def _values(name: str, column: Any, rows: Rows) -> np.ndarray:
             f"The slice {name!r} has {len(distinct):,} values, and each would get its own bounds. "
             f"Put them into at most {_MOST_VALUES} ranges, chosen without looking at the results."
         )
-    if rows.unit == "group":
-        groups = rows.readings[0]
-        if len(np.unique(groups * _MOST_VALUES + numbers)) > rows.n:
+    for groups, weights, count in rows.readings if rows.unit == "group" else ():
+        if len(np.unique((groups * _MOST_VALUES + numbers)[weights > 0])) > count:
             raise CertificationError(
                 f"The slice {name!r} varies within a group, or between groups that share an input. "
                 "With `groups`, slice by what is true of a whole group. If groups share inputs by "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,8 +12,7 @@ import numpy as np
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.lazy_tensorflow import is_tf_dataset, tf
 from keras_pacbayes._support.streams import private_permutation
-from keras_pacbayes.data import withheld
-from keras_pacbayes.data.census import Census, no_labels, raw_labels, reread
+from keras_pacbayes.data.census import COPIES, no_labels, raw_labels, reread
 from keras_pacbayes.data.reading.arrays import read_lists, select_rows
 from keras_pacbayes.data.reading.sources import Given, Source, is_dataset, open_source
 from keras_pacbayes.data.rows import Rows
@@ -39,7 +37,7 @@ def split(
     seed: int = 0,
     groups: Any = None,
     *,
-    duplicates: str = "copies",
+    duplicates: str | None = None,
     version: int = VERSION,
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """Splits data at random, without looking at the labels, for a learnt prior.
@@ -53,8 +51,8 @@ def split(
         prior_fraction: the share of independent examples, or of groups, that the prior gets.
         seed: seeds the split.
         groups: one id per row. A group's rows all land on one side.
-        duplicates: with "copies", identical inputs land on one side. "natural" attests that
-            they are independent examples, and treats them like any others.
+        duplicates: by default, identical inputs are split like any other rows. "copies" keeps
+            them on one side. Pass the same when you certify.
         version: 1 gives the split that release 0.1 made, for the rows of a model stored then. Do
             not use it for new work: it undoes a shuffle by `np.random.default_rng(seed)`.
 
@@ -99,7 +97,7 @@ def split_digest(rows: Rows) -> str:
     """Equal for two sets of rows only if one rule divides them alike."""
     census = rows.census
     order = census.keys.astype("<u8").tobytes() if census.ordered else b""
-    units = census.units(rows.duplicates).astype("<i8").tobytes() if census.ordered else b""
+    units = split_units(rows).astype("<i8").tobytes() if census.ordered else b""
     return hashlib.sha256(census.digest.encode() + order + units).hexdigest()
 
 
@@ -110,17 +108,38 @@ def _is_plain_text(x: Any) -> bool:
     return is_column and isinstance(next(iter(x), None), str | bytes)
 
 
+def split_units(rows: Rows) -> np.ndarray:
+    """Numbers what a split keeps together. It reads raw inputs, as it may have no model."""
+    census = rows.census
+    if rows.duplicates == COPIES and census.ordered:
+        return census.joined_by(census.inputs)
+    if rows.duplicates == COPIES:
+        return np.unique(census.inputs, return_inverse=True)[1]
+    if census.ordered:
+        return census.declared_units()
+    # Where the order changes on each pass, rows are told apart by their content.
+    return np.argsort(np.lexsort((census.keys, census.inputs)))
+
+
+def split_size(rows: Rows) -> int:
+    return int(split_units(rows).max()) + 1
+
+
 def divide(rows: Rows, rule: SplitRule) -> np.ndarray:
     """Whether each row goes to the prior."""
-    in_prior = _choose(rows.census, rows.duplicates, rule)
-    if rows.duplicates == "copies" and (common := withheld.note_split(rows.census, in_prior)):
-        warnings.warn(
-            f"One input makes up {common:,} of the {rows.census.rows:,} rows, and they all land on "
-            "one side. If it will be as common in new data, a bound from the other side does not "
-            'cover it. Then pass `duplicates="natural"` here and when you certify.',
-            stacklevel=3,
+    prior_fraction, seed, version = rule
+    count = split_size(rows)
+    wanted = round(prior_fraction * count)
+    if not 0 < wanted < count:
+        raise ValueError(
+            f"`prior_fraction={prior_fraction}` leaves one side empty: the {rows.census.rows:,} "
+            f"rows hold {count:,} independent examples or groups. Change the fraction, or add data."
         )
-    return in_prior
+    if version == 1:
+        ranks = np.random.default_rng(seed).permutation(count)
+    else:
+        ranks = private_permutation("split", seed, count)
+    return ranks[split_units(rows)] < wanted
 
 
 def _side(rows: Rows, kept: np.ndarray) -> Given:
@@ -130,31 +149,6 @@ def _side(rows: Rows, kept: np.ndarray) -> Given:
         return Given(_filtered(rows, kept), None, ids)
     columns = read_lists(x, y, rows.source.form)
     return Given(select_rows(x, numbers, columns.x), select_rows(y, numbers, columns.y), ids)
-
-
-def _choose(census: Census, duplicates: str, rule: SplitRule) -> np.ndarray:
-    prior_fraction, seed, version = rule
-    units = census.units(duplicates)
-    count = int(units.max()) + 1
-    if not census.ordered:
-        if duplicates == "natural":
-            raise ValueError(
-                'With `duplicates="natural"` rows are told apart by position, but the dataset\'s '
-                "order changes on each pass. Split it before shuffling."
-            )
-        units = np.unique(census.inputs, return_inverse=True)[1]
-    wanted = round(prior_fraction * count)
-    if not 0 < wanted < count:
-        raise ValueError(
-            f"`prior_fraction={prior_fraction}` leaves one side empty: the {census.rows:,} rows "
-            f"hold {count:,} independent examples, counting a group or identical inputs once. "
-            'Change the fraction, add data, or pass `duplicates="natural"` if that is true.'
-        )
-    if version == 1:
-        ranks = np.random.default_rng(seed).permutation(count)
-    else:
-        ranks = private_permutation("split", seed, count)
-    return ranks[units] < wanted
 
 
 def _filtered(rows: Rows, chosen: np.ndarray) -> tf.data.Dataset:

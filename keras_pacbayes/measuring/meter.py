@@ -128,18 +128,25 @@ class Meter:
 
     def fixed_moments(self, fixed: Fixed) -> tuple[float, float]:
         """The mean loss and the mean of its square, each at its highest among the readings."""
+        risk, square = self._moments_by_reading(fixed).max(axis=1).tolist()
+        return risk, square
+
+    def fixed_risks(self, fixed: Fixed) -> list[float]:
+        """For each reading of the rows."""
+        return self._moments_by_reading(fixed)[0].tolist()
+
+    def fixed_risk(self, fixed: Fixed) -> float:
+        return max(self.fixed_risks(fixed))
+
+    def _moments_by_reading(self, fixed: Fixed) -> np.ndarray:
         evaluator, values = fixed.evaluator(self.threat), backend.resident(fixed.values)
 
         def score(batch: Batch, noise: np.random.Generator) -> np.ndarray:
             losses = self.loss.measure(batch.y, *evaluator(batch, noise, values()))
             return np.stack([losses, losses * losses])
 
-        means = self.row_means("Measuring", score).max(axis=1)
-        risk, square = (np.minimum(means, 1.0) if self.loss.is_bounded else means).tolist()
-        return risk, square
-
-    def fixed_risk(self, fixed: Fixed) -> float:
-        return self.fixed_moments(fixed)[0]
+        means = self.row_means("Measuring", score)
+        return np.minimum(means, 1.0) if self.loss.is_bounded else means
 
     def rounding_slack(self, fixed: Fixed) -> float:
         """How far other hardware may move `fixed_risk`.

@@ -12,8 +12,9 @@ from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models.artefacts.base import Artefact
 from keras_pacbayes.models.companion import companion_of
 from keras_pacbayes.models.digests import digest, saved_digest
+from keras_pacbayes.models.exported import exported_record, is_as_exported, mark_of
 from keras_pacbayes.models.hub.preprocessor_digest import with_preprocessor
-from keras_pacbayes.models.record import Record, exported_record
+from keras_pacbayes.models.record import Record
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.inputs import input_form
@@ -104,7 +105,25 @@ def digest_of(model: keras.Model) -> str:
 def candidates_of(model: keras.Model) -> int:
     """The number of priors that it may have been picked from."""
     record = record_of(model)
-    return record.facts.candidates if record else 1
+    return record.facts.candidates if record else mark_of(model).tries
+
+
+def attempts_of(model: keras.Model) -> int:
+    """The number of calls of `fit_and_certify` that it may have been picked from."""
+    record = record_of(model)
+    return record.facts.attempts if record else 1
+
+
+def has_whole_record(model: keras.Model) -> bool:
+    """Whether nothing outside its record has shaped it, as far as the audit can tell."""
+    return isinstance(model, StochasticModel) or is_as_exported(model)
+
+
+def needs_groups(model: keras.Model) -> bool:
+    """Whether rows that it was trained or certified on came in groups."""
+    record = record_of(model)
+    is_recorded = record and len(record.prior_rows.groups) + len(record.used_rows.groups)
+    return bool(is_recorded) or mark_of(model).grouped
 
 
 def is_at_its_prior(model: keras.Model) -> bool:

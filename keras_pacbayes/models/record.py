@@ -1,7 +1,6 @@
 """The record that a model keeps of its prior and of the rows that it has met."""
 
 import json
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,9 +11,10 @@ import numpy as np
 from keras_pacbayes._backend import bases
 from keras_pacbayes._backend.keras_private import Untracked
 from keras_pacbayes.data.footprint import Footprint
-from keras_pacbayes.network import graph
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# The format that first stored each of these arrays of a footprint.
+_ADDED_IN = {"unordered": 2, "tokens": 3}
 
 
 class Record(bases.Layer):
@@ -54,7 +54,7 @@ class Record(bases.Layer):
 
         def footprint(name: str) -> Footprint:
             def read_array(key: str) -> np.ndarray:
-                if is_format_1 and key == "unordered":
+                if notes["format_version"] < _ADDED_IN.get(key, 1):
                     return np.empty(0, np.uint64)
                 return np.asarray(store[f"{name}_{key}"]).view("<u8")
 
@@ -63,30 +63,13 @@ class Record(bases.Layer):
         if not is_format_1:
             for number, weight in enumerate(self._unsaved.items):
                 weight.assign(np.asarray(store[f"unsaved_{number}"]))
+        notes["facts"].pop("exported", None)  # Format 2 stored it, always empty.
         facts, used_rows = Facts(**notes["facts"]), footprint("used_rows")
         if facts.digests == self.facts.digests:
             # Going back to a checkpoint does not make the rows used since then fresh again.
             used_rows = used_rows.merged(self.used_rows)
             facts.unseen_training |= self.facts.unseen_training
         self.facts, self.prior_rows, self.used_rows = facts, footprint("prior_rows"), used_rows
-
-
-# Kept apart from the exported models, whose files must hold nothing of this library.
-_EXPORTED: weakref.WeakKeyDictionary[keras.Layer, Record] = weakref.WeakKeyDictionary()
-
-
-def note_export(network: keras.Model, record: Record) -> None:
-    """By layer, so that the record follows them into any model that is built from them."""
-    for located, weights in graph.weights_of(network):
-        if weights:
-            _EXPORTED[located.layer] = record
-
-
-def exported_record(network: keras.Model) -> Record | None:
-    """What is known of the layers in `network` that this process has exported."""
-    layers = (located.layer for located in graph.layers_of(network))
-    records = list({id(r): r for r in map(_EXPORTED.get, layers) if r is not None}.values())
-    return joint_record(records)
 
 
 def joint_record(records: Sequence[Record]) -> Record | None:
@@ -98,6 +81,7 @@ def joint_record(records: Sequence[Record]) -> Record | None:
         joint.used_rows = joint.used_rows.merged(each.used_rows)
         joint.facts.candidates *= each.facts.candidates
         joint.facts.adapted_elsewhere += each.facts.adapted_elsewhere
+        joint.facts.attempts *= each.facts.attempts
         joint.facts.unseen_training |= each.facts.unseen_training
     return joint
 
@@ -124,7 +108,7 @@ class Facts:
         split_rows: the digest of all the rows that it split.
         attempts: its argument, which later bounds on the same rows must pay for too.
         draw_seed: that of the draw which it certified, if any.
-        exported: in the record of an exported prior, the digest of its weights.
+        duplicates: what its repeated inputs were declared to be, if anything.
     """
 
     source: str | None = None
@@ -143,7 +127,7 @@ class Facts:
     split_rows: str = ""
     attempts: int = 1
     draw_seed: str = ""
-    exported: str = ""
+    duplicates: str | None = None
 
 
 def check_format_version(version: int) -> None:

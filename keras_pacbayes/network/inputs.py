@@ -17,6 +17,7 @@ from keras_pacbayes.data.reading.forms import UNKNOWN_FORM, InputForm
 from keras_pacbayes.network import graph, tasks
 from keras_pacbayes.network.adapting.adapted import base_of
 from keras_pacbayes.network.reference import Result, run_with
+from keras_pacbayes.network.tokens import tokenizer_of
 
 _MOST_BLANK_ROWS = 16
 
@@ -26,7 +27,8 @@ def input_form(network: keras.Model, with_preprocessor: bool = True) -> InputFor
     preprocessing = tasks.preprocessing_of(network, form.names, with_preprocessor)
     if preprocessing and preprocessing.has_preprocessor and len(form.names) > 1:
         form = replace(form, row_shapes=())  # Tokens say nothing of the texts' shape.
-    return replace(form, preprocessing=preprocessing)
+    tokenizer = tokenizer_of(network, preprocessing)
+    return replace(form, preprocessing=preprocessing, tokenizer=tokenizer)
 
 
 def _form_of_call(network: keras.Model) -> InputForm:

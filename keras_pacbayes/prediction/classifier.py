@@ -9,7 +9,7 @@ from keras_pacbayes._support import documents, storage, validate
 from keras_pacbayes.auditing import assumptions
 from keras_pacbayes.auditing.auditor import Audit, Auditor
 from keras_pacbayes.auditing.classes import names_for
-from keras_pacbayes.auditing.freshness import Role
+from keras_pacbayes.auditing.freshness import Declared, Role
 from keras_pacbayes.auditing.reading import Reading
 from keras_pacbayes.bounds import predictors
 from keras_pacbayes.certificates.certificate import Certificate
@@ -105,8 +105,10 @@ class SelectiveClassifier:
         error: float,
         delta: float = 0.05,
         groups: Any = None,
-        duplicates: str = "copies",
+        duplicates: str | None = None,
         trained_on: Any = None,
+        held_out: bool = False,
+        prevalence: str | None = None,
         class_names: Any = None,
         **options: Any,
     ) -> "SelectiveClassifier":
@@ -121,6 +123,8 @@ class SelectiveClassifier:
             groups: as for `holdout_bound`.
             duplicates: as for `holdout_bound`.
             trained_on: as for `holdout_bound`.
+            held_out: as for `certify_metrics`.
+            prevalence: as for `certify`.
             class_names: as for `holdout_bound`. Predictions are still numbers.
             **options: those of the constructor, except `threshold`.
 
@@ -130,13 +134,13 @@ class SelectiveClassifier:
         error = validate.fraction("error", error, 0.01)
         delta = validate.fraction("delta", delta, 0.05)
         new = cls._with_fixed_draws(model, options)
-        auditor = Auditor(new._model, Role.HELD_OUT, trained_on)
+        auditor = Auditor(new._model, Role.HELD_OUT, Declared(trained_on, held_out, prevalence))
         given = Given.of(x, y, groups)
         names = names_for(new._model, given.y, class_names)
         reading = Reading(new._scorer.loss, duplicates, new._scorer.from_logits, names)
         audit = auditor.check(*auditor.read_labelled(given, reading))
         counts = new._scorer.tally(audit.rows)
-        choice = thresholds.for_error(counts, error, delta / candidates_of(new._model))
+        choice = thresholds.for_error(counts, error, delta / _tries(audit))
         return new._adopt(choice, audit, delta)
 
     @classmethod
@@ -148,8 +152,9 @@ class SelectiveClassifier:
         rejection_rate: float,
         delta: float = 0.05,
         groups: Any = None,
-        duplicates: str = "copies",
+        duplicates: str | None = None,
         trained_on: Any = None,
+        held_out: bool = False,
         **options: Any,
     ) -> "SelectiveClassifier":
         """Abstains as often as `rejection_rate` provably allows, judged on unlabelled rows.
@@ -164,15 +169,16 @@ class SelectiveClassifier:
             groups: as for `holdout_bound`.
             duplicates: as for `holdout_bound`.
             trained_on: as for `holdout_bound`.
+            held_out: as for `certify_metrics`.
             **options: those of the constructor, except `threshold`.
         """
         rate = validate.fraction("rejection_rate", rejection_rate, 0.1)
         delta = validate.fraction("delta", delta, 0.05)
         new = cls._with_fixed_draws(model, options)
-        auditor = Auditor(new._model, Role.HELD_OUT, trained_on)
+        auditor = Auditor(new._model, Role.HELD_OUT, Declared(trained_on, held_out))
         audit = auditor.check(auditor.read_unlabelled(Given.of(x, None, groups), duplicates))
         counts = new._scorer.tally(audit.rows)
-        choice = thresholds.for_rejection_rate(counts, rate, delta / candidates_of(new._model))
+        choice = thresholds.for_rejection_rate(counts, rate, delta / _tries(audit))
         return new._adopt(choice, audit, delta)
 
     @classmethod
@@ -284,11 +290,10 @@ class SelectiveClassifier:
             counting=counting(self._model, self._scorer.loss_config, only_labelled=False),
             provisos=list(audit.scope.provisos),
             cautions=list(audit.scope.cautions),
-            omits_common_input=audit.scope.omits_common_input,
             unit=rows.unit,
             assumptions=[
                 *assumptions.about_rows(rows),
-                *assumptions.about_candidates(candidates_of(self._model)),
+                *assumptions.about_candidates(_tries(audit)),
                 *audit.not_checked,
                 _ONE_RULE,
             ],
@@ -330,3 +335,7 @@ class SelectiveClassifier:
         new._scorer.loss_config = rule.loss_config
         new._columns, new._guarantee = tuple(rule.columns), proved
         return new
+
+
+def _tries(audit: Audit) -> int:
+    return candidates_of(audit.model) * audit.attempts

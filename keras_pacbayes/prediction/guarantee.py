@@ -29,7 +29,7 @@ class Guarantee:
         counting: how predictions are counted, where not simply one for each example.
         provisos: the conditions that the statement itself names.
         cautions: signs that it may say less than it seems to.
-        omits_common_input: whether `population` leaves out an input that was frequent in training.
+        omits_common_input: whether a stored `population` leaves out a frequent input.
         only_labelled: whether positions that would carry an ignored label are outside both bounds.
         unit: what `n` counts. Pixels, tokens and a group's rows are averaged within their unit.
         assumptions: what must be true and could not be checked.

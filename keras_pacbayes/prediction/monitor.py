@@ -56,7 +56,7 @@ class DriftMonitor:
 
     >>> x = np.random.default_rng(0).normal(size=(2000, 4))
     >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
-    >>> monitor = DriftMonitor.calibrate(net, x[:1000])
+    >>> monitor = DriftMonitor.calibrate(net, x[:1000], held_out=True)
     >>> monitor.update(x[1000:]), monitor.update(x[1000:1100] / 1000)
     (False, True)
     """
@@ -83,7 +83,7 @@ class DriftMonitor:
         if proved.omits_common_input:
             raise CertificationError(
                 "One input is common in the data, but missing from the rows that set the "
-                'normal rate. Pass `duplicates="natural"` here and to `split`.'
+                "normal rate. Split and calibrate again."
             )
         if validate.integer("horizon", horizon) > _LONGEST:
             raise ValueError(f"`horizon` must be at most {_LONGEST:.0e}. Received: {horizon}")
@@ -111,7 +111,7 @@ class DriftMonitor:
             false_alarm: half of it pays for the bound on the normal rate.
             rejection_rate: the share of normal inputs that may count as suspicious.
             horizon: as for the constructor.
-            **options: those of `SelectiveClassifier.for_rejection_rate`.
+            **options: those of `SelectiveClassifier.for_rejection_rate`, such as `held_out`.
         """
         delta = validate.fraction("false_alarm", false_alarm, 0.01) / 2
         validate.integer("horizon", horizon)

@@ -74,14 +74,11 @@ class Tally(NamedTuple):
 
     def _bound(self, values: np.ndarray, exposures: np.ndarray, delta: float) -> float:
         bounds, share = [], delta / len(self.thresholds)
-        for units in self.rows.readings:
-            sizes = np.bincount(units)
-            top, bottom = (np.bincount(units, a) / sizes for a in (values, exposures))
-            binary = self.whole_rows and self.rows.census.groups is None and sizes.max() == 1
+        for reading in self.rows.readings:
+            is_whole = self.rows.census.groups is None and np.isin(reading.weights, (0, 1)).all()
+            top, bottom = reading.means(values), reading.means(exposures)
+            binary = bool(self.whole_rows and is_whole)
             bounds.append(sampling.ratio_bound(top, bottom, share, binary))
-        if (unseen := self.rows.unseen_shares) is not None:
-            top, bottom = (self.rows.n * unseen * a for a in (values, exposures))
-            bounds.append(sampling.ratio_bound(top, bottom, share, binary=True))
         return max(bounds)
 
 

@@ -31,6 +31,7 @@ class Evidence:
     cautions: list[str] = field(default_factory=list)
     unit: str
     duplicates: str
+    seen_inputs: str = ""
     rows: Count
     prior: str
     checks: list[str]

@@ -80,8 +80,8 @@ class MeanProof(ThroughGibbs):
 def _audit_unlabelled(meter: Meter, options: Options) -> Audit:
     given = Given(options.unlabelled, None, options.unlabelled_groups)
     with naming("unlabelled"):
-        auditor = Auditor(meter.model, Role.HELD_OUT, options.trained_on)
-        rows = auditor.read_unlabelled(given, options.duplicates, "unlabelled")
+        auditor = Auditor(meter.model, Role.HELD_OUT, options.declared)
+        rows = auditor.read_unlabelled(given, meter.rows.duplicates, "unlabelled")
         return auditor.check(rows, certified=meter.rows.census)
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.storage import FilePath, check_folder
+from keras_pacbayes.auditing.auditor import Audit
+from keras_pacbayes.auditing.freshness import Declared
 from keras_pacbayes.auditing.reading import Reading
 from keras_pacbayes.forward.attack import PGD, check_attack
 from keras_pacbayes.losses.cumulants import Cumulant, check_cumulant
@@ -22,12 +24,14 @@ class Options:
     groups: Any = None
     seed: int | None = None
     attempts: int = 1
-    duplicates: str = "copies"
+    duplicates: str | None = None
     from_logits: bool | None = None
     votes: int = 32
     unlabelled: Any = None
     unlabelled_groups: Any = None
     trained_on: Any = None
+    held_out: bool = False
+    prevalence: str | None = None
     attack: PGD | None = None
     cumulant: Cumulant | None = None
     previous: Claim | None = None
@@ -39,6 +43,14 @@ class Options:
     @property
     def reading(self) -> Reading:
         return Reading(self.loss, self.duplicates, self.from_logits)
+
+    @property
+    def declared(self) -> Declared:
+        return Declared(self.trained_on, self.held_out, self.prevalence)
+
+    def after(self, audit: Audit) -> "Options":
+        """With the attempts that the model was already picked from."""
+        return replace(self, attempts=self.attempts * audit.attempts)
 
     def checked(self) -> "Options":
         """After checking each argument on its own, and with NumPy's numbers as Python's."""

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from keras_pacbayes.auditing.auditor import Audit
-from keras_pacbayes.auditing.scope import Scope
 from keras_pacbayes.bounds import methods, recursive
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.errors import CertificationError
@@ -84,12 +83,10 @@ class RecursiveProof(Proof):
             problems.append(
                 "Both certificates must have groups, or neither. Pass `groups=` to both."
             )
-        if not _has_population(previous, audit.scope):
+        if "class" in previous.terms or previous.leaves_out:
             problems.append(
-                f"`previous` speaks of {previous.population!r}, and these rows of "
-                f"{audit.scope.population()!r} for this model. Give each input once, or where "
-                'repeats are independent examples, pass `duplicates="natural"` to `split` and to '
-                "both certificates."
+                f"`previous` speaks of {previous.population!r}, and not of all new data. Issue it "
+                "again with `certify` or `holdout_bound`."
             )
         if problems:
             raise CertificationError(problems)
@@ -157,13 +154,6 @@ class RecursiveProof(Proof):
 def _previous(options: Options) -> Claim:
     assert options.previous is not None
     return options.previous
-
-
-def _has_population(previous: Claim, scope: Scope) -> bool:
-    if "class" in previous.terms or tuple(previous.leaves_out) != scope.leaves_out:
-        return False
-    # Two priors saw different rows, so each would leave out other inputs.
-    return not scope.leaves_out or previous.predictor == Prior.name
 
 
 def _is_for_the_start(model: StochasticModel, previous: Claim) -> bool:

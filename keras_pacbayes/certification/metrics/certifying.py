@@ -9,11 +9,11 @@ import numpy as np
 
 from keras_pacbayes.auditing import classes as class_checks
 from keras_pacbayes.auditing.auditor import Auditor
-from keras_pacbayes.auditing.freshness import Role
+from keras_pacbayes.auditing.freshness import Declared, Role
 from keras_pacbayes.auditing.reading import Reading
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
 from keras_pacbayes.certification import issuing
-from keras_pacbayes.certification.certified_rows import held_out_part, with_earlier_attempts
+from keras_pacbayes.certification.certified_rows import held_out_part
 from keras_pacbayes.certification.meters import local_meter
 from keras_pacbayes.certification.metrics import asking
 from keras_pacbayes.certification.metrics.comparing import audit_baseline
@@ -47,6 +47,8 @@ def certify_metrics(
     slices: Any = None,
     baseline: Any = None,
     trained_on: Any = None,
+    held_out: bool = False,
+    prevalence: str | None = None,
     delta: float = 0.05,
     classes: Any = None,
     class_names: Any = None,
@@ -54,7 +56,7 @@ def certify_metrics(
     predictor: str | None = None,
     groups: Any = None,
     attempts: int = 1,
-    duplicates: str = "copies",
+    duplicates: str | None = None,
     from_logits: bool | None = None,
 ) -> CertifiedMetrics:
     """Bounds a classifier's metrics, overall and by slices, so that all hold together.
@@ -69,6 +71,9 @@ def certify_metrics(
         slices: a table, or a dict from names to one value for each row. Each gets all metrics.
         baseline: another model that has never seen the rows. It adds the metric "error_increase".
         trained_on: as for `holdout_bound`, for the model and the baseline.
+        held_out: declares that the model and the baseline have not seen the rows. It is needed
+            where neither a record nor `trained_on` lets that be checked.
+        prevalence: as for `certify`. Metrics within one class, such as sensitivity, need none.
         delta: the whole probability that any of the bounds is false.
         classes: those that get a sensitivity, precision and so on. The default is the second of
             two, and all of more. Several also get their mean.
@@ -85,7 +90,8 @@ def certify_metrics(
     Example:
 
     >>> x = np.random.default_rng(0).normal(size=(500, 2))
-    >>> found = certify_metrics(lambda rows: rows[:, 0] > 0.1, x, x[:, 0] > 0, ["error", "f1"])
+    >>> rule = lambda rows: rows[:, 0] > 0.1
+    >>> found = certify_metrics(rule, x, x[:, 0] > 0, ["error", "f1"], held_out=True)
     >>> found["error"].bound < 0.1, found["f1"].bound > 0.9
     (True, True)
     """
@@ -93,11 +99,12 @@ def certify_metrics(
     options = Options(delta=delta, attempts=attempts).checked()
     given = Given.of(x, y, groups)
     model = open_model(model, given.x)
-    route, options = Route.of(model, predictor), with_earlier_attempts(options, model)
+    route = Route.of(model, predictor)
+    declared = Declared(trained_on, held_out, prevalence)
     named = class_checks.names_for(model, given.y, class_names)
     reading = Reading(ZeroOne(threshold), duplicates, from_logits, named)
 
-    auditor = Auditor(model, route.role, trained_on)
+    auditor = Auditor(model, route.role, declared)
     all_rows, loss = auditor.read_labelled(given, reading)
     class_count = class_checks.single_label_classes(loss)
     rows, kept, split = held_out_part(model, all_rows)
@@ -105,17 +112,20 @@ def certify_metrics(
     kind = route.theorem(model, rows, names)
     wanted = _wanted_classes(classes, rows, class_count)
     asked = asking.questions(names, wanted, class_count, columns)
-    audit, other = auditor.check(rows, loss), None
+    by_class = all(table.metric_named(name).is_within_classes(class_count) for name in names)
+    audit, other = auditor.check(rows, loss, by_class=by_class), None
     if route.is_held_out and route.role is Role.PAC_BAYES and trained_on is not None:
         # That role allows training on the rows, and this bound does not.
-        audit = audit.joined(Auditor(model, Role.HELD_FROM_PRIOR, trained_on).check(rows, loss))
+        strict = Auditor(model, Role.HELD_FROM_PRIOR, declared)
+        audit = audit.joined(strict.check(rows, loss, by_class=by_class))
     if baseline is not None:
         baseline = open_model(baseline, given.x, "baseline")
-        other = audit_baseline(baseline, audit.rows, loss, reading, trained_on)
+        other = audit_baseline(baseline, audit.rows, loss, reading, declared)
         audit = audit.joined(other.audit)
 
     # A PAC-Bayes bound pays for the other priors among its own terms.
     tried = _candidates(model, baseline) if route.is_held_out else 1
+    options = options.after(audit)
     spent = _spent(options, tried)
     shares = asking.shares_of_delta(asked, class_count, spent["metrics"])
 
@@ -140,7 +150,7 @@ def certify_metrics(
     if other:
         digests["baseline"] = other.audit.digest
         assumptions.append(other.assumption())
-    terms |= {"classes": class_count, **split, **issuing.row_terms(audit.rows)}
+    terms |= {"classes": class_count, **split}
     if rule.from_logits and with_class_axis(loss.shapes[0])[-1] > 1:
         terms["softmax"] = 1
     return CertifiedMetrics(
@@ -150,7 +160,7 @@ def certify_metrics(
         ],
         tallies=list(tallies.values()),
         kl=kl,
-        n=rows.n,
+        n=audit.rows.n,
         method=theorem.name,
         terms=terms,
         delta_spent=spent,

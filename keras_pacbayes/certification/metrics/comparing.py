@@ -1,14 +1,14 @@
 """The baseline that a model is compared with."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
 
 from keras_pacbayes.auditing import classes
 from keras_pacbayes.auditing.auditor import Audit, Auditor
-from keras_pacbayes.auditing.freshness import Role
+from keras_pacbayes.auditing.freshness import Declared, Role
 from keras_pacbayes.auditing.reading import Reading, open_inputs
 from keras_pacbayes.certification.meters import local_meter
 from keras_pacbayes.data.rows import Rows
@@ -44,14 +44,14 @@ class Baseline(NamedTuple):
 
 
 def audit_baseline(
-    baseline: keras.Model, rows: Rows, loss: ModelLoss, reading: Reading, trained_on: Any
+    baseline: keras.Model, rows: Rows, loss: ModelLoss, reading: Reading, declared: Declared
 ) -> Baseline:
     """`rows`, `loss` and `reading` are the model's."""
     rows.census.require_one_order("The two models are compared row by row")
     with naming("baseline"):
-        auditor = Auditor(baseline, Role.HELD_OUT, trained_on)
+        auditor = Auditor(baseline, Role.HELD_OUT, declared._replace(subject="the baseline"))
         own_reading = Reading(
-            duplicates=reading.duplicates,
+            duplicates=rows.duplicates,
             from_logits=None if _shows_its_outputs(baseline, rows) else reading.from_logits,
             class_names=classes.names_for(baseline, None, reading.class_names or None),
         )

@@ -1,5 +1,6 @@
 """What a model takes, which settles how tables, lists and datasets are to be read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ class InputForm:
     Attributes:
         names: those of the inputs, if they can be fed by name.
         row_shapes: each input's shape without the batch axis.
+        tokenizer: gives rows that hold text as the network takes them.
         preprocessing: what a keras-hub Task does to rows before its network meets them.
         classes: the names that labels may have in place of the class numbers.
     """
@@ -27,6 +29,7 @@ class InputForm:
     row_shapes: tuple[RowShape, ...] = ()
     preprocessing: Preprocessing | None = None
     classes: tuple[str, ...] = ()
+    tokenizer: Callable[[Any], Any] | None = None
 
     @property
     def is_language_model(self) -> bool:

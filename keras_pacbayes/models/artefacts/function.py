@@ -18,7 +18,7 @@ class UsersFunction(Artefact):
     kind = "function"
     not_checked = (
         "A function has no digest, so nothing ties this result to a file. Its weights, its "
-        "training rows, its handling of blanks and padding, and which columns it reads could not "
+        "handling of blanks and padding, and which columns it reads could not "
         "be inspected."
     )
 

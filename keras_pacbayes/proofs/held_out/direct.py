@@ -3,7 +3,8 @@
 It may be random, as a prior is. Then each row meets a draw of its own.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from keras_pacbayes.auditing.auditor import Audit
 from keras_pacbayes.auditing.freshness import Role
@@ -52,15 +53,22 @@ class HoldOutProof(Proof):
         if self.predictor in (Gibbs, OneDraw):  # Their certificates always have this term.
             terms["log_priors"] = model.log_priors()
         if self.predictor is Gibbs:
-            risk = max(each.mean for each in meter.risks(meter.draw_for_each_row(), "Measuring"))
-            return Measurement(risk, model.kl(), n, terms, shares)
+            risks = [each.mean for each in meter.risks(meter.draw_for_each_row(), "Measuring")]
+            return self._worst(Measurement(0, model.kl(), n, terms, shares), risks, meter.rows)
         fixed = (
             meter.one_draw() if self.predictor is OneDraw else predictor_of(model, self.predictor)
         )
         assert isinstance(fixed, Fixed)
         if isinstance(fixed, OneDraw):
             terms["log_ratio"] = fixed.drawn.log_ratio
-        return Measurement(meter.fixed_risk(fixed), None, n, terms, shares, digests=fixed.digests())
+        found = Measurement(0, None, n, terms, shares, digests=fixed.digests())
+        return self._worst(found, meter.fixed_risks(fixed), meter.rows)
+
+    def _worst(self, found: Measurement, risks: Sequence[float], rows: Rows) -> Measurement:
+        """Each reading of the rows has its own risk and n."""
+        pairs = zip(risks, rows.readings, strict=True)
+        readings = (replace(found, risk=risk, n=each.n) for risk, each in pairs)
+        return max(readings, key=lambda each: self.bound(each).value)
 
     def bound(self, found: Measurement) -> Bound:
         return Bound(sampling.chernoff_kl(found.risk, found.n, found.shares["holdout"]))
@@ -87,5 +95,5 @@ class ClopperPearsonProof(HoldOutProof):
 
 
 def holdout_proof(predictor: type[Predictor], rows: Rows, loss: ModelLoss) -> HoldOutProof:
-    is_binomial = loss.is_zero_or_one() and rows.unit == "example"
+    is_binomial = loss.is_zero_or_one() and rows.are_whole
     return ClopperPearsonProof(predictor) if is_binomial else HoldOutProof(predictor)

@@ -80,9 +80,12 @@ class TransferProof(Proof):
         assert self._first is not None
         previous, other = self._first.certificate, predictor_of(meter.model)
         assert isinstance(other, Fixed)
-        both_rows = (self._first.meter.rows, meter.rows)
         distances = _distances(meter, other, _predictions(self._first))
-        distance = min(max((rows.shares @ distances).max() for rows in both_rows), 1.0)
+        readings = (*self._first.meter.rows.readings, *meter.rows.readings)
+        distance, n = max(
+            ((min(each.weights @ distances / each.n, 1.0), each.n) for each in readings),
+            key=lambda pair: self._distance_bound(*pair, shares["distance"]),
+        )
         terms = {
             "previous_bound": previous.bound / loss_scale(previous),
             "previous_risk": previous.empirical_risk / loss_scale(previous),
@@ -92,7 +95,7 @@ class TransferProof(Proof):
         return Measurement(
             risk=predictors.transferred(terms["previous_risk"], distance, self._power),
             kl=None,
-            n=min(rows.n for rows in both_rows),
+            n=n,
             terms=terms,
             shares=shares,
             digests={
@@ -106,13 +109,14 @@ class TransferProof(Proof):
         )
 
     def bound(self, found: Measurement) -> Bound:
-        distance, delta = found.terms["distance"], found.shares["distance"]
-        if self.name == EXACT:
-            upper = sampling.clopper_pearson(round(distance * found.n), found.n, delta)
-        else:
-            upper = sampling.chernoff_kl(distance, found.n, delta)
+        upper = self._distance_bound(found.terms["distance"], found.n, found.shares["distance"])
         value = predictors.transferred(found.terms["previous_bound"], upper, self._power)
         return Bound(value, {"distance_bound": upper})
+
+    def _distance_bound(self, distance: float, n: int, delta: float) -> float:
+        if self.name == EXACT:
+            return sampling.clopper_pearson(round(distance * n), n, delta)
+        return sampling.chernoff_kl(distance, n, delta)
 
     def check_record(self, found: Measurement) -> None:
         if "previous" not in found.shares:

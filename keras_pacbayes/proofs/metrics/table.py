@@ -29,6 +29,11 @@ class Metric(NamedTuple):
     per_class: bool = False
     k: int = 0
 
+    def is_within_classes(self, class_count: int) -> bool:
+        """Whether it stays the same when a class becomes rarer."""
+        with_two = {events.FALSE_ALARM, events.MISORDERED} if class_count == 2 else set()
+        return {*self.events} <= {events.MISSED, *with_two}
+
 
 BALANCED_ACCURACY, ERROR_INCREASE = "balanced_accuracy", "error_increase"
 

@@ -114,9 +114,8 @@ class HeldOutGroups(Theorem):
         self, rate: Rate, delta: float, seen: Observations, rows: Rows, in_subset: np.ndarray
     ) -> Iterator[Finding]:
         happens, among = _indicators(rate, seen)
-        readings = [*rows.readings, rows.census.declared_units()]
-        for groups, shares in zip(readings, rows.shares, strict=False):
-            weights = in_subset * shares / np.bincount(groups, shares).max()
+        for groups, shares, _ in rows.readings:
+            weights = in_subset * shares
             exposures = np.minimum(np.bincount(groups, weights * among), 1.0)
             values = np.minimum(np.bincount(groups, weights * happens), exposures)
             if n := int(np.count_nonzero(exposures)):
@@ -173,13 +172,8 @@ def _indicators(rate: Rate, seen: Observations) -> tuple[np.ndarray, np.ndarray]
 def _row_weights(rows: Rows) -> Iterator[np.ndarray]:
     """Identical inputs as chance repeats, then as copies of which one counts."""
     yield np.ones(rows.census.rows)
-    if not rows.merges_copies:
-        return
-    order = np.argsort(rows.census.keys, kind="stable")
-    firsts = order[np.unique(rows.readings[0][order], return_index=True)[1]]
-    yield np.bincount(firsts, minlength=rows.census.rows).astype(np.float64)
-    if rows.unseen_shares is not None:
-        yield rows.n * rows.unseen_shares
+    if rows.has_repeats:
+        yield (rows.one_of_each & (rows.readings[0].weights > 0)).astype(np.float64)
 
 
 def _misordered(seen: Observations, label: int, weights: np.ndarray) -> tuple[float, float]:
