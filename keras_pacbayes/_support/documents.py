@@ -19,7 +19,7 @@ Fraction = Annotated[float, msgspec.Meta(gt=0, lt=1)]
 Count = Annotated[int, msgspec.Meta(gt=0, le=2**63 - 1)]
 
 
-_LARGEST_JSON = 2**22
+_LARGEST_JSON = 2**26
 
 
 def write_json(path: FilePath, kind: str, version: int, content: dict[str, Any]) -> None:
@@ -28,7 +28,13 @@ def write_json(path: FilePath, kind: str, version: int, content: dict[str, Any])
 
 def json_text(kind: str, version: int, content: dict[str, Any]) -> str:
     document = {"format": f"keras-pacbayes {kind}", "format_version": version, **content}
-    return json.dumps(document, indent=2, allow_nan=False) + "\n"
+    text = json.dumps(document, indent=2, allow_nan=False) + "\n"
+    if len(text) > _LARGEST_JSON:
+        raise ValueError(
+            f"The {kind} would take {len(text) >> 20:,} MB, and no file over {_LARGEST_JSON >> 20} "
+            "MB can be read back. Use shorter names, or fewer classes or slices."
+        )
+    return text
 
 
 def read_json(path: FilePath, kind: str, newest_version: int) -> tuple[dict[str, Any], int]:
