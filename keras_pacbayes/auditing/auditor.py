@@ -37,6 +37,7 @@ from keras_pacbayes.models.any_model import (
     usage_of,
 )
 from keras_pacbayes.models.artefacts.base import Artefact
+from keras_pacbayes.models.artefacts.tflite import TFLiteFile
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network.adapting.adapted import Adapted
 from keras_pacbayes.network.outputs import made_up_inputs
@@ -269,7 +270,11 @@ class Auditor:
         if isinstance(model, Artefact):
             if not rows.census.one_shape and rows.source.has_batch_mates:
                 return [_PADDED_BY_BATCH], padding
-            return artefact_problems(model, rows.probe.x), padding
+            problems = artefact_problems(model, rows.probe.x)
+            if isinstance(model, TFLiteFile):
+                misread, provisos = model.review(rows.probe.x, (c.x for c, _ in rows.chunks()))
+                return problems + misread, PaddingFindings(provisos=tuple(provisos))
+            return problems, padding
         draw = predictor_of(model).probing_weights()
         problems = self._behaviour_problems(draw, rows.probe.x, usage)
         problems += preprocessor_problems(self._network, rows)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,22 @@ from keras_pacbayes._support.storage import FilePath
 from keras_pacbayes._support.text import first_cause, printable, some
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.models.artefacts.base import Artefact
+from keras_pacbayes.models.artefacts.quantizing import Quantization, Tally
 
 Details = dict[str, Any]
 """What the interpreter says of one input or output."""
 
+Row = dict[str, np.ndarray]
+
+# Keras's `export` writes one function under both names.
+_SIGNATURES_OF_EXPORT = ["serve", "serving_default"]
+
+# A range that reaches this far was calibrated on pixels from 0 to 255.
+_BRIGHT_PIXEL = 200
+
 
 class TFLiteFile(Artefact):
-    """It is run on one row at a time, so that no row can affect another."""
+    """It is run on one row at a time from a fresh state, so that no row can affect another."""
 
     kind = "file"
     not_checked = (
@@ -39,28 +49,57 @@ class TFLiteFile(Artefact):
     def input_dtypes(self) -> dict[str, np.dtype]:
         """What rows should hold. Numbers are quantized here, if an input needs that."""
         return {
-            name: np.dtype("float32" if _is_quantized(details) else details["dtype"])
+            name: np.dtype("float32" if _quantization(details) else details["dtype"])
             for name, details in self._interpreter.inputs.items()
         }
+
+    @property
+    def takes_bytes(self) -> bool:
+        """Whether an image's pixels are meant to be fed as they are, in uint8."""
+        details = next(iter(self._interpreter.inputs.values()))
+        quantization = _quantization(details)
+        takes_pixels_as_reals = quantization and quantization.limits[1] >= _BRIGHT_PIXEL
+        return details["dtype"] == np.uint8 and not takes_pixels_as_reals
+
+    def review(self, probe: Nest, batches: Iterable[Nest]) -> tuple[list[str], list[str]]:
+        """The problems with feeding it these rows, and the provisos of a statement about them."""
+        tallies = [
+            Tally(name, quantization)
+            for name, details in self._interpreter.inputs.items()
+            if (quantization := _quantization(details))
+        ]
+        for x in batches if tallies else ():
+            for tally in tallies:
+                tally.add(self._by_name(x)[tally.name])
+        provisos = [proviso for tally in tallies for proviso in tally.provisos()]
+        if any(map(self._interpreter.keeps_state, self._rows(probe))):
+            provisos.append("the .tflite file's variables are reset before each row")
+        return [problem for tally in tallies for problem in tally.problems()], provisos
 
     def digests(self) -> dict[str, str]:
         return {"file": self._sha256}
 
     def run(self, x: Nest) -> Nest:
+        rows = list(map(self._interpreter.run, self._rows(x)))
+        outputs = {
+            name: _as_output(np.stack([row[name] for row in rows]), details)
+            for name, details in self._interpreter.outputs.items()
+        }
+        return outputs if len(outputs) > 1 else next(iter(outputs.values()))
+
+    def _by_name(self, x: Nest) -> dict[str, np.ndarray]:
         inputs = self._interpreter.inputs
         if len(inputs) == 1 and len(leaves := keras.tree.flatten(x)) == 1:
             x = dict(zip(inputs, leaves, strict=True))
         if not isinstance(x, dict) or set(x) != set(inputs):
             # A file does not keep the order that its Keras model's inputs had.
             raise ValueError(f"It needs a dict or a table with the entries {some(list(inputs))}.")
-        fed = {name: _as_input(x[name], details) for name, details in inputs.items()}
-        count = len(next(iter(fed.values())))
-        rows = [self._interpreter.run({k: v[row] for k, v in fed.items()}) for row in range(count)]
-        outputs = {
-            name: _as_output(np.stack([row[name] for row in rows]), details)
-            for name, details in self._interpreter.outputs.items()
-        }
-        return outputs if len(outputs) > 1 else next(iter(outputs.values()))
+        return x
+
+    def _rows(self, x: Nest) -> list[Row]:
+        inputs = self._interpreter.inputs
+        fed = {name: _as_input(values, inputs[name]) for name, values in self._by_name(x).items()}
+        return [dict(zip(fed, row, strict=True)) for row in zip(*fed.values(), strict=True)]
 
     def assumptions(self) -> list[str]:
         found = [
@@ -68,7 +107,7 @@ class TFLiteFile(Artefact):
             "interpreter did on this CPU; a delegate or other hardware may round differently."
         ]
         tensors = (*self._interpreter.inputs.values(), *self._interpreter.outputs.values())
-        if any(map(_is_quantized, tensors)):
+        if any(map(_quantization, tensors)):
             found.append(
                 "Real-valued inputs are quantized by the file's scale and zero point, rounded to "
                 "the nearest and clipped. Integers of the input's own type are fed as they are. "
@@ -89,35 +128,47 @@ class _Interpreter:
                 "again with built-in operations only, or pass a function that runs it."
             ) from error
         signatures = list(self._lite.get_signature_list())
-        if len(signatures) > 1:
+        if len(signatures) > 1 and sorted(signatures) != _SIGNATURES_OF_EXPORT:
             raise ValueError(
                 f"{name} has the signatures {some(signatures)}. Pass a function that runs the one "
                 "to certify."
             )
-        self._runner = self._lite.get_signature_runner(signatures[0]) if signatures else None
-        if self._runner:
-            self.inputs = dict(sorted(self._runner.get_input_details().items()))
-            self.outputs = dict(sorted(self._runner.get_output_details().items()))
+        self._signature = signatures[0] if signatures else None
+        if self._signature:
+            runner = self._lite.get_signature_runner(self._signature)
+            self.inputs = dict(sorted(runner.get_input_details().items()))
+            self.outputs = dict(sorted(runner.get_output_details().items()))
         else:
             self.inputs = {each["name"]: each for each in self._lite.get_input_details()}
             self.outputs = {each["name"]: each for each in self._lite.get_output_details()}
 
-    def run(self, row: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def run(self, row: Row) -> Row:
+        self._lite.reset_all_variables()  # A fused LSTM would start from the last row's state.
+        return self._invoke(row)
+
+    def keeps_state(self, row: Row) -> bool:
+        first, second = self.run(row), self._invoke(row)
+        return any(first[name].tobytes() != second[name].tobytes() for name in first)
+
+    def _invoke(self, row: Row) -> Row:
         # A file with a fixed batch size gets the row that many times.
         batch = {
             name: np.repeat(np.asarray(row[name])[None], details["shape"][0], axis=0)
             for name, details in self.inputs.items()
         }
-        if self._runner:
-            return {name: values[0] for name, values in self._runner(**batch).items()}
+        if self._signature:
+            # Not kept: the interpreter refuses to reset its variables while a runner is alive.
+            runner = self._lite.get_signature_runner(self._signature)
+            return {name: values[0] for name, values in runner(**batch).items()}
         for name, details in self.inputs.items():
             self._lite.set_tensor(details["index"], batch[name])
         self._lite.invoke()
         return {name: self._lite.get_tensor(d["index"])[0] for name, d in self.outputs.items()}
 
 
-def _is_quantized(details: Details) -> bool:
-    return bool(details["quantization"][0])
+def _quantization(details: Details) -> Quantization | None:
+    scale, zero = details["quantization"]
+    return Quantization(scale, zero, np.dtype(details["dtype"])) if scale else None
 
 
 def _as_input(values: np.ndarray, details: Details) -> np.ndarray:
@@ -132,11 +183,10 @@ def _as_input(values: np.ndarray, details: Details) -> np.ndarray:
     if dtype.kind == "S":
         texts = [each if isinstance(each, bytes) else each.encode() for each in values.flat]
         return np.array(texts, dtype).reshape(values.shape)
-    if _is_quantized(details) and values.dtype != dtype:
+    if (quantization := _quantization(details)) and values.dtype != dtype:
         if not np.isfinite(values).all():
             raise ValueError("Its input is quantized, and so takes no NaN or infinity.")
-        (scale, zero), limits = details["quantization"], np.iinfo(details["dtype"])
-        values = np.clip(np.round(values / scale) + zero, limits.min, limits.max)
+        values = quantization.codes(values)
     with np.errstate(invalid="ignore"):
         cast = values.astype(dtype)
     if dtype.kind != "f" and not np.array_equal(cast, values):
@@ -145,5 +195,5 @@ def _as_input(values: np.ndarray, details: Details) -> np.ndarray:
 
 
 def _as_output(values: np.ndarray, details: Details) -> np.ndarray:
-    scale, zero = details["quantization"]
-    return (values.astype(np.float64) - zero) * scale if _is_quantized(details) else values
+    quantization = _quantization(details)
+    return quantization.reals(values) if quantization else values
