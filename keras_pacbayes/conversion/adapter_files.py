@@ -79,7 +79,7 @@ def load_adapters(base: keras.Model, path: storage.FilePath) -> StochasticModel:
             "build the same layers around it."
         )
     try:
-        network = Adapted(base, **header["settings"])
+        network = Adapted.stored(base, header["settings"])
         model = lora.around(network, header["outputs"], header.get("learns_scales", False))
         if header.get("inherits"):
             model = model.successor(model.network, None)

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 from hub_tasks import CLASSIFIERS, bert, lively, pictures, reviews, vit
 from scipy import stats
-from support import certify, compiled, move_posterior, run_python, untrained
+from support import ROOT, certify, compiled, move_posterior, run_python, untrained
 
 import keras_pacbayes as kpb
 
@@ -270,6 +270,24 @@ def test_users_code_in_a_preprocessor_is_identified_by_its_outputs():
     certificate = kpb.holdout_bound(scaled_by(1 / 255), *pictures(20))
     assert kpb.verify(certificate, scaled_by(1 / 255))
     assert "preprocessor" in kpb.verify(certificate, scaled_by(1)).problems[0]
+
+
+@pytest.mark.backend
+@pytest.mark.parametrize("name", ["adapted", "converted"])
+def test_a_format_1_task_that_was_stored_after_its_preprocessor_ran(name):
+    folder = ROOT / "tests" / "stored_tasks" / "format_1"
+    certificate = kpb.Certificate.load(folder / f"{name}.json")
+    model = keras.saving.load_model(folder / f"{name}.keras")
+    task = getattr(model.network, "base", model.network)
+    texts, labels = reviews(40)
+    tokens = {key: np.asarray(value) for key, value in task.preprocessor(texts).items()}
+    task.preprocessor = None
+    assert kpb.verify(certificate, model, tokens, labels)
+    shipped = kpb.export(model, certificate)
+    assert errors(shipped, tokens, labels) == pytest.approx(certificate.empirical_risk)
+    if name == "adapted":
+        task = keras.saving.load_model(folder / "adapted.keras").network.base
+        assert kpb.load_adapters(task, folder / "adapters.npz").digest() == model.digest()
 
 
 def test_a_format_1_model_goes_on_without_its_preprocessor():

@@ -15,6 +15,7 @@ from keras_pacbayes._support.text import some
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.adapting.adapter import Adapter, HeadUpdate, Update
 from keras_pacbayes.network.reference import Assignments, Routes
+from keras_pacbayes.network.renumbering import without_helpers
 
 
 class Head(NamedTuple):
@@ -125,7 +126,14 @@ class Adapted(bases.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Adapted":
         base = built_layer(config["base"], custom_objects)
-        return cls(**{**config, "base": base})
+        return cls.stored(base, {name: value for name, value in config.items() if name != "base"})
+
+    @classmethod
+    def stored(cls, base: keras.Model, settings: dict[str, Any]) -> "Adapted":
+        """From the `settings` in a file. Only those of format 1 have no heads."""
+        if "heads" not in settings:
+            settings = {**settings, "targets": without_helpers(base, settings["targets"])}
+        return cls(base, **settings)
 
     def get_build_config(self) -> None:
         """The constructor builds everything."""
