@@ -18,7 +18,7 @@ from keras_pacbayes.models.any_model import (
     record_of,
     require_stochastic,
 )
-from keras_pacbayes.models.digests import digest, weights_digest
+from keras_pacbayes.models.digests import digest, saved_digest, weights_digest
 from keras_pacbayes.models.exported import Mark, note_export, put_mark
 from keras_pacbayes.models.hub.preprocessor_digest import is_same_preprocessor
 from keras_pacbayes.models.record import Record
@@ -98,7 +98,10 @@ def export(model: keras.Model, certificate: Evidence) -> keras.Model:
 
 
 def has_certified_weights(network: keras.Model, certificate: Evidence) -> bool:
-    return weights_digest(network) in map(certificate.digests.get, ("network", "saved_network"))
+    recorded, found = certificate.digests, weights_digest(network)
+    if "saved_network" not in recorded:
+        return found == recorded.get("network")
+    return found == recorded.get("network") or saved_digest(network) == recorded["saved_network"]
 
 
 def preprocessor_problem(certificate: Evidence, model: keras.Model) -> str | None:

@@ -34,7 +34,8 @@ def frozen_digests(
     for located, weights in graph.weights_of(network):
         if isinstance(located.layer, WeightDistribution | NoiseStream | BoundState):
             continue
-        found += [(f"{located.path}/{w.name}", digest([values.get(id(w), w)])) for w in weights]
+        named = ((f"{located.path}/{w.name}", values.get(id(w), w)) for w in weights)
+        found += [(path, digest([value])) for path, value in named if value is not None]
         if isinstance(located.layer, Adapter):
             found.append((f"{located.path}/factor", digest([np.array(located.layer.factor)])))
         if isinstance(located.layer, HeadUpdate):

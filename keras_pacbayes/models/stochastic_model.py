@@ -43,6 +43,7 @@ from keras_pacbayes.network.adapting.adapted import Adapted
 from keras_pacbayes.network.copying import make_saveable, serialize_network
 from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
 from keras_pacbayes.network.reference import run_with
+from keras_pacbayes.network.renumbering import without_helpers
 from keras_pacbayes.network.signature import has_signature
 from keras_pacbayes.weights.distribution import WeightDistribution
 from keras_pacbayes.weights.noise import NoiseStream
@@ -375,14 +376,18 @@ class StochasticModel(FedModel):
             "format_version": record.FORMAT_VERSION,
             "name": self.name,
             "network": serialize_network(self.network),
+            "keras_lora": keras_lora.settings(self.network),
             **self._settings.config(),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "StochasticModel":
         config = dict(config)
-        record.check_format_version(config.pop("format_version"))
+        record.check_format_version(version := config.pop("format_version"))
         network = built_layer(config.pop("network"), custom_objects)
+        keras_lora.restore(network, config.pop("keras_lora", ()))
+        if version == 1:
+            config["choices"] = without_helpers(network, config["choices"])
         return cls(network, **config)
 
     def get_build_config(self) -> None:

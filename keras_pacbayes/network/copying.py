@@ -50,6 +50,7 @@ def copy_without_a_file(
     for original, twin in zip(originals, copied, strict=True):
         if original not in stateless and (original.built or graph.is_lookup(original)):
             _copy_state(original, twin)
+    keras_lora.carry_over(network, copy)
     return copy, dict(zip(map(id, originals), copied, strict=True))
 
 
@@ -106,8 +107,7 @@ def _through_a_file(network: keras.Model) -> keras.Model:
         custom_objects = {**_custom_objects(network), "_Holder": _Holder}
         # The file was written just above from objects already running in this process.
         copy = keras.saving.load_model(path, custom_objects, compile=False, safe_mode=False).network
-    for original, copied in zip(*map(keras_lora.unsaved_weights, (network, copy)), strict=True):
-        copied.assign(original.numpy())
+    keras_lora.carry_over(network, copy)
     if graph.is_from_keras_hub(network, "CausalLM") and hasattr(network, "sampler"):
         copy.compile(sampler=network.sampler)
     make_saveable(copy)

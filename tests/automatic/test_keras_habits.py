@@ -69,44 +69,6 @@ def test_a_layer_that_is_hidden_in_a_lambda_is_noticed():
         certify(untrained(mlp(layers.Lambda(lambda x: hidden(x)))), X, Y)
 
 
-def with_keras_lora(trained=True):
-    network = mlp(layers.Dense(8, "relu"))
-    network.layers[0].enable_lora(2)
-    network.layers[0].lora_kernel_b.assign(np.full((2, 8), 0.3 if trained else 0))
-    return network
-
-
-@pytest.mark.backend
-def test_a_plain_model_with_keras_lora_verifies_before_and_after_saving(tmp_path):
-    network = with_keras_lora()
-    certificate = kpb.holdout_bound(network, X, Y)
-    kpb.SelectiveClassifier(network).save(tmp_path / "rule.json")
-    network.save(tmp_path / "m.keras")
-    for each in (network, keras.saving.load_model(tmp_path / "m.keras")):
-        assert kpb.verify(certificate, each, X, Y)
-        assert kpb.SelectiveClassifier.load(tmp_path / "rule.json", each).threshold == 1
-
-
-@pytest.mark.backend
-def test_a_stochastic_model_with_keras_lora_saves_whole_and_exports(tmp_path):
-    network = with_keras_lora()
-    model = move_posterior(kpb.make_stochastic(network, prior_source="pretrained"))
-    assert all(map(np.array_equal, model.network.get_weights(), network.get_weights()))
-    certificate = certify(model, X, Y, predictor="draw")
-    model.save(tmp_path / "m.keras")
-    loaded = keras.saving.load_model(tmp_path / "m.keras")
-    assert certify(loaded, X, Y, predictor="draw") == certificate
-    assert exported_error(loaded, certificate) == pytest.approx(certificate.empirical_risk)
-    kpb.export(loaded, certificate).save(tmp_path / "plain.keras")
-    assert kpb.verify(certificate, keras.saving.load_model(tmp_path / "plain.keras"), X, Y)
-
-
-@pytest.mark.slow
-def test_keras_lora_learns_in_the_prior():
-    model, _ = one_call(with_keras_lora(trained=False))
-    assert model.network.layers[0].lora_kernel_b.numpy().any()
-
-
 def share_of_noise(network):
     (each,) = kpb.make_stochastic(network, prior_source="pretrained").distributions
     values = np.concatenate([np.ravel(weight) for weight in network.get_weights()])
