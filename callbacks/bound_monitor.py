@@ -53,7 +53,8 @@ class BoundMonitor(bases.Callback):
     Risks are in the loss's own units. An unbounded loss has no Eq. 3, Algorithm 1, lambda or xi.
 
     TensorBoard also gets a Custom Scalars layout, each layer's prior scale, histograms of its
-    posterior, and the certificate of a `CertifyOnEnd` in the same `fit`.
+    posterior, and the certificate of a `CertifyOnEnd` in the same `fit`. In `fit_and_certify`
+    it writes the logs of the network's training, and the certificate.
 
     Args:
         log_dir: where TensorBoard's files go. With None, only the logs are filled.
@@ -82,6 +83,10 @@ class BoundMonitor(bases.Callback):
     def check_early(self) -> None:
         """`fit_and_certify` calls this before it trains the prior."""
         self._dashboard.check()
+
+    def for_the_prior(self) -> bases.Callback:
+        """What stands in for it while `fit_and_certify` trains a network, which has no bound."""
+        return _PriorCurves(self._dashboard)
 
     def write_certificate(self, certificate: Certificate) -> None:
         """Shows a certificate in TensorBoard's Text view, at the last epoch that was written.
@@ -180,6 +185,19 @@ class BoundMonitor(bases.Callback):
         delta = methods.split_delta(loss.delta)["pac_bayes"]
         risk = float(np.clip(error, 0, 1))
         return classical.pac_bayes_kl(classical.Terms(risk, kl, loss.n, delta, model.log_priors()))
+
+
+class _PriorCurves(bases.Callback):
+    def __init__(self, dashboard: Dashboard) -> None:
+        super().__init__()
+        self._dashboard = dashboard
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        scalars = {name: float(value) for name, value in (logs or {}).items() if not np.ndim(value)}
+        self._dashboard.write_prior(scalars, epoch + 1)
+
+    def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
+        self._dashboard.close()
 
 
 def monitors_beside(callback: bases.Callback) -> list[BoundMonitor]:

@@ -35,6 +35,7 @@ class CertifyOnEnd(bases.Callback):
     """
 
     runs_last = True
+    needs_a_posterior = True
 
     def __init__(
         self,

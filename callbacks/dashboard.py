@@ -40,6 +40,13 @@ class Dashboard:
         self._files.open()
         self._files.write_layout(layout(is_bounded, is_chernoff))
 
+    def write_prior(self, logs: Mapping[str, float], epoch: int) -> None:
+        if not self._files.is_open:
+            self._files.open()
+        self._epoch = epoch
+        scalars = {f"prior_training/{printable(name)}": value for name, value in logs.items()}
+        self._write(self._files, scalars, epoch)
+
     def write_batch(self, scalars: Mapping[str, float], step: int) -> None:
         self._write(self._files, scalars, step, "by_batch_")
 

@@ -27,6 +27,7 @@ _DESCRIPTIONS = {
     "risk/error": "The loss to be certified, for drawn weights, on the training rows.",
     "risk/validation_error": "The loss to be certified, for drawn weights, on the validation rows.",
     "risk/surrogate": "The smooth surrogate loss, for drawn weights, on the training rows.",
+    "prior_training": "What Keras logged while `fit_and_certify` trained the network. No bound.",
     "kl/total": "KL(posterior || prior) in nats.",
     "kl_by_layer": "This layer's part of the KL, in nats.",
     "parameters/lambda": "The objective's inverse temperature.",

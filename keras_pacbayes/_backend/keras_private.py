@@ -76,9 +76,9 @@ def is_decayed(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
     return optimizer._use_weight_decay(variable)
 
 
-def loss_weights(model: keras.Model) -> Any:
+def compile_argument(model: keras.Model, name: str) -> Any:
     """What a compiled model was given as that argument."""
-    return model._compile_config.config.get("loss_weights")
+    return model._compile_config.config.get(name)
 
 
 def is_validating(arguments: dict[str, Any]) -> bool:

@@ -9,8 +9,9 @@ from keras_pacbayes._support import validate
 from keras_pacbayes.auditing.auditor import Auditor
 from keras_pacbayes.auditing.classes import names_for
 from keras_pacbayes.auditing.freshness import Role
-from keras_pacbayes.automatic import adapting, early_checks, on_all_rows, rates, routes, shares
+from keras_pacbayes.automatic import adapting, early_checks, on_all_rows, routes, shares
 from keras_pacbayes.automatic.recipe import Recipe
+from keras_pacbayes.automatic.watching import Watchers
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.remedies import ONE_CALL
 from keras_pacbayes.conversion import requirements, selection
@@ -87,9 +88,9 @@ def fit_and_certify(
         duplicates: as for `certify`.
         prevalence: as for `certify`, where `prior_data` has other class frequencies than `x`.
         from_logits: whether the outputs are logits. By default this is read from the model.
-        callbacks: Keras's `LearningRateScheduler` and `ReduceLROnPlateau` steer all training.
-            Others, such as `BoundMonitor`, watch the posterior's `fit`. For a hold-out bound that
-            is two epochs which change nothing.
+        callbacks: they follow the network's training, or without a split, the posterior's. If one
+            monitors a `val_` value, 15% of the training part is set aside for it. They are given
+            no held-out row, and by passing them you declare that they read none themselves.
         seed: seeds the split and the posterior's noise.
         verbose: print the progress.
         class_names: in the order of the outputs. By default, the names in `y` are sorted.
@@ -129,7 +130,7 @@ def fit_and_certify(
     epochs = validate.optional_integer("epochs", epochs)
     seed = validate.integer("seed", seed, minimum=0) % 2**53  # Certificates hold floats.
     batch_size = validate.optional_integer("batch_size", batch_size)
-    callbacks = rates.checked_callbacks(callbacks)
+    watchers = Watchers(callbacks)
     declared = early_checks.check_network(net, prior_data, prior_source, held_out)
     given = Given.of(x, y, groups)
     names = names_for(net, given.y, class_names)
@@ -154,7 +155,7 @@ def fit_and_certify(
         reading=reading,
         layers=adapting.same_layers(layers, net, start),
         batch_size=batch_size,
-        callbacks=callbacks,
+        watchers=watchers,
         seed=seed,
         verbose=bool(verbose),
     )
@@ -166,6 +167,7 @@ def fit_and_certify(
     audit, rule = auditor.check(rows, scoring), rule_for(split_size(rows))
     learns_all = not rule.prior_fraction and (prior_fraction == 0 or recipe.has_new_layers)
     early_checks.check_predictor(audit, scoring, options, learns_all)
+    watchers.check(bool(rule.prior_fraction), learns_all)
     early_checks.check_scoring(recipe.converted, rows, scoring)
     if fresh:
         on_all_rows.check_early(recipe.converted, rows, scoring, fresh, rule)
@@ -184,14 +186,18 @@ def fit_and_certify(
         facts.split, facts.split_rows = rule._asdict(), split_digest(rows)
 
     if fresh:
-        first = routes.by_holding_out(recipe, model, certified, on_all_rows.first_options(options))
-        return on_all_rows.retrained(recipe, model, first, rows, fresh, options, epochs)
+        first = routes.by_holding_out(model, certified, on_all_rows.first_options(options))
+        plain, found = on_all_rows.retrained(recipe, model, first, rows, fresh, options, epochs)
+        watchers.show(found)
+        return plain, found
     if not learns_all and routes.can_hold_out(model, options.predictor):
-        found = routes.by_holding_out(recipe, model, certified, options)
+        found = routes.by_holding_out(model, certified, options)
         model.record.facts.draw_seed = found.digests.get("draw_seed", "")
     else:
         found = routes.by_training(recipe, model, certified, options, learns_all, epochs)
-    return model, dataclasses.replace(found, terms={**found.terms, **route})
+    found = dataclasses.replace(found, terms={**found.terms, **route})
+    watchers.show(found)
+    return model, found
 
 
 def _predictor_to_certify(predictor: str, unlabelled: Given | None, unlabelled_groups: Any) -> str:

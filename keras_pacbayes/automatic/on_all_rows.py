@@ -49,7 +49,7 @@ def retrained(
     epochs: int | None,
 ) -> tuple[keras.Model, Certificate]:
     """It goes on from the first model's weights, which keeps the two close."""
-    network = recipe.trained(rows, epochs, start=first.network)
+    network = recipe.retrained(rows, epochs, first.network)
     record = Record()
     earlier = recipe.converted.record
     record.prior_rows = Footprint.of(rows.census).merged(earlier.prior_rows, other_rows=True)

@@ -1,13 +1,16 @@
 """Training a prior network, and choosing its noise. Only the prior's own rows are read."""
 
+import contextlib
+import functools
 import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_pacbayes._backend import backend, bases, keras_private
+from keras_pacbayes._backend import backend, keras_private
 from keras_pacbayes._backend.tensors import to_dense, to_tensors
 from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes._support.lazy_tensorflow import is_tf_dataset
@@ -42,7 +45,7 @@ _TRIAL_DRAWS = 4
 
 
 class Training(NamedTuple):
-    """Some rows, and how to pass over them."""
+    """Some rows, and how to pass over them. `validation` are for the callbacks."""
 
     rows: Given
     form: InputForm
@@ -50,6 +53,7 @@ class Training(NamedTuple):
     epochs: int
     batch_size: int
     callbacks: rates.Callbacks
+    validation: Given | None = None
 
     def adam(self, rate: float, **options: Any) -> keras.Optimizer:
         if rates.may_set_the_rate(self.callbacks):
@@ -62,31 +66,42 @@ class Training(NamedTuple):
         copies = min(_SHORTEST_EPOCH // self.size, self.epochs // 10)
         if copies < 2 or is_dataset(self.rows.x) or self.callbacks:  # Those count epochs.
             return self
-        x, y = self._arrays().take(np.tile(np.arange(self.size), copies))
-        rows = Given(x, y)
+        once = to_batch(self.rows.x, self.rows.y, self.form)
+        rows = Given(*once.take(np.tile(np.arange(self.size), copies)))
         return self._replace(rows=rows, size=copies * self.size, epochs=self.epochs // copies)
 
+    def with_decay(self) -> "Training":
+        """For the optimizer from `adam`."""
+        return self._replace(callbacks=rates.with_decay(self.callbacks, self.epochs))
+
     def run(self, model: keras.Model, verbose: bool) -> None:
-        x, callbacks = self.rows.x, rates.with_decay(self.callbacks, self.epochs)
-        options = {"epochs": self.epochs, "verbose": 2 if verbose else 0, "callbacks": callbacks}
-        y, size = None, None
+        is_plain = not isinstance(model, StochasticModel)
+        x, y = self._fed(self.rows, is_plain, shuffle=True)
+        options = {"epochs": self.epochs, "verbose": 2 if verbose else 0, "y": y}
+        options |= {"callbacks": list(self.callbacks), "shuffle": not is_tf_dataset(x)}
+        options["batch_size"] = None if is_dataset(x) else self.batch_size
+        if self.validation:
+            inputs, labels = self._fed(self.validation, is_plain, shuffle=False)
+            options["validation_data"] = inputs if is_dataset(inputs) else (inputs, labels)
+        if graph.is_from_keras_hub(model, "Task"):
+            # A Task's own `fit` would not shuffle, and would preprocess a second time.
+            evaluate = functools.partial(keras.Model.evaluate, model)
+            with keras_private.shadow([(model, "evaluate", evaluate)]):
+                keras.Model.fit(model, x, **options)
+        else:
+            model.fit(x, **options)
+
+    def _fed(self, rows: Given, is_plain: bool, shuffle: bool) -> tuple[Any, Any]:
+        x, y, size = rows.x, None, None
         if not is_dataset(x):
-            (x, y), size = with_text_as_tensors((*self._arrays(),)), self.batch_size
+            (x, y), size = with_text_as_tensors((*to_batch(x, rows.y, self.form),)), self.batch_size
         elif not isinstance(x, keras.utils.PyDataset):
             if not pipelines.is_batched(x, self.form):
                 x = pipelines.in_batches(x, self.batch_size)
-            x, options["shuffle"] = x.shuffle(_SHUFFLED_BATCHES), False
-        if self.form.preprocessing and not isinstance(model, StochasticModel):
-            # A Task's own `fit` would not shuffle, and would preprocess a second time.
-            rows = preprocessed(x, y, None, self.form, size, shuffle=True)
-            keras.Model.fit(model, rows, **options | {"shuffle": not is_tf_dataset(rows)})
-        elif is_dataset(x):
-            model.fit(x, **options)
-        else:
-            model.fit(x, y, batch_size=size, **options)
-
-    def _arrays(self) -> Batch:
-        return to_batch(self.rows.x, self.rows.y, self.form)
+            x = x.shuffle(_SHUFFLED_BATCHES) if shuffle else x
+        if self.form.preprocessing and is_plain:
+            return preprocessed(x, y, None, self.form, size, shuffle), None
+        return x, y
 
 
 def prior_loss(loss: Any) -> Any:
@@ -95,36 +110,37 @@ def prior_loss(loss: Any) -> Any:
     return BoundedCrossEntropy(_FLOOR, loss.ignore_label) if type(loss) is ZeroOne else loss
 
 
-def trainable(network: keras.Model, loss: ModelLoss, optimizer: keras.Optimizer) -> keras.Model:
-    """A compiled model whose `fit` trains `network` on the smooth form of `loss`."""
-    trainer = _Trainer(network, loss.surrogate())
-    trainer.compile(optimizer)
-    return trainer
+@contextlib.contextmanager
+def trainable(network: keras.Model, loss: ModelLoss, optimizer: keras.Optimizer) -> Iterator[None]:
+    """Inside the block, the `fit` of `network` trains it on the smooth form of `loss`.
 
-
-class _Trainer(bases.Model):
-    def __init__(self, network: keras.Model, loss: ModelLoss) -> None:
-        super().__init__(name="trainer", dtype="float32", autocast=False)
-        self.network, self._rows = network, loss.rows
-        # Undoes the loss's division by its largest value, which would favour any regularisers.
-        floors = [getattr(part.loss, "floor", None) for part in loss.parts()]
-        self._scale = -math.log(_FLOOR) if _FLOOR in floors else 1.0
-        self.built = True
-
-    def call(self, inputs: Nest, training: bool = False) -> Nest:
-        return self.network(to_dense(inputs), training=training)
+    It is not wrapped in another model, so that callbacks see and save the network itself.
+    """
+    smooth = loss.surrogate()
+    # Undoes the loss's division by its largest value, which would favour any regularisers.
+    floors = [getattr(part.loss, "floor", None) for part in smooth.parts()]
+    scale = -math.log(_FLOOR) if _FLOOR in floors else 1.0
 
     def compute_loss(
-        self,
         x: Nest = None,
         y: Nest = None,
         y_pred: Nest = None,
         sample_weight: Nest = None,
         training: bool = True,
     ) -> Tensor:
-        values, weights = self._rows(y, y_pred, masks_of(y_pred), sample_weight)
+        values, weights = smooth.rows(y, y_pred, masks_of(y_pred), sample_weight)
         mean = ops.divide_no_nan(ops.sum(values * weights), ops.sum(weights))
-        return (self._scale * mean + sum(self.losses)) / backend.replica_count()
+        return (scale * mean + sum(network.losses)) / backend.replica_count()
+
+    def on_dense(call: Callable[..., Nest], inputs: Nest, **options: Any) -> Nest:
+        return call(to_dense(inputs), **options)
+
+    keras.Model.compile(network, optimizer)
+    with (
+        keras_private.shadow([(network, "compute_loss", compute_loss)]),
+        keras_private.intercept([(network, on_dense)]),
+    ):
+        yield
 
 
 def last_layer(network: keras.Model) -> keras.Layer:

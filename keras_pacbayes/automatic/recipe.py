@@ -13,6 +13,7 @@ from keras_pacbayes._backend import keras_private
 from keras_pacbayes._backend.tensors import to_tensors
 from keras_pacbayes.auditing.reading import Reading
 from keras_pacbayes.automatic import prior, rates
+from keras_pacbayes.automatic.watching import Watchers
 from keras_pacbayes.certification.holdout import holdout_bound
 from keras_pacbayes.conversion import selection
 from keras_pacbayes.conversion.converting import make_stochastic
@@ -20,8 +21,9 @@ from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.data.reading.sources import is_dataset
 from keras_pacbayes.data.rows import Rows
-from keras_pacbayes.data.splitting import part_of
+from keras_pacbayes.data.splitting import SplitRule, part_of, split_rows
 from keras_pacbayes.losses import ZeroOne
+from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph, tasks
 from keras_pacbayes.network.copying import assign_to_copy, faithful_copy
@@ -35,6 +37,7 @@ _EPOCHS, _MOST_EPOCHS = 30, 200
 _NEW_RATE, _TUNING_RATE = 3e-3, 1e-4
 _WEIGHT_DECAY = 0.05
 _LINEAR_DECAY, _DEEP_DECAY = 8000, 2000  # Divided by the number of rows.
+_BESIDE_VALIDATION = 0.85
 _SCALE_GRID = tuple(np.geomspace(1e-4, 30, 128))
 
 
@@ -58,7 +61,7 @@ class Recipe:
     reading: Reading
     layers: Any
     batch_size: int | None
-    callbacks: rates.Callbacks
+    watchers: Watchers
     seed: int
     verbose: bool
 
@@ -113,23 +116,15 @@ class Recipe:
         """The same for a trained network, whose posterior has nothing to learn."""
         return self.unsplit(candidates, self._noisy_layers(self.net, rows))
 
-    def trained(
-        self, rows: Rows, epochs: int | None, start: keras.Model | None = None
-    ) -> keras.Model:
-        """A copy of `net` that is trained on `rows`, from the weights of `start` if given."""
-        network = faithful_copy(self.net, rows.probe.x)
-        if start is not None:
-            assign_to_copy(start, network, [])
-        if self.layers is not None:
-            for layer in self._noisy_layers(network, rows):
-                layer.trainable = True
-        training = self.training(rows, epochs, self._callbacks_for_the_prior()).in_longer_epochs()
-        training.run(self._compiled(network, training, rows), self.verbose)
-        return network
+    def retrained(self, rows: Rows, epochs: int | None, start: keras.Model) -> keras.Model:
+        """A copy of `net` that goes on from the weights of `start`, for as long as that trained."""
+        epochs = self.watchers.epochs_run or epochs
+        training = self.training(rows, epochs, self.watchers.for_retraining())
+        return self._trained(training, rows, start)
 
     def learnt(self, rows: Rows, epochs: int | None, candidates: int) -> StochasticModel:
         """The model whose prior is a copy of `net` trained on `rows`."""
-        network = self.trained(rows, epochs)
+        network = self._trained(self._watched(rows, epochs), rows)
         chosen = self._noisy_layers(network, rows)
         noise: dict[str, Any] = {}
         if any(choice.positions for choice in selection.choose_weights(network, chosen)):
@@ -163,11 +158,31 @@ class Recipe:
         has_one_output = len(self.converted.describe_outputs(rows.probe.x) or ()) == 1
         return prior.last_layer(network) if has_one_output else None
 
-    def _callbacks_for_the_prior(self) -> rates.Callbacks:
-        own = getattr(self.original, "optimizer", None)
-        if own is not None and rates.has_schedule(own):
-            return []
-        return rates.for_the_prior(self.callbacks)
+    def _watched(self, rows: Rows, epochs: int | None) -> prior.Training:
+        """Any validation rows come out of `rows`, which are never the certified ones."""
+        callbacks = self.watchers.for_the_network()
+        if not self.watchers.needs_validation:
+            return self.training(rows, epochs, callbacks)
+        kept, aside = split_rows(rows, SplitRule(_BESIDE_VALIDATION, self.seed + 1))
+        return self.training(kept, epochs, callbacks)._replace(validation=aside.given)
+
+    def _trained(
+        self, training: prior.Training, rows: Rows, start: keras.Model | None = None
+    ) -> keras.Model:
+        network = faithful_copy(self.net, rows.probe.x)
+        if start is not None:
+            assign_to_copy(start, network, [])
+        if self.layers is not None:
+            for layer in self._noisy_layers(network, rows):
+                layer.trainable = True
+        training = training.in_longer_epochs()
+        if self._compile_like_the_original(network, rows.probe):
+            rates.check_schedule(network.optimizer, training.callbacks)
+            training.run(network, self.verbose)
+        else:
+            with prior.trainable(network, *self._loss_and_optimizer(network, training, rows)):
+                training.with_decay().run(network, self.verbose)
+        return network
 
     def _compile_like_the_original(self, network: keras.Model, probe: Batch) -> bool:
         own, is_custom = getattr(self.original, "optimizer", None), has_own_training(self.net)
@@ -177,8 +192,11 @@ class Recipe:
             return False
         settings = {
             "loss": self.original.loss,
-            "loss_weights": keras_private.loss_weights(self.original),
+            "loss_weights": keras_private.compile_argument(self.original, "loss_weights"),
         }
+        for name in ("metrics", "weighted_metrics") if self.watchers.given else ():
+            metrics = keras_private.compile_argument(self.original, name)
+            settings[name] = keras.tree.map_structure(_new_metric, metrics)
         given = {name: value for name, value in settings.items() if value is not None}
         try:
             inspect.signature(network.compile).bind(optimizer=own, **given)
@@ -197,9 +215,9 @@ class Recipe:
         )
         return [is_new(parts[choice.number].layer) for choice in choices]
 
-    def _compiled(self, network: keras.Model, training: prior.Training, rows: Rows) -> keras.Model:
-        if self._compile_like_the_original(network, rows.probe):
-            return network
+    def _loss_and_optimizer(
+        self, network: keras.Model, training: prior.Training, rows: Rows
+    ) -> tuple[ModelLoss, keras.Optimizer]:
         if has_own_training(self.net):
             raise ValueError(
                 f"{self.net.name!r} has its own `train_step` or `compute_loss`, which can train "
@@ -215,7 +233,13 @@ class Recipe:
         decay = _WEIGHT_DECAY
         if all(self._newness()) and certified.name == ZeroOne.name:
             decay = _new_classifiers_decay(network, rows.census.rows)
-        return prior.trainable(network, resolved, training.adam(rate, weight_decay=decay))
+        return resolved, training.adam(rate, weight_decay=decay)
+
+
+def _new_metric(metric: Any) -> Any:
+    """The original's keep their state."""
+    is_object = isinstance(metric, keras.Metric)
+    return type(metric).from_config(metric.get_config()) if is_object else metric
 
 
 def _new_classifiers_decay(network: keras.Model, rows: int) -> float:

@@ -1,13 +1,11 @@
 """From a model at its prior to a certificate: by holding the rows out, or by training on them."""
 
 import warnings
-from dataclasses import replace
 
 import keras
 
 from keras_pacbayes.auditing.auditor import Auditor
 from keras_pacbayes.auditing.freshness import Role
-from keras_pacbayes.automatic import rates
 from keras_pacbayes.automatic.recipe import Recipe
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certification.issuing import prove
@@ -34,14 +32,8 @@ def can_hold_out(model: StochasticModel, predictor: str) -> bool:
     return PREDICTORS[predictor] in (Gibbs, OneDraw, Mean) and is_at_its_prior(model)
 
 
-def by_holding_out(
-    recipe: Recipe, model: StochasticModel, rows: Rows, options: Options
-) -> Certificate:
+def by_holding_out(model: StochasticModel, rows: Rows, options: Options) -> Certificate:
     """The posterior stays at the prior, for which the rows are held out."""
-    if watchers := rates.not_for_the_prior(recipe.callbacks):
-        weights = model.get_weights()
-        _train(replace(recipe, callbacks=watchers), model, rows, options, _POSTERIOR_EPOCHS, 0.0)
-        model.set_weights(weights)  # A callback may have changed the rate.
     _compile(model, rows, options, keras.optimizers.Adam(_POSTERIOR_RATE))
     return _certify(model, rows, options, None)
 
@@ -55,32 +47,19 @@ def by_training(
     epochs: int | None,
 ) -> Certificate:
     """`learns_all`: whether the posterior has everything still to learn."""
-    if not learns_all:
-        _train(recipe, model, rows, options, _POSTERIOR_EPOCHS, _POSTERIOR_RATE)
-        return _certify(model, rows, options, requested_proof(options))
-    if has_own_training(recipe.net):
+    if learns_all and has_own_training(recipe.net):
         warnings.warn(
             f"Without a split, {recipe.net.name!r} trains on the bound alone, and not by its own "
             "`train_step` or `compute_loss`. With a `prior_fraction`, they train the prior.",
             stacklevel=3,
         )
-    _train(recipe, model, rows, options, epochs, _UNSPLIT_RATE)
-    return _certify(model, rows, options, requested_proof(options))
-
-
-def _train(
-    recipe: Recipe,
-    model: StochasticModel,
-    rows: Rows,
-    options: Options,
-    epochs: int | None,
-    rate: float,
-) -> None:
-    training = recipe.training(rows, epochs, recipe.callbacks)
+    epochs, rate = (epochs, _UNSPLIT_RATE) if learns_all else (_POSTERIOR_EPOCHS, _POSTERIOR_RATE)
+    training = recipe.training(rows, epochs, recipe.watchers.for_the_posterior(learns_all))
     with warnings.catch_warnings():  # The certificate has its own words for that.
         warnings.filterwarnings("ignore", "The posterior has not learnt")
         _compile(model, rows, options, training.adam(rate))
-        training.run(model, recipe.verbose)
+        training.with_decay().run(model, recipe.verbose)
+    return _certify(model, rows, options, requested_proof(options))
 
 
 def _compile(

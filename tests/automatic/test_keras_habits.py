@@ -118,43 +118,6 @@ def test_a_failed_write_is_not_blamed_on_the_config(monkeypatch):
     assert "get_config" not in str(caught.value)
 
 
-@pytest.mark.slow
-def test_a_scheduler_steers_the_prior_and_the_posterior():
-    network, epochs = mlp(), []
-
-    def schedule(epoch):
-        epochs.append(epoch)
-        return 0.0
-
-    model, _ = one_call(
-        network,
-        epochs=3,
-        predictor="vote",
-        callbacks=[keras.callbacks.LearningRateScheduler(schedule)],
-    )
-    assert epochs == [0, 1, 2, 0, 1]
-    assert all(map(np.array_equal, model.network.get_weights(), network.get_weights()))
-    assert model.kl() == 0
-
-
-class Halving(keras.callbacks.Callback):
-    def on_epoch_end(self, epoch, logs=None):
-        self.model.optimizer.learning_rate = float(self.model.optimizer.learning_rate) / 2
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("callback", "factor"),
-    [
-        (lambda: keras.callbacks.ReduceLROnPlateau("loss", 0.5, patience=1, min_delta=9), 0.5),
-        (Halving, 0.25 * 0.5),  # With the cosine decay of the second epoch.
-    ],
-)
-def test_other_callbacks_can_set_the_rate(callback, factor):
-    model, _ = one_call(mlp(), predictor="vote", callbacks=[callback()])
-    assert float(model.optimizer.learning_rate) == pytest.approx(1e-3 * factor)
-
-
 class Still(keras.Sequential):
     def train_step(self, data):
         return {"loss": 0.0}

@@ -102,16 +102,6 @@ def test_a_vote_still_trains_its_posterior():
     assert (certificate.method, model.kl() > 0) == ("mixture", True)
 
 
-@pytest.mark.slow
-def test_a_callback_cannot_make_the_held_out_rows_train():
-    def speed_up(batch, logs):
-        speeder.model.optimizer.learning_rate = 0.1
-
-    speeder = keras.callbacks.LambdaCallback(on_train_batch_begin=speed_up)
-    model, certificate = fitted(mlp(), *blobs(), callbacks=[speeder])
-    assert (certificate.method, model.kl()) == ("clopper-pearson", 0)
-
-
 def test_more_rows_train_from_scratch_and_enough_are_left():
     sizes = [20, 200, 5000, 60_000]
     scratch, tuned = (
