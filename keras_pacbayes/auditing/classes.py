@@ -1,29 +1,94 @@
-"""Matching the names of classes to a model's outputs."""
+"""Which classes there are, and which of a model's outputs stands for each."""
 
 from collections.abc import Iterable, Sequence
-from numbers import Integral
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_pacbayes._support.text import some
-from keras_pacbayes.data import label_counts
+from keras_pacbayes.data import spelling
 from keras_pacbayes.data.reading import class_names
-from keras_pacbayes.data.reading.sources import Source
+from keras_pacbayes.data.reading.arrays import Batch
+from keras_pacbayes.data.reading.sources import Given, Source, open_source
+from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.binding.model_loss import ModelLoss, with_class_axis
-from keras_pacbayes.losses.binding.resolving import resolve_loss
-from keras_pacbayes.losses.classification import ClassLoss, DecisionLoss
+from keras_pacbayes.losses.classification import ClassLoss
 from keras_pacbayes.models.any_model import form_of
-from keras_pacbayes.models.artefacts.base import Artefact
 
 
-def names_for(model: keras.Model, y: Any, given: Any = None) -> tuple[str, ...]:
-    """The user's `class_names`, or else those that the model records, or else those in `y`."""
+def declared_names(model: keras.Model, given: Any) -> tuple[str, ...]:
+    """The user's `class_names`, or else those that the model records."""
     names, recorded = class_names.checked_names(given), form_of(model).classes
-    if names and recorded and names != recorded:
+    keys = [[spelling.canonical(name) for name in each] for each in (names, recorded)]
+    if names and recorded and keys[0] != keys[1]:
         raise ValueError(f"The model's classes are {some(recorded)}, and not {some(names)}.")
-    return names or recorded or class_names.names_in(y)
+    return recorded or names
+
+
+def names_for(model: keras.Model, _: Any, given: Any = None) -> tuple[str, ...]:
+    return declared_names(model, given)
+
+
+def names_to_learn(given: Given) -> tuple[str, ...]:
+    """Two words in `y`, for an output that has yet to learn them. It may take them in any order."""
+    if class_names.order_in(given.y):
+        return ()
+    source = open_source(given.x, given.y, needs_labels=False)
+    if not class_names.is_text(source.first_rows(1).y) or source.labels is None:
+        return ()
+    names = class_names.names_among(source.labels)
+    return names if len(names) == 2 and not class_names.are_counted(names) else ()
+
+
+def names_for_scores(
+    source: Source, trial: Batch, loss: ModelLoss, ordered: Sequence[str]
+) -> tuple[str, ...]:
+    """Those of a model's scores, where only the labels tell. Empty if they count from 0.
+
+    `trial` are some of the rows, and `ordered` the categories of an ordered Categorical.
+    """
+    count = class_count(loss)
+    if count is None or not class_names.may_be_names(trial.y):
+        return ()
+    if ordered:
+        return () if class_names.are_counted(ordered) else tuple(ordered)
+    (part,), is_text = loss.parts(), class_names.is_text(trial.y)
+    if not is_text:
+        # This spares most datasets a pass over their labels. A few rows miss most of many classes.
+        seem_counted = np.isin(trial.y, range(count)).all() and (0 in trial.y or count > trial.size)
+        if (seem_counted and not source.fixed) or part.loss.ignore_label is not None:
+            return ()
+    if (names := occurring(source)) is None:
+        return ()
+    if all(spelling.position_of(name, class_names.counted(count)) is not None for name in names):
+        return class_names.counted(count) if is_text else ()
+    if not is_text and len(names) != count:
+        return ()  # The loss names a label that is out of range.
+    columns = with_class_axis(loss.shapes[part.position])[-1]
+    check_order_is_known(names, columns, part.loss)
+    return names
+
+
+def occurring(source: Source) -> tuple[str, ...] | None:
+    """The classes in the labels. None for labels that are one-hot or measurements."""
+    labels = source.labels
+    if labels is None or (labels.dtype.kind == "f" and (np.nan_to_num(labels) % 1).any()):
+        return None
+    return class_names.names_among(labels)
+
+
+def check_order_is_known(names: Sequence[str], columns: int, loss: BoundedLoss) -> None:
+    """For `names` that were only sorted. One score, or a threshold, singles out the second."""
+    singles_out = columns == 1 or getattr(loss, "threshold", 0.5) != 0.5
+    if len(names) != 2 or not singles_out or class_names.positive_class(names, 2) == 1:
+        return
+    what = "the model's one output" if columns == 1 else "the threshold"
+    raise ValueError(
+        f"The classes are {names[0]!r} and {names[1]!r}, and nothing says which of them {what} is "
+        f"for. List that one second in `class_names=`: {[*names[::-1]]} for {names[0]!r}, or "
+        f"{[*names]} for {names[1]!r}. Or pass the labels as 0 and 1."
+    )
 
 
 def class_count(loss: ModelLoss) -> int | None:
@@ -47,8 +112,8 @@ def single_label_classes(loss: ModelLoss) -> int:
 def check_names(names: Sequence[str], loss: ModelLoss) -> None:
     if (count := class_count(loss)) is None:
         raise ValueError(
-            f"`y` holds text or the classes have names, and the loss {loss.name!r} does not score "
-            "one output that chooses a class. Pass the labels as numbers."
+            f"The classes have names, and the loss {loss.name!r} does not score one output that "
+            "chooses a class. Pass the labels as numbers."
         )
     if count != len(names):
         raise ValueError(
@@ -59,48 +124,12 @@ def check_names(names: Sequence[str], loss: ModelLoss) -> None:
 
 
 def class_numbers(wanted: Any, names: Sequence[str], count: int) -> list[int]:
-    """A user's `classes`, which are numbers or names, as sorted numbers."""
+    """A user's `classes`, as sorted positions."""
     listed = (
         list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]
     )
-    numbers = [names.index(each) if each in names else each for each in listed]
-    if not numbers or not all(isinstance(n, Integral) and 0 <= int(n) < count for n in numbers):
-        known = f" or the names {some(names)}" if names else ""
-        raise ValueError(
-            f"`classes` must list numbers from 0 to {count - 1}{known}. Received: {wanted!r}"
-        )
-    return sorted(set(map(int, numbers)))
-
-
-def classes_given_by(model: keras.Model, source: Source, loss: Any) -> tuple[str, ...]:
-    """For an artefact that returns classes in place of scores, their names. It is told them."""
-    if not (isinstance(model, Artefact) and decides(model, source, loss)):
-        return ()
-    names = source.form.classes
-    if not names:
-        labels = (label_counts.classes_of(batch.y, batch.size).max() for batch in source.batches())
-        names = tuple(map(str, range(max(*labels, 1) + 1)))
-    read_as_classes(model, source, names)
-    return names
-
-
-def decides(model: Artefact, source: Source, loss: Any) -> bool:
-    """Whether it returns classes, and the loss is one on classes."""
-    if not model.gives_classes(source.trial_rows(2).x):
-        return False
-    parts = resolve_loss(loss, ["output_0"], lambda: [False]).parts()
-    if any(isinstance(p.loss, ClassLoss) and not isinstance(p.loss, DecisionLoss) for p in parts):
-        raise ValueError(
-            f"The {model.kind} returns classes, and the loss needs probabilities. Return those, as "
-            "`predict_proba` does."
-        )
-    return any(isinstance(part.loss, DecisionLoss) for part in parts)
-
-
-def read_as_classes(model: Artefact, source: Source, names: Sequence[str]) -> None:
-    model.read_as_classes(names)
-    if np.isnan(model.outputs_for(source.trial_rows(64).x)).all():
-        raise ValueError(
-            f"The {model.kind} returns none of the classes {some(names)}. Give the labels and the "
-            "predictions the same names, or the same numbers from 0."
-        )
+    numbers = [class_names.class_number(each, names, count) for each in listed]
+    if not numbers or None in numbers:
+        known = f"some of {some(names)}" if names else f"numbers from 0 to {count - 1}"
+        raise ValueError(f"`classes` must list {known}. Received: {wanted!r}")
+    return sorted({number for number in numbers if number is not None})

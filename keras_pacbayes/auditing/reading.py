@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_pacbayes.auditing import classes
+from keras_pacbayes.auditing import classes, predictions
 from keras_pacbayes.data.census import RowCheck
-from keras_pacbayes.data.reading.class_names import names_in
+from keras_pacbayes.data.identifiers import refuse_repeating_ids
+from keras_pacbayes.data.reading.class_names import order_in
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.data.reading.sources import Given, Source, open_source
 from keras_pacbayes.data.rows import TRIAL_ROWS, Rows
@@ -16,8 +17,14 @@ from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.losses.binding.resolving import check_loss, is_custom
 from keras_pacbayes.models.any_model import form_of, network_of
 from keras_pacbayes.models.artefacts.base import Artefact
+from keras_pacbayes.models.artefacts.ordering import require_names
 from keras_pacbayes.network.inputs import check_inputs, check_labels, check_values, without_blanks
-from keras_pacbayes.training.loss_setup import check_from_logits, checked_loss, loss_and_outputs
+from keras_pacbayes.training.loss_setup import (
+    check_from_logits,
+    checked_loss,
+    loss_and_outputs,
+    tried_on,
+)
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
 
@@ -50,22 +57,29 @@ def open_labelled(
     """The data, and the loss after a trial on a few rows."""
     check_loss(reading.loss)
     from_logits = declared_from_logits(model, reading.from_logits)
-    form = form or form_of(model)
-    source = open_source(
-        given.x, given.y, replace(form, classes=reading.class_names or form.classes)
-    )
-    if returned := classes.classes_given_by(model, source, reading.loss):
-        source.form = replace(source.form, classes=returned)
+    if form is None:
+        form = form_of(model)
+        refuse_repeating_ids(form.spare_columns(given.x), given.groups)
+    source = open_source(given.x, given.y, replace(form, classes=()))
+    names, ordered = reading.class_names or form.classes, order_in(given.y)
+    if isinstance(model, Artefact):
+        names = predictions.match(model, source, reading.loss, names or ordered) or names
     trial = without_blanks(source.trial_rows(TRIAL_ROWS))
-    if reading.class_names or (source.form.classes and names_in(given.y)):
-        loss = loss_and_outputs(model, reading.loss, from_logits, trial.x)[0]
-        classes.check_names(source.form.classes, loss)
+    if isinstance(model, Artefact):
+        require_names(model.outputs_for(trial.x), y=trial.y, loss=reading.loss)
+    found = loss_and_outputs(model, reading.loss, from_logits, trial.x)
+    if not (names := names or classes.names_for_scores(source, trial, found[0], ordered)):
+        return source, tried_on(trial, reading.loss, found)
+    source = open_source(given.x, given.y, replace(form, classes=names))
+    trial = without_blanks(source.trial_rows(TRIAL_ROWS))
+    classes.check_names(names, found[0])
     return source, checked_loss(model, reading.loss, from_logits, trial)
 
 
 def read_unlabelled(
     model: keras.Model, given: Given, duplicates: str | None, argument: str = "x"
 ) -> Rows:
+    refuse_repeating_ids(form_of(model).spare_columns(given.x), Given.of(*given).groups)
     source = open_inputs(model, given.x, argument)
     return Rows.read(given, source, duplicates, check=_row_check(model))
 
@@ -75,7 +89,7 @@ def open_inputs(model: keras.Model, x: Any, argument: str = "x") -> Source:
     source = open_source(x, None, form_of(model), needs_labels=False)
     trial = without_blanks(source.trial_rows(2)).x
     if isinstance(model, Artefact):
-        model.gives_classes(trial)  # Raises if it cannot run on them.
+        model.raw_outputs(trial)  # Raises if it cannot run on them.
     else:
         check_inputs(network_of(model), trial, argument)
     return source

@@ -4,7 +4,7 @@ from typing import Any
 
 from keras_pacbayes._support import validate
 from keras_pacbayes.auditing.auditor import Auditor
-from keras_pacbayes.auditing.classes import names_for
+from keras_pacbayes.auditing.classes import declared_names
 from keras_pacbayes.auditing.freshness import Declared, Role
 from keras_pacbayes.auditing.reading import Reading
 from keras_pacbayes.certificates.certificate import Certificate
@@ -69,7 +69,8 @@ def holdout_bound(
             `make_stochastic`, calling this function is that declaration.
         prevalence: as for `certify`.
         attack: certify the error rate under this attack.
-        class_names: in the order of the model's outputs. By default, the names in `y` are sorted.
+        class_names: in the order of the model's outputs. One score is that of the second. By
+            default, the classes in `y` are matched to named columns of scores, or else sorted.
 
     Example:
 
@@ -92,7 +93,7 @@ def holdout_bound(
     options = Options(delta=delta, attempts=attempts, attack=attack).checked()
     role = Role.HELD_FROM_PRIOR if isinstance(covered, Prior) else Role.HELD_OUT
     auditor = Auditor(model, role, declared)
-    reading = Reading(loss, duplicates, from_logits, names_for(model, given.y, class_names))
+    reading = Reading(loss, duplicates, from_logits, declared_names(model, class_names))
     rows, scoring = auditor.read_labelled(given, reading)
     audit = auditor.check(rows, scoring)
     meter = local_meter(audit, scoring, options, covered.digest)

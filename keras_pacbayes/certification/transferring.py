@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_pacbayes.auditing import classes
+from keras_pacbayes.auditing import classes, predictions
 from keras_pacbayes.auditing.auditor import Audit, Auditor
 from keras_pacbayes.auditing.freshness import Declared, Role
 from keras_pacbayes.auditing.reading import declared_from_logits
@@ -92,7 +92,7 @@ def transfer(
             "`certified_net` and `other_net` are one object. If it was refitted, the certified "
             "model is gone: keep that, and refit a copy."
         )
-    given = Given(Given.of(unlabelled).x, None, groups)
+    given = Given.of(Given.of(unlabelled).x, None, groups)
     first, other = (
         open_model(certified_net, given.x, "certified_net"),
         open_model(other_net, given.x, "other_net"),
@@ -107,7 +107,7 @@ def transfer(
         first_audit = audit_unlabelled(first, given, c.duplicates, of_first, c.class_names, loss)
         first_loss = _bound_loss(first_audit, loss, named, first_from_logits)
     with naming("other_net"):
-        classes.names_for(other, None, c.class_names or None)
+        classes.declared_names(other, c.class_names or None)
         count = classes.class_count(first_loss) or 0
         names = c.class_names or list(map(str, range(count)))
         audit = audit_unlabelled(other, given, c.duplicates, declared, names, loss)
@@ -153,8 +153,8 @@ def audit_unlabelled(
     with naming("unlabelled"):
         auditor = Auditor(model, Role.HELD_OUT, declared)
         rows = auditor.read_unlabelled(given, duplicates, "unlabelled")
-        if isinstance(model, Artefact) and classes.decides(model, rows.source, loss):
-            classes.read_as_classes(model, rows.source, class_names)
+        if isinstance(model, Artefact):
+            predictions.match(model, rows.source, loss, class_names)
         rows.census.require_one_order("The two models are compared row by row")
         return auditor.check(rows, certified=labelled)
 
@@ -208,8 +208,7 @@ def _check_same_outputs(first: ModelLoss, other: ModelLoss) -> None:
     def shape(loss: ModelLoss) -> tuple[int | None, ...]:
         (part,) = loss.parts()
         *positions, last = with_class_axis(loss.shapes[part.position])[1:]
-        has_default_rule = isinstance(part.loss, ZeroOne) and part.loss.threshold == 0.5
-        return (*positions, max(last, 2) if has_default_rule else last)
+        return (*positions, max(last, 2) if isinstance(part.loss, ZeroOne) else last)
 
     if shape(first) != shape(other):
         raise ValueError(

@@ -58,6 +58,7 @@ class Census:
         columns: the names of a table's columns.
         probes: a few distinct raw rows from across the data, in one batch for each shape.
         groups: fingerprints of the group ids, if any were given.
+        group_keys: the same, however the ids are spelt.
         ordered: whether every pass gives the rows in this order.
         one_shape: whether all rows have inputs of the same shape.
     """
@@ -74,6 +75,7 @@ class Census:
     columns: tuple[str, ...]
     probes: tuple[Batch, ...]
     groups: np.ndarray | None = None
+    group_keys: np.ndarray | None = None
     ordered: bool = True
     one_shape: bool = True
 
@@ -146,7 +148,7 @@ def take_census(
             f"`groups` has {len(group_prints)} ids for {census.rows} rows. Pass one id per row."
         )
     census.require_one_order("`groups` is matched to rows by position")
-    return replace(census, groups=group_prints)
+    return replace(census, groups=group_prints, group_keys=fingerprints.of_group_keys(groups))
 
 
 def reread(

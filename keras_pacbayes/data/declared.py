@@ -25,7 +25,7 @@ def read_declared(data: Any, form: InputForm, argument: str) -> list[Census]:
                 f"`{argument}` must be `(x, y)`, `(x, y, groups)`, a dataset, or a list of those. "
                 f"Received: an object of type {type(each).__name__}"
             )
-        given = Given(*each) if isinstance(each, tuple) else Given(each)
+        given = Given.of(*each) if isinstance(each, tuple) else Given(each)
         try:
             source = open_source(given.x, given.y, form, needs_labels=False)
             found.append(take_census(source, given.groups, no_labels))

@@ -14,12 +14,14 @@ import ml_dtypes
 import numpy as np
 
 from keras_pacbayes._support.aliases import Nest
+from keras_pacbayes.data import spelling
 
 HALF_PRECISIONS = (np.float16, ml_dtypes.bfloat16)
 
 KEYED = "a dict with keys"
 
 _EXACT_IN_FLOAT32 = 2**24
+_NOT_NUMBERS = "OSUMm"
 
 
 def of_rows(arrays: Nest, cast: Any = None) -> np.ndarray:
@@ -54,13 +56,36 @@ def combine(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def of_groups(groups: Any) -> np.ndarray:
-    """One fingerprint per id. 7, 7.0 and "7" are the same group."""
+    """One fingerprint per id, of one of the ways in which these rows spell it."""
+    names, places = _group_names(groups)
+    chosen: dict[str, str] = {}
+    keys = list(map(spelling.canonical, names))
+    for name, key in sorted(zip(names, keys, strict=True)):
+        chosen.setdefault(key, name)
+    return _hashed(chosen[key].encode() for key in keys)[places]
+
+
+def of_group_keys(groups: Any) -> np.ndarray:
+    """The same for every spelling, so that an id is recognised in other rows too."""
+    names, places = _group_names(groups)
+    return _hashed(spelling.canonical(name).encode() for name in names)[places]
+
+
+def _group_names(groups: Any) -> tuple[list[str], np.ndarray]:
+    """The distinct ids, and each row's place among them."""
     ids = np.asarray(groups, dtype=object)
     if ids.ndim == 2 and ids.shape[1] == 1:
         ids = ids[:, 0]
     if ids.ndim != 1:
         raise ValueError(f"`groups` must hold one id per row. Received: shape {ids.shape}")
-    return _hashed(_group_name(group).encode() for group in ids)
+    found: dict[str, int] = {}
+    places = [found.setdefault(_group_name(group), len(found)) for group in ids]
+    if missing := [name for name in found if spelling.is_missing(name)]:
+        raise ValueError(
+            f"`groups` holds {missing[0]!r}, which stands for a missing id. Give such rows their "
+            "ids, or drop them. If it is an id, rename it."
+        )
+    return list(found), np.array(places, np.int64)
 
 
 def layout(arrays: Nest) -> str:
@@ -76,7 +101,7 @@ def magnitudes(arrays: Nest) -> np.ndarray:
     leaves = keras.tree.flatten(arrays)
     largest = np.zeros(len(leaves[0]), np.float32)
     for leaf in leaves:
-        if leaf.dtype.kind not in "OSU":
+        if leaf.dtype.kind not in _NOT_NUMBERS:
             flat = leaf.reshape(len(leaf), -1).astype(np.float32, copy=False)
             largest = np.maximum(largest, np.fmax.reduce(np.abs(flat), axis=1, initial=0))
     return largest
@@ -84,7 +109,7 @@ def magnitudes(arrays: Nest) -> np.ndarray:
 
 def _of_leaf(leaf: np.ndarray, cast: Any) -> np.ndarray:
     flat = leaf.reshape(len(leaf), -1)
-    if flat.dtype.kind in "OSU":
+    if flat.dtype.kind in _NOT_NUMBERS:
         return _hashed(b"\0".join(map(_utf8, row)).rstrip(b"\0") for row in flat)
     with np.errstate(over="ignore"):
         values = _canonical(flat if cast is None else flat.astype(np.float32).astype(cast))
@@ -108,7 +133,7 @@ def _canonical(numbers: np.ndarray) -> np.ndarray:
 
 def _mixed(flat: np.ndarray) -> np.ndarray:
     """Scrambles each value's bits, so that sums of different values differ. 0 stays 0."""
-    if flat.dtype.kind in "OSU":
+    if flat.dtype.kind in _NOT_NUMBERS:
         return _hashed(map(_utf8, flat.ravel())).reshape(flat.shape)
     bits = _canonical(flat).view("<u4")
     bits ^= bits >> 16
@@ -122,8 +147,12 @@ def _hashed(rows: Iterable[bytes]) -> np.ndarray:
     return np.frombuffer(digests, "<u8").astype(np.uint64)
 
 
-def _utf8(text: str | bytes) -> bytes:
-    return bytes(text) if isinstance(text, bytes) else text.encode("utf-8", "surrogatepass")
+def _utf8(value: Any) -> bytes:
+    """Dates and blanks, which a user's function may take, count as their text."""
+    if isinstance(value, bytes):
+        return bytes(value)
+    text = value if isinstance(value, str) else spelling.as_text(value)
+    return text.encode("utf-8", "surrogatepass")
 
 
 def _group_name(group: Any) -> str:

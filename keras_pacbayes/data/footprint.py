@@ -58,7 +58,7 @@ class Footprint:
             counts=counts,
             rounded=np.unique(census.rounded),
             coarse=np.unique(census.coarse),
-            groups=nothing if census.groups is None else np.unique(census.groups),
+            groups=nothing if census.group_keys is None else np.unique(census.group_keys),
             ungrouped=inputs if census.groups is None else nothing,
             unordered=np.unique(census.unordered),
             tokens=np.unique(census.taken[census.taken != census.inputs]),
@@ -150,8 +150,10 @@ class Footprint:
                 f"{reordered:,} of the {census.rows:,} rows have the values of rows that "
                 f"{seen_by}, in another order or with other padding. {remedy}"
             )
-        if census.groups is not None:
-            shared = len(np.intersect1d(census.groups, self.groups))
+        if census.groups is not None and census.group_keys is not None:
+            # Stored files of format 2 hold the ids as they were spelt.
+            is_shared = np.isin([census.group_keys, census.groups], self.groups).any(axis=0)
+            shared = len(np.unique(census.groups[is_shared]))
             if shared:
                 found.append(
                     f"{shared:,} of the ids in `groups` are of groups that {seen_by}. {remedy}"

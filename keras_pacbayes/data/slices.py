@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from keras_pacbayes.data import spelling
 from keras_pacbayes.data.reading.forms import is_table
+from keras_pacbayes.data.reading.indexes import check_indexes
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.errors import CertificationError
 
@@ -24,20 +26,14 @@ def read_slices(slices: Any, rows: Rows) -> Slices:
             "`slices` must be a table, or a dict from names to one value for each row, such as "
             f'`{{"site": site}}`. Received: an object of type {type(slices).__name__}'
         )
+    check_indexes({**rows.given._asdict(), "slices": {name: slices[name] for name in slices}})
     found = {name: _values(name, slices[name], rows) for name in slices}
     if found:
         rows.census.require_one_order("`slices` are matched to rows by position")
     return found
 
 
-def value_as_text(value: Any) -> str:
-    """The same for 1, 1.0 and "1", and empty for a blank."""
-    if isinstance(value, bytes):
-        return value.decode()
-    if isinstance(value, float | np.floating):
-        return "" if np.isnan(value) else str(int(value) if float(value).is_integer() else value)
-    is_blank = value is None or type(value).__name__ in ("NAType", "NaTType")  # Those of pandas.
-    return "" if is_blank else str(value)
+value_as_text = spelling.as_text
 
 
 def _values(name: str, column: Any, rows: Rows) -> np.ndarray:
@@ -47,7 +43,7 @@ def _values(name: str, column: Any, rows: Rows) -> np.ndarray:
             f"The slice {name!r} has the shape {values.shape}. Pass one value for each of the "
             f"{rows.census.rows:,} rows."
         )
-    texts = np.array([value_as_text(value) for value in values.flat], object)
+    texts = spelling.unified(values.ravel())
     distinct, numbers = np.unique(texts, return_inverse=True)
     if len(distinct) > _MOST_VALUES:
         raise ValueError(

@@ -47,6 +47,17 @@ class Output(NamedTuple):
         scores: Tensor = self.exact if self.is_double else self.scores
         return scores > cut
 
+    def second_above(self, threshold: float) -> Tensor:
+        """Of one column or two, whether the second class's probability exceeds `threshold`."""
+        if self.classes == 1:
+            return self.above(threshold)
+
+        def second(scores: Tensor) -> Tensor:
+            return scores[..., 1:] - scores[..., :1] if self.from_logits else scores[..., 1:]
+
+        exact = None if self.exact is None else second(self.exact)
+        return self._replace(scores=second(self.scores), exact=exact).above(threshold)
+
     def highest(self) -> Tensor:
         """The class with the highest score."""
         if self.is_double and self.exact is not None:

@@ -22,7 +22,7 @@ class ClassLoss(BoundedLoss):
 
 
 class DecisionLoss(ClassLoss):
-    """A loss on the predicted class, which for a single output depends on a threshold."""
+    """A loss on the predicted class, which for two classes depends on a threshold."""
 
     needs_distribution = False
 
@@ -31,15 +31,15 @@ class DecisionLoss(ClassLoss):
         self.threshold = validate.fraction("threshold", threshold, 0.5)
 
     def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
-        if shape[-1] > 1 and self.threshold != 0.5:
+        if shape[-1] > 2 and self.threshold != 0.5:
             raise ValueError(
-                f"`threshold` applies to a single binary output, and this one has {shape[-1]} "
+                f"`threshold` applies to two classes, and this output has {shape[-1]} "
                 "columns, of which the largest decides. Remove it, or use `MultiLabelError`."
             )
         return super().read_labels(y, shape, soft)
 
     def decision_rule(self, classes: int) -> str:
-        if classes > 1:
+        if labels.highest_decides(classes, self.threshold):
             return "The prediction is the class with the highest score."
         return f"The prediction is 1 where its probability exceeds {self.threshold:g}."
 
@@ -49,7 +49,7 @@ class ZeroOne(DecisionLoss):
     """The error rate. Training uses `BoundedCrossEntropy` in its place.
 
     Args:
-        threshold: for a single binary output, the probability above which it predicts 1.
+        threshold: of two classes, the probability above which it predicts the second.
         ignore_label: a label whose pixels or tokens do not count.
     """
 

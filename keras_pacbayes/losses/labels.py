@@ -37,11 +37,15 @@ def class_probabilities(output: Output) -> Tensor:
     return ops.concatenate([1 - positive, positive], axis=-1)
 
 
+def highest_decides(columns: int, threshold: float) -> bool:
+    return columns > 2 or (columns == 2 and threshold == 0.5)
+
+
 def predicted_classes(output: Output, threshold: float) -> Tensor:
     """The predictions, one-hot, with two columns for a binary output."""
-    if output.classes > 1:
+    if highest_decides(output.classes, threshold):
         return ops.one_hot(output.highest(), output.classes, dtype="float32")
-    positive = ops.cast(output.above(threshold), "float32")
+    positive = ops.cast(output.second_above(threshold), "float32")
     return ops.concatenate([1 - positive, positive], axis=-1)
 
 
@@ -71,9 +75,10 @@ def read_classes(
     if not valid.all():
         raise ValueError(
             f"`y` holds the label {labels[~valid][0]:g}, but the model has {classes} classes, so "
-            f"labels must be whole numbers from 0 to {classes - 1}. Renumber them, or name a "
-            "padding label with `loss=kpb.losses.ZeroOne(ignore_label=...)`. For regression, give "
-            "both `PacBayesLoss` and `certify` a loss such as `kpb.losses.SquaredError(low, high)`."
+            f"labels must be whole numbers from 0 to {classes - 1}. Renumber them, list the "
+            "classes in the order of the model's outputs as `class_names=`, or name a padding "
+            "label with `loss=kpb.losses.ZeroOne(ignore_label=...)`. For regression, give both "
+            "`PacBayesLoss` and `certify` a loss such as `kpb.losses.SquaredError(low, high)`."
         )
     return labels
 

@@ -100,7 +100,7 @@ class Cost(DecisionLoss):
 
     Args:
         costs: `costs[true][predicted]`, none negative. Fix them before seeing the rows.
-        threshold: for a single binary output, the probability above which it predicts 1.
+        threshold: of two classes, the probability above which it predicts the second.
         ignore_label: a label whose pixels or tokens do not count.
     """
 

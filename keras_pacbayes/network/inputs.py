@@ -28,7 +28,14 @@ def input_form(network: keras.Model, with_preprocessor: bool = True) -> InputFor
     if preprocessing and preprocessing.has_preprocessor and len(form.names) > 1:
         form = replace(form, row_shapes=())  # Tokens say nothing of the texts' shape.
     tokenizer = tokenizer_of(network, preprocessing)
-    return replace(form, preprocessing=preprocessing, tokenizer=tokenizer)
+    doubles = _takes_doubles(base_of(network))
+    return replace(form, preprocessing=preprocessing, tokenizer=tokenizer, takes_doubles=doubles)
+
+
+def _takes_doubles(network: keras.Model) -> bool:
+    if (inputs := keras_private.graph_inputs(network)) is None:
+        return any(part.layer.input_dtype == "float64" for part in graph.layers_of(network))
+    return any(each.dtype == "float64" for each in keras.tree.flatten(inputs))
 
 
 def _form_of_call(network: keras.Model) -> InputForm:

@@ -1,6 +1,7 @@
 """Reading from a network what its outputs are called and whether they are logits."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,9 @@ from keras_pacbayes.network.reference import run_with
 
 _UNKNOWN_LENGTH = 32
 _ROWS = 4
+_WITHOUT_LOGITS = re.compile(
+    r"binary(focal)?crossentropy|bce|mean.*error|mse|mae|mape|msle|huber|logcosh|poisson|dice"
+)
 
 
 class OutputInfo(NamedTuple):
@@ -81,6 +85,24 @@ def describe_outputs(network: keras.Model, inputs: Nest) -> list[OutputInfo]:
         OutputInfo(name, _are_logits(values))
         for name, values in zip(_names(network, outputs), per_output, strict=True)
     ]
+
+
+def loss_without_logits(network: keras.Model, position: int, output: str) -> str | None:
+    """The name of an output's compiled loss, if that is one of Keras's and takes no logits."""
+    loss = getattr(network, "loss", None)
+    if isinstance(loss, dict) and "class_name" not in loss:
+        loss = loss.get(output)
+    elif isinstance(loss, list | tuple):
+        loss = loss[position] if position < len(loss) else None
+    if isinstance(loss, dict):  # As a file holds it. A function's config is its name.
+        config = loss.get("config")
+        name = config if isinstance(config, str) else loss.get("class_name", "")
+        takes_logits = isinstance(config, dict) and config.get("from_logits", False)
+    else:
+        name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+        takes_logits = getattr(loss, "from_logits", False)
+    is_known = _WITHOUT_LOGITS.fullmatch(name.replace("_", "").lower())
+    return name if is_known and not takes_logits else None
 
 
 def output_ranks(network: keras.Model, dtypes: Sequence[str] = ()) -> dict[str, int]:

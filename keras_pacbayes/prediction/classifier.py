@@ -8,7 +8,7 @@ import numpy as np
 from keras_pacbayes._support import documents, storage, validate
 from keras_pacbayes.auditing import assumptions
 from keras_pacbayes.auditing.auditor import Audit, Auditor
-from keras_pacbayes.auditing.classes import names_for
+from keras_pacbayes.auditing.classes import declared_names
 from keras_pacbayes.auditing.freshness import Declared, Role
 from keras_pacbayes.auditing.reading import Reading
 from keras_pacbayes.bounds import predictors
@@ -136,7 +136,7 @@ class SelectiveClassifier:
         new = cls._with_fixed_draws(model, options)
         auditor = Auditor(new._model, Role.HELD_OUT, Declared(trained_on, held_out, prevalence))
         given = Given.of(x, y, groups)
-        names = names_for(new._model, given.y, class_names)
+        names = declared_names(new._model, class_names)
         reading = Reading(new._scorer.loss, duplicates, new._scorer.from_logits, names)
         audit = auditor.check(*auditor.read_labelled(given, reading))
         counts = new._scorer.tally(audit.rows)

@@ -8,16 +8,16 @@ import numpy as np
 from keras_pacbayes._backend.tensors import to_numpy
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.data.reading.arrays import Batch
-from keras_pacbayes.losses.binding.model_loss import Masks, ModelLoss
+from keras_pacbayes.losses.binding.model_loss import Masks, ModelLoss, with_class_axis
 from keras_pacbayes.losses.binding.resolving import is_custom, resolve_loss
-from keras_pacbayes.losses.classification import DecisionLoss
+from keras_pacbayes.losses.classification import ClassLoss, DecisionLoss
 from keras_pacbayes.models.any_model import network_of
 from keras_pacbayes.models.artefacts.base import Artefact
 from keras_pacbayes.models.companion import Companion
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import tasks
 from keras_pacbayes.network.inputs import check_inputs
-from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
+from keras_pacbayes.network.outputs import OutputInfo, describe_outputs, loss_without_logits
 
 
 def check_from_logits(from_logits: Any) -> bool | None:
@@ -57,7 +57,14 @@ def checked_loss(
     model: keras.Model, loss: Any, from_logits: bool | None, sample: Batch, soft: bool = False
 ) -> ModelLoss:
     """Resolves `loss` and tries it on `sample`, so that a mismatch shows before any long work."""
-    resolved, outputs, masks = loss_and_outputs(model, loss, from_logits, sample.x)
+    return tried_on(sample, loss, loss_and_outputs(model, loss, from_logits, sample.x), soft)
+
+
+def tried_on(
+    sample: Batch, loss: Any, found: tuple[ModelLoss, Nest, Masks], soft: bool = False
+) -> ModelLoss:
+    """`checked_loss`, with what `loss_and_outputs` gave for the sample."""
+    resolved, outputs, masks = found
     shapes = [tuple(leaf.shape) for leaf in keras.tree.flatten(outputs)]
     if any(shape[:1] != (sample.size,) for shape in shapes):
         raise ValueError(
@@ -83,7 +90,27 @@ def loss_and_outputs(
         resolved = resolved_loss(model, loss, from_logits, x)
     shapes = [leaf.shape for leaf in keras.tree.flatten(outputs)]
     varying = [(None, *[None] * len(shape[1:-1]), *shape[1:][-1:]) for shape in shapes]
-    return resolved.bind(varying), outputs, masks
+    resolved = resolved.bind(varying)
+    if not isinstance(model, Artefact | StochasticModel):
+        _check_linear_outputs(model, resolved, from_logits)
+    return resolved, outputs, masks
+
+
+def _check_linear_outputs(model: keras.Model, loss: ModelLoss, from_logits: bool | None) -> None:
+    """A logit is cut at 0, and an output that was trained towards 0 and 1 at a half."""
+    for part in loss.parts():
+        stands_alone = with_class_axis(loss.shapes[part.position])[-1] == 1
+        stands_alone |= not isinstance(part.loss, ClassLoss)
+        name = loss_without_logits(model, part.position, part.output)
+        if not (name and stands_alone and part.loss.reads_probabilities):
+            continue
+        if from_logits is None and part.from_logits:
+            raise ValueError(
+                f"The model's output is linear, and its compiled loss, {name}, takes no logits. "
+                "Pass `from_logits=False` if you compare the output itself with the threshold, as "
+                "in `predict(x) > 0.5`, or `from_logits=True` if you cut it at 0."
+            )
+        loss.cuts_any_score = True
 
 
 def _loss_for_an_artefact(outputs: Nest, loss: Any, from_logits: bool | None) -> ModelLoss:

@@ -13,13 +13,13 @@ from keras_pacbayes.proofs.metrics.claim import Question, Rate, Subset
 _MOST_BOUNDS = 4000
 
 
-def metric_names(metrics: Any, has_baseline: bool) -> list[str]:
+def metric_names(metrics: Any, required: Sequence[str], has_baseline: bool) -> list[str]:
     listed = (
         list(metrics)
         if isinstance(metrics, Iterable) and not isinstance(metrics, str)
         else [metrics]
     )
-    names = list(map(table.canonical_name, listed))
+    names = list(map(table.canonical_name, [*listed, *required]))
     if has_baseline:
         names.append(table.ERROR_INCREASE)
     elif table.ERROR_INCREASE in names:

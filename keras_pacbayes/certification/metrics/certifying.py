@@ -7,12 +7,15 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_pacbayes._support import validate
 from keras_pacbayes.auditing import classes as class_checks
 from keras_pacbayes.auditing.auditor import Auditor
 from keras_pacbayes.auditing.freshness import Declared, Role
 from keras_pacbayes.auditing.reading import Reading
+from keras_pacbayes.certificates.metrics import requirements
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
 from keras_pacbayes.certification import issuing
+from keras_pacbayes.certification.baseline import baseline_terms
 from keras_pacbayes.certification.certified_rows import held_out_part
 from keras_pacbayes.certification.meters import local_meter
 from keras_pacbayes.certification.metrics import asking
@@ -44,8 +47,10 @@ def certify_metrics(
     y: Any = None,
     metrics: str | Sequence[str] = "error",
     *,
+    require: str | Sequence[str] = (),
     slices: Any = None,
     baseline: Any = None,
+    baseline_threshold: float | None = None,
     trained_on: Any = None,
     held_out: bool = False,
     prevalence: str | None = None,
@@ -68,17 +73,20 @@ def certify_metrics(
         y: class numbers, one-hot rows or the names of classes.
         metrics: any of "error", "accuracy", "sensitivity", "specificity", "precision", "npv",
             "f1", "auc", "balanced_accuracy", and top-k accuracy as in "top_5".
+        require: such as "sensitivity>=0.9" or "error@site<=0.1". Their metrics and classes are
+            certified too, and the result stores whether each is met, in `requirements`.
         slices: a table, or a dict from names to one value for each row. Each gets all metrics.
         baseline: another model that has never seen the rows. It adds the metric "error_increase".
+        baseline_threshold: the baseline's own `threshold`. The default is 0.5, never the model's.
         trained_on: as for `holdout_bound`, for the model and the baseline.
         held_out: declares that the model and the baseline have not seen the rows. It is needed
             where neither a record nor `trained_on` lets that be checked.
         prevalence: as for `certify`. Metrics within one class, such as sensitivity, need none.
         delta: the whole probability that any of the bounds is false.
-        classes: those that get a sensitivity, precision and so on. The default is the second of
-            two, and all of more. Several also get their mean.
+        classes: those that get a sensitivity, precision and so on. The default is class 1 of 0 and
+            1, False and True, or -1 and 1, and all of any others. Several also get their mean.
         class_names: as for `holdout_bound`.
-        threshold: for a single binary output, the probability above which it predicts class 1.
+        threshold: of two classes, the probability above which the model predicts the second.
         predictor: for a stochastic model, "gibbs", "draw" or "mean". The default is the one that
             `fit_and_certify` certified, or else "gibbs". A trained posterior's "mean" needs rows
             that it has never seen.
@@ -95,23 +103,29 @@ def certify_metrics(
     >>> found["error"].bound < 0.1, found["f1"].bound > 0.9
     (True, True)
     """
-    names = asking.metric_names(metrics, baseline is not None)
+    required = requirements.parse_all(require)
+    names = asking.metric_names(metrics, [each.metric for each in required], baseline is not None)
+    if baseline_threshold is not None:
+        baseline_threshold = validate.fraction("baseline_threshold", baseline_threshold, 0.5)
+        if baseline is None:
+            raise ValueError("`baseline_threshold` needs a `baseline`.")
     options = Options(delta=delta, attempts=attempts).checked()
     given = Given.of(x, y, groups)
     model = open_model(model, given.x)
     route = Route.of(model, predictor)
     declared = Declared(trained_on, held_out, prevalence)
-    named = class_checks.names_for(model, given.y, class_names)
+    named = class_checks.declared_names(model, class_names)
     reading = Reading(ZeroOne(threshold), duplicates, from_logits, named)
 
     auditor = Auditor(model, route.role, declared)
     all_rows, loss = auditor.read_labelled(given, reading)
     class_count = class_checks.single_label_classes(loss)
     rows, kept, split = held_out_part(model, all_rows)
-    columns = {name: values[kept] for name, values in read_slices(slices, all_rows).items()}
+    all_columns = read_slices(slices, all_rows)
+    columns = {name: values[kept] for name, values in all_columns.items()}
     kind = route.theorem(model, rows, names)
-    wanted = _wanted_classes(classes, rows, class_count)
-    asked = asking.questions(names, wanted, class_count, columns)
+    texts, wanted = _wanted_classes(classes, required, rows, class_count)
+    asked = asking.questions(names, wanted, class_count, all_columns)
     by_class = all(table.metric_named(name).is_within_classes(class_count) for name in names)
     audit, other = auditor.check(rows, loss, by_class=by_class), None
     if route.is_held_out and route.role is Role.PAC_BAYES and trained_on is not None:
@@ -120,7 +134,7 @@ def certify_metrics(
         audit = audit.joined(strict.check(rows, loss, by_class=by_class))
     if baseline is not None:
         baseline = open_model(baseline, given.x, "baseline")
-        other = audit_baseline(baseline, audit.rows, loss, reading, declared)
+        other = audit_baseline(baseline, audit.rows, loss, reading, declared, baseline_threshold)
         audit = audit.joined(other.audit)
 
     # A PAC-Bayes bound pays for the other priors among its own terms.
@@ -133,7 +147,10 @@ def certify_metrics(
     covered, terms, kl = route.prepare(meter)
     rule = DecisionRule.of(loss, "`certify_metrics`")
     seen = observe(meter, covered, rule, int(terms.get("passes", 1)))
-    seen = seen._replace(baseline=other.predictions() if other else None)
+    if other:
+        seen = seen._replace(baseline=other.predictions())
+        other.check(seen, has_threshold=baseline_threshold is not None)
+        terms |= other.terms(seen)
     theorem, tallies = kind(terms, kl, rows.census.rows), {}
     for rate, share in shares.items():
         column, value = rate.subset
@@ -141,8 +158,6 @@ def certify_metrics(
         tallies[rate] = theorem.tally(rate, share, seen, audit.rows, in_subset)
     issuing.note_use(audit)
     cautions = [*audit.scope.cautions, *_invalid_outputs(seen)]
-    if classes is None and any(table.metric_named(name).per_class for name in names):
-        cautions += _doubts_about(wanted, rows.source.form.classes, seen)
     audit = replace(audit, scope=replace(audit.scope, cautions=tuple(cautions)))
 
     digests = covered.digests() if isinstance(covered, Fixed) else {}
@@ -151,9 +166,10 @@ def certify_metrics(
         digests["baseline"] = other.audit.digest
         assumptions.append(other.assumption())
     terms |= {"classes": class_count, **split}
+    terms["constant_risk"] = baseline_terms(audit.rows, loss)["constant_risk"]
     if rule.from_logits and with_class_axis(loss.shapes[0])[-1] > 1:
         terms["softmax"] = 1
-    return CertifiedMetrics(
+    found = CertifiedMetrics(
         answers=[
             table.answer(each, [tallies[rate] for rate in table.rates_for(each, class_count)])
             for each in asked
@@ -166,12 +182,18 @@ def certify_metrics(
         delta_spent=spent,
         **issuing.evidence(type(covered), audit, meter, options, digests, assumptions),
     )
+    return requirements.with_requirements(found, texts)
 
 
-def _wanted_classes(classes: Any, rows: Rows, count: int) -> list[int]:
-    if classes is not None:
-        return class_checks.class_numbers(classes, rows.source.form.classes, count)
-    return [1] if count == 2 else list(range(count))
+def _wanted_classes(
+    classes: Any, required: Sequence[requirements.Requirement], rows: Rows, count: int
+) -> tuple[list[str], list[int]]:
+    """The requirements to store, and the classes that get metrics of their own."""
+    named = rows.source.form.classes
+    listed = [] if classes is None else class_checks.class_numbers(classes, named, count)
+    names = requirements.all_names(named, count)
+    texts, wanted = requirements.planned(required, names, listed)
+    return texts, sorted(wanted) or requirements.usual_classes(names)
 
 
 def _invalid_outputs(seen: Observations) -> list[str]:
@@ -180,16 +202,6 @@ def _invalid_outputs(seen: Observations) -> list[str]:
     return [
         f"{count:,} rows got NaN, or a class that is none of those listed under the assumptions. "
         "They count against the model. If it has further classes, list all as `class_names`."
-    ]
-
-
-def _doubts_about(wanted: list[int], names: Sequence[str], seen: Observations) -> list[str]:
-    """The alphabet may put the class of interest first."""
-    if len(wanted) > 1 or names in ((), ("0", "1")) or seen.labels.mean() <= 0.5:
-        return []
-    return [
-        f"The positive class is taken to be the second, {names[1]!r}, which is the commoner one. "
-        f"For {names[0]!r}, name it in `classes`."
     ]
 
 

@@ -1,68 +1,189 @@
 """The baseline that a model is compared with."""
 
-from dataclasses import replace
+import math
 from typing import NamedTuple
 
 import keras
 import numpy as np
 
+from keras_pacbayes._support.text import some
 from keras_pacbayes.auditing import classes
 from keras_pacbayes.auditing.auditor import Audit, Auditor
 from keras_pacbayes.auditing.freshness import Declared, Role
 from keras_pacbayes.auditing.reading import Reading, open_inputs
 from keras_pacbayes.certification.meters import local_meter
+from keras_pacbayes.data.reading import class_names
 from keras_pacbayes.data.rows import Rows
-from keras_pacbayes.errors import naming
-from keras_pacbayes.losses.binding.decisions import DecisionRule
+from keras_pacbayes.errors import CertificationError, naming
+from keras_pacbayes.losses import ZeroOne
+from keras_pacbayes.losses.binding.decisions import NO_CLASS, DecisionRule
 from keras_pacbayes.losses.binding.model_loss import ModelLoss, with_class_axis
-from keras_pacbayes.models.any_model import network_of
+from keras_pacbayes.losses.labels import highest_decides
+from keras_pacbayes.models.any_model import form_of, network_of
 from keras_pacbayes.models.artefacts.base import Artefact
-from keras_pacbayes.network.outputs import describe_outputs
+from keras_pacbayes.network.outputs import describe_outputs, loss_without_logits
 from keras_pacbayes.predictors.fixed import Mean
 from keras_pacbayes.predictors.gibbs import predictor_of
+from keras_pacbayes.proofs.metrics.claim import MetricsClaim
+from keras_pacbayes.proofs.metrics.events import Observations
 from keras_pacbayes.proofs.metrics.observing import observe
 from keras_pacbayes.proofs.options import Options
 
+# In standard deviations. Chance exceeds it about once in 30,000 times.
+_BEYOND_CHANCE = 4
+
 
 class Baseline(NamedTuple):
-    """What its `predict` computes, on rows that are held out from it."""
+    """What its `predict` computes, on rows that are held out from it.
+
+    Attributes:
+        places: for each of its classes, the position among the model's.
+    """
 
     audit: Audit
     loss: ModelLoss
     rule: DecisionRule
+    places: np.ndarray
+
+    @property
+    def has_scores(self) -> bool:
+        return not isinstance(self.audit.model, Artefact) or self.audit.model.has_scores
+
+    @property
+    def _columns(self) -> int:
+        return int(with_class_axis(self.loss.shapes[0])[-1])
 
     def predictions(self) -> np.ndarray:
+        """As positions among the model's classes."""
         meter = local_meter(self.audit, self.loss, Options(), self.audit.digest)
-        return observe(meter, predictor_of(self.audit.model, Mean), self.rule).predicted[0]
+        own = observe(meter, predictor_of(self.audit.model, Mean), self.rule).predicted[0]
+        return np.where(own == NO_CLASS, NO_CLASS, self.places[own])
+
+    def error(self, seen: Observations) -> float:
+        return round(float(self.audit.rows.shares[0] @ seen.baseline_is_wrong), 12)
+
+    def terms(self, seen: Observations) -> dict[str, float]:
+        """Its measured error, and how `verify` is to read it."""
+        terms = {"baseline_error": self.error(seen)}
+        if self.has_scores:
+            terms["baseline_from_logits"] = int(self.rule.from_logits)
+        if not highest_decides(self._columns, self.rule.loss.threshold):
+            terms["baseline_threshold"] = self.rule.loss.threshold
+        if self.places.tolist() == [1, 0]:
+            terms["baseline_reversed"] = 1
+        return terms
 
     def assumption(self) -> str:
-        single = with_class_axis(self.loss.shapes[0])[-1]
         return (
             "The baseline was fixed without these rows too. For it: "
-            f"{self.rule.loss.decision_rule(single)}"
+            f"{self.rule.loss.decision_rule(self._columns)}"
+        )
+
+    def check(self, seen: Observations, has_threshold: bool) -> None:
+        """Whatever handicaps the baseline flatters the model, so signs of misreading are refused.
+
+        Losing to a constant is honest for a model that seeks a rare class. It then still tells the
+        commonest class from the others, and its threshold is known.
+        """
+        assert seen.baseline is not None
+        if not self.has_scores and (others := np.sum(seen.baseline == NO_CLASS)):
+            names = self.audit.rows.source.form.classes
+            raise CertificationError(
+                f"For {others:,} rows the baseline returns none of the classes {some(names)}. Give "
+                "it the labels' names or numbers. If there are more, list all as `class_names=`."
+            )
+        is_common = seen.labels == np.bincount(seen.labels).argmax()
+        worth = self.audit.rows.n / len(is_common)
+        extra_errors = seen.baseline_is_wrong.astype(int) - ~is_common
+        if not _is_above_zero(extra_errors, worth):
+            return
+        says_common = seen.baseline == seen.labels[is_common][0]
+        agreement = (is_common - is_common.mean()) * (says_common - says_common.mean())
+        is_informative = _is_above_zero(agreement, worth)
+        if is_informative and (has_threshold or not self.has_scores or len(self.places) > 2):
+            return
+        remedy = (
+            "Pass the threshold that it is used with as `baseline_threshold=`, even if that is 0.5."
+            if is_informative
+            else "Give its classes in the model's order, and one score as that of the second class."
+        )
+        raise CertificationError(
+            f"The baseline errs on {seen.baseline_is_wrong.mean():.1%} of the rows, and always "
+            f"predicting the commonest class on {1 - is_common.mean():.1%}, so it seems to be "
+            f"misread. {remedy}"
         )
 
 
 def audit_baseline(
-    baseline: keras.Model, rows: Rows, loss: ModelLoss, reading: Reading, declared: Declared
+    baseline: keras.Model,
+    rows: Rows,
+    loss: ModelLoss,
+    reading: Reading,
+    declared: Declared,
+    threshold: float | None,
 ) -> Baseline:
     """`rows`, `loss` and `reading` are the model's."""
-    rows.census.require_one_order("The two models are compared row by row")
+    count = classes.single_label_classes(loss)
+    names = rows.source.form.classes or class_names.counted(count)
+    # Where two classes were only sorted, the baseline must show its order by itself.
+    is_singled_out = with_class_axis(loss.shapes[0])[-1] == 1 or reading.loss.threshold != 0.5
+    is_ordered = count > 2 or is_singled_out or reading.class_names
     with naming("baseline"):
-        auditor = Auditor(baseline, Role.HELD_OUT, declared._replace(subject="the baseline"))
         own_reading = Reading(
-            duplicates=rows.duplicates,
+            loss=ZeroOne(0.5 if threshold is None else threshold),
             from_logits=None if _shows_its_outputs(baseline, rows) else reading.from_logits,
-            class_names=classes.names_for(baseline, None, reading.class_names or None),
+            class_names=names if is_ordered else (),
         )
-        own_rows, own_loss = auditor.read_labelled(rows.given, own_reading)
-        counts = classes.single_label_classes(own_loss), classes.single_label_classes(loss)
-        if counts[0] != counts[1]:
-            raise ValueError(f"It has {counts[0]} classes, and the model has {counts[1]}.")
-        rule = DecisionRule.of(own_loss, "`baseline`")
-        if with_class_axis(own_loss.shapes[0])[-1] == 1:
-            rule = replace(rule, loss=reading.loss)  # With the model's threshold.
-        return Baseline(auditor.check(own_rows, own_loss), own_loss, rule)
+        return _audited(baseline, rows, loss, own_reading, declared)
+
+
+def recorded_baseline(
+    claim: MetricsClaim, baseline: keras.Model, rows: Rows, loss: ModelLoss
+) -> Baseline:
+    """For `verify`: the baseline, read as it was for `claim`."""
+    terms, names = claim.terms, (*claim.class_names,) or class_names.counted(claim.class_count)
+    from_logits = terms.get("baseline_from_logits")
+    reading = Reading(
+        loss=ZeroOne(terms.get("baseline_threshold", 0.5)),
+        from_logits=None if from_logits is None else bool(from_logits),
+        class_names=names[::-1] if terms.get("baseline_reversed") else names,
+    )
+    with naming("baseline"):
+        return _audited(baseline, rows, loss, reading, Declared(held_out=True, prevalence="rows"))
+
+
+def _audited(
+    baseline: keras.Model, rows: Rows, loss: ModelLoss, reading: Reading, declared: Declared
+) -> Baseline:
+    """`rows` and `loss` are the model's, and `reading` is the baseline's."""
+    rows.census.require_one_order("The two models are compared row by row")
+    auditor = Auditor(baseline, Role.HELD_OUT, declared._replace(subject="the baseline"))
+    names = form_of(baseline).classes or reading.class_names
+    if not isinstance(baseline, Artefact) and class_names.are_counted(names):
+        names = ()
+    reading = reading._replace(duplicates=rows.duplicates, class_names=names)
+    own_rows, own_loss = auditor.read_labelled(rows.given, reading)
+    counts = classes.single_label_classes(own_loss), classes.single_label_classes(loss)
+    if counts[0] != counts[1]:
+        raise ValueError(f"It has {counts[0]} classes, and the model has {counts[1]}.")
+    places = _places(own_rows.source.form.classes, rows.source.form.classes, counts[0])
+    rule = DecisionRule.of(own_loss, "`baseline`")
+    return Baseline(auditor.check(own_rows, own_loss), own_loss, rule, places)
+
+
+def _places(own: tuple[str, ...], names: tuple[str, ...], count: int) -> np.ndarray:
+    if class_names.are_counted(own) or class_names.are_counted(names):
+        return np.arange(count)
+    places = class_names.positions_of(np.array(own, object), names)
+    if (places < 0).any():
+        raise ValueError(f"Its classes are {some(own)}, and the model's are {some(names)}.")
+    return places
+
+
+def _is_above_zero(values: np.ndarray, worth: float) -> bool:
+    """Whether their sum is, beyond chance. A row counts as `worth` independent ones."""
+    spread = math.sqrt(np.square(values).sum() / worth)
+    return bool(values.sum() > _BEYOND_CHANCE * spread)
 
 
 def _shows_its_outputs(model: keras.Model, rows: Rows) -> bool:
@@ -70,5 +191,6 @@ def _shows_its_outputs(model: keras.Model, rows: Rows) -> bool:
     if isinstance(model, Artefact):
         return False
     inputs = open_inputs(model, rows.given.x).trial_rows(2).x
-    outputs = describe_outputs(network_of(model), inputs)
-    return all(output.from_logits is not None for output in outputs)
+    first, *_ = describe_outputs(network_of(model), inputs)
+    is_in_doubt = first.from_logits and loss_without_logits(model, 0, first.name)
+    return first.from_logits is not None and not is_in_doubt

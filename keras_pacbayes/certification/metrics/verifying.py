@@ -4,10 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_pacbayes.auditing.reading import Reading
 from keras_pacbayes.certificates.metrics.arithmetic import theorem_of
 from keras_pacbayes.certification.certified_rows import CertifiedRows
-from keras_pacbayes.certification.metrics.comparing import audit_baseline
+from keras_pacbayes.certification.metrics.comparing import recorded_baseline
 from keras_pacbayes.certification.verification import Verification
 from keras_pacbayes.data.slices import Slices, read_slices
 from keras_pacbayes.losses.binding.decisions import DecisionRule
@@ -37,7 +36,7 @@ def check_tallies(
     claim: MetricsClaim, meter: Meter, fixed: Fixed, extras: Extras, found: Verification
 ) -> None:
     columns, rule = _columns(claim, extras, found), DecisionRule.of(meter.loss, "`verify`")
-    other = _baseline_predictions(claim, meter, rule, extras.baseline, found)
+    other = _baseline_predictions(claim, meter, extras.baseline, found)
     recorded = [
         tally
         for tally in claim.tallies
@@ -80,7 +79,7 @@ def _columns(claim: MetricsClaim, extras: Extras, found: Verification) -> Slices
 
 
 def _baseline_predictions(
-    claim: MetricsClaim, meter: Meter, rule: DecisionRule, baseline: Any, found: Verification
+    claim: MetricsClaim, meter: Meter, baseline: Any, found: Verification
 ) -> np.ndarray | None:
     if "baseline" not in claim.digests:
         return None
@@ -88,8 +87,7 @@ def _baseline_predictions(
         found.not_checked.append("The baseline, and the comparison with it: it was not given.")
         return None
     baseline = open_model(baseline, meter.rows.given.x, "baseline")
-    reading = Reading(rule.loss, claim.duplicates, rule.from_logits, (*claim.class_names,))
-    other = audit_baseline(baseline, meter.rows, meter.loss, reading, None)
+    other = recorded_baseline(claim, baseline, meter.rows, meter.loss)
     if other.audit.digest != claim.digests["baseline"]:
         found.problems.append("The baseline is not the one that was compared with.")
         return None

@@ -1,7 +1,9 @@
 """Turning in-memory data, in the forms that users hold it, into NumPy arrays."""
 
+import contextlib
 import math
 from collections.abc import Iterator
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import keras
@@ -9,7 +11,7 @@ import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from keras_pacbayes._support.aliases import Nest
-from keras_pacbayes.data.reading.class_names import class_numbers
+from keras_pacbayes.data.reading.class_names import class_numbers, order_in
 from keras_pacbayes.data.reading.forms import UNKNOWN_FORM, InputForm
 
 # A longer list of arrays is read as rows when nothing else decides.
@@ -52,13 +54,24 @@ class Columns(NamedTuple):
 
 
 def to_batch(x: Any, y: Any, form: InputForm = UNKNOWN_FORM) -> Batch:
+    """`as_arrays`, with labels as numbers."""
+    batch = as_arrays(x, y, form)
+    return batch._replace(y=class_numbers(batch.y, form.classes))
+
+
+def as_arrays(x: Any, y: Any, form: InputForm) -> Batch:
     """Converts `x` and `y`, and checks that they have the same, positive number of rows.
 
     Sparse matrices stay sparse, so that they can be made dense a few rows at a time.
     """
     x = form.arranged(x)
     columns = read_lists(x, y, form)
-    batch = Batch(_convert(x, "x", columns.x), None if y is None else _convert(y, "y", columns.y))
+    if order_in(y):  # Its values are names, even if they are numbers.
+        y = np.asarray(y, object).astype(str)
+    batch = Batch(
+        _convert(x, "x", columns.x, may_mix=not form.takes_tensors),
+        None if y is None else _convert(y, "y", columns.y, may_mix=True),
+    )
     lengths = {
         name: [leaf.shape[0] for leaf in keras.tree.flatten(part)]
         for name, part in zip("xy", batch, strict=True)
@@ -72,7 +85,7 @@ def to_batch(x: Any, y: Any, form: InputForm = UNKNOWN_FORM) -> Batch:
         raise ValueError(f"The numbers of rows differ: {found}. Pass one row of each per example.")
     if not lengths["x"] or distinct == {0}:
         raise ValueError("`x` is empty. Pass at least one example.")
-    return batch._replace(y=class_numbers(batch.y, form.classes))
+    return batch
 
 
 def read_lists(x: Any, y: Any, form: InputForm = UNKNOWN_FORM) -> Columns:
@@ -159,16 +172,19 @@ def _possible_lengths(data: Any) -> list[tuple[bool, int]]:
     return [(False, len(data))]
 
 
-def _convert(data: Any, name: str, as_columns: bool) -> Nest:
+def _convert(data: Any, name: str, as_columns: bool, may_mix: bool) -> Nest:
     if isinstance(data, dict):
-        return {key: _convert(part, f"{name}[{key!r}]", False) for key, part in data.items()}
+        return {k: _convert(part, f"{name}[{k!r}]", False, may_mix) for k, part in data.items()}
     if _is_tuple_of_arrays(data) or as_columns:
-        return [_convert(part, f"{name}[{i}]", False) for i, part in enumerate(data)]
-    return csr_array(data) if issparse(data) else to_array(data, name)
+        return [_convert(part, f"{name}[{i}]", False, may_mix) for i, part in enumerate(data)]
+    return csr_array(data) if issparse(data) else to_array(data, name, may_mix)
 
 
-def to_array(data: Any, name: str) -> np.ndarray:
-    """One input or label, with all numbers or all text."""
+def to_array(data: Any, name: str, may_mix: bool = False) -> np.ndarray:
+    """One input or label, with all numbers or all text.
+
+    With `may_mix`, dates and text with blanks pass as they are.
+    """
     try:
         array = np.asarray(data)
     except ValueError as error:
@@ -181,19 +197,28 @@ def to_array(data: Any, name: str) -> np.ndarray:
             "tf.data.Dataset or a keras.utils.PyDataset. A generator cannot be read twice. "
             f"Received: an object of type {type(data).__name__}"
         )
-    if array.dtype.kind in "biufSU":
-        return array
-    if array.dtype.kind == "O" and all(isinstance(item, str | bytes) for item in array.flat):
+    if may_mix and array.dtype.kind == "f" and _has_rounded_integers(data, array):
+        return data.to_numpy(object)
+    if array.dtype.kind in "biufSU" or (may_mix and array.dtype.kind in "Mm"):
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    is_text = [isinstance(item, str | bytes) for item in array.flat] if array.dtype == "O" else []
+    if array.dtype == "O" and (all(is_text) or (may_mix and any(is_text))):
         return array
     if array.dtype.kind in "OV":  # Mixed pandas columns, and bfloat16.
-        if hasattr(data, "iloc"):
-            array = data.to_numpy(object, na_value=np.nan)
-        try:
-            return array.astype(np.float64)
-        except (TypeError, ValueError):
-            pass
+        filled = data.to_numpy(object, na_value=np.nan) if hasattr(data, "iloc") else array
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            are_whole = filled.dtype == "O" and all(isinstance(v, Integral) for v in filled.flat)
+            return filled.astype(np.int64 if are_whole else np.float64)
+    if may_mix and array.dtype == "O" and not any(map(np.ndim, array.flat)):
+        return array
     raise ValueError(
         f"`{name}` holds values that are not all numbers or all text (dtype {array.dtype}). Encode "
         'dates as numbers and fill in missing text, as with `fillna("")`, or pass a dict with one '
         "entry per column."
     )
+
+
+def _has_rounded_integers(data: Any, array: np.ndarray) -> bool:
+    """NumPy makes floats of a pandas column of integers with blanks."""
+    is_of_integers = getattr(getattr(data, "dtype", None), "kind", "") in ("i", "u")
+    return is_of_integers and hasattr(data, "iloc") and bool((np.abs(array) >= 2**53).any())

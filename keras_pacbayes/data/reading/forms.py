@@ -23,12 +23,14 @@ class InputForm:
         tokenizer: gives rows that hold text as the network takes them.
         preprocessing: what a keras-hub Task does to rows before its network meets them.
         classes: the names that labels may have in place of the class numbers.
+        takes_doubles: whether it computes in float64, which `predict` passes on from a dataset.
     """
 
     names: tuple[str, ...] = ()
     row_shapes: tuple[RowShape, ...] = ()
     preprocessing: Preprocessing | None = None
     classes: tuple[str, ...] = ()
+    takes_doubles: bool = False
     tokenizer: Callable[[Any], Any] | None = None
 
     @property
@@ -36,14 +38,28 @@ class InputForm:
         """Whether texts need no labels, and a dataset's weights mask the padding."""
         return self.preprocessing is not None and self.preprocessing.is_language_model
 
+    @property
+    def takes_tensors(self) -> bool:
+        """Whether each input must be all numbers or all text. A user's function takes anything."""
+        return bool(self.row_shapes or self.preprocessing)
+
+    def spare_columns(self, x: Any) -> dict[Any, Any]:
+        """Those that `arranged` drops."""
+        if not self._picks_from(x):
+            return {}
+        return {name: x[name] for name in x if name not in self.names}
+
+    def _picks_from(self, x: Any) -> bool:
+        is_by_name = is_table(x) or isinstance(x, dict)
+        return is_by_name and bool(self.names) and set(self.names) <= set(x.keys())
+
     def arranged(self, x: Any) -> Any:
         """Gives a table's columns to the inputs of the same name, or text columns to a dict.
 
         Entries that the model does not take are dropped: a row number among them would make every
         copy of a row look new.
         """
-        is_by_name = is_table(x) or isinstance(x, dict)
-        if is_by_name and self.names and set(self.names) <= set(x.keys()):
+        if self._picks_from(x):
             return {name: x[name] for name in self.names}
         if not is_table(x) or (self.preprocessing and self.preprocessing.runs_on(x)):
             return x

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
+from keras_pacbayes._backend.tensors import keeping_doubles
 from keras_pacbayes._support.lazy_tensorflow import is_tf_dataset, tf
-from keras_pacbayes.data.reading import pipelines
-from keras_pacbayes.data.reading.arrays import Batch, joined, rows_within, to_batch
+from keras_pacbayes.data.reading import class_names, pipelines
+from keras_pacbayes.data.reading.arrays import Batch, as_arrays, joined, rows_within, to_batch
 from keras_pacbayes.data.reading.forms import UNKNOWN_FORM, InputForm, column_names
+from keras_pacbayes.data.reading.indexes import check_indexes
 from keras_pacbayes.data.reading.preprocessing import with_padding_marked
 from keras_pacbayes.errors import CertificationError
 
 _CHUNK_BYTES = 2**26
 _READ_BYTES = 2**23
 _BATCH_SIZE = 64
+# A generator may never end, which the census finds out.
+_MOST_LABELS_READ = 200_000
 
 ENDLESS = (
     "The dataset never ends, so its rows cannot be counted. Pass the examples once each, "
@@ -50,6 +55,25 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def batches(self) -> Iterator[Batch]: ...
+
+    def as_given(self) -> Iterator[Batch]:
+        """The batches before the names of classes become numbers."""
+        return self.batches()
+
+    @cached_property
+    def labels(self) -> np.ndarray | None:
+        """Those that occur, as they were given, if they may be the names of classes."""
+        found: set[Any] = set()
+        rows, dtype = 0, np.dtype(object)
+        for batch in self.as_given():
+            if not class_names.may_be_names(batch.y):
+                return None
+            dtype = dtype if class_names.is_text(batch.y) else batch.y.dtype
+            found.update(batch.y.ravel().tolist())
+            rows += batch.size
+            if not self.known_to_end and rows > _MOST_LABELS_READ:
+                break
+        return np.array([*found], dtype)
 
     def first_rows(self, count: int) -> Batch:
         for batch in _rebatched(self.batches(), lambda _: count):
@@ -84,19 +108,6 @@ class Source(abc.ABC):
     def batches_of(self, size: int) -> Iterator[Batch]:
         return _rebatched(self.batches(), lambda _: size)
 
-    def _converted(self, elements: Iterable[Any], needs_labels: bool) -> Iterator[Batch]:
-        for element in elements:
-            if self.form.is_language_model and isinstance(element, tuple) and len(element) == 3:
-                element = (element[0], with_padding_marked(*element[1:]))
-            x, y = _unpack(element, needs_labels)
-            leaves = keras.tree.flatten(x)
-            if not leaves or getattr(leaves[0], "shape", (1,))[:1] == (0,):
-                continue
-            batch = to_batch(x, y, self.form).dense()
-            self.columns = column_names(self.form.arranged(x))
-            self.has_batch_mates |= batch.size > 1
-            yield batch
-
 
 def prepare(rows: Batch, form: InputForm) -> Batch:
     return Batch(*form.preprocessing(*rows)) if form.preprocessing else rows
@@ -118,6 +129,7 @@ class Given(NamedTuple):
         """`x` may also be one side of `split(dataset)`."""
         if y is None and isinstance(x, tuple) and len(x) == 2 and is_dataset(x[0]):
             x, y = x
+        check_indexes({"x": x, "y": y, "groups": groups})
         return cls(x, y, groups)
 
 
@@ -163,8 +175,12 @@ class _Arrays(Source):
     fixed = True
 
     def __init__(self, x: Any, y: Any, form: InputForm) -> None:
-        self._rows, self.form = to_batch(x, y, form), form
+        self._given, self.form = as_arrays(x, y, form), form
+        self._rows = self._given._replace(y=class_names.class_numbers(self._given.y, form.classes))
         self.columns = column_names(form.arranged(x))
+
+    def as_given(self) -> Iterator[Batch]:
+        return iter([self._given])
 
     def batches(self) -> Iterator[Batch]:
         return map(Batch.dense, self._rows.slices(rows_within(_READ_BYTES, self._rows)))
@@ -193,7 +209,34 @@ class _Prepared(Source):
         return map(self._source.prepare, self._source.batches_of(_BATCH_SIZE))
 
 
-class _TfData(Source):
+class _Dataset(Source):
+    _needs_labels: bool
+
+    @abc.abstractmethod
+    def _elements(self) -> Iterator[Any]: ...
+
+    def batches(self) -> Iterator[Batch]:
+        names = self.form.classes
+        # One batch may not show whether numbers are the classes' names or their positions.
+        among = self.labels if class_names.has_codes(names) else None
+        for x, y in self.as_given():
+            yield Batch(x, class_names.class_numbers(y, names, among) if names else y)
+
+    def as_given(self) -> Iterator[Batch]:
+        for element in self._elements():
+            if self.form.is_language_model and isinstance(element, tuple) and len(element) == 3:
+                element = (element[0], with_padding_marked(*element[1:]))
+            x, y = _unpack(element, self._needs_labels)
+            leaves = keras.tree.flatten(x)
+            if not leaves or getattr(leaves[0], "shape", (1,))[:1] == (0,):
+                continue
+            batch = as_arrays(x, y, self.form).dense()
+            self.columns = column_names(self.form.arranged(x))
+            self.has_batch_mates |= batch.size > 1
+            yield batch._replace(x=keeping_doubles(batch.x)) if self.form.takes_doubles else batch
+
+
+class _TfData(_Dataset):
     def __init__(self, dataset: tf.data.Dataset, form: InputForm, needs_labels: bool) -> None:
         if pipelines.repeats_forever(dataset):
             raise CertificationError(ENDLESS)
@@ -210,9 +253,9 @@ class _TfData(Source):
         is_batched = pipelines.is_batched(dataset, form)
         self._dataset = dataset if is_batched else pipelines.in_batches(dataset, _BATCH_SIZE)
 
-    def batches(self) -> Iterator[Batch]:
+    def _elements(self) -> Iterator[Any]:
         try:
-            yield from self._converted(self._dataset.as_numpy_iterator(), self._needs_labels)
+            yield from self._dataset.as_numpy_iterator()
         except tf.errors.InvalidArgumentError as error:
             if "batch" not in error.message.partition("\n")[0].lower():
                 raise
@@ -222,18 +265,17 @@ class _TfData(Source):
             ) from error
 
 
-class _PyDataset(Source):
+class _PyDataset(_Dataset):
     def __init__(self, dataset: keras.utils.PyDataset, form: InputForm, needs_labels: bool) -> None:
         if dataset.num_batches is None:
             raise CertificationError(ENDLESS + " Give the PyDataset a `__len__`.")
         self._dataset, self.form, self._needs_labels = dataset, form, needs_labels
 
-    def batches(self) -> Iterator[Batch]:
+    def _elements(self) -> Iterator[Any]:
         self._dataset.on_epoch_begin()
         items = (self._dataset[index] for index in range(self._dataset.num_batches))
         # As in Keras, a list stands for the tuple (inputs, labels).
-        elements = (tuple(item) if self._is_a_pair(item) else item for item in items)
-        yield from self._converted(elements, self._needs_labels)
+        yield from (tuple(item) if self._is_a_pair(item) else item for item in items)
         self._dataset.on_epoch_end()
 
     def _is_a_pair(self, item: Any) -> bool:

@@ -53,11 +53,11 @@ class DecisionRule:
         scores = scores if scores.dtype == np.float64 else scores.astype(np.float32)
         scores = scores.reshape(with_class_axis(scores.shape))
         invalid = np.asarray(np.isnan(scores).any(axis=-1))
-        if scores.shape[-1] > 1:
+        if labels.highest_decides(scores.shape[-1], self.loss.threshold):
             classes = scores.argmax(axis=-1)
         else:
             output = as_output(scores, self.from_logits, None, None)
-            classes = np.asarray(output.above(self.loss.threshold))[..., 0].astype(np.int64)
+            classes = np.asarray(output.second_above(self.loss.threshold))[..., 0].astype(np.int64)
         unmasked = np.ones(classes.shape, bool)
         if self.position in masks:
             weights = as_output(scores, self.from_logits, masks[self.position], None).weights

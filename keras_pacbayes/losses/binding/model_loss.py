@@ -29,12 +29,14 @@ class ModelLoss(abc.ABC):
 
     Attributes:
         shapes: those of the outputs, after `bind`. None stands for a length that may vary.
+        cuts_any_score: whether a threshold applies to a linear output as it is.
     """
 
     name: str
     noun: str
     is_bounded = True
     shapes: Shapes = ()
+    cuts_any_score = False
 
     def bind(self, shapes: Shapes) -> Self:
         bound = copy.copy(self)

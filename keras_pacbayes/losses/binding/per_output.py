@@ -72,7 +72,8 @@ class PerOutput(ModelLoss):
         for i, loss in self._losses.items():
             values = np.asarray(scores[i], np.float32)
             is_probability = loss.reads_probabilities and not self._from_logits[i]
-            if is_probability and (np.abs(values - 0.5) > 0.5 + _ROUNDING).any():
+            is_cut = self.cuts_any_score and isinstance(loss, DecisionLoss)
+            if is_probability and not is_cut and (np.abs(values - 0.5) > 0.5 + _ROUNDING).any():
                 raise ValueError(
                     f"Output {self._names[i]!r} is read as probabilities, but has values outside "
                     "[0, 1]. Pass `from_logits=True`."

@@ -23,6 +23,7 @@ class Artefact(bases.Model, abc.ABC):
     Attributes:
         kind: the predictor that its certificates record.
         not_checked: the checks of a Keras model that it does not allow, in words.
+        columns: the names of its output's columns, if it has run and they have any.
     """
 
     kind: ClassVar[str]
@@ -31,7 +32,9 @@ class Artefact(bases.Model, abc.ABC):
     def __init__(self, form: InputForm = UNKNOWN_FORM) -> None:
         super().__init__(name=self.kind)
         self.form = form
+        self.columns: tuple[str, ...] = ()
         self._classes: Sequence[str] = ()
+        self._wanted_columns: Sequence[str] = ()
 
     @abc.abstractmethod
     def run(self, x: Nest) -> Nest:
@@ -44,15 +47,9 @@ class Artefact(bases.Model, abc.ABC):
         """Whatever identifies it, as a certificate records it."""
         return {}
 
-    def gives_classes(self, x: Nest) -> bool:
-        """Whether it returns each row's class, as a number or a name, in place of scores."""
-        outputs = self._checked_outputs(x)
-        is_column = isinstance(outputs, np.ndarray) and outputs.shape[1:] == (1,)
-        return is_column and outputs.dtype.kind != "f"
-
-    def read_as_classes(self, names: Sequence[str]) -> None:
-        """From here on, `outputs_for` gives each row's class as a one-hot row."""
-        self._classes = tuple(names)
+    def read_as(self, classes: Sequence[str] = (), columns: Sequence[str] = ()) -> None:
+        """From here on, `outputs_for` gives one of `classes` as a one-hot row, or `columns`."""
+        self._classes, self._wanted_columns = tuple(classes), tuple(columns)
 
     @property
     def has_scores(self) -> bool:
@@ -60,9 +57,11 @@ class Artefact(bases.Model, abc.ABC):
 
     def outputs_for(self, x: Nest) -> Nest:
         """Floats, with at least two axes."""
-        outputs = self._checked_outputs(x)
+        outputs = self.raw_outputs(x)
         if self._classes:
             return self._one_hot(outputs[:, 0])
+        if self._wanted_columns:
+            outputs = outputs[:, [self.columns.index(name) for name in self._wanted_columns]]
         if any(map(class_names.is_text, keras.tree.flatten(outputs))):
             raise ValueError(
                 f"The {self.kind} returns text, and the loss needs numbers. Return scores, or "
@@ -70,7 +69,8 @@ class Artefact(bases.Model, abc.ABC):
             )
         return keras.tree.map_structure(_as_floats, outputs)
 
-    def _checked_outputs(self, x: Nest) -> Nest:
+    def raw_outputs(self, x: Nest) -> Nest:
+        """As it returns them, with at least two axes."""
         rows = len(keras.tree.flatten(x)[0])
         try:
             outputs = self.run(x)
@@ -90,9 +90,8 @@ class Artefact(bases.Model, abc.ABC):
 
     def _one_hot(self, classes: np.ndarray) -> np.ndarray:
         """An unknown class gives NaN, which counts as an error."""
-        if class_names.is_text(classes):
-            classes = class_names.positions_of(classes, self._classes)
-        one_hot = classes[:, None] == np.arange(len(self._classes))
+        places = class_names.positions_of(classes, self._classes)
+        one_hot = places[:, None] == np.arange(len(self._classes))
         return np.where(one_hot.any(axis=1, keepdims=True), one_hot, np.nan)
 
 

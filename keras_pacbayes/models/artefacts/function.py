@@ -1,13 +1,16 @@
 """A user's function from a batch to outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 import numpy as np
+import pandas as pd
 
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes._support.text import printable
+from keras_pacbayes.data import spelling
+from keras_pacbayes.data.reading.arrays import to_array
 from keras_pacbayes.data.reading.forms import InputForm, is_table
 from keras_pacbayes.models.artefacts.base import Artefact
 
@@ -27,24 +30,49 @@ class UsersFunction(Artefact):
         self._empty_table = x.iloc[:0] if is_table(x) else None
         # Keras would adopt a layer or a model that was set as an attribute.
         self._function = lambda batch: function(batch)
+        self._classes_of_owner = getattr(getattr(function, "__self__", None), "classes_", ())
         self._title = printable(getattr(function, "__qualname__", type(function).__name__))
 
     def run(self, x: Nest) -> Nest:
         batch = keras.tree.map_structure(np.copy, x)  # The function may write to it.
         if (table := self._empty_table) is not None:
-            batch = type(table)({name: batch[name] for name in table}).astype(table.dtypes)
+            batch = pd.DataFrame({name: _column(batch[name], table[name].dtype) for name in table})
         outputs = self._function(batch)
         if isinstance(outputs, dict):
-            return {str(name): np.array(each) for name, each in outputs.items()}
+            return {str(name): _copied(each) for name, each in outputs.items()}
         if isinstance(outputs, list | tuple) and len(outputs) == 1 and _is_array(outputs[0]):
             (outputs,) = outputs  # As ONNX Runtime returns it.
-        return np.array(np.asarray(outputs))  # A copy: it may reuse its buffer.
+        values = _copied(outputs)
+        self.columns = tuple(map(spelling.as_text, self._column_names(outputs, values)))
+        return values
+
+    def _column_names(self, outputs: Any, values: np.ndarray) -> Iterable[Any]:
+        if is_table(outputs):
+            return () if isinstance(outputs.columns, pd.RangeIndex) else outputs.columns
+        if isinstance(outputs, pd.Series):
+            return [outputs.name] if isinstance(outputs.name, str) else ()
+        # Those of scikit-learn's `predict_proba`.
+        classes = self._classes_of_owner
+        return classes if values.shape[1:] == getattr(classes, "shape", None) else ()
 
     def assumptions(self) -> list[str]:
         return [
             f"The deployed model computes what the function {self._title!r} did here, from each "
             "row alone."
         ]
+
+
+def _column(values: np.ndarray, dtype: Any) -> pd.Series:
+    """Left to itself, pandas would infer a type for objects, and so change their blanks."""
+    return pd.Series(values, dtype=values.dtype).astype(dtype)
+
+
+def _copied(outputs: Any) -> np.ndarray:
+    """The function may reuse its buffer."""
+    array = np.asarray(outputs)
+    if array.ndim and array.dtype.kind in "OV":
+        array = to_array(outputs, "its output", may_mix=True)
+    return np.array(array)
 
 
 def _is_array(value: Any) -> bool:

@@ -1,0 +1,164 @@
+"""Whether a function, a file or a table gives classes or scores, and which column is whose."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_pacbayes._support.text import some
+from keras_pacbayes.auditing import classes
+from keras_pacbayes.data import spelling
+from keras_pacbayes.data.reading import class_names
+from keras_pacbayes.data.reading.sources import Source
+from keras_pacbayes.losses.base import BoundedLoss
+from keras_pacbayes.losses.binding.resolving import resolve_loss
+from keras_pacbayes.losses.classification import ClassLoss, DecisionLoss
+from keras_pacbayes.models.artefacts.base import Artefact
+from keras_pacbayes.network.inputs import without_blanks
+
+_TRIAL_ROWS = 256
+
+_WORDS = "probability|proba|prob|pr|p|score|logit|prediction|predicted|pred|confidence|conf|class"
+_SCORE_OF = re.compile(rf"(?i)(?:(?:{_WORDS})(?:[\W_]|(?=\d)))*(.+?)(?:[\W_](?:{_WORDS}))*\)?")
+
+
+def match(model: Artefact, source: Source, loss: Any, known: Sequence[str]) -> tuple[str, ...]:
+    """Tells `model` how to read its outputs, and returns the classes if they settle those.
+
+    `known` are the classes in an order that was declared. Without them the labels are read.
+    """
+    model.read_as()
+    trial = without_blanks(source.trial_rows(_TRIAL_ROWS))
+    outputs = model.raw_outputs(trial.x)
+    if not isinstance(outputs, np.ndarray) or outputs.ndim != 2:
+        return ()
+    parts = resolve_loss(loss, ["output_0"], lambda: [False]).parts()
+    if not parts or not isinstance(scoring := parts[0].loss, ClassLoss):
+        return ()
+    if outputs.shape[1] > 1 and not model.columns:
+        return ()
+    names = tuple(known) or _in_labels(source, trial.y, scoring)
+    if outputs.shape[1] > 1:
+        return _match_columns(model, names, bool(known), scoring)
+    if _are_classes(outputs, names):
+        return _match_classes(model, trial.x, names, bool(known), scoring)
+    return _match_one_score(model, names, bool(known))
+
+
+def _in_labels(source: Source, trial: Any, loss: BoundedLoss) -> tuple[str, ...]:
+    if isinstance(trial, np.ndarray) and not class_names.may_be_names(trial):
+        return class_names.counted(trial.shape[-1])  # One-hot rows.
+    names = classes.occurring(source) or ()
+    if loss.ignore_label is not None:  # It is no class, and only a position can differ from it.
+        numbers = [
+            int(name) for name in names if name.isdecimal() and int(name) != loss.ignore_label
+        ]
+        return class_names.counted(max([*numbers, 1]) + 1) if numbers else names
+    is_binary = {*map(spelling.canonical, names)} <= {"0", "1"}
+    return class_names.counted(2) if is_binary else names
+
+
+def _are_classes(outputs: np.ndarray, names: Sequence[str]) -> bool:
+    """A float of 0 or 1 decides alike as a class and as a score, and a score allows more."""
+    if outputs.dtype.kind != "f":
+        return True
+    values = np.unique(outputs[~np.isnan(outputs)])
+    if len(names) == 2 and not class_names.has_codes(names):
+        return False
+    are_named = values.size and (class_names.positions_of(values, names) >= 0).all()
+    return bool(are_named or (len(names) != 2 and (values == np.round(values)).all()))
+
+
+def _match_classes(
+    model: Artefact, x: Any, names: tuple[str, ...], is_known: bool, loss: BoundedLoss
+) -> tuple[str, ...]:
+    if not isinstance(loss, DecisionLoss) or loss.threshold != 0.5:
+        needs = "a threshold" if isinstance(loss, DecisionLoss) else "the loss"
+        raise ValueError(
+            f"The {model.kind} returns classes, and {needs} needs probabilities. Return those, as "
+            "`predict_proba` does."
+        )
+    if len(names) < 2:
+        raise ValueError(f"The labels hold only {some(names)}. List all classes as `class_names=`.")
+    model.read_as(classes=names)
+    outputs = model.raw_outputs(x)
+    spelt = class_names.spelt_as(outputs, names, f"what the {model.kind} returns")
+    places = class_names.positions_of(outputs, spelt)
+    returned = some(sorted(spelling.distinct_texts(outputs)[0]))
+    if (places < 0).all():
+        raise ValueError(
+            f"The {model.kind} returns none of the classes {some(names)}, but {returned}. Give "
+            "the labels and the predictions the same names, or return scores as numbers."
+        )
+    if spelt != names and not is_known:
+        _check_positions(model, names, outputs, loss)
+    model.read_as(classes=spelt)
+    return names
+
+
+def _check_positions(
+    model: Artefact, names: Sequence[str], outputs: np.ndarray, loss: BoundedLoss
+) -> None:
+    """For predictions that count from 0, and labels that do not."""
+    if outputs.dtype.kind == "b" or not class_names.has_codes(names):
+        classes.check_order_is_known(names, 1, loss)
+    else:
+        raise ValueError(
+            f"The labels are {some(names)}, and the {model.kind} returns "
+            f"{some(sorted(spelling.distinct_texts(outputs)[0]))}. List the classes as "
+            "`class_names=`: in the order that it counts them from 0, or with any that has no rows."
+        )
+
+
+def _match_columns(
+    model: Artefact, names: tuple[str, ...], is_known: bool, loss: BoundedLoss
+) -> tuple[str, ...]:
+    """Columns that bear the classes' names are put into the classes' order."""
+    columns = model.columns
+    titles = [_class_of(column, names) for column in columns]
+    matched = [name for name in names if spelling.position_of(name, titles) is not None]
+    if len(matched) < len(names):
+        if any(spelling.as_number(name) is None for name in matched):
+            raise ValueError(
+                f"The columns of scores are {some(columns)}, and none is named after the class "
+                f"{next(name for name in names if name not in matched)!r}. Name each after its "
+                "class."
+            )
+        return ()
+    if not is_known:  # A column also declares a class that has no rows.
+        others = [title for title in titles if spelling.position_of(title, names) is None]
+        names = class_names.in_order([*names, *others])
+        classes.check_order_is_known(names, len(columns), loss)
+    places = [spelling.position_of(name, titles) for name in names]
+    if sorted(place for place in places if place is not None) != [*range(len(columns))]:
+        raise ValueError(
+            f"The columns of scores are {some(columns)}, and the classes are {some(names)}. Give "
+            "one column for each class."
+        )
+    model.read_as(columns=[columns[place] for place in places if place is not None])
+    return () if class_names.are_counted(names) and not is_known else names
+
+
+def _match_one_score(model: Artefact, names: tuple[str, ...], is_known: bool) -> tuple[str, ...]:
+    """One score is the second class's, so a column's name can settle the order of two."""
+    if not model.columns or len(names) != 2:
+        return ()
+    place = spelling.position_of(_class_of(model.columns[0], names), names)
+    if place is None or (place == 1 and class_names.are_counted(names)):
+        return ()
+    if place == 1:
+        return names
+    if is_known or class_names.are_counted(names):
+        raise ValueError(
+            f"The column {model.columns[0]!r} is the score of {names[0]!r}, and one score is read "
+            f"as that of the second class, {names[1]!r}. Give that one's score, or both, or list "
+            f"{names[0]!r} second in `class_names=`."
+        )
+    return names[::-1]
+
+
+def _class_of(column: str, names: Sequence[str]) -> str:
+    """Of "cat", "p_cat", "P(cat)" or "cat score"."""
+    parts = _SCORE_OF.fullmatch(column)
+    return parts[1] if parts and spelling.position_of(column, names) is None else column
