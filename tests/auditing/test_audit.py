@@ -64,7 +64,7 @@ def test_a_vocabulary_adapted_again():
     network = keras.Sequential([keras.Input((), dtype="string"), words, layers.Dense(2)])
     model = kpb.make_stochastic(network, prior_source="pretrained")
     x, y = [f"a b {i}" for i in range(10)], [0] * 10
-    assert certify(model, x, y).n == 10
+    assert certify(model, x, y, duplicates="natural").n == 10
     model.network.get_layer("words").adapt(x)
     with refused("words/vocabulary"):
         certify(model, x, y)
@@ -100,13 +100,20 @@ def test_all_problems_are_reported_at_once():
         lambda x, y: (x.astype("float16"), y),
         lambda x, y: (x.tolist(), y.tolist()),
         lambda x, y: (dataset((x, y)).shuffle(100).batch(7), None),
-        lambda x, y: (np.vstack([blobs(999, seed=2)[0], x[:1]]), np.zeros(1000)),
+        lambda x, y: (np.vstack([blobs(980, seed=2)[0], x[:20]]), np.arange(1000) % 3),
     ],
 )
 def test_rows_that_the_prior_saw(learnt, present):
     with refused("the prior saw"):
         kpb.audit(learnt, *present(*SEEN))
     kpb.audit(learnt, *present(*FRESH))
+
+
+def test_one_shared_input_may_be_chance_and_is_left_out_in_case_it_is_not(learnt):
+    x, y = (np.concatenate([new, old[:1]]) for new, old in zip(FRESH, SEEN, strict=True))
+    assert certify(learnt, x, y).n == len(FRESH[1])
+    with refused("the prior saw"):
+        kpb.audit(learnt, x, y, duplicates="copies")
 
 
 def test_prior_data_in_other_units_cannot_hide_an_overlap():
@@ -261,7 +268,7 @@ def test_trained_weights_copied_into_a_new_network():
 def test_too_few_independent_rows(learnt):
     x, y = (np.repeat(part[:7], 20, axis=0) for part in FRESH)
     with refused("count as 7"):
-        certify(learnt, x, y)
+        certify(learnt, x, y, duplicates="copies")
     assert certify(learnt, *(part[:8] for part in FRESH)).n == 8
 
 
@@ -276,10 +283,10 @@ def test_copies_do_not_fool_a_memorising_prior():
         return kpb.make_stochastic(network, prior_data=rows, prior_scale=1e-3)
 
     naive = generator.random(1000) < 0.6
-    with refused("the prior saw"):
+    with refused("Only 2 of the 404 rows"):
         certify(memoriser((x[naive], y[naive])), x[~naive], y[~naive])
-    prior_rows, rows = kpb.split(x, y, prior_fraction=0.6)
-    certificate = certify(memoriser(prior_rows), *rows)
+    prior_rows, rows = kpb.split(x, y, prior_fraction=0.6, duplicates="copies")
+    certificate = certify(memoriser(prior_rows), *rows, duplicates="copies")
     assert certificate.n == 80
     assert certificate.bound > 0.5
     assert any("count once" in text for text in certificate.assumptions)
@@ -294,38 +301,17 @@ def test_natural_repeats_need_attesting():
         certify(model, *rows)
     certificate = certify(model, *rows, duplicates="natural")
     assert certificate.n == 500
-    assert any("attests" in text for text in certificate.assumptions)
-    with refused("are the same rows"):
+    assert any("as the user declares" in text for text in certificate.assumptions)
+    with refused("more than natural repeats"):
         certify(model, *prior_rows, duplicates="natural")
 
 
 def test_attesting_natural_repeats_does_not_excuse_a_leak(learnt):
     x, y = blobs(2000, seed=3)
     model = kpb.make_stochastic(mlp(), prior_data=(x[:1500], y[:1500]))
-    with refused("natural repeats would give about 0%"):
+    with refused("more than natural repeats"):
         kpb.audit(model, x[1000:], y[1000:], duplicates="natural")
     kpb.audit(model, x[1500:], y[1500:], duplicates="natural")
-
-
-def test_a_common_input_that_went_to_the_prior_is_left_out_of_the_statement():
-    x, y = blobs(1000)
-    x[:300] = 0
-    with pytest.warns(UserWarning, match="One input makes up 300"):
-        prior_rows, rows = kpb.split(x, y, 0.7)
-    assert not (rows[0] == 0).any()
-    model = kpb.make_stochastic(mlp(), prior_data=prior_rows)
-    for issued in (
-        kpb.SelectiveClassifier.for_error(model, *rows, error=0.99).guarantee,
-        kpb.holdout_bound(model, *rows),
-    ):
-        assert "with no input that the" in str(issued).splitlines()[0]
-    with pytest.raises(kpb.CertificationError, match="One input is common"):
-        kpb.DriftMonitor.calibrate(model, rows[0], rejection_rate=0.3)
-    assert "with no input that the prior saw" in str(certify(model, *rows)).splitlines()[0]
-
-    prior_rows, rows = kpb.split(x, y, 0.7, duplicates="natural")
-    model = kpb.make_stochastic(mlp(), prior_data=prior_rows)
-    assert certify(model, *rows, duplicates="natural").population == "new data"
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Every mistake against every entry point that issues a guarantee."""
 
-import warnings
-
 import keras
 import numpy as np
 import pandas as pd
@@ -37,7 +35,7 @@ def transferred(model, x, y, groups=None, clean=None):
     first = kpb.holdout_bound(
         model, *(clean or blobs(300, seed=9)), groups=clean_groups, delta=0.02
     )
-    return kpb.transfer(first, model, model.network, unlabelled(x), groups=groups)
+    return kpb.transfer(first, model, model.network, unlabelled(x), groups=groups, held_out=True)
 
 
 def calibrated(model, x, y, **options):
@@ -142,6 +140,24 @@ def own_predict():
     return Rescaled([keras.Input((4,)), layers.Dense(3)])
 
 
+def with_a_blank_form(rows):
+    return np.concatenate([rows[0], np.zeros((100, 4), "float32")]), np.arange(400) % 3
+
+
+def oversampled():
+    repeats = np.where(FRESH[1] == 2, 3, 1)
+    return tuple(np.repeat(part, repeats, axis=0) for part in FRESH)
+
+
+class AboveTheLeast(layers.Layer):
+    def call(self, x):
+        return x - ops.min(x)
+
+
+def sorted_counts():
+    return np.repeat(np.arange(300, dtype="float32")[:, None] // 60, 4, axis=1), FRESH[1]
+
+
 # Each gives the model, the rows and further arguments.
 MISTAKES = {
     "the training rows": (lambda: (converted(), SEEN, {}), "300 of the 300 rows have inputs"),
@@ -169,6 +185,18 @@ MISTAKES = {
         lambda: (converted(mlp(Centre(name="centre"))), identical_first_rows(), {}),
         "'centre' for one example depends on the rest of its batch",
     ),
+    "the batch's minimum on a sorted table": (
+        lambda: (converted(mlp(AboveTheLeast(name="least"))), sorted_counts(), {}),
+        "'least' for one example depends on the rest of its batch",
+    ),
+    "a common input that only training has": (
+        lambda: (converted(seen=with_a_blank_form(SEEN)), FRESH, {}),
+        "share far fewer of them than chance",
+    ),
+    "hardly any distinct inputs": (
+        lambda: (converted(), tuple(np.repeat(part[:10], 30, axis=0) for part in FRESH), {}),
+        "Only 10 of the 300 rows",
+    ),
     "a blank that is not filled in": (lambda: (converted(), with_a_blank(), {}), "row 211"),
     "a predict of its own": (lambda: (converted(own_predict()), FRESH, {}), "differs from its"),
 }
@@ -191,7 +219,8 @@ def test_the_honest_twin_passes(entry):
     headline = str(found).splitlines()[0]
     assert "averaged over new groups that count equally" in headline
     assert headline.endswith("; a single group may do worse.")
-    assert (found.provisos, found.cautions) == ([], [])
+    assert found.cautions == []
+    assert bool(found.provisos) == (entry == "unlabelled rows of a transfer")
 
 
 @pytest.mark.slow
@@ -210,28 +239,28 @@ def test_a_frozen_weight_that_changed_is_refused(entry):
         ENTRY_POINTS[entry](model, *FRESH)
 
 
+@without("unlabelled rows", "for_rejection_rate", "monitor")
+def test_an_oversampled_class_is_refused(entry):
+    with pytest.raises(kpb.CertificationError, match=r"Class 2 makes up 100%.*oversampled"):
+        ENTRY_POINTS[entry](converted(), *oversampled())
+
+
+@without("unlabelled rows", "for_rejection_rate", "monitor", "per class")
+def test_class_frequencies_far_from_trainings_must_be_declared(entry):
+    model = converted(seen=tuple(part[SEEN[1] < 2] for part in SEEN))
+    with pytest.raises(kpb.CertificationError, match=r"class 2 makes up 0\.0% of the training"):
+        ENTRY_POINTS[entry](model, *FRESH)
+    found = ENTRY_POINTS[entry](model, *FRESH, prevalence="rows")
+    assert "as frequent as in these rows" in str(found).splitlines()[0]
+
+
 @pytest.mark.slow
 @every_entry_point
-def test_an_input_that_is_common_in_training_alone_is_left_out_of_the_statement(entry):
-    x = np.concatenate([SEEN[0], np.zeros((100, 4), "float32")])
-    model = converted(seen=(x, np.arange(400) % 3))
-    if entry in ("monitor", "unlabelled rows of a transfer"):
-        with pytest.raises(kpb.CertificationError, match=r"One input is common|A frequent input"):
-            ENTRY_POINTS[entry](model, *FRESH)
-        return
-    headline, *rest = str(ENTRY_POINTS[entry](model, *FRESH)).splitlines()
-    assert "with no input that the" in headline
-    assert "provided that the repeated inputs in its data are copies" in headline
-    assert "25% of the training rows" in " ".join(rest) or entry == "fit_and_certify"
-
-
-@pytest.mark.slow
-@without("unlabelled rows", "for_rejection_rate", "monitor")
-def test_label_frequencies_far_beyond_chance_are_reported(entry):
-    model = converted(seen=tuple(part[SEEN[1] < 2] for part in SEEN))
-    with pytest.warns(UserWarning, match="class 2 makes up 0.0% of the training rows"):
-        found = ENTRY_POINTS[entry](model, *FRESH)
-    assert "label frequencies differ" in str(found) or entry == "fit_and_certify"
+def test_a_common_input_on_both_sides_needs_no_declaration(entry):
+    model, clean = converted(seen=with_a_blank_form(SEEN)), with_a_blank_form(blobs(300, seed=9))
+    options = {"clean": clean} if entry.startswith("unlabelled") else {}
+    found = ENTRY_POINTS[entry](model, *with_a_blank_form(FRESH), **options)
+    assert "copies" not in str(found).splitlines()[0]
 
 
 @pytest.mark.parametrize("entry", ["holdout of the prior", "holdout of the mean"])
@@ -298,7 +327,9 @@ def test_trained_on_gives_a_stored_prior_its_groups():
 
 def test_a_classifier_refuses_other_columns_in_use(tmp_path):
     network = converted().network
-    kpb.SelectiveClassifier.for_error(network, *table(FRESH), error=0.5).save(tmp_path / "c.json")
+    kpb.SelectiveClassifier.for_error(network, *table(FRESH), error=0.5, held_out=True).save(
+        tmp_path / "c.json"
+    )
     classifier = kpb.SelectiveClassifier.load(tmp_path / "c.json", network)
     assert len(classifier.predict(table(SEEN)[0]).classes) == 300
     with pytest.raises(kpb.CertificationError, match="Column 1 of `x` is 'b'"):
@@ -314,10 +345,10 @@ def test_padding_is_found_whatever_its_value_or_side(fill):
 
 def test_masked_padding_passes_and_one_fixed_length_is_named():
     masked = kpb.holdout_bound(text_network(mask_zero=True), sequences(0))
-    assert (masked.n, masked.provisos) == (120, [])
+    assert (masked.n, masked.provisos[1:]) == (120, [])
     fixed = sequences(0).unbatch().padded_batch(8, ((16,), ()))
     found = kpb.holdout_bound(text_network(mask_zero=False), fixed)
-    assert "provided that new rows are padded alike, to length 16" in str(found).splitlines()[0]
+    assert "new rows are padded alike, to length 16" in str(found).splitlines()[0]
 
 
 def test_padded_positions_may_not_be_scored():
@@ -361,48 +392,11 @@ def test_a_random_network_that_favours_the_first_class_is_not_taken_for_trained(
         assert kpb.holdout_bound(kpb.make_stochastic(network, prior_source="untrained"), x, y).n
 
 
-def test_chance_repeats_are_covered_on_the_population_that_is_named():
-    """Frequent inputs are easy and one-off inputs are coin tosses, which a split leaves over."""
-    generator, frequent = np.random.default_rng(0), 4000
-
-    def sample(rows):
-        is_rare = generator.random(rows) < 0.1
-        codes = np.where(
-            is_rare, 1 + generator.random(rows), generator.integers(frequent, size=rows)
-        )
-        x = np.stack([np.where(is_rare, -codes, codes + 1), np.ones(rows)], 1).astype("float32")
-        return x, np.where(is_rare, generator.integers(2, size=rows), 0)
-
-    network = mlp(classes=2, features=2)
-    network.set_weights([np.zeros((2, 2)), np.array([1.0, 0])])
-    (x, y), (x_new, y_new) = sample(3 * frequent), sample(200_000)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        first, second = kpb.split(x, y, 0.9)
-        found = kpb.holdout_bound(network, *second, trained_on=first)
-    true_error = y_new[~np.isin(x_new[:, 0], first[0][:, 0])].mean()
-    assert found.empirical_risk == pytest.approx(true_error, abs=0.05)
-    assert second[1].mean() + 0.1 < true_error < found.bound
-    assert kpb.verify(found, network, *second)
-
-
-@pytest.mark.slow
-@without("unlabelled rows", "monitor")
-def test_a_common_input_that_went_to_a_test_set_is_left_out_of_the_statement(entry):
-    x, y = blobs(900, seed=3)
-    x[:300] = 0
-    with pytest.warns(UserWarning, match="One input makes up 300"):
-        sides = kpb.split(x, y, 0.5)
-    lacking, having = sorted(sides, key=lambda side: len(side[1]))
-    headline = str(ENTRY_POINTS[entry](converted(), *lacking)).splitlines()[0]
-    assert "(but for a frequent input that the split left out)" in headline
-    assert kpb.holdout_bound(mlp(), *having).population == "new data"
-
-
 def test_a_sequential_that_was_built_by_its_first_call_names_its_padding():
     network = keras.Sequential(text_network(mask_zero=False).layers)
     network(np.ones((1, 16), "int32"))
     found = kpb.holdout_bound(network, sequences(0).unbatch().padded_batch(8, ((16,), ())))
-    assert found.provisos == ["new rows are padded alike, to length 16"]
+    assert found.provisos[1:] == ["new rows are padded alike, to length 16"]
 
 
 def test_a_guarantee_says_how_it_counts_positions():

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,6 +12,7 @@ from keras_pacbayes.bounds import predictors
 
 X, Y = noisy_signs(300)
 FRESH = noisy_signs(500, seed=1)[0]
+transfer = functools.partial(kpb.transfer, held_out=True)
 
 
 def above(cut):
@@ -30,7 +33,7 @@ def line(weight, bias=0.0):
 def test_the_bound_is_the_first_plus_that_on_disagreement(tmp_path):
     first, other = line(1.0), line(1.0, -0.2)
     certificate = kpb.holdout_bound(first, X, Y, delta=0.03)
-    found = kpb.transfer(certificate, first, other, FRESH, attempts=2)
+    found = transfer(certificate, first, other, FRESH, attempts=2)
     differ = np.sum((FRESH > 0) != (FRESH > 0.2))
     assert found.bound == pytest.approx(certificate.bound + upper(differ, 500, 0.01))
     assert found.delta_spent == pytest.approx(
@@ -40,7 +43,7 @@ def test_the_bound_is_the_first_plus_that_on_disagreement(tmp_path):
     assert kpb.verify(kpb.Certificate.load(tmp_path / "c.json"), other, FRESH)
     assert not kpb.verify(found, first)
     assert not kpb.verify(found, other, FRESH[1:])
-    assert kpb.transfer(found, other, above(0.2), FRESH, delta=0.1).terms["distance"] == 0
+    assert transfer(found, other, above(0.2), FRESH, delta=0.1).terms["distance"] == 0
 
 
 @pytest.mark.backend
@@ -49,7 +52,7 @@ def test_each_row_meets_new_draws_of_a_random_first_model(predictor, chance):
     model = linear([1.0], 1.0)
     votes = {"votes": 3} if predictor == "vote" else {}
     certificate = certify(model, X, Y, delta=0.02, predictor=predictor, **votes)
-    found = kpb.transfer(certificate, model, above(0), noisy_signs(4000, seed=1)[0])
+    found = transfer(certificate, model, above(0), noisy_signs(4000, seed=1)[0])
     assert found.terms["distance"] == pytest.approx(chance, abs=0.02)
     assert "drawn anew" not in str(found).splitlines()[0]
 
@@ -60,7 +63,7 @@ def test_each_row_meets_new_draws_of_a_random_first_model(predictor, chance):
 def test_regression_by_the_triangle_inequality(kind, power):
     first, other, y = line(1.0), line(3.0), np.clip(X[:, 0] + 0.1, -2, 2)
     certificate = kpb.holdout_bound(first, X, y, loss=kind(-2, 2), delta=0.025)
-    found = kpb.transfer(certificate, first, other, FRESH)
+    found = transfer(certificate, first, other, FRESH)
     distance = np.mean((np.abs(np.clip(3 * FRESH, -2, 2) - np.clip(FRESH, -2, 2)) / 4) ** power)
     added = 4 * inverse_kl(distance, np.log(40) / 500) ** (1 / power)
     assert found.bound == pytest.approx((certificate.bound ** (1 / power) + added) ** power, 1e-5)
@@ -74,7 +77,7 @@ def test_groups_and_names_carry_over():
     def other(rows):
         return np.where(rows[:, 0] > 0, "yes", "no")
 
-    found = kpb.transfer(certificate, line(1.0), other, FRESH, groups=np.arange(500) // 5)
+    found = transfer(certificate, line(1.0), other, FRESH, groups=np.arange(500) // 5)
     assert (found.n, found.unit, found.class_names) == (100, "group", ["no", "yes"])
     assert found.bound == pytest.approx(certificate.bound + 1 - 0.03 ** (1 / 100))
 
@@ -88,7 +91,7 @@ def test_coverage_where_every_disagreement_is_a_new_error(monkeypatch):
         for _ in range(trials):
             x, fresh = random.random((5000, 1)), random.random((60, 1))
             certificate = kpb.holdout_bound(above(0.5), x, x[:, 0] > 0.5, delta=0.1)
-            failures += kpb.transfer(certificate, above(0.5), above(0.8), fresh, 0.2).bound < 0.3
+            failures += transfer(certificate, above(0.5), above(0.8), fresh, 0.2).bound < 0.3
         return failures / trials
 
     assert failure_rate(100) <= 0.2
@@ -110,7 +113,7 @@ def test_coverage_of_a_squared_error_whose_two_parts_point_the_same_way(monkeypa
             x, fresh = random.random((2, 1000, 1))
             first = too_high_by(0.3)
             certificate = kpb.holdout_bound(first, x, 0.4 * x, loss=loss, delta=0.1)
-            failures += kpb.transfer(certificate, first, too_high_by(0.6), fresh, 0.2).bound < 0.36
+            failures += transfer(certificate, first, too_high_by(0.6), fresh, 0.2).bound < 0.36
         return failures / trials
 
     assert failure_rate(20) <= 0.2
@@ -122,9 +125,9 @@ def test_a_function_must_still_be_the_certified_one():
     estimator = LogisticRegression().fit(*noisy_signs(50, seed=2))
     certificate = kpb.holdout_bound(estimator.predict, X, Y, delta=0.02)
     with pytest.raises(kpb.CertificationError, match="refit a copy"):
-        kpb.transfer(certificate, estimator.predict, estimator.predict_proba, FRESH)
-    found = kpb.transfer(certificate, estimator.predict, above(0), FRESH)
-    assert "provided that the first function was still" in str(found).splitlines()[0]
+        transfer(certificate, estimator.predict, estimator.predict_proba, FRESH)
+    found = transfer(certificate, estimator.predict, above(0), FRESH)
+    assert "the first function was still" in str(found).splitlines()[0]
 
 
 def test_squared_errors_add_by_their_roots():
@@ -154,4 +157,4 @@ def test_refusals(issued, options, message):
     certificate = kpb.holdout_bound(line(1.0), X, Y, **{"delta": 0.02, **issued})
     arguments = {"certified_net": line(1.0), "other_net": above(0), "unlabelled": FRESH}
     with pytest.raises(ValueError, match=message):
-        kpb.transfer(certificate, **arguments | {name: make() for name, make in options.items()})
+        transfer(certificate, **arguments | {name: make() for name, make in options.items()})

@@ -90,7 +90,7 @@ def test_split_keeps_groups_whole_and_joins_those_that_share_an_input():
     groups, x = np.array([f"patient {i // 3}" for i in range(90)]), X.copy()
     x[3] = x[0]
     for seed in range(10):
-        (_, _, first), (_, _, second) = kpb.split(x, Y, 0.5, seed, groups)
+        (_, _, first), (_, _, second) = kpb.split(x, Y, 0.5, seed, groups, duplicates="copies")
         assert not set(first) & set(second)
         assert ("patient 0" in first) == ("patient 1" in first)
 

@@ -10,6 +10,7 @@ from scipy.special import logsumexp, softmax
 
 from keras_pacbayes.bounds import classical, predictors, sampling, sequential
 from keras_pacbayes.bounds.classical import Terms
+from keras_pacbayes.data.rows import Counting
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.prediction import thresholds
 
@@ -101,7 +102,7 @@ def tally(risk, wrong, whole_rows=True):
     """`risk` and `wrong` are shaped (rows, positions)."""
     count, census = len(risk), SimpleNamespace(groups=None)
     rows = SimpleNamespace(
-        readings=[np.arange(count)], unseen_shares=None, census=census, n=count, unit=""
+        readings=[Counting.of(np.arange(count))], census=census, n=count, unit=""
     )
     at_level = np.searchsorted(GRID, risk)[..., None] == np.arange(len(GRID) + 1)
     every, errors = (

@@ -1,3 +1,4 @@
+import functools
 import json
 import random
 import secrets
@@ -32,6 +33,10 @@ pytestmark = pytest.mark.backend
 @pytest.fixture(autouse=True)
 def _seeded_new_draws(monkeypatch):
     monkeypatch.setattr(secrets, "randbits", random.Random(1).getrandbits)
+
+
+for_error = functools.partial(SelectiveClassifier.for_error, held_out=True)
+calibrate = functools.partial(DriftMonitor.calibrate, held_out=True)
 
 
 def calibrated(rows, seed, shape=(1,), spread=4):
@@ -84,7 +89,7 @@ def test_coverage_for_a_target_error():
     network = identity()
     for seed in range(6):
         x, y = calibrated(3000, seed)
-        classifier = SelectiveClassifier.for_error(network, x, y, error=0.05)
+        classifier = for_error(network, x, y, error=0.05)
         proved, (rejected, error) = classifier.guarantee, true_rates(classifier.threshold)
         assert 0.02 < error < proved.error <= 0.05
         assert rejected < proved.rejection_rate < 0.6
@@ -93,12 +98,12 @@ def test_coverage_for_a_target_error():
     assert proved.error == pytest.approx(stats.beta.isf(0.045 / 101, wrong + 1, kept - wrong))
     assert "of the others are wrong" in str(proved)
     with pytest.raises(kpb.CertificationError, match=r"No threshold certifies.*lowest"):
-        SelectiveClassifier.for_error(network, x, y, error=0.001)
+        for_error(network, x, y, error=0.001)
 
 
 def test_copies_and_groups_do_not_add_evidence():
     network, (x, y) = identity(), calibrated(600, 0)
-    once = SelectiveClassifier.for_error(network, x, y, error=0.15)
+    once = for_error(network, x, y, error=0.15)
     x, y = np.repeat(x, 9, axis=0), np.repeat(y, 9)
     shuffled = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(9999).batch(500)
     jittered = x + np.arange(len(x), dtype="float32")[:, None] * 1e-6
@@ -107,7 +112,7 @@ def test_copies_and_groups_do_not_add_evidence():
         ((shuffled,), None),
         ((jittered, y), np.arange(5400) // 9),
     ]:
-        found = SelectiveClassifier.for_error(network, *rows, error=0.15, groups=groups)
+        found = for_error(network, *rows, error=0.15, groups=groups)
         assert found.guarantee.n == 600
         assert found.threshold <= once.threshold
 
@@ -117,7 +122,7 @@ def test_segmentation_counts_images_and_skips_the_ignored_label():
     y = y.astype(int)
     y[:, 0] = 255
     loss = kpb.losses.ZeroOne(ignore_label=255)
-    classifier = SelectiveClassifier.for_error(network, x, y, error=0.06, loss=loss)
+    classifier = for_error(network, x, y, error=0.06, loss=loss)
     rejected, error = true_rates(classifier.threshold)
     assert classifier.predict(x).abstain.shape == (500, 6, 6)
     assert classifier.guarantee.n == 500
@@ -155,11 +160,11 @@ def test_thresholds_need_fresh_rows():
     certify(model, *certified)
     for x, y in (seen, trained, certified):
         with pytest.raises(kpb.CertificationError, match="set aside"):
-            SelectiveClassifier.for_error(model, x, y, error=0.9)
+            for_error(model, x, y, error=0.9)
         with pytest.raises(kpb.CertificationError, match="set aside"):
-            DriftMonitor.calibrate(model, x)
+            calibrate(model, x)
     with pytest.raises(kpb.CertificationError, match="trained_on"):
-        SelectiveClassifier.for_error(mlp(), *seen, error=0.9, trained_on=seen)
+        for_error(mlp(), *seen, error=0.9, trained_on=seen)
 
 
 @pytest.mark.backend
@@ -197,7 +202,7 @@ def test_a_new_vocabulary_is_a_change():
 
 def test_a_classifier_is_bound_to_its_weights_and_survives_saving(tmp_path):
     model, (x, y) = linear([1.0], 0.2), calibrated(1000, 0)
-    classifier = SelectiveClassifier.for_error(model, x, y, error=0.1, draws=4)
+    classifier = for_error(model, x, y, error=0.1, draws=4)
     classifier.save(tmp_path / "rule.json")
     loaded = SelectiveClassifier.load(tmp_path / "rule.json", model)
     assert (loaded.guarantee, loaded.threshold) == (classifier.guarantee, classifier.threshold)
@@ -217,10 +222,10 @@ def test_a_classifier_is_bound_to_its_weights_and_survives_saving(tmp_path):
         (lambda: SelectiveClassifier(mlp()).predict(np.ones((2, 5))), "cannot run on `x`"),
         (lambda: SelectiveClassifier(mlp()).predict(np.full((2, 4), np.nan)), "NaN"),
         (lambda: SelectiveClassifier(mlp(), loss="dice").predict(np.ones((2, 4))), "error rate"),
-        (lambda: SelectiveClassifier.for_error(mlp(), *blobs(), error=5), "`error`"),
-        (lambda: SelectiveClassifier.for_error(mlp(), *blobs(), error=0.5, seed=None), "fixed set"),
+        (lambda: for_error(mlp(), *blobs(), error=5), "`error`"),
+        (lambda: for_error(mlp(), *blobs(), error=0.5, seed=None), "fixed set"),
         (lambda: DriftMonitor(SelectiveClassifier(mlp()), 0.01), "with a guarantee"),
-        (lambda: DriftMonitor.calibrate(mlp(), blobs(20)[0]), "Add rows"),
+        (lambda: calibrate(mlp(), blobs(20)[0]), "Add rows"),
     ],
 )
 def test_bad_input(call, message):
@@ -230,7 +235,7 @@ def test_bad_input(call, message):
 
 @pytest.fixture
 def monitor():
-    return DriftMonitor.calibrate(identity(), calibrated(2000, 0)[0])
+    return calibrate(identity(), calibrated(2000, 0)[0])
 
 
 def test_the_monitor_is_quiet_then_alarms_and_resumes_from_a_file(monitor, tmp_path):
@@ -274,7 +279,7 @@ def test_a_bad_batch_leaves_the_monitor_as_it_was(monitor):
 
 def test_a_burst_from_one_group_is_one_observation():
     x = calibrated(4000, 0)[0]
-    monitor = DriftMonitor.calibrate(identity(), x, groups=np.arange(4000) // 2)
+    monitor = calibrate(identity(), x, groups=np.arange(4000) // 2)
     assert not monitor.update(np.zeros((300, 1)), groups=np.zeros(300))
     assert monitor.update(np.zeros((300, 1)), groups=np.arange(300))
     assert monitor.seen == 301
@@ -316,24 +321,24 @@ def test_a_short_list_of_rows():
 
 def test_scoring_in_small_pieces_changes_nothing(monkeypatch):
     model, (x, y) = linear([1.0], 0.2), calibrated(1000, 0)
-    whole = SelectiveClassifier.for_error(model, x, y, error=0.1, draws=2)
+    whole = for_error(model, x, y, error=0.1, draws=2)
     risks = whole.predict(x).risk
     monkeypatch.setattr("keras_pacbayes.prediction.scorer._OUTPUTS_PER_PIECE", 300)
-    pieces = SelectiveClassifier.for_error(model, x, y, error=0.1, draws=2)
+    pieces = for_error(model, x, y, error=0.1, draws=2)
     assert (pieces.guarantee, pieces.threshold) == (whole.guarantee, whole.threshold)
     np.testing.assert_allclose(pieces.predict(x).risk, risks, atol=1e-6)
 
 
 def test_a_model_that_is_never_sure_is_told_so():
     with pytest.raises(kpb.CertificationError, match="100% of its predictions a risk above"):
-        DriftMonitor.calibrate(mlp(classes=1000), blobs(300)[0])
+        calibrate(mlp(classes=1000), blobs(300)[0])
 
 
 @pytest.mark.parametrize("outputs", [1, 2, 3, 10])
 def test_the_threshold_lies_below_the_highest_possible_risk(outputs):
     network = keras.Sequential([keras.Input((4,)), layers.Dense(outputs, use_bias=False)])
     x = np.random.default_rng(0).normal(size=(2000, 4)) / (4 if outputs < 10 else 2)
-    monitor = DriftMonitor.calibrate(network, x[:1000])
+    monitor = calibrate(network, x[:1000])
     assert monitor.classifier.threshold < 1 - 1 / max(outputs, 2)
     assert (monitor.update(x[1000:]), monitor.update(x[1000:1100] / 1000)) == (False, True)
 
@@ -359,8 +364,8 @@ def test_a_vote_of_one_draw_asks_for_more_draws():
 
 def test_a_target_error_takes_the_names_of_classes():
     network, (x, y) = identity(), calibrated(600, 0)
-    by_number = SelectiveClassifier.for_error(network, x, y, error=0.15)
+    by_number = for_error(network, x, y, error=0.15)
     for labels, names in ((["no", "yes"], None), (["stay", "leave"], ["stay", "leave"])):
         named = np.array(labels)[y.astype(int)]
-        found = SelectiveClassifier.for_error(network, x, named, error=0.15, class_names=names)
+        found = for_error(network, x, named, error=0.15, class_names=names)
         assert found.guarantee.error == by_number.guarantee.error
