@@ -82,7 +82,7 @@ def test_a_pretrained_prior_is_a_declaration_too():
 @pytest.fixture(scope="module")
 def best_of_twenty():
     keras.utils.set_random_seed(0)
-    options = {"predictor": "mean", "attempts": 20, "epochs": 20, "verbose": False}
+    options = {"predictor": "mean", "attempts": 20, "verbose": False}
     model, found = kpb.fit_and_certify(mlp(), X, Y, "untrained", **options)
     return model, found, kpb.split(X, Y, found.terms["prior_fraction"])[1]
 
