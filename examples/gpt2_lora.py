@@ -74,7 +74,7 @@ def load(options: runs.Options) -> tuple[Task, Texts, Texts]:
     if len(options.words or classes) != len(classes):
         raise ValueError(f"--words needs one word for each of the labels {classes}, in that order.")
     prompt = ["", *["\n"] * (len(options.text_column) - 1), f"\n{options.question}"]
-    train_rows, test_rows = kpb.split(*texts, prior_fraction=0.9, seed=options.seed)
+    train_rows, test_rows = kpb.split(*texts, 0.9, options.seed, duplicates=options.duplicates)
     task = Task(options.text_column, prompt, options.words or classes)
     return task, Texts(*train_rows), Texts(*test_rows)
 
@@ -89,6 +89,7 @@ def parse(argv: list[str] | None) -> runs.Options:
     add("--words", nargs="+", help="a word for each label, in the labels' sorted order")
     add("--passes", type=int, help="evaluations of each certified row")
     add("--question", default="Label:", help="what the prompt ends with")
+    add("--duplicates", choices=("copies", "natural"), help="what repeated texts are, if known")
     add("--tries", type=int, default=1, help="runs on these rows that you may choose among")
     options = parser.parse_args(argv)
     if options.tries < 1:
@@ -107,17 +108,18 @@ def issue(
     model: keras.Model, x: np.ndarray, y: np.ndarray, options: runs.Options
 ) -> dict[str, kpb.Certificate]:
     """By file name. They hold together, and so the lower one may be quoted."""
-    rows, tries = text_data.batches(x, y, 16), options.tries
+    rows = text_data.batches(x, y, 16)
+    declared = {"attempts": options.tries, "duplicates": options.duplicates}
     share = _HOLDOUT_SHARE_OF_DELTA if options.prior_fraction else 0
     holdout_delta = round(share * options.delta, 15)  # Or the statement prints 95.4999999999%.
     delta = round(options.delta - holdout_delta, 15)
     found = {
         "certificate": kpb.certify(
-            model, rows, delta=delta, attempts=tries, passes=options.passes, batch_size=16
+            model, rows, delta=delta, passes=options.passes, batch_size=16, **declared
         )
     }
     if holdout_delta:
-        found["holdout"] = kpb.holdout_bound(model, rows, delta=holdout_delta, attempts=tries)
+        found["holdout"] = kpb.holdout_bound(model, rows, delta=holdout_delta, **declared)
     if is_sst2(options):
         # Its training rows are overlapping phrases, and only the held-out ones are whole sentences.
         pool = "SST-2's pool of training phrases"
@@ -156,7 +158,9 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
 
     model = kpb.add_lora(network, prior_source="pretrained", seed=options.seed)
     if options.prior_fraction:
-        prior_rows, (x, y) = kpb.split(x, y, options.prior_fraction, options.seed)
+        prior_rows, (x, y) = kpb.split(
+            x, y, options.prior_fraction, options.seed, duplicates=options.duplicates
+        )
         train_on(model, "prior", prior_rows, options.prior_epochs, options.prior_rate)
         model = kpb.add_lora(
             model,

@@ -126,7 +126,7 @@ def row(contender: str, name: str, draws: int = _DRAWS) -> Round:
     action: Callable[[np.ndarray], object] = forward_passes
     if contender != "plain":
         watched = kpb.make_stochastic(model, prior_source="untrained") if draws > 1 else model
-        watcher = kpb.DriftMonitor.calibrate(watched, x, draws=draws)
+        watcher = kpb.DriftMonitor.calibrate(watched, x, draws=draws, held_out=True)
         action = watcher.update if contender == "update" else watcher.classifier.predict
     rounds = [timed(functools.partial(action, one[None])) for one in x[:_SINGLE_ROWS]]
     return lambda: {"seconds": [each()["seconds"][0] for each in rounds]}

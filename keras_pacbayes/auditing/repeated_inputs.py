@@ -4,16 +4,18 @@ It is the larger of two: one on all rows, which holds for chance repeats, and on
 that training did not see, once each, which holds for copies. These are the cases that remain.
 """
 
+import keras
 import numpy as np
 
 from keras_pacbayes.data import label_counts
-from keras_pacbayes.data.census import UNKNOWN
+from keras_pacbayes.data.census import UNKNOWN, Census
 from keras_pacbayes.data.rows import Rows
 
 _FEWEST_NEW = 20
 # Fewer repeated inputs than these leave too few copies in training to move a bound.
 _FEW_REPEATED, _FEW_REPEATED_SHARE = 3, 0.01
 _CONFLICTING_SHARE = 0.05
+_MOST_COLUMNS = 32
 _DECLARE = (
     'If identical inputs are independent examples, which new data repeat too, pass `duplicates="'
     'natural"`. If they are copies, pass `duplicates="copies"` here and to `split`, which then '
@@ -86,7 +88,15 @@ def _repeats_that_may_be_split_copies(rows: Rows) -> int:
         return 0
     if counts.min() == counts.max():  # A split by row would have left uneven numbers.
         return 0
-    # Copies share their label.
+    if not _is_small_table(census):  # Texts and images are often labelled several times.
+        return repeated
+    # In a table, copies share their label.
     labelled = np.unique(np.stack([census.inputs, census.keys]), axis=1)
     conflicting = np.sum(np.unique(labelled[0], return_counts=True)[1] > 1)
     return 0 if conflicting > max(1, _CONFLICTING_SHARE * repeated) else repeated
+
+
+def _is_small_table(census: Census) -> bool:
+    leaves = keras.tree.flatten(census.probes[0].x)
+    is_one_text = len(leaves) == 1 and leaves[0].dtype.kind in "OSU" and leaves[0][:1].size == 1
+    return not is_one_text and sum(leaf[:1].size for leaf in leaves) <= _MOST_COLUMNS

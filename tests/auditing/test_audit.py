@@ -62,7 +62,7 @@ def test_a_vocabulary_adapted_again():
     )
     words.adapt(["a b c"])
     network = keras.Sequential([keras.Input((), dtype="string"), words, layers.Dense(2)])
-    model = kpb.make_stochastic(network, prior_source="pretrained")
+    model = kpb.make_stochastic(network, prior_source="pretrained", held_out=True)
     x, y = [f"a b {i}" for i in range(10)], [0] * 10
     assert certify(model, x, y, duplicates="natural").n == 10
     model.network.get_layer("words").adapt(x)

@@ -108,6 +108,14 @@ def test_repeats_that_cannot_be_split_copies_need_no_declaration():
     assert kpb.holdout_bound(parity, joined, parity(joined)).n == 100
 
 
+def test_texts_that_were_labelled_several_times_may_be_copies():
+    generator = np.random.default_rng(0)
+    texts = np.repeat([f"text {i}" for i in range(300)], 3)
+    _, second = kpb.split(texts, generator.integers(2, size=900))
+    with pytest.raises(kpb.CertificationError, match="may have trained on copies"):
+        kpb.holdout_bound(lambda rows: np.char.str_len(rows) % 2, *second)
+
+
 def test_a_table_with_few_possible_rows_must_be_declared_once():
     generator = np.random.default_rng(0)
     x = generator.integers(3, size=(400, 2)).astype("float32")
