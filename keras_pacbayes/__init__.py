@@ -9,7 +9,7 @@ from keras_pacbayes import chernoff, diagnostics, layers, losses, theory
 from keras_pacbayes._version import __version__
 from keras_pacbayes.auditing.auditor import audit
 from keras_pacbayes.automatic.fitting import fit_and_certify
-from keras_pacbayes.bounds.planning import rows_needed
+from keras_pacbayes.automatic.planning import rows_needed
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
 from keras_pacbayes.certification.certifying import certify

@@ -1,6 +1,7 @@
 """The model behind the saving tests. `python tests/stored.py FOLDER` writes a set of fixtures.
 
-Add a folder for each new format, and never rewrite an old one.
+Add a folder for each new format, and never rewrite an old one. It includes the metrics, whose
+format 1 is in tests/stored_metrics.
 """
 
 import json
@@ -12,6 +13,8 @@ import numpy as np
 from support import certify, compiled, mlp, move_posterior, untrained
 
 import keras_pacbayes as kpb
+from keras_pacbayes.certificates.metrics.requirements import max_risk, with_requirements
+from keras_pacbayes.certificates.record import with_files
 from keras_pacbayes.models.digests import digest
 
 
@@ -82,12 +85,24 @@ def write_stage(folder):
     stage.save(folder / "stage.keras")
 
 
+SLICES = {"half": np.repeat(["first", "second"], 20)}
+
+
+def baseline(rows):
+    return rows[:, :3].argmax(axis=1)
+
+
 def write_metrics(path):
-    """They have a version of their own, and so are kept in tests/stored_metrics."""
-    slices = {"half": np.repeat(["first", "second"], 20)}
-    asked = ["error", "f1", "auc", "top_2"]
     found = kpb.certify_metrics(
-        lora_base(), *ROWS, asked, slices=slices, class_names=[*"abc"], classes="b"
+        lora_base(),
+        *ROWS,
+        ["error", "f1", "auc", "top_2"],
+        slices=SLICES,
+        baseline=baseline,
+        held_out=True,
+        class_names=[*"abc"],
+        classes="b",
+        require=["error<=0.99", "f1@half>=0.9"],
     )
     found.save(path)
 
@@ -121,9 +136,11 @@ if __name__ == "__main__":
     folder.mkdir(parents=True)
     model = new_model()
     train(model)
-    certify(model, *ROWS).save(folder / "certificate.json")
+    certificate = with_requirements(certify(model, *ROWS), max_risk(0.5))
     model.save(folder / "model.keras")
+    with_files(certificate, {"model": folder / "model.keras"}).save(folder / "certificate.json")
     model.save_weights(folder / "model.weights.h5")
     (folder / "state.json").write_text(json.dumps(state(model), indent=2) + "\n")
     write_deployment_files(model, folder)
     write_stage(folder)
+    write_metrics(folder / "metrics.json")

@@ -103,10 +103,9 @@ def digest(array: np.ndarray) -> str:
 
 
 def about_pool(certificate: kpb.Certificate, pool: str) -> kpb.Certificate:
-    """Rewords a certificate on rows drawn from a pool, whose sources are not independent."""
-    return dataclasses.replace(
-        certificate, population=certificate.population.replace("new data", pool)
-    )
+    """Narrows a certificate on rows drawn from a pool, whose sources are not independent."""
+    provisos = [*certificate.provisos, f"the new data are taken from {pool}"]
+    return dataclasses.replace(certificate, provisos=provisos)
 
 
 def in_rounds(batches: tf.data.Dataset, epochs: float, most_steps: int) -> dict[str, Any]:

@@ -21,7 +21,7 @@ _ANY_ROUTE = {
 }
 _HOLD_OUT = {
     "rows": "Hold out more rows.",
-    "measured": "Improve the network, and then bound it on rows that are still unused.",
+    "measured": "Improve the model, and then bound it on rows that are still unused.",
 }
 _TRANSFER = {
     "rows": "Add unlabelled rows, or labelled ones to the first certificate.",

@@ -1,12 +1,14 @@
 """A certificate in words."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from keras_pacbayes._support.text import confidence, printable, rounded_up, wrapped
+from keras_pacbayes._support.text import printable, rounded_up, wrapped
 from keras_pacbayes.bounds.inversion import inflate
-from keras_pacbayes.certificates import breakdown, remedies
+from keras_pacbayes.certificates import breakdown, remedies, sentences
+from keras_pacbayes.certificates.arithmetic import unsoundness
 from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.binding.resolving import BY_NAME
 from keras_pacbayes.predictors.base import Predictor
@@ -40,20 +42,28 @@ SHARE_LABELS = {
     "other_attempts": "The other attempts",
 }
 
+_SAME_DATA = "the earlier certificate's rows were drawn alike"
+
 
 def headline(certificate: Claim) -> str:
-    """People quote this alone, so it names all that it would be false without."""
     c = certificate
+    if reason := unsoundness(c):
+        return sentences.unsound(reason)
     predictor = PREDICTORS.get(c.predictor, Predictor)
     limit = _risk(c, c.bound)
     if c.loss.endswith("squared_error") and "+" not in c.loss and "custom:" not in c.loss:
         limit += f", and its root (RMSE) at most {rounded_up(inflate(math.sqrt(c.bound)))}"
-    limit += predictor.condition(c.terms)
-    provisos = [*_ranges(c), *c.provisos]
-    return (
-        f"With probability at least {confidence(c.delta)}, {predictor.subject} {c.quantity} on "
-        f"{data_in_words(c.population, c.unit)} is at most {limit}{ending(provisos, c.unit)}"
-    )
+    data = sentences.data(c.population, sentences.sample_of(c), c.unit)
+    claim = f"{predictor.subject} {_quantity(c)} on {data} is at most {limit}"
+    earlier = [_SAME_DATA] if "previous" in c.delta_spent else []
+    return sentences.whole(c, claim + predictor.condition(c.terms), _ranges(c), earlier)
+
+
+def _quantity(c: Claim) -> str:
+    """`quantity` names a threshold only if it is not the default, and not its class."""
+    if not (threshold := sentences.at_threshold(c, sentences.thresholds(c))):
+        return c.quantity
+    return f"{re.sub(', at a threshold of [^,]+', '', c.quantity).rstrip(',')}, {threshold},"
 
 
 def _ranges(c: Claim) -> list[str]:
@@ -62,18 +72,6 @@ def _ranges(c: Claim) -> list[str]:
         return ["that loss always lies between 0 and 1"]
     ends = [(part["low"], part["high"]) for part in c.loss_config if {"low", "high"} <= set(part)]
     return list(dict.fromkeys(f"all targets lie between {low} and {high}" for low, high in ends))
-
-
-def data_in_words(population: str, unit: str) -> str:
-    if unit == "group":
-        return f"{population}, averaged over new groups that count equally,"
-    return population
-
-
-def ending(provisos: Sequence[str], unit: str) -> str:
-    """Closes a statement."""
-    conditions = f", provided that {', and that '.join(provisos)}" if provisos else ""
-    return conditions + ("; a single group may do worse." if unit == "group" else ".")
 
 
 def covered(certificate: Evidence) -> str:
@@ -91,18 +89,18 @@ def warnings(certificate: Claim) -> list[str]:
 def _verdict(c: Claim) -> str | None:
     """For a bound that a prediction which ignores its input would meet."""
     largest = math.inf if "unbounded" in c.terms else loss_scale(c)
-    sentences = []
+    found = []
     if c.bound >= largest:
-        sentences.append("This bound is vacuous: no loss can exceed it.")
+        found.append("This bound is vacuous: no loss can exceed it.")
     elif c.bound >= c.terms.get("guessing_risk", largest):
-        sentences.append("This bound is vacuous: guessing does as well.")
+        found.append("This bound is vacuous: guessing does as well.")
     if c.bound >= (constant := c.terms.get("constant_risk", math.inf)):
-        sentences.append(
-            f"{'It' if sentences else 'This bound'} is no better than always predicting the "
+        found.append(
+            f"{'It' if found else 'This bound'} is no better than always predicting the "
             f"{'cheapest' if c.loss == 'cost' else 'commonest'} class, a constant prediction that "
             f"gives {_risk(c, constant, nearest=True)} on these rows."
         )
-    return " ".join(sentences) or None
+    return " ".join(found) or None
 
 
 def is_rate(certificate: Claim) -> bool:
@@ -130,7 +128,7 @@ def sections(certificate: Claim) -> dict[str, Table]:
     c = certificate
     measured = steps(c)[0]
     terms = [(measured.label, measured.text), ("n", counted(c))]
-    if c.kl is not None:
+    if c.kl is not None and "holdout" not in c.delta_spent:
         terms.append(("KL (nats)", f"{c.kl:,.2f}"))
     for name, label in _labels(c).items():
         if value := c.terms.get(name):
@@ -145,6 +143,7 @@ def sections(certificate: Claim) -> dict[str, Table]:
         "What is covered": [
             ("Predictor", covered(c)),
             ("Loss", f"The {c.quantity.rstrip(',')}. {c.loss_definition}"),
+            ("Output", sentences.logit_reading(c)),
             ("Attack", c.attack and f"{c.attack}. It sees the weights and the true label."),
             ("Prior", c.prior),
             ("Method", proof.title if proof else c.method),
@@ -169,8 +168,16 @@ def counted(c: Evidence) -> str:
 
 
 def summary(certificate: Claim) -> str:
+    if unsoundness(certificate):
+        return headline(certificate)
     paragraphs = (wrapped(text, "") for text in warnings(certificate))
     return "\n".join([printable(headline(certificate)), *paragraphs])
+
+
+def stored_verdicts(result: Evidence) -> dict[str, Table]:
+    """A section, if there are any."""
+    table = [(text, "Met" if is_met else "Not met") for text, is_met in result.requirements.items()]
+    return {"Requirements on the bounds above": table} if table else {}
 
 
 def details(tables: Mapping[str, Table], assumptions: Sequence[str]) -> list[str]:
@@ -184,7 +191,10 @@ def details(tables: Mapping[str, Table], assumptions: Sequence[str]) -> list[str
 
 
 def full_text(certificate: Claim) -> str:
-    rest = details(sections(certificate), certificate.assumptions)
+    if unsoundness(certificate):
+        return headline(certificate)
+    tables = {**stored_verdicts(certificate), **sections(certificate)}
+    rest = details(tables, certificate.assumptions)
     return "\n".join([summary(certificate), *rest])
 
 

@@ -7,10 +7,11 @@ from typing import Any
 import keras
 
 from keras_pacbayes.auditing.reading import read_unlabelled
-from keras_pacbayes.certificates import record
+from keras_pacbayes.certificates import consistency, record
 from keras_pacbayes.certificates.arithmetic import check_arithmetic
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.metrics.arithmetic import check_metrics
+from keras_pacbayes.certificates.metrics.requirements import check_verdicts
 from keras_pacbayes.certificates.metrics.result import Result, require_result
 from keras_pacbayes.certification import exporting
 from keras_pacbayes.certification.certified_rows import certified_rows
@@ -76,7 +77,9 @@ def verify(
         found.problems.append(f"The certificate is inconsistent: {error}.")
         return found
     if model is None:
-        found.not_checked.append("The model, and so the KL or the log ratio: no model was given.")
+        is_stochastic = certificate.kl or "log_ratio" in certificate.terms
+        what = "The model, and so the KL or the log ratio" if is_stochastic else "The model"
+        found.not_checked.append(f"{what}: no model was given.")
     else:
         model = check_identity(certificate, model, found)
         if not found:
@@ -89,6 +92,9 @@ def verify(
         certified = certified_rows(certificate, model, data, loss)
         rows = certified.rows
         found.cautions += certified.cautions
+        is_same = rows.census.digest == certificate.digests.get("data")
+        if is_same and rows.census.rows != certificate.rows:
+            found.problems.append("The recorded number of rows is not that of the data.")
         extras = Extras.of(certified, slices, baseline)
         _check_rows(certificate, model, rows, certified.loss, extras, found)
         parts = exporting.altering_parts(certificate, model) if given is not model else []
@@ -131,7 +137,12 @@ def _check_arithmetic(c: Result, found: Verification) -> list[str]:
         check_metrics(c)
         unverified = []
         found.checked.append("The bounds agree with the recorded counts.")
-    found.checked.append("The parts of delta add up.")
+    consistency.check_descriptions(c)
+    found.checked += ["The parts of delta add up.", "Its descriptions agree with each other."]
+    if c.requirements:
+        check_verdicts(c)
+        found.checked.append("Judged again, the stored requirements get the stored verdicts.")
+    consistency.check_checksum(c)
     return unverified
 
 

@@ -24,17 +24,18 @@ from keras_pacbayes.certification.verifying import verify
 from keras_pacbayes.diagnostics import report_charts
 from keras_pacbayes.errors import CertificationError
 
+# Most are of contents, however those are stored, and so no file has them as its SHA-256.
 _DIGESTS = {
-    "model": "SHA-256 of the stochastic model",
-    "network": "SHA-256 of the network's weights",
+    "model": "Digest of the stochastic model",
+    "network": "Digest of the network's weights",
     "saved_network": "The same after saving",
-    "preprocessor": "SHA-256 of the preprocessor",
+    "preprocessor": "Digest of the preprocessor",
     "file": "SHA-256 of the .tflite file",
-    "predictions": "SHA-256 of the predictions",
-    "baseline": "SHA-256 of the baseline",
-    "data": "SHA-256 of the rows",
-    "unlabelled": "SHA-256 of the unlabelled rows",
-    "previous": "SHA-256 of the earlier certificate",
+    "predictions": "Digest of the predictions",
+    "baseline": "Digest of the baseline",
+    "data": "Digest of the rows' fingerprints",
+    "unlabelled": "Digest of the unlabelled rows' fingerprints",
+    "previous": "Digest of the earlier certificate",
     "draw_seed": "Seed of the draw",
 }
 
@@ -59,7 +60,8 @@ def write_report(
         figures: matplotlib figures by their captions, such as those of `kpb.diagnostics`.
         verification: the result of `verify` for this certificate. The default checks its
             arithmetic alone.
-        require: for metrics, requirements such as "sensitivity>=0.9", to show as met or not.
+        require: requirements beside the stored ones, such as "sensitivity>=0.9", or "risk<=0.05"
+            for a single certificate. They are marked as added afterwards.
     """
     arithmetic = verify(certificate)
     verification = arithmetic if verification is None else verification
@@ -82,7 +84,7 @@ def write_report(
         title=str(title),
         notes=str(notes).splitlines(),
         certificate=certificate,
-        requirements={each.text: each.verdict for each in judge(certificate, require)},
+        judgements=judge(certificate, require),
         digests=[(_DIGESTS.get(name, name), value) for name, value in certificate.digests.items()],
         verification=verification.sections(),
         figures=[(str(caption), _embedded(figure)) for caption, figure in figures.items()],
@@ -107,7 +109,7 @@ def _content(result: Result) -> dict[str, Any]:
         caption += f" Only the first {report_charts.MOST_METRICS} are shown."
     return {
         "headline": wording.headline(result),
-        "warnings": result.cautions,
+        "warnings": wording.warnings(result),
         "sections": wording.sections(result),
         "lines": lines,
         "table_notes": wording.table_notes(result, lines),

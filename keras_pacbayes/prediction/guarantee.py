@@ -8,8 +8,8 @@ import msgspec
 
 from keras_pacbayes._support.documents import Fraction, Probability
 from keras_pacbayes._support.padding_label import label_in_words
-from keras_pacbayes._support.text import confidence, printable, rounded_up, wrapped
-from keras_pacbayes.certificates import statement
+from keras_pacbayes._support.text import printable, rounded_up, wrapped
+from keras_pacbayes.certificates import sentences
 from keras_pacbayes.losses.binding.loss_record import LossConfig
 from keras_pacbayes.models.any_model import network_of
 from keras_pacbayes.network.outputs import output_ranks
@@ -50,17 +50,17 @@ class Guarantee:
     assumptions: list[str]
 
     def __str__(self) -> str:
-        headline = (
-            f"With probability at least {confidence(self.delta)}, at most "
-            f"{rounded_up(self.rejection_rate, 100)}% of predictions on "
-            f"{statement.data_in_words(self.population, self.unit)} are withheld"
+        sample = f"{self.n:,} {'row' if self.unit == 'example' else self.unit}s"
+        claim = (
+            f"at most {rounded_up(self.rejection_rate, 100)}% of predictions on "
+            f"{sentences.data(self.population, sample, self.unit)} are withheld"
         )
         if self.error is not None:
-            headline += f", and at most {rounded_up(self.error, 100)}% of the others are wrong"
-        assumed = (wrapped(text, "  - ") for text in self.assumptions)
+            claim += f", and at most {rounded_up(self.error, 100)}% of the others are wrong"
         if self.counting:
-            headline += f" ({'; '.join(self.counting)})"
-        headline += statement.ending(self.provisos, self.unit)
+            claim += f" ({'; '.join(self.counting)})"
+        headline = sentences.whole(self, claim)
+        assumed = (wrapped(text, "  - ") for text in self.assumptions)
         cautions = (wrapped(text, "") for text in self.cautions)
         return "\n".join([printable(headline), *cautions, "", "Assumptions", *assumed])
 
@@ -71,6 +71,8 @@ def counting(model: keras.Model, config: LossConfig, only_labelled: bool) -> lis
         return []
     (scored,), network, found = config, network_of(model), []
     ranks = output_ranks(network)
+    if scored.get("threshold", 0.5) != 0.5:
+        found.append(f"with classes decided at a threshold of {scored['threshold']}")
     if len(ranks) > 1:
         found.append(f"of the output {scored['output']!r}")
     if not ranks or ranks.get(scored["output"], max(ranks.values())) > 2:

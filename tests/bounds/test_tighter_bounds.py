@@ -90,17 +90,49 @@ def test_a_prior_picked_from_a_grid_must_be_paid_for():
     assert_coverage(*(np.array(found) < 0.5).T)
 
 
-def test_the_planner_gives_the_fewest_rows_that_reach_the_target():
-    def bound(n):
-        sampled = inverse_kl(0.03, math.log(100) / (100 * n))
-        return inverse_kl(sampled, (50 + math.log(2 * math.sqrt(n) / 0.04)) / n)
+def chance_of_reaching(target, loss, n, delta=0.05):
+    """By the exact test that a hold-out bound inverts."""
+    allowed = stats.binom.ppf(delta, n, target) - 1
+    return stats.binom.cdf(allowed, n, loss)
+
+
+@pytest.mark.parametrize(
+    ("target", "loss"), [(0.05, 0.03), (0.03, 0.0196), (0.01, 0.001), (0.33, 0.3), (0.9, 0.5)]
+)
+def test_the_planned_rows_and_any_more_reach_the_target_nine_times_in_ten(target, loss):
+    n = kpb.rows_needed(target, expected_loss=loss)
+    chances = chance_of_reaching(target, loss, np.arange(3 * n))
+    assert chances[n:].min() >= 0.9
+    assert chances[int(0.9 * n) - 3 : n].min() < 0.9
+
+
+def test_the_planner_without_errors():
+    assert kpb.rows_needed(0.01, expected_loss=0) == math.ceil(math.log(0.05) / math.log(0.99))
+    assert kpb.rows_needed(0.99, expected_loss=0) == 8
+
+
+def test_the_planner_pays_for_a_kl():
+    def chance(n):
+        measured = np.arange(int(0.03 * n), int(0.05 * n)) / n
+        sampled = (inverse_kl(each, math.log(100) / (100 * n)) for each in measured)
+        budget = (50 + math.log(2 * math.sqrt(n) / 0.04)) / n
+        reached = [inverse_kl(each, budget) <= 0.05 for each in sampled]
+        return stats.binom.cdf(int(0.03 * n) + sum(reached) - 1, n, 0.03)
 
     n = kpb.rows_needed(0.05, expected_loss=0.03, kl=50, method="kl")
-    assert bound(n) <= 0.05 < bound(n - 1)
-    assert (
-        kpb.rows_needed(0.05, expected_loss=0.03, kl=50, method="kl", prior_fraction=0.75) == 4 * n
-    )
-    assert kpb.rows_needed(0.99, expected_loss=0) == 8
+    assert chance(int(0.97 * n)) < 0.9 <= chance(n)
+    assert 0.8 * n < kpb.rows_needed(0.05, expected_loss=0.03, kl=50) < 1.1 * n
+
+
+def test_the_planner_counts_the_rows_that_train():
+    def needed(**options):
+        return kpb.rows_needed(0.05, expected_loss=0.03, **options)
+
+    assert needed(prior_fraction=0.75) == 4 * needed()
+    assert needed(prior_source="pretrained") == pytest.approx(needed(delta=0.025) / 0.4, abs=1)
+    n = needed(prior_source="untrained")
+    share = 0.6 + 0.25 * math.log(n / 200) / math.log(500)
+    assert n * (1 - share) == pytest.approx(needed(), abs=1)
 
 
 @pytest.mark.parametrize(
@@ -110,6 +142,8 @@ def test_the_planner_gives_the_fewest_rows_that_reach_the_target():
         ({"expected_loss": 3}, "`expected_loss`"),
         ({"kl": -1}, "`kl`"),
         ({"kl": None}, "`kl`"),
+        ({"kl": 50, "method": "holdout"}, "has no KL"),
+        ({"prior_source": "random"}, "`prior_source`"),
         ({"method": "localized"}, "`method`"),
         ({"prior_fraction": 1}, "`prior_fraction`"),
     ],

@@ -21,8 +21,9 @@ def test_the_statement_comes_first_and_rounds_up(certificate):
     first, *rest = str(certificate).splitlines()
     assert (
         first
-        == "With probability at least 96.5%, the model's error rate on new data is at most 1.67%, "
-        "when its weights are drawn anew for each prediction."
+        == "With probability at least 96.5%, the model's error rate on new data drawn like these "
+        "200 rows is at most 1.67%, when its weights are drawn anew for each prediction; the rows "
+        "are taken to be independent."
     )
     text = " ".join(" ".join(rest).split())
     for part in ("Terms", "KL (nats)", "Monte Carlo step 0.01", "Assumptions", "does not cover"):
@@ -55,7 +56,7 @@ def test_round_trip(certificate, tmp_path):
     certificate.save(path)
     assert kpb.Certificate.load(path) == certificate
     stored = json.loads(path.read_text())
-    assert stored["format_version"] == 2
+    assert stored["format_version"] == 3
     for name in (
         "bound",
         "empirical_risk",
@@ -91,7 +92,8 @@ def test_a_failed_save_keeps_the_old_file(certificate, tmp_path, monkeypatch):
         (lambda text: "[" * 100_000, "not valid JSON"),
         (lambda text: "[]", "not a keras-pacbayes certificate"),
         (lambda text: text + " " * 2**22, "too large"),
-        (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "Upgrade"),
+        (lambda text: text.replace('"format_version": 3', '"format_version": 4'), "Upgrade"),
+        (lambda text: text.replace('"checksum"', '"sum"'), "'checksum'"),
         (lambda text: text.replace('"n": 200', '"n": "200"'), "'n'"),
         (lambda text: text.replace('"n": 200', '"n": 0'), "'n'"),
         (lambda text: text.replace('"n": 200', '"n": 200, "n": 9'), "appears twice"),
@@ -150,6 +152,19 @@ def test_advice_after_one_call_names_only_its_arguments():
             lambda *given: certify(*given, predictor="vote", votes=9),
             "a vote of at least 9 new draws",
         ),
+        (kpb.holdout_bound, "error rate, at a threshold of 0.5, on new data drawn like these 200"),
+        (
+            lambda *given: kpb.holdout_bound(*given, class_names=["well", "ill"]),
+            "at a threshold of 0.5 on the probability of 'ill', on",
+        ),
+        (
+            lambda *given: certify(*given, groups=np.arange(200) // 4),
+            "like these 200 rows in 50 groups, averaged over new groups that count equally, is",
+        ),
+        (
+            lambda *given: certify(*given, groups=np.arange(200) // 4),
+            "; the groups are taken to be independent, and a single group may do worse.",
+        ),
         (kpb.holdout_bound, "the prior network's error rate"),
         (
             lambda *given: kpb.holdout_bound(*given, loss=kpb.losses.ZeroOne(0.2)),
@@ -159,6 +174,16 @@ def test_advice_after_one_call_names_only_its_arguments():
 )
 def test_the_headline_names_what_it_is_true_of(issue, words):
     assert words in str(issue(untrained(mlp(classes=1)), *blobs(classes=2))).splitlines()[0]
+
+
+def test_the_printout_fits_the_kind_of_model():
+    x, y = blobs(classes=2)
+    text = " ".join(str(kpb.certify_metrics(lambda r: r[:, 0] > 0, x, y, held_out=True)).split())
+    assert [
+        word for word in ("prior", "network", "Hoeffding", "threshold of") if word in text
+    ] == []
+    logit = kpb.holdout_bound(mlp(classes=1), x, y, loss=kpb.losses.ZeroOne(0.2), from_logits=True)
+    assert "the threshold lies at -1.386 on the output itself" in " ".join(str(logit).split())
 
 
 def test_a_narrowed_statement_of_format_1_gains_its_proviso(tmp_path):

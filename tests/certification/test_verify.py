@@ -117,7 +117,9 @@ class Page(HTMLParser):
 
 def test_the_report_is_whole_and_users_text_stays_text(issued, tmp_path):
     text = '"><script>alert(1)</script></title>{{ 7*7 }}'
-    c = edited(issued["kl"], quantity=text, prior=text, assumptions=[text], versions={text: text})
+    c = issued["kl"]
+    c = edited(c, provisos=[text], assumptions=[*c.assumptions, text], versions={text: text})
+    c = edited(c, prior=text, files={"data": {"name": text}})
     path = tmp_path / "report.html"
     kpb.write_report(c, path, title=text, notes=f"{text}\ud800", figures={text: Figure()})
     page = Page(path)

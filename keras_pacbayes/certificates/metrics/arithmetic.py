@@ -2,13 +2,14 @@
 
 import bisect
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
-from keras_pacbayes.certificates.arithmetic import adds_up
+from keras_pacbayes.certificates.arithmetic import MISCOUNTED_ERRORS, adds_up, by_scipy, is_below
 from keras_pacbayes.proofs.base import InconsistentError, expect
 from keras_pacbayes.proofs.metrics import table
-from keras_pacbayes.proofs.metrics.claim import Answer, MetricsClaim, RateTally
-from keras_pacbayes.proofs.metrics.theorems import THEOREMS, Theorem
+from keras_pacbayes.proofs.metrics.claim import Answer, MetricsClaim, RateTally, Subset
+from keras_pacbayes.proofs.metrics.theorems import THEOREMS, HeldOutExamples, Theorem
 from keras_pacbayes.proofs.table import PREDICTORS
 
 WIDEST_MARGIN = 0.1
@@ -31,7 +32,10 @@ def check_metrics(claim: MetricsClaim) -> None:
         raise InconsistentError("its method is not one that this version of keras-pacbayes issues")
     if not adds_up(claim.delta_spent, claim.delta):
         raise InconsistentError("the parts of delta do not add up to delta")
+    if reason := unsoundness(claim.tallies):
+        raise InconsistentError(f"it is unsound, since {reason}")
     try:
+        _check_questions(claim)
         _check_tallies(claim)
         for answer in claim.answers:
             again = table.answer(answer, tallies_for(claim, answer))
@@ -43,16 +47,64 @@ def check_metrics(claim: MetricsClaim) -> None:
         raise InconsistentError("a term is missing, or outside its range") from None
 
 
+def unsoundness(tallies: Iterable[RateTally]) -> str | None:
+    """Each metric gets worse with each rate, so this covers the answers that follow from them."""
+    for tally in tallies:
+        if is_below(tally.bound, tally.measured):
+            reason = "a bound lies on the wrong side of its measured value"
+            return by_scipy(reason, tally.measured * tally.n)
+    return None
+
+
+def _check_questions(claim: MetricsClaim) -> None:
+    """Each question is answered once in each subset, and each tally serves an answer."""
+    count = claim.class_count
+    if not claim.answers:
+        raise InconsistentError("it has no answers")
+    if claim.class_names and len(claim.class_names) != count:
+        raise InconsistentError("`class_names` contradicts the number of classes")
+    for answer in claim.answers:
+        has_classes = table.metric_named(answer.metric).per_class
+        if answer.metric == table.BALANCED_ACCURACY:
+            fits = answer.classes == list(range(count))
+        else:
+            fits = bool(answer.classes) == has_classes and {*answer.classes} <= {*range(count)}
+        if not fits or (answer.value and not answer.column):
+            raise InconsistentError(f"an answer for {answer.metric} has the wrong classes or slice")
+
+    rates = {rate for answer in claim.answers for rate in table.rates_for(answer, count)}
+    if len(claim.tallies) != len(rates) or rates != claim.tally_of.keys():
+        raise InconsistentError("a tally has no answer, or an answer has no tally")
+    given = {(answer.metric, *answer.classes, answer.subset) for answer in claim.answers}
+    questions, subsets = {key[:-1] for key in given}, {Subset(), *(key[-1] for key in given)}
+    if not len(claim.answers) == len(given) == len(questions) * len(subsets):
+        raise InconsistentError("an answer is missing for a slice, or is there twice")
+    for metric, *classes in questions:
+        is_mean = len(classes) > 1 and table.metric_named(str(metric)).per_class
+        if is_mean and any((metric, label) not in questions for label in classes):
+            raise InconsistentError("an answer is missing for a class")
+    if ((table.ERROR_INCREASE,) in questions) != ("baseline" in claim.digests):
+        raise InconsistentError("its answers contradict whether it has a baseline")
+
+
 def _check_tallies(claim: MetricsClaim) -> None:
     theorem = theorem_of(claim)
     expect("delta_spent", claim.delta_spent["metrics"], math.fsum(t.delta for t in claim.tallies))
     if claim.terms.get("log_priors", 0) < 0:
         raise InconsistentError("`log_priors` is negative")
     for tally in claim.tallies:
-        if tally.n > claim.rows or tally.event in theorem.not_covered or not theorem.follows(tally):
+        follows = theorem.follows(tally) or _is_loose(theorem, tally)
+        if tally.n > claim.rows or tally.event in theorem.not_covered or not follows:
             raise InconsistentError(
                 f"a bound on {tally.event[:40]!r} does not follow from its count"
             )
+
+
+def _is_loose(theorem: Theorem, t: RateTally) -> bool:
+    """See `MISCOUNTED_ERRORS`."""
+    if not isinstance(theorem, HeldOutExamples) or round(t.measured * t.n) != MISCOUNTED_ERRORS:
+        return False
+    return t.bound >= theorem.bound(t.event, t.measured, t.n, t.delta)
 
 
 def rows_for_a_close_bound(claim: MetricsClaim, answer: Answer) -> int | None:

@@ -10,7 +10,8 @@ from keras_pacbayes.certificates import statement
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.metrics import wording
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, Result
-from keras_pacbayes.data.slices import value_as_text as spelling
+from keras_pacbayes.data.spelling import canonical, position_of
+from keras_pacbayes.proofs.base import InconsistentError
 from keras_pacbayes.proofs.metrics.claim import Answer
 from keras_pacbayes.proofs.metrics.table import ERROR_INCREASE, canonical_name, metric_named
 
@@ -70,15 +71,15 @@ class Requirement(NamedTuple):
             return usual_classes(names)
         if self.is_for_the_mean(names):
             return list(range(len(names)))
-        if (label := spelling(self.label)) not in (known := list(map(spelling, names))):
+        if (label := position_of(self.label, names)) is None:
             raise ValueError(
                 f"In {self.text!r}: there is no class {self.label!r}. The classes are "
                 f"{some(names, 12)}."
             )
-        return [known.index(label)]
+        return [label]
 
     def is_for_the_mean(self, names: Sequence[str]) -> bool:
-        return self.label == MEAN and MEAN not in map(spelling, names)
+        return canonical(self.label) == MEAN and position_of(MEAN, names) is None
 
     def naming(self, label: str) -> str:
         """Its text, with a class."""
@@ -156,6 +157,17 @@ def judge(result: Result, added: Texts = ()) -> list[Judgement]:
     return found
 
 
+def check_verdicts(result: Result) -> None:
+    """Raises `InconsistentError` unless its bounds give the verdicts that it stores."""
+    try:
+        judgements = judge(result)
+    except ValueError:
+        raise InconsistentError("none of its bounds answers one of its requirements") from None
+    for text, is_met, *_ in judgements:
+        if is_met != result.requirements[text]:
+            raise InconsistentError(f"its bounds contradict its verdict on {text[:80]!r}")
+
+
 def _listed(texts: Texts) -> list[str]:
     return [str(text).strip() for text in ([texts] if isinstance(texts, str) else texts)]
 
@@ -179,11 +191,13 @@ def _judged(result: CertifiedMetrics, wanted: Requirement) -> tuple[bool, str]:
     names = all_names(result.class_names, result.class_count)
     classes = wanted.classes(names)
     sets = [classes] if wanted.label or not classes else [[label] for label in classes]
+    columns = list(dict.fromkeys(answer.column for answer in result.answers))
+    column = _spelt_as_in(columns, wanted.column)
     answers = [
         answer
         for answer in result.answers
         if answer.metric == wanted.metric
-        and spelling(answer.column) == spelling(wanted.column)
+        and answer.column == column
         and (not classes or sorted(answer.classes) in sets)
     ]
     if not answers:
@@ -193,7 +207,8 @@ def _judged(result: CertifiedMetrics, wanted: Requirement) -> tuple[bool, str]:
         )
     if wanted.value is not None:
         values = list(dict.fromkeys(answer.value for answer in answers))
-        answers = [each for each in answers if spelling(each.value) == spelling(wanted.value)]
+        value = _spelt_as_in(values, wanted.value)
+        answers = [answer for answer in answers if answer.value == value]
         if not answers:
             return False, f"no row has that {wanted.column}. Its values are {some(values, 12)}."
     bounded = {label for answer in answers for label in answer.classes}
@@ -204,11 +219,16 @@ def _judged(result: CertifiedMetrics, wanted: Requirement) -> tuple[bool, str]:
         )
     is_upper = metric_named(wanted.metric).is_upper
     worst = (max if is_upper else min)(answers, key=lambda answer: answer.bound)
-    is_met = wanted.is_met_by(worst)
+    is_met = all(answer.n and wanted.is_met_by(answer) for answer in answers)
     reason = _certified(is_met, wording.sentence(result, worst))
     if not worst.n:
         reason = f"no row bears on it, so {reason}"
     return is_met, reason
+
+
+def _spelt_as_in(known: list[str], text: str) -> str | None:
+    place = position_of(text, known)
+    return None if place is None else known[place]
 
 
 def _certified(is_met: bool, sentence: str) -> str:

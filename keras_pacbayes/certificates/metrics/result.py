@@ -1,6 +1,7 @@
 """`CertifiedMetrics` and its file format."""
 
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -104,6 +105,8 @@ class CertifiedMetrics(MetricsClaim, Mapping[Any, MetricBound]):
         """
         content, version = documents.read_json(path, KIND, FORMAT_VERSION)
         found = documents.checked_record(cls, record.upgraded(content, version >= 2, path), path)
+        if version == 1:
+            found = dataclasses.replace(found, terms={**_baseline_terms(found), **found.terms})
         return dataclasses.replace(
             found,
             answers=msgspec.convert(found.answers, list[Answer]),
@@ -138,6 +141,13 @@ class CertifiedMetrics(MetricsClaim, Mapping[Any, MetricBound]):
             return (canonical_name(metric), *rest)
         except ValueError:
             return ()
+
+
+def _baseline_terms(found: MetricsClaim) -> dict[str, float]:
+    """Format 1 had the baseline's threshold only in words."""
+    pattern = r"The baseline was fixed .* exceeds (\d[\d.e-]*)\."
+    match = re.search(pattern, "\n".join(found.assumptions))
+    return {"baseline_threshold": float(match[1])} if match else {}
 
 
 Result = Certificate | CertifiedMetrics

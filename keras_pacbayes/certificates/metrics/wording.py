@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from keras_pacbayes._support.text import confidence, printable, rounded_down, rounded_up, wrapped
-from keras_pacbayes.certificates import statement
-from keras_pacbayes.certificates.metrics.arithmetic import WIDEST_MARGIN, rows_for_a_close_bound
+from keras_pacbayes._support.text import printable, rounded_down, rounded_up, wrapped
+from keras_pacbayes.certificates import sentences, statement
+from keras_pacbayes.certificates.metrics.arithmetic import (
+    WIDEST_MARGIN,
+    rows_for_a_close_bound,
+    tallies_for,
+    unsoundness,
+)
 from keras_pacbayes.predictors.base import Predictor
 from keras_pacbayes.proofs.metrics import events
-from keras_pacbayes.proofs.metrics.claim import Answer, MetricsClaim
+from keras_pacbayes.proofs.metrics.claim import Answer, MetricsClaim, Rate, Subset
 from keras_pacbayes.proofs.metrics.table import ERROR_INCREASE, metric_named
 from keras_pacbayes.proofs.metrics.theorems import THEOREMS
 from keras_pacbayes.proofs.table import PREDICTORS
@@ -38,28 +43,44 @@ HEADINGS = Line("Metric", "Data", "n", "Measured", "Certified", "Too few rows")
 
 
 def headline(claim: MetricsClaim) -> str:
+    if reason := unsoundness(claim.tallies):
+        return sentences.unsound(reason)
     count = len(claim.answers)
     bounds = f"all {count:,} bounds below hold together" if count > 1 else "the bound below holds"
     predictor = PREDICTORS.get(claim.predictor, Predictor)
-    return (
-        f"With probability at least {confidence(claim.delta)}, {bounds} for {predictor.subject} "
-        f"predictions{_threshold(claim)} on "
-        f"{_data(claim, claim.population, claim.answers).rstrip(',')}{_ending(claim)}"
-    )
+    rule = _thresholds(claim, with_baseline=True)
+    data = _data(claim, claim.population, claim.answers).rstrip(",")
+    text = f"{bounds} for {predictor.subject} predictions{rule} on {data}"
+    return sentences.whole(claim, text + predictor.condition(claim.terms))
 
 
 def sentence(claim: MetricsClaim, answer: Answer) -> str:
-    """People quote this alone, so it names all that it would be false without."""
+    if reason := unsoundness(tallies_for(claim, answer)):
+        return sentences.unsound(reason)
     predictor, population = PREDICTORS.get(claim.predictor, Predictor), claim.population
     if answer.column:
         population = population.replace("new data", f"new data where {subset_in_words(answer)}", 1)
-    reads_scores = events.NEED_SCORES.intersection(metric_named(answer.metric).events)
-    rule = _ranking(claim, answer) if reads_scores else _threshold(claim)
-    return (
-        f"With probability at least {confidence(claim.delta)}, {predictor.subject} "
-        f"{metric_in_words(claim, answer)}{rule} on "
-        f"{_data(claim, population, [answer])} is {bound_in_words(answer)}{_ending(claim)}"
+    if events.NEED_SCORES.intersection(metric_named(answer.metric).events):
+        rule = _ranking(claim, answer)
+    else:
+        rule = _thresholds(claim, with_baseline=answer.metric == ERROR_INCREASE)
+    text = (
+        f"{predictor.subject} {metric_in_words(claim, answer)}{rule} on "
+        f"{_data(claim, population, [answer])} is {bound_in_words(answer)}"
     )
+    return sentences.whole(claim, text + predictor.condition(claim.terms))
+
+
+def warnings(claim: MetricsClaim) -> list[str]:
+    """What a reader should know before relying on the headline."""
+    error, constant = claim.tally_of.get(Rate(events.ERROR, 0, Subset())), _constant(claim)
+    if not (error and constant and error.bound >= claim.terms["constant_risk"]):
+        return claim.cautions
+    verdict = (
+        "The bound on the error rate is no better than always predicting the commonest class, a "
+        f"constant prediction that gives {constant} on these rows."
+    )
+    return [*claim.cautions, verdict]
 
 
 def metric_in_words(claim: MetricsClaim, answer: Answer) -> str:
@@ -122,7 +143,7 @@ def table_notes(claim: MetricsClaim, table: Sequence[Line]) -> list[str]:
 
 
 def sections(claim: MetricsClaim) -> dict[str, statement.Table]:
-    c, theorem = claim, THEOREMS.get(claim.method)
+    c = claim
     metrics = dict.fromkeys(metric_named(answer.metric) for answer in c.answers)
     kl = [("KL (nats)", f"{c.kl:,.2f}")] if c.kl else []
     terms = [
@@ -132,8 +153,11 @@ def sections(claim: MetricsClaim) -> dict[str, statement.Table]:
         "What is covered": [
             ("Predictor", statement.covered(c)),
             ("Decision", c.loss_definition),
+            ("Output", sentences.logit_reading(c)),
+            ("Baseline", _baseline(c)),
+            ("Commonest class", _constant(c) and f"Always predicting it errs on {_constant(c)}."),
             ("Prior", c.prior),
-            ("Method", theorem.title if theorem else c.method),
+            ("Method", _method(c)),
             ("Rows", statement.counted(c)),
             *kl,
             *terms,
@@ -147,31 +171,53 @@ def sections(claim: MetricsClaim) -> dict[str, statement.Table]:
 
 def summary(claim: MetricsClaim) -> str:
     """The headline and the table."""
+    if unsoundness(claim.tallies):
+        return headline(claim)
     table = lines(claim)
     has_advice = any(line.advice for line in table)
     rows = [HEADINGS if has_advice else HEADINGS._replace(advice=""), *table]
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     pattern = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<<>><<", widths, strict=True))
-    text = [printable(headline(claim)), *(wrapped(caution, "") for caution in claim.cautions), ""]
+    text = [printable(headline(claim)), *(wrapped(caution, "") for caution in warnings(claim)), ""]
     text += [pattern.format(*row).rstrip() for row in cells]
     return "\n".join([*text, "", wrapped(" ".join(table_notes(claim, table)), "")])
 
 
 def full_text(claim: MetricsClaim) -> str:
-    return "\n".join([summary(claim), *statement.details(sections(claim), claim.assumptions)])
+    if unsoundness(claim.tallies):
+        return headline(claim)
+    tables = {**statement.stored_verdicts(claim), **sections(claim)}
+    return "\n".join([summary(claim), *statement.details(tables, claim.assumptions)])
 
 
 def _data(claim: MetricsClaim, population: str, answers: Sequence[Answer]) -> str:
-    """Within a class, a group counts by its share of rows in that class, and so not equally."""
-    if claim.unit == "group" and any(answer.classes for answer in answers):
-        return f"{population}, with each example drawn at random from a random new group,"
-    return statement.data_in_words(population, claim.unit)
+    is_within_class = any(answer.classes for answer in answers)
+    return sentences.data(population, sentences.sample_of(claim), claim.unit, is_within_class)
 
 
-def _ending(claim: MetricsClaim) -> str:
-    predictor = PREDICTORS.get(claim.predictor, Predictor)
-    return predictor.condition(claim.terms) + statement.ending(claim.provisos, claim.unit)
+def _constant(claim: MetricsClaim) -> str:
+    return _percentage(claim.terms.get("constant_risk"))
+
+
+def _percentage(rate: float | None) -> str:
+    return "" if rate is None else f"{100 * rate:.3g}%"
+
+
+def _method(claim: MetricsClaim) -> str:
+    title = THEOREMS[claim.method].title if claim.method in THEOREMS else claim.method
+    has_auc = any(tally.event == events.MISORDERED for tally in claim.tallies)
+    return f"{title}, and Hoeffding's for an AUC" if has_auc else title
+
+
+def _baseline(claim: MetricsClaim) -> str:
+    if not (error := _percentage(claim.terms.get("baseline_error"))):
+        return ""
+    text = f"Its error rate on these rows is {error}"
+    if "baseline_threshold" not in claim.terms:
+        return f"{text}."
+    text += f", at a threshold of {claim.terms['baseline_threshold']}."
+    return text + " Its output is read as a logit." * bool(claim.terms.get("baseline_from_logits"))
 
 
 def _ranking(claim: MetricsClaim, answer: Answer) -> str:
@@ -185,6 +231,10 @@ def _figure(answer: Answer, percentage: str, value: float) -> str:
     return percentage + (" percentage points" if answer.metric == ERROR_INCREASE else "%")
 
 
-def _threshold(claim: MetricsClaim) -> str:
-    thresholds = (part.get("threshold", 0.5) for part in claim.loss_config)
-    return "".join(f" at a threshold of {each}" for each in thresholds if each != 0.5)
+def _thresholds(claim: MetricsClaim, with_baseline: bool) -> str:
+    own = sentences.at_threshold(claim, sentences.thresholds(claim))
+    if not (with_baseline and "baseline_threshold" in claim.terms):
+        return own and f" {own}"
+    other = sentences.at_threshold(claim, [claim.terms["baseline_threshold"]])
+    both = f"the model {own} and the baseline {other}" if own else f"the baseline {other}"
+    return f", with {both},"

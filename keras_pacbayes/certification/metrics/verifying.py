@@ -9,6 +9,7 @@ from keras_pacbayes.certification.certified_rows import CertifiedRows
 from keras_pacbayes.certification.metrics.comparing import recorded_baseline
 from keras_pacbayes.certification.verification import Verification
 from keras_pacbayes.data.slices import Slices, read_slices
+from keras_pacbayes.data.spelling import position_of
 from keras_pacbayes.losses.binding.decisions import DecisionRule
 from keras_pacbayes.measuring.meter import Meter
 from keras_pacbayes.models.artefacts.opening import open_model
@@ -71,10 +72,14 @@ def _columns(claim: MetricsClaim, extras: Extras, found: Verification) -> Slices
         if name not in extras.slices:
             found.not_checked.append(f"The counts within the slice {name!r}: it was not given.")
             continue
-        columns[name] = extras.slices[name][extras.kept]
-        recorded = {tally.value for tally in claim.tallies if tally.column == name}
-        if missing := sorted({*columns[name]} - recorded):
-            found.problems.append(f"The slice {name!r} has no bound for its value {missing[0]!r}.")
+        recorded = sorted({tally.value for tally in claim.tallies if tally.column == name})
+        values, places = np.unique(extras.slices[name][extras.kept], return_inverse=True)
+        known = [position_of(value, recorded) for value in values]
+        if None in known:
+            value = values[known.index(None)]
+            found.problems.append(f"The slice {name!r} has no bound for its value {value!r}.")
+        else:
+            columns[name] = np.array(recorded, object)[known][places]
     return columns
 
 

@@ -83,7 +83,7 @@ class HeldOutExamples(Theorem):
     """Given which rows are in a subset, they are independent draws from it."""
 
     name = "clopper-pearson"
-    title = "Hold-out bounds (Clopper-Pearson, and Hoeffding's for an AUC)"
+    title = "Hold-out bounds (Clopper-Pearson)"
 
     def bound(self, event: str, measured: float, n: int, delta: float) -> float:
         if event == MISORDERED:
