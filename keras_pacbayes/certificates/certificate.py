@@ -98,7 +98,7 @@ class Certificate(Claim):
         certificate = documents.checked_record(cls, content, path)
         if certificate.n > certificate.rows:
             raise documents.invalid_entry(path, "n")
-        return certificate
+        return certificate if version >= 3 else record.with_its_declaration(certificate)
 
 
 def require_certificate(certificate: Any, argument: str = "certificate") -> Certificate:

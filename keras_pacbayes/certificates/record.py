@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from keras_pacbayes._support import documents, storage
+from keras_pacbayes.auditing.scope import declared_unseen
 from keras_pacbayes.proofs.claim import Evidence
 
 Stored = TypeVar("Stored", bound=Evidence)
@@ -54,10 +55,18 @@ def content_of(result: Evidence, first: str) -> dict[str, Any]:
     return {first: content[first], "requirements": content["requirements"], **content}
 
 
+def with_its_declaration(result: Stored) -> Stored:
+    """Earlier formats said only among the assumptions that the training rows were unknown."""
+    if result.prior or any("rows were compared with" in text for text in result.checks):
+        return result
+    return dataclasses.replace(result, provisos=[*result.provisos, declared_unseen()])
+
+
 def upgraded(content: dict[str, Any], has_record: bool, path: storage.FilePath) -> dict[str, Any]:
     """`has_record`: whether the file's format has a date, files, requirements and a checksum."""
     if not has_record:
-        return {"date": "", "files": {}, "requirements": {}, "checksum": "", **content}
+        empty = {"date": "", "files": {}, "requirements": {}, "checksum": "", "seen_inputs": ""}
+        return {**empty, **content}
     if not content.get("checksum"):
         raise documents.invalid_entry(path, "checksum")
     return content

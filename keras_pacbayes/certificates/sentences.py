@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from keras_pacbayes._support.text import confidence
+from keras_pacbayes.data.reading.class_names import positive_class
 from keras_pacbayes.proofs.claim import Evidence
 
 NEW_DATA = "new data"
@@ -68,7 +69,7 @@ def at_threshold(c: Evidence, values: Sequence[float]) -> str:
     """Empty without values."""
     if not values:
         return ""
-    is_named = len(c.class_names) == 2 and c.class_names != ["0", "1"]
+    is_named = len(c.class_names) == 2 and positive_class(c.class_names, 2) != 1
     scored = f" on the probability of {c.class_names[1]!r}" if is_named else ""
     return f"at a threshold of {' and '.join(map(str, values))}{scored}"
 

@@ -63,6 +63,7 @@ def write_report(
         require: requirements beside the stored ones, such as "sensitivity>=0.9", or "risk<=0.05"
             for a single certificate. They are marked as added afterwards.
     """
+    storage.check_writable(path, "path", storage.REPORT)
     arithmetic = verify(certificate)
     verification = arithmetic if verification is None else verification
     if problems := arithmetic.problems or verification.problems:

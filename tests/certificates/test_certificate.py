@@ -91,7 +91,7 @@ def test_a_failed_save_keeps_the_old_file(certificate, tmp_path, monkeypatch):
         (lambda text: "", "not valid JSON"),
         (lambda text: "[" * 100_000, "not valid JSON"),
         (lambda text: "[]", "not a keras-pacbayes certificate"),
-        (lambda text: text + " " * 2**22, "too large"),
+        (lambda text: text + " " * 2**26, "too large"),
         (lambda text: text.replace('"format_version": 3', '"format_version": 4'), "Upgrade"),
         (lambda text: text.replace('"checksum"', '"sum"'), "'checksum'"),
         (lambda text: text.replace('"n": 200', '"n": "200"'), "'n'"),

@@ -93,6 +93,18 @@ def test_a_released_file_has_no_record(tmp_path):
     assert "Not recorded" in page
 
 
+def test_released_metrics_say_that_their_rows_were_only_declared_unseen():
+    assert "(declared, not checked)" in str(load_result(RELEASED_METRICS)).splitlines()[0]
+    assert "declared" not in str(load_result(RELEASED)).splitlines()[0]
+
+
+def test_a_key_is_found_however_it_is_spelt():
+    found = metrics("f1", y=Y + 1, slices=SLICES, class_names=[1, 2])
+    assert found["f1", 1].classes == found["f1", "1.0", "ward", "02"].classes == [0]
+    assert [found[key].bound for key in found] == [each.bound for each in found.answers]
+    assert ("f1", 0) not in found
+
+
 def test_the_date_moves_nothing():
     found = kpb.holdout_bound(score, X, Y)
     assert 0 <= (datetime.now(UTC).date() - date.fromisoformat(found.date)).days <= 1
@@ -229,15 +241,16 @@ def test_a_slices_value_is_found_however_it_is_spelt_and_fails_without_rows(gate
 
 def test_with_named_classes_a_requirement_names_one_or_holds_for_all():
     labels = np.where((X[:, 0] > 0) & (np.arange(600) % 2 == 0), "healthy", "cancer")
+    named = {"y": labels, "class_names": ["cancer", "healthy"]}
 
     def verdicts(*required, **options):
-        return metrics(y=labels, require=required, **options).requirements
+        return metrics(**named, require=required, **options).requirements
 
     assert verdicts("sensitivity>=0.9") == {"sensitivity>=0.9": False}
     assert verdicts("sensitivity>=0.9", classes="healthy") == {"sensitivity[healthy]>=0.9": True}
     both = verdicts("sensitivity[HEALTHY]>=0.9", "sensitivity>=0.9", "sensitivity[mean]>=0.7")
     assert [*both.values()] == [True, False, True]
-    (later,) = judge(metrics("sensitivity", y=labels, classes="healthy"), "sensitivity>=0.9")
+    (later,) = judge(metrics("sensitivity", **named, classes="healthy"), "sensitivity>=0.9")
     assert not later.is_met
     assert "'sensitivity[healthy]>=0.9'" in later.verdict
     with pytest.raises(ValueError, match="no class 'ill'"):

@@ -10,6 +10,7 @@ from keras_pacbayes.certificates import statement
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.metrics import wording
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, Result
+from keras_pacbayes.data.reading.class_names import class_number, positive_class
 from keras_pacbayes.data.spelling import canonical, position_of
 from keras_pacbayes.proofs.base import InconsistentError
 from keras_pacbayes.proofs.metrics.claim import Answer
@@ -71,7 +72,7 @@ class Requirement(NamedTuple):
             return usual_classes(names)
         if self.is_for_the_mean(names):
             return list(range(len(names)))
-        if (label := position_of(self.label, names)) is None:
+        if (label := class_number(self.label, names, len(names))) is None:
             raise ValueError(
                 f"In {self.text!r}: there is no class {self.label!r}. The classes are "
                 f"{some(names, 12)}."
@@ -114,8 +115,9 @@ def all_names(class_names: Sequence[str], count: int) -> list[str]:
 
 
 def usual_classes(names: Sequence[str]) -> list[int]:
-    """Of 0 and 1, the positive one. No other names show which class matters, so all do."""
-    return [1] if [*names] == ["0", "1"] else list(range(len(names)))
+    """The positive one, where the names show it. Otherwise any may be the one that matters."""
+    positive = positive_class(names, len(names))
+    return list(range(len(names))) if positive is None else [positive]
 
 
 def planned(

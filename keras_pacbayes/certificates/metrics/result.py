@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,8 @@ from keras_pacbayes.certificates import record
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.metrics import wording
 from keras_pacbayes.certificates.metrics.arithmetic import rows_for_a_close_bound
-from keras_pacbayes.data.slices import value_as_text
+from keras_pacbayes.data.reading.class_names import class_number
+from keras_pacbayes.data.spelling import position_of
 from keras_pacbayes.proofs.metrics.claim import Answer, MetricsClaim, RateTally
 from keras_pacbayes.proofs.metrics.table import canonical_name, metric_named
 
@@ -66,7 +67,7 @@ class CertifiedMetrics(MetricsClaim, Mapping[Any, MetricBound]):
     """
 
     def __getitem__(self, key: Any) -> MetricBound:
-        if (answer := self._answers.get(self._canonical(key))) is None:
+        if (answer := self._answer_to(key)) is None:
             raise KeyError(f"No bound has the key {key!r}. The keys are {some([*self])}.")
         return MetricBound(
             **vars(answer),
@@ -76,8 +77,9 @@ class CertifiedMetrics(MetricsClaim, Mapping[Any, MetricBound]):
         )
 
     def __iter__(self) -> Iterator[Any]:
-        keys = (self._keys(answer)[0] for answer in self.answers)
-        return (key if len(key) > 1 else key[0] for key in keys)
+        for answer in self.answers:
+            key = self._keys(answer, [wording.class_key(self, each) for each in answer.classes])[0]
+            yield key if len(key) > 1 else key[0]
 
     def __len__(self) -> int:
         return len(self.answers)
@@ -107,40 +109,51 @@ class CertifiedMetrics(MetricsClaim, Mapping[Any, MetricBound]):
         found = documents.checked_record(cls, record.upgraded(content, version >= 2, path), path)
         if version == 1:
             found = dataclasses.replace(found, terms={**_baseline_terms(found), **found.terms})
+            found = record.with_its_declaration(found)
         return dataclasses.replace(
             found,
             answers=msgspec.convert(found.answers, list[Answer]),
             tallies=msgspec.convert(found.tallies, list[RateTally]),
         )
 
+    def _answer_to(self, key: Any) -> Answer | None:
+        """Classes and values are found however they are spelt."""
+        metric, *rest = key if isinstance(key, tuple) and key else (key,)
+        try:
+            metric = canonical_name(metric)
+        except ValueError:
+            return None
+        place: list[Any] = []
+        if len(rest) % 2:
+            place = [class_number(rest.pop(0), self.class_names, self.class_count)]
+        if len(rest) == 2:
+            values = self._values.get(rest[0], [])
+            known = position_of(rest[1], values)
+            rest[1] = None if known is None else values[known]
+        return self._answers.get((metric, *place, *rest))
+
+    @cached_property
+    def _values(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for column, value in dict.fromkeys(answer.subset for answer in self.answers):
+            found.setdefault(column, []).append(value)
+        return found
+
     @cached_property
     def _answers(self) -> dict[tuple[Any, ...], Answer]:
-        return {key: answer for answer in self.answers for key in self._keys(answer)}
+        return {key: each for each in self.answers for key in self._keys(each, each.classes)}
 
     @cached_property
     def _has_one_class(self) -> bool:
         return all(len(a.classes) == 1 for a in self.answers if metric_named(a.metric).per_class)
 
-    def _keys(self, answer: Answer) -> list[tuple[Any, ...]]:
-        """The usual one comes first."""
+    def _keys(self, answer: Answer, labels: Sequence[Any]) -> list[tuple[Any, ...]]:
+        """The usual one comes first. `labels` stand for its classes."""
         subset = answer.subset if answer.column else ()
-        short = (answer.metric, *subset)
-        if not (metric_named(answer.metric).per_class and len(answer.classes) == 1):
+        short, full = (answer.metric, *subset), (answer.metric, *labels, *subset)
+        if not (metric_named(answer.metric).per_class and len(labels) == 1):
             return [short]
-        (label,) = answer.classes
-        labels = (wording.class_key(self, label), label, *self.class_names[label : label + 1])
-        full = [(answer.metric, each, *subset) for each in labels]
-        return [short, *full] if self._has_one_class else full
-
-    @staticmethod
-    def _canonical(key: Any) -> tuple[Any, ...]:
-        metric, *rest = key if isinstance(key, tuple) and key else (key,)
-        if len(rest) > 1:
-            rest[-1] = value_as_text(rest[-1])
-        try:
-            return (canonical_name(metric), *rest)
-        except ValueError:
-            return ()
+        return [short, full] if self._has_one_class else [full]
 
 
 def _baseline_terms(found: MetricsClaim) -> dict[str, float]:

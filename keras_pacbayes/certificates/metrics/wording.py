@@ -217,7 +217,7 @@ def _baseline(claim: MetricsClaim) -> str:
     if "baseline_threshold" not in claim.terms:
         return f"{text}."
     text += f", at a threshold of {claim.terms['baseline_threshold']}."
-    return text + " Its output is read as a logit." * bool(claim.terms.get("baseline_from_logits"))
+    return text + " Its outputs are read as logits." * bool(claim.terms.get("baseline_from_logits"))
 
 
 def _ranking(claim: MetricsClaim, answer: Answer) -> str:

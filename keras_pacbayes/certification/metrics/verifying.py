@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_pacbayes.certificates.metrics.arithmetic import theorem_of
 from keras_pacbayes.certification.certified_rows import CertifiedRows
-from keras_pacbayes.certification.metrics.comparing import recorded_baseline
+from keras_pacbayes.certification.metrics.comparing import Baseline, recorded_baseline
 from keras_pacbayes.certification.verification import Verification
 from keras_pacbayes.data.slices import Slices, read_slices
 from keras_pacbayes.data.spelling import position_of
@@ -19,6 +19,7 @@ from keras_pacbayes.proofs.metrics.events import NEED_A_BASELINE
 from keras_pacbayes.proofs.metrics.observing import observe
 
 _SAME_BOUND = 1e-4
+_SAME_BASELINE_ERROR = 1e-3  # It proves nothing, and other hardware may move a few rows.
 
 
 class Extras(NamedTuple):
@@ -37,7 +38,7 @@ def check_tallies(
     claim: MetricsClaim, meter: Meter, fixed: Fixed, extras: Extras, found: Verification
 ) -> None:
     columns, rule = _columns(claim, extras, found), DecisionRule.of(meter.loss, "`verify`")
-    other = _baseline_predictions(claim, meter, extras.baseline, found)
+    other = _baseline(claim, meter, extras.baseline, found)
     recorded = [
         tally
         for tally in claim.tallies
@@ -45,7 +46,12 @@ def check_tallies(
     ]
     if not recorded:
         return
-    theorem, seen = theorem_of(claim), observe(meter, fixed, rule)._replace(baseline=other)
+    theorem, seen = theorem_of(claim), observe(meter, fixed, rule)
+    if other is not None:
+        seen = seen._replace(baseline=other.predictions())
+        error = other.error(seen)
+        if abs(claim.terms.get("baseline_error", error) - error) > _SAME_BASELINE_ERROR:
+            found.problems.append(f"The baseline's error is {error:.4g}, and not as recorded.")
     rows_apart = dict.fromkeys((tally.column for tally in recorded), 0.0)
     for tally in recorded:
         in_subset = columns[tally.column] == tally.value
@@ -73,19 +79,21 @@ def _columns(claim: MetricsClaim, extras: Extras, found: Verification) -> Slices
             found.not_checked.append(f"The counts within the slice {name!r}: it was not given.")
             continue
         recorded = sorted({tally.value for tally in claim.tallies if tally.column == name})
-        values, places = np.unique(extras.slices[name][extras.kept], return_inverse=True)
+        # Format 1, which has no date, gave no line to a value that only training had.
+        lined = np.ones_like(extras.kept) if claim.date else extras.kept
+        values, places = np.unique(extras.slices[name][lined], return_inverse=True)
         known = [position_of(value, recorded) for value in values]
         if None in known:
             value = values[known.index(None)]
             found.problems.append(f"The slice {name!r} has no bound for its value {value!r}.")
         else:
-            columns[name] = np.array(recorded, object)[known][places]
+            columns[name] = np.array(recorded, object)[known][places][extras.kept[lined]]
     return columns
 
 
-def _baseline_predictions(
+def _baseline(
     claim: MetricsClaim, meter: Meter, baseline: Any, found: Verification
-) -> np.ndarray | None:
+) -> Baseline | None:
     if "baseline" not in claim.digests:
         return None
     if baseline is None:
@@ -97,4 +105,4 @@ def _baseline_predictions(
         found.problems.append("The baseline is not the one that was compared with.")
         return None
     found.checked.append("The baseline is run again, and the comparison with it is counted too.")
-    return other.predictions()
+    return other
