@@ -20,7 +20,7 @@ NUMBERS, TEXTS, CLASSES = ["vibration", "heat"], ["maker", "site"], ["sound", "f
 
 # Both are fixed before any result is seen. A rare class needs a low threshold.
 THRESHOLD = 0.05
-REQUIREMENTS = ["sensitivity>=0.8", "specificity>=0.8"]
+REQUIREMENTS = ["sensitivity[faulty]>=0.8", "specificity[faulty]>=0.8"]
 
 
 def write_table(path: Path, rows: int = 12_000) -> None:
@@ -88,12 +88,13 @@ def main(folder: Path) -> int:
         rows.assign(label=labels).to_csv(path, index=False)
 
     result = folder / "metrics.json"
+    result.unlink(missing_ok=True)  # A failed gate would keep an earlier run's result.
     gate = [part for rule in REQUIREMENTS for part in ("--require", rule)]
     reading = ["--class-names", ",".join(CLASSES), "--threshold", THRESHOLD, "--trained-on", train]
     metrics = ["--metrics", "precision,auc", "--slice", "site"]
     if (status := command("certify", shipped, test, "-o", result, *reading, *metrics, *gate)) > 1:
         return status
-    return command("report", result, shipped, test, "--title", "Fault detector", *gate)
+    return command("report", result, shipped, test, "--title", "Fault detector")
 
 
 if __name__ == "__main__":

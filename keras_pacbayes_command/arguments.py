@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 # The tests hold these to the library's own tables.
 DUPLICATES = ("copies", "natural")
+PREVALENCES = ("rows", "training")
 METHODS = ("kl", "mixture", "catoni", "mcallester", "localized", "localized-bernstein", "chernoff")
 PREDICTORS = ("gibbs", "draw", "mean", "vote")
 METRICS = (
@@ -21,6 +22,7 @@ _STATUSES = (
     "Exit status: 0 on success, 1 if --max-risk or a requirement is not met or verification fails, "
     "2 for bad input or a refusal to certify."
 )
+_DATA = ".csv, .tsv, .xlsx, .parquet, .npz or a folder of images"
 _REQUIRE = (
     "exit with 1 unless the bound meets it; repeat for several. Quote it: 'sensitivity>=0.9', "
     "'f1[cat]>=0.8' for one class, 'f1[mean]>=0.8', 'error@site<=0.1' for each site, "
@@ -61,8 +63,7 @@ def parser() -> argparse.ArgumentParser:
         each.add_argument("certificate", type=Path, metavar="CERT.json")
         each.add_argument("model", type=Path, nargs="?", metavar="MODEL")
         each.add_argument("data", type=Path, nargs="?", metavar="DATA")
-        each.add_argument("--model", type=Path, dest="named_model", metavar="MODEL")
-        each.add_argument("--data", type=Path, dest="named_data", metavar="DATA")
+        each.add_argument("--baseline", metavar="MODEL", help="to recount the comparison with it")
     add = report.add_argument
     add("-o", "--out", type=Path, help="default: the certificate's name with .html")
     add("--title", default="Risk certificate")
@@ -76,8 +77,8 @@ def parser() -> argparse.ArgumentParser:
 
 def _add_certify_options(certify: argparse.ArgumentParser) -> None:
     add = certify.add_argument
-    add("model", type=Path, metavar="MODEL", help=".keras, .tflite, or a CSV file of predictions")
-    add("data", type=Path, nargs="?", metavar="DATA", help=".csv, .npz or a folder of images")
+    add("model", type=Path, metavar="MODEL", help=".keras, .tflite, or a table of predictions")
+    add("data", type=Path, nargs="?", metavar="DATA", help=_DATA)
     add("-o", "--out", type=Path, default=Path("certificate.json"), help="default: %(default)s")
     add(
         "--max-risk",
@@ -87,18 +88,23 @@ def _add_certify_options(certify: argparse.ArgumentParser) -> None:
     )
     add("--delta", type=float, default=0.05, help="default: %(default)s")
     add("--loss", action=_Noted, default="zero_one", help='a name, or JSON: {"name": "dice", ...}')
-    add("--threshold", type=float, help="for a single binary output; default: 0.5")
-    add("--from-logits", action="store_true", default=None, help="for .tflite and predictions")
+    add("--threshold", type=float, help="on the probability of the second of two classes (0.5)")
+    add("--from-logits", action=argparse.BooleanOptionalAction, help="whether scores are logits")
     add("--class-names", type=_names, metavar="A,B", help="in the outputs' order; default: sorted")
-    add("--duplicates", choices=DUPLICATES, default="copies")
+    add("--duplicates", choices=DUPLICATES, help="what repeated inputs are; default: unknown")
     add("--attempts", type=int, default=1, help="how many certificates you may choose among")
     add("--trained-on", type=Path, metavar="DATA", help="the training rows, to check for a leak")
+    add("--held-out", action="store_true", help="declare that the model has not seen these rows")
+    add(
+        "--prevalence", choices=PREVALENCES, help="whose class frequencies are real, if they differ"
+    )
 
     add = certify.add_argument_group("metrics").add_argument
     add("--metrics", type=_names, action="extend", metavar="A,B", help=METRICS)
     add("--slice", action="append", dest="slices", metavar="COLUMN", help="repeat for several")
-    add("--classes", type=_names, metavar="A,B", help="default: the second of two, or all")
+    add("--classes", type=_names, metavar="A,B", help="default: 1 of 0 and 1, or else all")
     add("--baseline", metavar="MODEL", help="to compare with; among predictions, its column")
+    add("--baseline-threshold", type=float, metavar="X", help="the baseline's own (0.5)")
 
     add = certify.add_argument_group("stochastic models").add_argument
     add("--method", action=_Noted, choices=METHODS, default="kl")
@@ -114,10 +120,11 @@ def _add_certify_options(certify: argparse.ArgumentParser) -> None:
 def _add_file_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("reading files").add_argument
     add("--x", action="append", metavar="NAME", help="an input's array or column; repeat for more")
-    add("--y", action="append", metavar="NAME", help="default: y, or in a CSV file label")
+    add("--y", action="append", metavar="NAME", help="default: y, or in a table label")
     add("--groups", metavar="NAME", help="default: groups, if the file has it")
+    add("--ignore", action="append", metavar="NAME", help="a column that is no input and no group")
     add("--predictions", action="append", metavar="NAME", help="default: prediction; or each score")
-    add("--max-gb", type=_limit, default=8.0, help="the most that a file may unpack to (8)")
+    add("--max-gb", type=_limit, default=8.0, help="the most that any input may unpack to (8)")
     add(
         "--import",
         action="append",

@@ -4,29 +4,28 @@ import argparse
 import dataclasses
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
 
 from keras_pacbayes._support import storage
-from keras_pacbayes._support.text import rounded_up
-from keras_pacbayes.auditing.classes import names_for
-from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.metrics.requirements import MEAN, Requirement
+from keras_pacbayes.certificates.metrics.requirements import max_risk, parse_all, with_requirements
 from keras_pacbayes.certificates.metrics.result import Result
+from keras_pacbayes.certificates.record import with_files
 from keras_pacbayes.certification.certifying import certify
 from keras_pacbayes.certification.exporting import export
 from keras_pacbayes.certification.holdout import holdout_bound
 from keras_pacbayes.certification.metrics.certifying import certify_metrics
-from keras_pacbayes.cli import csv_data, files, outcomes
+from keras_pacbayes.cli import files, outcomes, table_data, table_files
 from keras_pacbayes.cli.data import Data, Wanted
 from keras_pacbayes.data.reading.class_names import class_numbers
 from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.binding.resolving import BY_NAME
 from keras_pacbayes.losses.classification import ZeroOne
 from keras_pacbayes.losses.regression import SquaredError
+from keras_pacbayes.models.any_model import form_of
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.predictors.fixed import Fixed
 from keras_pacbayes.proofs.table import PREDICTORS
@@ -50,7 +49,7 @@ class Inputs(NamedTuple):
 
 def run(options: argparse.Namespace) -> None:
     loss = _loss(options.loss, options.threshold)
-    requirements = [Requirement.parse(text) for text in options.require or ()]
+    requirements = parse_all(options.require or ())
     wants_metrics = bool(arguments.given(options, _FOR_METRICS))
     _check_options(options, loss, wants_metrics)
     slices = [*(options.slices or ()), *(each.column for each in requirements if each.column)]
@@ -61,7 +60,7 @@ def run(options: argparse.Namespace) -> None:
 
     result: Result
     if wants_metrics:
-        result = _metrics(options, inputs, loss, requirements)
+        result = _metrics(options, inputs)
     elif isinstance(inputs.model, StochasticModel):
         result = _pac_bayes(options, inputs, loss)
     else:
@@ -71,13 +70,18 @@ def run(options: argparse.Namespace) -> None:
         cautions=[*result.cautions, *cautions],
         assumptions=[*result.assumptions, *inputs.data.assumptions],
     )
-    print(result, end="\n\n", flush=True)  # First, so that a failed write loses nothing.
-    result.save(options.out)
-    outcomes.note_written(options.out)
+    result = with_files(result, _paths(options))
+    if options.max_risk is not None:
+        result = with_requirements(result, max_risk(options.max_risk))
+    try:  # A failure to print or to write must not lose the result both ways.
+        print(result, end="\n\n", flush=True)
+    finally:
+        outcomes.save(result, options.out)
 
-    outcomes.enforce(result, options.require or ())
-    if options.max_risk is not None and isinstance(result, Certificate):
-        _enforce_max_risk(options, result, loss)
+    try:
+        outcomes.enforce(result)
+    except outcomes.FailedError as error:
+        raise outcomes.FailedError(" ".join([str(error), *_on_failure(options, loss)])) from None
     if options.export:
         exported = export(inputs.model, result)
         with storage.replacing(options.export, ".keras") as draft:
@@ -85,15 +89,31 @@ def run(options: argparse.Namespace) -> None:
         outcomes.note_written(options.export)
 
 
+def _on_failure(options: argparse.Namespace, loss: BoundedLoss) -> Iterator[str]:
+    if isinstance(loss, SquaredError):
+        yield "The bound and --max-risk are squared errors, not their roots."
+    if options.export:
+        yield "Nothing was exported."
+
+
+def _paths(options: argparse.Namespace) -> dict[str, Path | None]:
+    """The files that are read, by what they are for."""
+    if options.data is None:
+        return {"data": options.model}
+    paths = {role: vars(options)[role] for role in ("model", "data", "trained_on", "unlabelled")}
+    return {**paths, "baseline": Path(options.baseline) if options.baseline else None}
+
+
 def _check_options(options: argparse.Namespace, loss: BoundedLoss, wants_metrics: bool) -> None:
-    read = [options.model, options.data, options.unlabelled, options.trained_on]
-    read.append(options.baseline and Path(options.baseline))
-    outcomes.check_output(options.out, "--out", read)
+    read = list(_paths(options).values())
+    outcomes.check_output(options.out, "--out", storage.RESULT, read)
+    if options.baseline is None:
+        arguments.reject(options, ["baseline_threshold"], "needs --baseline")
     if options.export:
         is_fixed = issubclass(PREDICTORS[options.predictor], Fixed)
         if not is_fixed or options.export.suffix != ".keras":
             raise ValueError("--export needs --predictor draw or mean, and a .keras file.")
-        outcomes.check_output(options.export, "--export", [*read, options.out])
+        outcomes.check_output(options.export, "--export", storage.MODEL, [*read, options.out])
     if options.max_risk is not None and options.max_risk >= loss.scale(_MOST_CLASSES):
         raise ValueError("--max-risk is so high that no model could fail. For 2%, pass 0.02.")
     if wants_metrics:
@@ -103,89 +123,65 @@ def _check_options(options: argparse.Namespace, loss: BoundedLoss, wants_metrics
 
 def _read(options: argparse.Namespace, slices: list[str]) -> Inputs:
     if options.data is None:
-        if not files.is_csv(options.model):
-            raise ValueError(
-                "Name a model and its data, or one CSV file of labels and predictions."
-            )
+        if not table_files.is_table(options.model):
+            raise ValueError("Name a model and its data, or one table of labels and predictions.")
         arguments.reject(options, ("x", "trained_on", "unlabelled"), "needs a model")
         wanted = Wanted.of(options, slices, options.class_names or ())
-        columns = options.predictions or ["prediction"]
-        stored, old, data = csv_data.read_predictions(
-            options.model, columns, options.baseline, wanted
+        stored, old, data = table_data.read_predictions(
+            options.model, options.predictions, options.baseline, wanted
         )
         return Inputs(stored, data, old)
 
-    arguments.reject(options, ["predictions"], "is for a CSV file without a model")
+    arguments.reject(options, ["predictions"], "is for a table without a model")
     model = files.load_model(options.model, options)
     baseline = files.load_model(Path(options.baseline), options) if options.baseline else None
-    wanted = Wanted.of(options, slices, names_for(model, None, options.class_names))
+    wanted = Wanted.of(options, slices, options.class_names or form_of(model).classes)
 
-    def without_labels(path: Path | None) -> Data:
-        return (
-            files.load_data(path, model, wanted.without_labels(), options.max_gb)
-            if path
-            else Data()
-        )
+    def read(path: Path | None, wanted: Wanted) -> Data:
+        return files.load_data(path, model, wanted, baseline) if path else Data()
 
-    data = files.load_data(options.data, model, wanted, options.max_gb)
     return Inputs(
-        model, data, baseline, *map(without_labels, (options.unlabelled, options.trained_on))
+        model,
+        read(options.data, wanted),
+        baseline,
+        read(options.unlabelled, wanted.without_labels()),
+        read(options.trained_on, wanted.for_training()),
     )
 
 
 def _common_arguments(options: argparse.Namespace, inputs: Inputs) -> dict[str, Any]:
     seen = inputs.trained_on
+    same = ("held_out", "prevalence", "delta", "attempts", "duplicates", "from_logits")
     return {
         "groups": inputs.data.groups,
-        "trained_on": None if seen.x is None else (seen.x, None, seen.groups),
-        "delta": options.delta,
-        "attempts": options.attempts,
-        "duplicates": options.duplicates,
-        "from_logits": options.from_logits,
+        "trained_on": None if seen.x is None else (seen.x, seen.y, seen.groups),
+        **{name: vars(options)[name] for name in same},
     }
 
 
-def _metrics(
-    options: argparse.Namespace, inputs: Inputs, loss: BoundedLoss, requirements: list[Requirement]
-) -> Result:
-    data, metrics = inputs.data, [*(options.metrics or ()), *(each.metric for each in requirements)]
-    names = names_for(inputs.model, data.y, data.class_names or None)
-    classes = _classes(options.classes or [], requirements, names)
+def _metrics(options: argparse.Namespace, inputs: Inputs) -> Result:
+    given = arguments.given(options, ("predictor", "threshold", "baseline_threshold"))
+    required = [each.metric for each in parse_all(options.require or ())]
     return certify_metrics(
         inputs.model,
-        data.x,
-        data.y,
-        metrics or "error",
-        slices=data.slices,
+        inputs.data.x,
+        inputs.data.y,
+        options.metrics or required or "error",
+        require=options.require or (),
+        slices=inputs.data.slices,
         baseline=inputs.baseline,
-        classes=classes or None,
-        class_names=data.class_names or None,
-        threshold=vars(loss)["threshold"],
-        predictor=options.predictor if arguments.given(options, ["predictor"]) else None,
+        classes=options.classes,
+        class_names=options.class_names,
+        **{name: vars(options)[name] for name in given},
         **_common_arguments(options, inputs),
     )
-
-
-def _classes(
-    listed: list[str], requirements: list[Requirement], names: Sequence[str]
-) -> list[int | str]:
-    """Those of --classes, or else those that the requirements name."""
-    named = [
-        each.label for each in requirements if each.label in names or each.label not in (None, MEAN)
-    ]
-    others = [each for each in requirements if each.is_per_class and each.label not in named]
-    # One requirement's class must not change which classes another one is about.
-    if others and not {*named} <= {*listed}:
-        raise ValueError("Some requirements name a class and some do not. List all in --classes.")
-    texts = [*listed, *filter(None, named)]
-    return [int(text) if text.isdecimal() and text not in names else text for text in texts]
 
 
 def _hold_out(options: argparse.Namespace, inputs: Inputs, loss: BoundedLoss) -> Result:
     flags = ("predictor", "export", *_FOR_PAC_BAYES)
     arguments.reject(options, flags, "needs a model from `make_stochastic`")
     data, common = inputs.data, _common_arguments(options, inputs)
-    names = data.class_names or None
+    names = options.class_names
     return holdout_bound(inputs.model, data.x, data.y, loss=loss, class_names=names, **common)
 
 
@@ -194,7 +190,7 @@ def _pac_bayes(options: argparse.Namespace, inputs: Inputs, loss: BoundedLoss) -
     return certify(
         inputs.model,
         data.x,
-        class_numbers(data.y, data.class_names),
+        class_numbers(data.y, options.class_names or ()),
         loss=loss,
         unlabelled=inputs.unlabelled.x,
         unlabelled_groups=inputs.unlabelled.groups,
@@ -207,15 +203,6 @@ def _pac_bayes(options: argparse.Namespace, inputs: Inputs, loss: BoundedLoss) -
         checkpoint=options.checkpoint,
         **_common_arguments(options, inputs),
     )
-
-
-def _enforce_max_risk(options: argparse.Namespace, found: Certificate, loss: BoundedLoss) -> None:
-    if found.bound <= options.max_risk:
-        return
-    verdict = f"The bound, {rounded_up(found.bound)}, is above --max-risk {options.max_risk:g}."
-    if isinstance(loss, SquaredError):
-        verdict += " Both are squared errors, not their roots."
-    raise outcomes.FailedError(f"{verdict} Nothing was exported." if options.export else verdict)
 
 
 def _loss(text: str, threshold: float | None) -> BoundedLoss:

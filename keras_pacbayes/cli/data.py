@@ -5,26 +5,41 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from keras_pacbayes._support.text import some
+from keras_pacbayes.data.identifiers import refuse_repeating_ids
+
+_ID_REMEDY = "Pass --groups {name!r}, or --ignore {name!r} if such rows are independent."
 
 
 class Wanted(NamedTuple):
-    """The names of arrays or columns, as the flags give them."""
+    """The names of arrays or columns, as the flags give them.
+
+    `is_certified`: whether a bound is about to be issued on these rows.
+    """
 
     x: Sequence[str]
     y: Sequence[str]
     groups: str | None
+    ignored: Sequence[str]
     slices: Sequence[str]
     class_names: Sequence[str]
-    needs_labels: bool
+    most_gb: float
+    is_certified: bool
+    needs_labels: bool = True
+    takes_labels: bool = True
 
     @classmethod
     def of(
         cls, options: argparse.Namespace, slices: Sequence[str], class_names: Sequence[str]
     ) -> "Wanted":
-        return cls(options.x or (), options.y or (), options.groups, slices, class_names, True)
+        named = (options.x or (), options.y or (), options.groups, options.ignore or ())
+        return cls(*named, slices, class_names, options.max_gb, options.command == "certify")
 
     def without_labels(self) -> "Wanted":
-        return self._replace(needs_labels=False)
+        return self._replace(needs_labels=False, takes_labels=False)
+
+    def for_training(self) -> "Wanted":
+        """Labels, if there are any, show the class frequencies that the model learnt."""
+        return self._replace(needs_labels=False, is_certified=False)
 
 
 class Data(NamedTuple):
@@ -39,13 +54,12 @@ class Data(NamedTuple):
     assumptions: Sequence[str] = ()
 
 
-def unused_caution(file_name: str, held: Sequence[str], used: Sequence[str | None]) -> list[str]:
-    if not (unused := [name for name in held if name not in used]):
+def check_spare(spare: Mapping[str, Any], groups: Any, ignored: Sequence[str]) -> list[str]:
+    """Refuses a repeating id among the unused columns. Returns what dismissing some assumes."""
+    refuse_repeating_ids(spare, groups, _ID_REMEDY)
+    if not ignored:
         return []
-    return [
-        f"{file_name} also holds {some(unused)}, which was not used. If rows share a source that "
-        "it names, the bound is void: pass it with --groups."
-    ]
+    return [f"Rows that share a value of {some(ignored)} are independent, as --ignore declared."]
 
 
 def one_or_all(arrays: Sequence[Any]) -> Any:

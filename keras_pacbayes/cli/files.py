@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import os
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,23 +11,21 @@ import numpy as np
 
 from keras_pacbayes._backend import keras_private
 from keras_pacbayes._support.text import first_cause, some
-from keras_pacbayes.cli import csv_data, image_data
-from keras_pacbayes.cli.data import Data, Wanted, one_or_all, unused_caution
+from keras_pacbayes.cli import image_data, limits, table_data, table_files
+from keras_pacbayes.cli.data import Data, Wanted, check_spare, one_or_all
 from keras_pacbayes.models.any_model import as_stochastic, form_of, network_of
 from keras_pacbayes.models.artefacts.tflite import TFLiteFile
 from keras_pacbayes.network.adapting.adapted import base_of
 
-_BYTES_PER_GB = 2**30
-_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".tsv", ".txt")
-
 
 def load_model(path: Path, options: argparse.Namespace) -> keras.Model:
     if path.suffix.lower() == ".tflite":
+        limits.check_size(path, path.stat().st_size, options.max_gb)
         return TFLiteFile(path)
     # Keras would open any other suffix in the old HDF5 format, which has no safe mode.
     if path.suffix != ".keras":
         raise ValueError(f"{path} is not a .keras file or a .tflite file. Use `model.save`.")
-    _check_archive(path, options.max_gb, "model")
+    limits.check_archive(path, options.max_gb)
     for module in options.imports:
         importlib.import_module(module)
     try:
@@ -40,18 +37,19 @@ def load_model(path: Path, options: argparse.Namespace) -> keras.Model:
         ) from error
 
 
-def is_csv(path: Path) -> bool:
-    return ".csv" in [suffix.lower() for suffix in path.suffixes[-2:]]
-
-
-def load_data(path: Path, model: keras.Model, wanted: Wanted, most_gb: float) -> Data:
+def load_data(
+    path: Path, model: keras.Model, wanted: Wanted, baseline: keras.Model | None = None
+) -> Data:
     if path.is_dir():
-        return image_data.read_images(path, model, wanted)
-    if is_csv(path):
-        return csv_data.read_rows(path, model, wanted)
-    if path.suffix.lower() in _SPREADSHEETS:
-        raise ValueError(f"{path} is not a .csv file. Save it as CSV in UTF-8, with commas.")
-    _check_archive(path, most_gb, "data")
+        return image_data.read_images(path, model, wanted, baseline)
+    if table_files.is_table(path):
+        return table_data.read_rows(path, model, wanted)
+    if path.suffix.lower() != ".npz" and path.exists() and not zipfile.is_zipfile(path):
+        raise ValueError(
+            f"{path} is not in a form that can be read. Save the data as .csv, .tsv, .xlsx, "
+            ".parquet or .npz."
+        )
+    limits.check_archive(path, wanted.most_gb)
     return _read_arrays(path, model, wanted)
 
 
@@ -73,37 +71,29 @@ def _read_arrays(path: Path, model: keras.Model, wanted: Wanted) -> Data:
             except Exception as error:  # Each decompressor has its own type.
                 raise ValueError(
                     f"The array {name!r} in {path} cannot be read: {first_cause(error)} Save it "
-                    "again as plain numbers or strings."
+                    "again as plain numbers or strings, or if it has no use, pass --ignore."
                 ) from error
 
         x = {name: read(name, "--x") for name in inputs}
-        y = [read(name, "--y") for name in outputs] if labels else [None]
+        has_labels = labels or (wanted.takes_labels and {*outputs} <= {*held})
+        y = [read(name, "--y") for name in outputs] if has_labels else [None]
         group_name = wanted.groups or ("groups" if "groups" in held else None)
         groups = read(group_name, "--groups") if group_name else None
         slices = {name: read(name, "--slice") for name in wanted.slices if labels}
+        assumptions = []
+        if wanted.is_certified:
+            used = {*inputs, *outputs, group_name, *wanted.slices, *wanted.ignored}
+            spare = {name: read(name, "--ignore") for name in held if name not in used}
+            # Arrays of another length, such as the training labels, are no columns of these rows.
+            rows = next(iter(x.values())).shape[:1]
+            spare = {name: array for name, array in spare.items() if array.shape[:1] == rows}
+            assumptions = check_spare(spare, groups, [n for n in wanted.ignored if n in held])
     takes_a_dict = isinstance(keras_private.graph_inputs(base_of(network_of(model))), dict)
     by_name = takes_a_dict or (isinstance(model, TFLiteFile) and len(x) > 1)
-    cautions = unused_caution(path.name, held, [*inputs, *outputs, group_name, *wanted.slices])
     named = x if by_name else one_or_all(list(x.values()))
-    return Data(named, one_or_all(y), groups, slices, wanted.class_names, cautions)
+    return Data(named, one_or_all(y), groups, slices, wanted.class_names, assumptions=assumptions)
 
 
 def _input_arrays(model: keras.Model, held: list[str]) -> Sequence[str]:
     names = form_of(model).names
     return names if names and "x" not in held and {*names} <= {*held} else ["x"]
-
-
-def _check_archive(path: Path, most_gb: float, kind: str) -> None:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            size = sum(entry.file_size for entry in archive.infolist())
-    except zipfile.BadZipFile:
-        suffix = ".keras" if kind == "model" else ".npz"
-        raise ValueError(
-            f"{os.fspath(path)} is cut short, or is not a {suffix} file. Save the {kind} again."
-        ) from None
-    if size > most_gb * _BYTES_PER_GB:
-        raise ValueError(
-            f"{path} unpacks to {size / _BYTES_PER_GB:.3g} GB, over the limit of {most_gb:g}. If "
-            "that is expected, raise --max-gb."
-        )

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_pacbayes._support.lazy_tensorflow import tf
 from keras_pacbayes._support.text import some
+from keras_pacbayes.cli import limits
 from keras_pacbayes.cli.data import Data, Wanted
 from keras_pacbayes.models.any_model import form_of
 from keras_pacbayes.models.artefacts.tflite import TFLiteFile
@@ -18,36 +18,51 @@ _NOT_EXAMPLES = ("thumbs.db", "desktop.ini")
 _BATCH_SIZE = 32
 
 
-def read_images(folder: Path, model: keras.Model, wanted: Wanted) -> Data:
+def read_images(
+    folder: Path, model: keras.Model, wanted: Wanted, baseline: keras.Model | None
+) -> Data:
     """As `keras.utils.image_dataset_from_directory` does, but no file is passed over."""
     if wanted.slices or wanted.groups or wanted.x or wanted.y:
         raise ValueError("A folder of images has no columns to name. Use a .npz file for those.")
     height, width, channels = _image_shape(model)
     paths = _image_files(folder)
-    names, labels = wanted.class_names, [0] * len(paths)
-    if wanted.needs_labels:
-        names, labels = _classes(folder, paths, wanted)
-    takes_bytes = (
-        isinstance(model, TFLiteFile) and np.dtype("uint8") in model.input_dtypes().values()
+    limits.check_size(folder, sum(path.stat().st_size for path in paths), wanted.most_gb)
+    takes_bytes = any(
+        isinstance(each, TFLiteFile) and each.takes_bytes for each in (model, baseline)
     )
 
     def decoded(path: Any) -> Any:
-        image = tf.io.decode_image(tf.io.read_file(path), channels, expand_animations=False)
+        image = _decoded(tf.io.read_file(path), channels)
         image = tf.ensure_shape(tf.image.resize(image, (height, width)), (height, width, channels))
-        return tf.round(image) if takes_bytes else image
+        return tf.cast(tf.round(image), tf.uint8) if takes_bytes else image
 
     for path in paths:
         try:
             decoded(str(path))
         except tf.errors.OpError:
             raise ValueError(f"{path} is not a whole image. Save it again, or remove it.") from None
-    rows = tf.data.Dataset.from_tensor_slices((list(map(str, paths)), labels))
+    rows = tf.data.Dataset.from_tensor_slices(list(map(str, paths))).map(decoded)
+    is_sorted = all(path.parent != folder for path in paths)
+    if wanted.needs_labels or (wanted.takes_labels and is_sorted):
+        rows = tf.data.Dataset.zip(rows, tf.data.Dataset.from_tensor_slices(_labels(folder, paths)))
     assumption = (
-        f"New images are read as these were: as {_COLOUR_MODES[channels]}, with values from 0 to "
-        f"255, stretched to {height} by {width} pixels by bilinear interpolation."
+        f"New images are read as these were: as {_COLOUR_MODES[channels]}, with "
+        f"{'whole ' * takes_bytes}values from 0 to 255, stretched to {height} by {width} pixels by "
+        "bilinear interpolation."
     )
-    dataset = rows.map(lambda path, label: (decoded(path), label)).batch(_BATCH_SIZE)
-    return Data(dataset, class_names=names, assumptions=[assumption])
+    return Data(rows.batch(_BATCH_SIZE), class_names=wanted.class_names, assumptions=[assumption])
+
+
+def _decoded(content: Any, channels: int) -> Any:
+    def decode(count: int) -> Any:
+        return tf.io.decode_image(content, count, expand_animations=False)
+
+    if channels != 1:
+        return decode(channels)
+    # TensorFlow decodes GIF and BMP only in colour.
+    start = tf.strings.substr(content, 0, 2)
+    in_colour = tf.reduce_any(tf.equal(start, [b"GI", b"BM"]))
+    return tf.cond(in_colour, lambda: tf.image.rgb_to_grayscale(decode(3)), lambda: decode(1))
 
 
 def _image_shape(model: keras.Model) -> tuple[int, int, int]:
@@ -62,10 +77,10 @@ def _image_shape(model: keras.Model) -> tuple[int, int, int]:
 
 def _image_files(folder: Path) -> list[Path]:
     def files_in(directory: Path) -> list[Path]:
-        entries = [each for each in sorted(directory.iterdir()) if not each.name.startswith(".")]
+        entries = filter(_is_listed, sorted(directory.iterdir()))
         return [path for each in entries for path in (files_in(each) if each.is_dir() else [each])]
 
-    paths = [path for path in files_in(folder) if path.name.lower() not in _NOT_EXAMPLES]
+    paths = files_in(folder)
     if others := [str(path) for path in paths if path.suffix.lower() not in _SUFFIXES]:
         raise ValueError(
             f"{some(others, 3)} would be left out: only {', '.join(_SUFFIXES)} files can be read. "
@@ -76,12 +91,14 @@ def _image_files(folder: Path) -> list[Path]:
     return paths
 
 
-def _classes(folder: Path, paths: list[Path], wanted: Wanted) -> tuple[list[str], list[int]]:
+def _is_listed(path: Path) -> bool:
+    """Keras reads hidden images too. Those that begin with "._" are notes of macOS."""
+    if not path.name.startswith("."):
+        return path.name.lower() not in _NOT_EXAMPLES
+    return path.suffix.lower() in _SUFFIXES and not path.name.startswith("._")
+
+
+def _labels(folder: Path, paths: list[Path]) -> list[str]:
     if loose := [path.name for path in paths if path.parent == folder]:
         raise ValueError(f"{some(loose, 3)} has no class. Put each image into its class's folder.")
-    subfolders = (each for each in folder.iterdir() if each.is_dir())
-    names = [*wanted.class_names] or sorted(e.name for e in subfolders if e.name[0] != ".")
-    found = [path.relative_to(folder).parts[0] for path in paths]
-    if unknown := sorted({*found} - {*names}):
-        raise ValueError(f"The folder {unknown[0]!r} is none of the classes {some(names)}.")
-    return names, list(map(names.index, found))
+    return [path.relative_to(folder).parts[0] for path in paths]

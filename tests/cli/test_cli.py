@@ -51,23 +51,24 @@ def run(originals, tmp_path, monkeypatch, capsys):
 def test_certify_is_a_release_gate_and_agrees_with_the_library(run):
     line = "certify model.keras data.npz --passes 2 --checkpoint parts --max-risk"
     assert run(f"{line} 0.5")[0] == 0
-    assert kpb.Certificate.load("certificate.json") == kpb.Certificate.load("cert.json")
+    ours, theirs = map(kpb.Certificate.load, ("certificate.json", "cert.json"))
+    assert (ours.bound, ours.terms, ours.digests) == (theirs.bound, theirs.terms, theirs.digests)
     assert any(Path("parts").iterdir())
     status, text = run(f"{line} 0.01 --out strict.json")
-    assert (status, "above --max-risk" in text, Path("strict.json").exists()) == (1, True, True)
+    assert (status, "not meet risk<=0.01" in text, Path("strict.json").exists()) == (1, True, True)
 
 
 @pytest.mark.parametrize("predictor", ["draw", "mean --unlabelled fresh.npz --passes 2"])
 def test_export_then_verify(run, predictor):
     assert run(f"certify model.keras data.npz --predictor {predictor} --export p.keras")[0] == 0
-    status, text = run("verify certificate.json --model p.keras --data data.npz")
+    status, text = run("verify certificate.json p.keras data.npz")
     assert (status, "Checked" in text, "Not checked" in text) == (0, True, True)
     assert run("verify cert.json p.keras")[0] == 1
 
 
 def test_verify_and_report(run):
     assert "KL as recorded" in run("verify cert.json model.keras data.npz")[1]
-    assert run("report cert.json --logs logs --model model.keras")[0] == 0
+    assert run("report cert.json model.keras --logs logs")[0] == 0
     assert Path("cert.html").read_text().count("<img") == 2
     np.savez("other.npz", x=X[1:], y=Y[1:])
     assert run("verify cert.json model.keras other.npz")[0] == 1
@@ -116,10 +117,10 @@ CERTIFY = "certify model.keras data.npz"
         (lambda: edit(bound=0.001), "verify cert.json", "inconsistent"),
         (lambda: edit(bound=0.001), "report cert.json", "inconsistent"),
         (lambda: edit(terms={}), "verify cert.json", "is missing"),
-        (lambda: edit(format_version=3), "report cert.json", "Upgrade"),
-        (lambda: edit(prior="x" * 2**22), "verify cert.json", "too large"),
+        (lambda: edit(format_version=99), "report cert.json", "Upgrade"),
+        (lambda: edit(prior="x" * 2**26), "verify cert.json", "too large"),
         (lambda: cut("model.keras"), CERTIFY, "cut short"),
-        (lambda: edit_model(b'"format_version": 2', b'"format_version": 9'), CERTIFY, "Upgrade"),
+        (lambda: edit_model(b'"format_version": ', b'"format_version": 9'), CERTIFY, "Upgrade"),
         (lambda: cut("data.npz"), CERTIFY, "cut short"),
         (lambda: np.savez("data.npz", x=[Touches()], y=[0]), CERTIFY, "cannot be read"),
         (lambda: np.savez("data.npz", a=X), CERTIFY, "holds 'a'; name the right one with --x"),
@@ -129,13 +130,13 @@ CERTIFY = "certify model.keras data.npz"
         (None, f"{CERTIFY} --max-risk 2", "pass 0.02"),
         (lambda: edit(attack="PGD"), "verify cert.json", "inconsistent"),
         (lambda: edit(loss_config=[]), "verify cert.json model.keras data.npz", "own loss"),
-        (None, f"{CERTIFY} --delta 5", "`delta`"),
+        (None, f"{CERTIFY} --delta 5", "--delta must"),
         (None, f"{CERTIFY} --out data.npz", "would overwrite"),
         (None, f"{CERTIFY} --export plain.keras", "--predictor draw"),
         (None, f"{CERTIFY} --loss {{", "--loss must be"),
         (None, "certify model.h5 data.npz", "not a .keras file"),
         (None, "verify missing.json", "No such file"),
-        (None, "verify cert.json --data data.npz", "with the model"),
+        (None, "verify cert.json --data data.npz", "unrecognized arguments"),
     ],
 )
 def test_bad_files_get_one_line(run, damage, line, message):
@@ -183,12 +184,14 @@ def test_the_command_offers_the_librarys_choices():
     assert arguments.METRICS.split(", ") == [*METRICS, "top_K"]
 
 
-def test_an_unused_array_is_reported(originals, tmp_path, capsys):
-    np.savez(tmp_path / "data.npz", x=X, y=Y, group=np.arange(400) // 2)
-    files = [originals / "model.keras", tmp_path / "data.npz", "--out", tmp_path / "c.json"]
-    assert main(["certify", "--predictor", "draw", *map(str, files)]) == 0
-    assert "also holds 'group', which was not used" in capsys.readouterr().err
-    assert "'group'" in str(kpb.Certificate.load(tmp_path / "c.json"))
+def test_an_unused_array_is_refused_only_if_it_is_a_repeating_id(run):
+    line = "certify model.keras data.npz --predictor draw"
+    np.savez("data.npz", x=X, y=Y, age=np.arange(400) % 60, user=np.arange(400) // 2)
+    status, text = run(line)
+    assert (status, "Pass --groups 'user', or --ignore 'user'" in text) == (2, True)
+    for flag, n in (("--groups", 200), ("--ignore", 400)):
+        assert run(f"{line} {flag} user")[0] == 0
+        assert kpb.Certificate.load("certificate.json").n == n
 
 
 def test_a_failed_export_leaves_the_earlier_file(run, monkeypatch):
@@ -196,12 +199,12 @@ def test_a_failed_export_leaves_the_earlier_file(run, monkeypatch):
         Path(path).write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    Path("plain.keras").write_bytes(b"earlier")
+    shutil.copy("model.keras", "plain.keras")
     before = set(Path().iterdir())
     monkeypatch.setattr(keras.Model, "save", cut_short)
     status, text = run("certify model.keras data.npz --predictor draw --export plain.keras")
     assert (status, "plain.keras: No space left on device" in text) == (2, True)
-    assert Path("plain.keras").read_bytes() == b"earlier"
+    assert Path("plain.keras").read_bytes() == Path("model.keras").read_bytes()
     assert set(Path().iterdir()) - before == {Path("certificate.json")}
 
 

@@ -46,13 +46,13 @@ def issued(kind=kpb.Certificate):
 def test_a_plain_model_on_a_table_or_on_arrays(run):
     np.savez("test.npz", x=X, y=Y)
     for data in ("test.npz", "test.csv --x a --x b --x c --x d"):
-        assert run(f"certify plain.keras {data} --max-risk 0.2")[0] == 0
+        assert run(f"certify plain.keras {data} --held-out --max-risk 0.2")[0] == 0
         assert (issued().method, issued().empirical_risk) == (
             "clopper-pearson",
             pytest.approx(ERROR),
         )
         assert run(f"verify certificate.json plain.keras {data}")[0] == 0
-    assert "'site', which was not used" in issued().cautions[0]
+    assert not issued().cautions
     assert "columns, in this order: 'a', 'b', 'c', 'd'" in " ".join(issued().assumptions)
 
 
@@ -63,23 +63,69 @@ def test_named_inputs_find_their_arrays_and_a_wide_one_cannot_come_from_a_table(
     network.set_weights([np.eye(4, 3), np.zeros(3)])
     network.save("named.keras")
     np.savez("test.npz", narrow=X[:, 3:], wide=X[:, :3], y=Y)
-    assert run("certify named.keras test.npz")[0] == 0
+    assert run("certify named.keras test.npz --held-out")[0] == 0
     assert issued().empirical_risk == pytest.approx(ERROR)
     status, text = run("certify named.keras test.csv")
     assert (status, "Save the rows as .npz" in text) == (2, True)
 
 
-def test_an_overlap_that_could_not_be_checked_is_named(run):
+def test_a_plain_model_needs_its_training_rows_or_a_declaration(run):
     np.savez("test.npz", x=X[:200], y=Y[:200])
     np.savez("train.npz", x=X[200:], y=Y[200:])
-    for flags, is_named in (("", True), ("--trained-on train.npz", False)):
-        text = " ".join(run(f"certify plain.keras test.npz {flags}")[1].split())
-        assert ("Not checked: Whether the model trained on these rows" in text) == is_named
+    status, text = run("certify plain.keras test.npz")
+    assert (status, "--held-out" in text, "--trained-on" in text) == (2, True, True)
+    assert "held_out" not in text
+    for flags, is_declared in (("--held-out", True), ("--trained-on train.npz", False)):
+        assert run(f"certify plain.keras test.npz {flags}")[0] == 0
+        assert bool(issued().provisos) == is_declared
+
+
+def test_a_model_gets_the_values_that_predict_would(run):
+    items, kinds = 900_000_001 + 2 * np.arange(4), [" a", " b"]
+    inputs = {
+        "item": keras.Input((1,), dtype="int64", name="item"),
+        "kind": keras.Input((1,), dtype="string", name="kind"),
+    }
+    codes = [
+        layers.IntegerLookup(vocabulary=items, output_mode="one_hot")(inputs["item"]),
+        layers.StringLookup(vocabulary=kinds, output_mode="one_hot")(inputs["kind"]),
+    ]
+    scores = layers.Dense(1, "sigmoid")
+    network = keras.Model(inputs, scores(layers.Concatenate()(codes)))
+    scores.set_weights([np.array([[0, 2, -2, 1, -1, 0, 1.5, -1.5]]).T, np.zeros(1)])
+    network.save("codes.keras")
+    item, kind = np.arange(80) % 4, np.arange(80) // 4 % 2
+    is_positive = np.take([2, -2, 1, -1], item) + np.take([1.5, -1.5], kind) > 0
+    table = {"Item": items[item], "Kind": np.take(kinds, kind), "Label": is_positive}
+    pd.DataFrame(table).to_csv("codes.csv", sep=";")
+    assert run("certify codes.keras codes.csv --held-out --duplicates natural")[0] == 0
+    assert issued().empirical_risk == 0
+
+
+def test_a_repeating_id_is_refused_until_it_is_named_or_dismissed(run):
+    patients = pd.DataFrame({"label": np.arange(30) % 2, "prediction": 1, "age": 40})
+    patients.loc[np.arange(300) // 10].to_csv("p.csv", index_label="Patient ID")
+    status, text = run("certify p.csv")
+    assert (status, "--groups 'Patient ID'" in text) == (2, True)
+    for flag, n in (("--groups", 30), ("--ignore", 300)):
+        assert main(["certify", "p.csv", flag, "patient id"]) == 0
+        assert issued().n == n
+    assert "'Patient ID' are independent" in " ".join(issued().assumptions)
+    assert run("verify certificate.json p.csv")[0] == 0
+    patients.loc[np.arange(300) // 10].to_csv("p.csv")
+    assert "'Unnamed: 0' looks like an id" in run("certify p.csv")[1]
+
+
+def test_a_requirement_on_named_classes_holds_for_all_or_names_one(run):
+    rows = "cancer,cancer\ncancer,healthy\n" * 50 + "healthy,healthy\n" * 100
+    Path("p.csv").write_text("label,prediction\n" + rows)
+    assert run("certify p.csv --require sensitivity>=0.9")[0] == 1
+    assert run("certify p.csv --require sensitivity[healthy]>=0.9")[0] == 0
 
 
 def test_requirements_on_a_tflite_file_set_the_status(run):
     write_tflite("m.tflite", np.eye(4, 3))
-    line = "certify m.tflite test.csv --slice site --baseline plain.keras --require"
+    line = "certify m.tflite test.csv --slice site --baseline plain.keras --held-out --require"
     assert run(f"{line} sensitivity[mean]>=0.8 --require error_increase<=5%")[0] == 0
     found = issued(kpb.CertifiedMetrics)
     assert found["error_increase", "site", "n"].measured == 0
@@ -97,12 +143,12 @@ def test_requirements_on_a_tflite_file_set_the_status(run):
 
 
 def test_predictions_alone(run):
-    assert run("certify p.csv --metrics precision --baseline old")[0] == 0
+    assert run("certify p.csv --metrics precision --classes yes --baseline old")[0] == 0
     found = issued(kpb.CertifiedMetrics)
     assert found["precision", "yes"].bound == pytest.approx(stats.beta.ppf(0.05 / 3, 2, 1))
     assert found["error_increase"].measured == pytest.approx(-0.4)
     assert "Nothing about the model was checked" in " ".join(found.assumptions)
-    assert run("verify certificate.json p.csv")[0] == 0
+    assert run("verify certificate.json p.csv --baseline old")[0] == 0
     assert run("verify certificate.json p.csv --predictions old")[0] == 1
 
     Path("s.csv").write_text("label,p\n0,0.1\n1,0.4\n0,0.35\n1,0.2\n")
@@ -122,16 +168,12 @@ def test_whole_numbers_mean_the_same_with_a_decimal_point(run):
     assert run("verify certificate.json plain.keras n.csv")[0] == 2
 
 
-def test_rows_that_stray_quotes_swallow_are_counted(run):
-    Path("p.csv").write_text(PREDICTIONS + 'no,no,"5\nno,yes,no\nno,yes,7"\n')
-    assert "2 lines of p.csv lie inside quoted cells" in run("certify p.csv")[1]
-
-
 @pytest.mark.parametrize(
     "saved",
     [
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", "\r"),
+        lambda text: "Results\n" + text.replace(",", ";").replace("label", "Label"),
         lambda text: text.replace(",", " , ").rstrip(),
         lambda text: text.replace("yes", '"yes"'),
         lambda text: text.replace("\n", ",,\n"),
@@ -144,23 +186,15 @@ def test_a_file_as_spreadsheets_save_it_gives_the_same_result(run, saved):
     Path("p.csv").write_bytes(saved(PREDICTIONS).encode())
     status, text = run("certify p.csv")
     assert (status, issued().bound, issued().digests) == (0, clean.bound, clean.digests)
-    assert ("4 empty rows" in text) == ("\n\n" in saved(PREDICTIONS))
+    assert ("2 empty rows" in text) == ("\n\n" in saved(PREDICTIONS))
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (PREDICTIONS.replace(",", ";").encode(), "';' between its cells"),
-        (PREDICTIONS.encode("utf-16"), "not UTF-8"),
-        (b"Results\n" + PREDICTIONS.encode(), "column names in row 1"),
-        (PREDICTIONS.encode() + b"yes,yes", "row 7 has fewer cells"),
-        (PREDICTIONS.encode() + b"yes,yes,no,no", "line 7"),
-        (PREDICTIONS.encode() + b'yes,"yes,no\nno,no,no', "cannot be read"),
         (PREDICTIONS.encode() + b",yes,no", "row 7 of column 'label' is blank"),
-        (PREDICTIONS.replace("old", "label").encode(), "several columns named 'label'"),
-        (b'label,prediction\n0,0.2\n1,0.9\n1,"0,8"', "row 4 of column 'prediction' is '0,8'"),
-        (b"label,prediction\n", "no rows"),
-        (b"", "cannot be read"),
+        (PREDICTIONS.encode() + b"#N/A,#N/A,no", "row 7 of column 'label' is '#N/A'"),
+        (PREDICTIONS.encode() * 2, "row 7 repeats the column names"),
     ],
 )
 def test_a_file_that_cannot_be_read_says_why(run, content, message):
@@ -173,15 +207,14 @@ def test_a_file_that_cannot_be_read_says_why(run, content, message):
     ("line", "message"),
     [
         ("plain.keras test.csv", "takes 4 columns"),
-        ("plain.keras test.csv --slice site --trained-on test.csv", "are in `trained_on`"),
+        ("plain.keras test.csv --slice site --trained-on test.csv", "are in --trained-on"),
         ("plain.keras test.csv --x a --x b --x c --x d --passes 3", "--passes needs a model from"),
         ("plain.keras test.csv --metrics f1 --max-risk 0.1", "Use --require"),
         ("plain.keras test.csv --require error>=0.1", "so use <="),
         ("plain.keras test.csv --require f1>=90", "or end in %"),
         ("plain.keras test.csv --require f1>0.9", "not a requirement"),
-        ("p.csv --require f1>=0.9 --require f1[no]>=0.9", "List all in --classes"),
-        ("plain.keras test.csv --require error@site=w<=0.5", "No bound answers"),
-        ("plain.keras test.xlsx", "Save it as CSV"),
+        ("p.csv --baseline-threshold 0.2", "needs --baseline"),
+        ("p.csv --max-gb 1e-9", "raise --max-gb"),
         ("plain.keras", "Name a model and its data"),
         ("p.csv --predictions label", "both a prediction and the label"),
         ("p.csv --trained-on test.csv", "needs a model"),
@@ -199,12 +232,17 @@ def test_a_folder_of_images_is_read_as_keras_reads_it(run):
         Path(folder := f"images/{NAMES[number % 3]}").mkdir(parents=True, exist_ok=True)
         keras.utils.save_img(f"{folder}/{number}.png", random.integers(256, size=(9, 7, 3)))
     Path("images/.DS_Store").touch()
+    Path("images/ant/0.png").rename("images/ant/.0.png")
     network = keras.Sequential([keras.Input((4, 5, 3)), layers.Flatten(), layers.Dense(3)])
     network.save("pictures.keras")
-    assert run("certify pictures.keras images")[0] == 0
+    assert run("certify pictures.keras images --held-out")[0] == 0
     dataset = keras.utils.image_dataset_from_directory("images", image_size=(4, 5))
     assert kpb.verify(issued(), network, dataset)
     assert issued().class_names == list(NAMES)
+
+    keras.utils.save_img("images/cat/moving.gif", random.integers(256, size=(9, 7, 3)))
+    keras.Sequential([keras.Input((4, 5, 1)), layers.Flatten(), layers.Dense(3)]).save("grey.keras")
+    assert (run("certify grey.keras images --held-out")[0], issued().n) == (0, 25)
 
     for name, message in [("cat/a.webp", "would be left out"), ("cat/a.png", "not a whole image")]:
         Path("images", name).write_bytes(b"?")

@@ -1,0 +1,173 @@
+"""From a table's columns to a model's inputs, labels and slices."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import pandas as pd
+
+from keras_pacbayes._backend import keras_private
+from keras_pacbayes._support.text import some
+from keras_pacbayes.cli.data import Data, Wanted, check_spare, one_or_all
+from keras_pacbayes.cli.tables import Table, is_index
+from keras_pacbayes.data.spelling import as_text
+from keras_pacbayes.models.any_model import form_of, network_of
+from keras_pacbayes.models.artefacts.stored import StoredPredictions
+from keras_pacbayes.models.artefacts.tflite import TFLiteFile
+from keras_pacbayes.network import tasks
+from keras_pacbayes.network.adapting.adapted import base_of
+
+
+def read_rows(path: Path, model: keras.Model, wanted: Wanted) -> Data:
+    _check_one_column_each(path, model)
+    form = form_of(model)
+    named = () if form.preprocessing else form.names
+    table = _open(path, wanted, wanted.x or named)
+    inputs = wanted.x or named or _unnamed_inputs(table, model, wanted)
+    columns = {name: table.find(name, "--x") for name in inputs}
+    if leaked := [name for name in _label_columns(table, wanted) if name in columns.values()]:
+        raise ValueError(f"The column {leaked[0]!r} cannot be both an input and the label.")
+    data = _data(table, wanted, list(columns.values()))
+    return data._replace(x=_inputs(table, model, columns))
+
+
+def read_predictions(
+    path: Path, names: Sequence[str] | None, baseline: str | None, wanted: Wanted
+) -> tuple[StoredPredictions, StoredPredictions | None, Data]:
+    """The model's predictions, the baseline's, and the rest."""
+    names = names or ["prediction"]
+    table = _open(path, wanted, names)
+    labels = _label_columns(table, wanted)
+    new = [table.find(name, "--predictions") for name in names]
+    old = [] if baseline is None else [table.find(baseline, "--baseline")]
+    if both := {*new, *old} & {*labels}:
+        raise ValueError(f"The column {both.pop()!r} cannot be both a prediction and the label.")
+    data = _data(table, wanted, [*new, *old])
+    classes = {*wanted.class_names, *table.text(labels[0])}
+
+    def stored(columns: list[str]) -> StoredPredictions:
+        cells = {name: table.values(name, classes) for name in columns}
+        return StoredPredictions(pd.DataFrame(cells, dtype=object))
+
+    model = stored(new)
+    return model, stored(old) if old else None, data._replace(x=model.row_numbers())
+
+
+def _open(path: Path, wanted: Wanted, inputs: Sequence[str]) -> Table:
+    expected = [*inputs, *(wanted.y or ["label", "y"]), wanted.groups or "groups", *wanted.slices]
+    return Table(path, wanted.most_gb, expected)
+
+
+def _check_one_column_each(path: Path, model: keras.Model) -> None:
+    form = form_of(model)
+    widest = max((math.prod(filter(None, shape)) for shape in form.row_shapes), default=1)
+    if form.names and not form.preprocessing and widest > 1:
+        raise ValueError(
+            f"One of the model's named inputs takes {widest} values, and a column of {path} has "
+            f"one. Save the rows as .npz, with the arrays {some(form.names)}."
+        )
+
+
+def _data(table: Table, wanted: Wanted, inputs: Sequence[str]) -> Data:
+    """All but the inputs."""
+    labels, ignored = _label_columns(table, wanted), _ignored_columns(table, wanted)
+    slices = {name: table.find(name, "--slice") for name in wanted.slices if wanted.needs_labels}
+    data = Data(
+        slices={name: table.text(column) for name, column in slices.items()},
+        class_names=wanted.class_names,
+        cautions=table.cautions(),
+    )
+    if labels and wanted.takes_labels:
+        data = data._replace(y=one_or_all([_labels(table, name, wanted) for name in labels]))
+    if groups := _group_column(table, wanted):
+        table.refuse_missing(groups)
+        data = data._replace(groups=np.fromiter(map(as_text, table.text(groups)), object))
+    if not wanted.is_certified:
+        return data
+    used = {*inputs, *labels, groups, *slices.values(), *ignored}
+    spare = {name: table.text(name) for name in table.columns if name not in used}
+    return data._replace(assumptions=check_spare(spare, data.groups, ignored))
+
+
+def _labels(table: Table, name: str, wanted: Wanted) -> np.ndarray:
+    table.refuse_missing(name, wanted.class_names)
+    repeated = [cell for cell, count in Counter(table.text(name)).items() if count > 1]
+    return table.values(name, wanted.class_names or repeated)
+
+
+def _label_columns(table: Table, wanted: Wanted) -> list[str]:
+    names = wanted.y or ["y" if table.has("y") and not table.has("label") else "label"]
+    return [table.find(name, "--y") for name in names if wanted.needs_labels or table.has(name)]
+
+
+def _group_column(table: Table, wanted: Wanted) -> str | None:
+    has_groups = wanted.groups or table.has("groups")
+    return table.find(wanted.groups or "groups", "--groups") if has_groups else None
+
+
+def _ignored_columns(table: Table, wanted: Wanted) -> list[str]:
+    return [table.find(name, "--ignore") for name in wanted.ignored if table.has(name)]
+
+
+def _unnamed_inputs(table: Table, model: keras.Model, wanted: Wanted) -> Sequence[str]:
+    """All columns that have no other use, with or without the slices, if they fit the model."""
+    taken = {*_label_columns(table, wanted), *_ignored_columns(table, wanted)}
+    taken.add(_group_column(table, wanted) or "")
+    columns = [name for name in table.columns if name not in taken and not is_index(name)]
+    slices = [table.find(name, "--slice") for name in wanted.slices if table.has(name)]
+    width = _width(model)
+    for found in (columns, [name for name in columns if name not in slices]):
+        if width in (None, len(found)):
+            return found
+    raise ValueError(
+        f"The model takes {width} columns, and beside the label {table.path} has {len(columns)}: "
+        f"{some(columns, 12)}. Name each input in order with --x, or the others with --ignore."
+    )
+
+
+def _width(model: keras.Model) -> int | None:
+    form = form_of(model)
+    if form.preprocessing:
+        return 1
+    row_shape = form.row_shapes[0] if len(form.row_shapes) == 1 else (None,)
+    return None if None in row_shape else math.prod(filter(None, row_shape))
+
+
+def _inputs(table: Table, model: keras.Model, columns: dict[str, str]) -> Any:
+    """`columns` has the table's spelling of each name."""
+    takes_text, form = _takes_text(model), form_of(model)
+
+    def values(name: str) -> np.ndarray:
+        is_text = takes_text.get(name, takes_text.get(None))
+        if is_text or (is_text is None and not table.holds_numbers(columns[name])):
+            return table.text(columns[name])
+        return table.numbers(columns[name])
+
+    found = {name: values(name) for name in columns}
+    if form.names and not form.preprocessing:
+        return found
+    if len(found) == 1 and (form.preprocessing or form.row_shapes == ((),)):
+        return found.popitem()[1]
+    return pd.DataFrame(found)  # So that the certificate records the columns' order.
+
+
+def _takes_text(model: keras.Model) -> dict[str | None, bool]:
+    """By input name, or under None for all columns. Empty if the model does not say."""
+    found: dict[str | None, bool]
+    if isinstance(model, TFLiteFile):
+        found = {name: dtype.kind == "S" for name, dtype in model.input_dtypes().items()}
+    elif tasks.preprocessor_of(network_of(model)) is not None:
+        return {None: True}
+    else:
+        inputs = keras_private.graph_inputs(base_of(network_of(model)))
+        if inputs is None:
+            return {}
+        named = (
+            inputs if isinstance(inputs, dict) else {t.name: t for t in keras.tree.flatten(inputs)}
+        )
+        found = {name: tensor.dtype == "string" for name, tensor in named.items()}
+    return {None: next(iter(found.values()))} if len(found) == 1 else found
