@@ -11,13 +11,15 @@ from keras_pacbayes.auditing import classes
 from keras_pacbayes.data import spelling
 from keras_pacbayes.data.reading import class_names
 from keras_pacbayes.data.reading.sources import Source
+from keras_pacbayes.data.rows import TRIAL_ROWS
 from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.binding.resolving import resolve_loss
 from keras_pacbayes.losses.classification import ClassLoss, DecisionLoss
 from keras_pacbayes.models.artefacts.base import Artefact
 from keras_pacbayes.network.inputs import without_blanks
 
-_TRIAL_ROWS = 256
+# Enough to see which classes a model returns.
+_MANY_ROWS = 256
 
 _WORDS = "probability|proba|prob|pr|p|score|logit|prediction|predicted|pred|confidence|conf|class"
 _SCORE_OF = re.compile(rf"(?i)(?:(?:{_WORDS})(?:[\W_]|(?=\d)))*(.+?)(?:[\W_](?:{_WORDS}))*\)?")
@@ -29,20 +31,22 @@ def match(model: Artefact, source: Source, loss: Any, known: Sequence[str]) -> t
     `known` are the classes in an order that was declared. Without them the labels are read.
     """
     model.read_as()
-    trial = without_blanks(source.trial_rows(_TRIAL_ROWS))
+    trial = without_blanks(source.trial_rows(TRIAL_ROWS))
     outputs = model.raw_outputs(trial.x)
     if not isinstance(outputs, np.ndarray) or outputs.ndim != 2:
         return ()
     parts = resolve_loss(loss, ["output_0"], lambda: [False]).parts()
     if not parts or not isinstance(scoring := parts[0].loss, ClassLoss):
         return ()
-    if outputs.shape[1] > 1 and not model.columns:
+    has_fractions = outputs.dtype.kind == "f" and (np.nan_to_num(outputs) % 1).any()
+    if (outputs.shape[1] > 1 or has_fractions) and not (model.columns or known):
         return ()
     names = tuple(known) or _in_labels(source, trial.y, scoring)
     if outputs.shape[1] > 1:
         return _match_columns(model, names, bool(known), scoring)
-    if _are_classes(outputs, names):
-        return _match_classes(model, trial.x, names, bool(known), scoring)
+    inputs = trial.x if has_fractions else without_blanks(source.trial_rows(_MANY_ROWS)).x
+    if _are_classes(model.raw_outputs(inputs), names):
+        return _match_classes(model, inputs, names, bool(known), scoring)
     return _match_one_score(model, names, bool(known))
 
 

@@ -224,7 +224,7 @@ def test_blanks_that_the_model_fills_in():
 
 def test_a_blank_of_either_sign_is_the_same_input():
     x = with_blanks()[5::9]
-    with pytest.raises(kpb.CertificationError, match="13 of the 13 rows have inputs"):
+    with pytest.raises(kpb.CertificationError, match="Only 0 of the 13 rows are left"):
         kpb.holdout_bound(
             filling(), np.where(np.isnan(x), -np.nan, x), Y[:13], trained_on=(x, Y[:13])
         )

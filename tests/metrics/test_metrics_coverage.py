@@ -110,6 +110,7 @@ def test_all_bounds_hold_together_through_the_public_call(monkeypatch):
                 ["sensitivity", "specificity", "precision"],
                 slices={"site": random.integers(3, size=300)},
                 delta=DELTA,
+                held_out=True,
             )
             failures += any(is_false(each, TRUTH[each.metric]) for each in found.answers)
         return failures / trials
