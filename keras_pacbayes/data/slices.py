@@ -33,9 +33,6 @@ def read_slices(slices: Any, rows: Rows) -> Slices:
     return found
 
 
-value_as_text = spelling.as_text
-
-
 def _values(name: str, column: Any, rows: Rows) -> np.ndarray:
     values = np.asarray(column, None if isinstance(column, np.ndarray) else object)
     if values.shape not in ((rows.census.rows,), (rows.census.rows, 1)):

@@ -23,10 +23,16 @@ _WITHOUT_LOGITS = re.compile(
 
 
 class OutputInfo(NamedTuple):
-    """`from_logits` is None where the probe could not tell."""
+    """One output of a network.
+
+    Attributes:
+        from_logits: None where the probe could not tell.
+        other_loss: the name of its compiled loss, if that is one of Keras's and takes no logits.
+    """
 
     name: str
     from_logits: bool | None
+    other_loss: str | None = None
 
 
 def made_up_inputs(network: keras.Model, dtypes: Sequence[str] = ()) -> Nest | None:
@@ -57,10 +63,11 @@ def made_up_inputs(network: keras.Model, dtypes: Sequence[str] = ()) -> Nest | N
     return None
 
 
-def describe_outputs(network: keras.Model, inputs: Nest) -> list[OutputInfo]:
+def describe_outputs(network: keras.Model, inputs: Nest, compiled: Any = None) -> list[OutputInfo]:
     """Outputs are probabilities if they stay in [0, 1] even when the biases are made huge.
 
     Unlike a look at the last layer, this also works for subclassed models and `Lambda` layers.
+    `compiled` is the loss that the network was trained on, in any form that `compile` takes.
     """
     tensors = to_tensors(inputs)
     outputs = run_with(network, [], tensors).outputs
@@ -81,15 +88,14 @@ def describe_outputs(network: keras.Model, inputs: Nest) -> list[OutputInfo]:
         with contextlib.suppress(Exception):  # Floats that are token ids go out of range.
             trials.append(run_with(network, [], to_tensors(louder)).outputs)
     per_output = zip(*map(keras.tree.flatten, trials), strict=True)
+    named = zip(_names(network, outputs), per_output, strict=True)
     return [
-        OutputInfo(name, _are_logits(values))
-        for name, values in zip(_names(network, outputs), per_output, strict=True)
+        OutputInfo(name, _are_logits(values), _loss_without_logits(compiled, place, name))
+        for place, (name, values) in enumerate(named)
     ]
 
 
-def loss_without_logits(network: keras.Model, position: int, output: str) -> str | None:
-    """The name of an output's compiled loss, if that is one of Keras's and takes no logits."""
-    loss = getattr(network, "loss", None)
+def _loss_without_logits(loss: Any, position: int, output: str) -> str | None:
     if isinstance(loss, dict) and "class_name" not in loss:
         loss = loss.get(output)
     elif isinstance(loss, list | tuple):

@@ -17,7 +17,7 @@ from keras_pacbayes.models.companion import Companion
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import tasks
 from keras_pacbayes.network.inputs import check_inputs
-from keras_pacbayes.network.outputs import OutputInfo, describe_outputs, loss_without_logits
+from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
 
 
 def check_from_logits(from_logits: Any) -> bool | None:
@@ -47,8 +47,18 @@ def resolved_loss(
     """Without `x`, a stochastic model's outputs are taken as they are known."""
     if isinstance(model, Companion):
         return _loss_for(model.describe_outputs(), loss, from_logits)
-    is_stochastic = isinstance(model, StochasticModel)
-    outputs = model.describe_outputs(x) if is_stochastic else describe_outputs(model, x)
+    return _loss_of(model, outputs_of(model, x), loss, from_logits)
+
+
+def outputs_of(model: keras.Model, x: Nest) -> list[OutputInfo] | None:
+    if isinstance(model, StochasticModel):
+        return model.describe_outputs(x)
+    return describe_outputs(model, x, getattr(model, "loss", None))
+
+
+def _loss_of(
+    model: keras.Model, outputs: list[OutputInfo] | None, loss: Any, from_logits: bool | None
+) -> ModelLoss:
     resolved = _loss_for(outputs, loss, from_logits)
     return resolved.skipping_padding() if tasks.is_language_model(network_of(model)) else resolved
 
@@ -83,25 +93,27 @@ def loss_and_outputs(
 ) -> tuple[ModelLoss, Nest, Masks]:
     """`loss`, bound to the shapes of the model's outputs, and those for the inputs `x`."""
     if isinstance(model, Artefact):
-        outputs, masks = model.outputs_for(x), {}
+        outputs, masks, described = model.outputs_for(x), {}, None
         resolved = _loss_for_an_artefact(outputs, loss, from_logits if model.has_scores else False)
     else:
         outputs, masks = to_numpy(check_inputs(network_of(model), x, "x")[:2])
-        resolved = resolved_loss(model, loss, from_logits, x)
+        described = outputs_of(model, x)
+        resolved = _loss_of(model, described, loss, from_logits)
     shapes = [leaf.shape for leaf in keras.tree.flatten(outputs)]
     varying = [(None, *[None] * len(shape[1:-1]), *shape[1:][-1:]) for shape in shapes]
     resolved = resolved.bind(varying)
-    if not isinstance(model, Artefact | StochasticModel):
-        _check_linear_outputs(model, resolved, from_logits)
+    _check_linear_outputs(described, resolved, from_logits)
     return resolved, outputs, masks
 
 
-def _check_linear_outputs(model: keras.Model, loss: ModelLoss, from_logits: bool | None) -> None:
+def _check_linear_outputs(
+    outputs: list[OutputInfo] | None, loss: ModelLoss, from_logits: bool | None
+) -> None:
     """A logit is cut at 0, and an output that was trained towards 0 and 1 at a half."""
     for part in loss.parts():
         stands_alone = with_class_axis(loss.shapes[part.position])[-1] == 1
         stands_alone |= not isinstance(part.loss, ClassLoss)
-        name = loss_without_logits(model, part.position, part.output)
+        name = outputs and outputs[part.position].other_loss
         if not (name and stands_alone and part.loss.reads_probabilities):
             continue
         if from_logits is None and part.from_logits:

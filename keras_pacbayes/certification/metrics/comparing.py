@@ -19,15 +19,15 @@ from keras_pacbayes.losses import ZeroOne
 from keras_pacbayes.losses.binding.decisions import NO_CLASS, DecisionRule
 from keras_pacbayes.losses.binding.model_loss import ModelLoss, with_class_axis
 from keras_pacbayes.losses.labels import highest_decides
-from keras_pacbayes.models.any_model import form_of, network_of
+from keras_pacbayes.models.any_model import form_of
 from keras_pacbayes.models.artefacts.base import Artefact
-from keras_pacbayes.network.outputs import describe_outputs, loss_without_logits
 from keras_pacbayes.predictors.fixed import Mean
 from keras_pacbayes.predictors.gibbs import predictor_of
 from keras_pacbayes.proofs.metrics.claim import MetricsClaim
 from keras_pacbayes.proofs.metrics.events import Observations
 from keras_pacbayes.proofs.metrics.observing import observe
 from keras_pacbayes.proofs.options import Options
+from keras_pacbayes.training.loss_setup import outputs_of
 
 # In standard deviations. Chance exceeds it about once in 30,000 times.
 _BEYOND_CHANCE = 4
@@ -191,6 +191,7 @@ def _shows_its_outputs(model: keras.Model, rows: Rows) -> bool:
     if isinstance(model, Artefact):
         return False
     inputs = open_inputs(model, rows.given.x).trial_rows(2).x
-    first, *_ = describe_outputs(network_of(model), inputs)
-    is_in_doubt = first.from_logits and loss_without_logits(model, 0, first.name)
-    return first.from_logits is not None and not is_in_doubt
+    return all(
+        output.from_logits is not None and not (output.from_logits and output.other_loss)
+        for output in outputs_of(model, inputs) or ()
+    )
