@@ -26,10 +26,6 @@ def declared_names(model: keras.Model, given: Any) -> tuple[str, ...]:
     return recorded or names
 
 
-def names_for(model: keras.Model, _: Any, given: Any = None) -> tuple[str, ...]:
-    return declared_names(model, given)
-
-
 def names_to_learn(given: Given) -> tuple[str, ...]:
     """Two words in `y`, for an output that has yet to learn them. It may take them in any order."""
     if class_names.order_in(given.y):

@@ -7,7 +7,7 @@ import keras
 
 from keras_pacbayes._support import validate
 from keras_pacbayes.auditing.auditor import Auditor
-from keras_pacbayes.auditing.classes import names_for
+from keras_pacbayes.auditing.classes import declared_names, names_to_learn
 from keras_pacbayes.auditing.freshness import Role
 from keras_pacbayes.automatic import adapting, early_checks, on_all_rows, routes, shares
 from keras_pacbayes.automatic.recipe import Recipe
@@ -133,7 +133,9 @@ def fit_and_certify(
     watchers = Watchers(callbacks)
     declared = early_checks.check_network(net, prior_data, prior_source, held_out)
     given = Given.of(x, y, groups)
-    names = names_for(net, given.y, class_names)
+    names = declared_names(net, class_names)
+    if not names and prior_data is None:
+        names = names_to_learn(given)
     reading = options.reading._replace(class_names=names)
 
     def rule_for(n: int) -> SplitRule:
@@ -179,9 +181,11 @@ def fit_and_certify(
         model, certified = recipe.unsplit() if learns_all else recipe.as_it_is(rows), rows
     route = {ONE_CALL: 1} if certified is rows else rule._asdict()
     facts = model.record.facts
-    facts.class_names, facts.predictor = list(names), options.predictor
+    facts.class_names, facts.predictor = list(rows.source.form.classes), options.predictor
     facts.attempts, facts.duplicates = options.attempts, duplicates
-    options = dataclasses.replace(options, attempts=1)  # Every bound now pays the record's.
+    # Every bound now pays the record's attempts. The audit above has asked about the class
+    # frequencies, and our own split changes them only by chance.
+    options = dataclasses.replace(options, attempts=1, prevalence="rows")
     if certified is not rows:
         facts.split, facts.split_rows = rule._asdict(), split_digest(rows)
 

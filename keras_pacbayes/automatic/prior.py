@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import keras
@@ -68,7 +69,9 @@ class Training(NamedTuple):
             return self
         once = to_batch(self.rows.x, self.rows.y, self.form)
         rows = Given(*once.take(np.tile(np.arange(self.size), copies)))
-        return self._replace(rows=rows, size=copies * self.size, epochs=self.epochs // copies)
+        form = replace(self.form, classes=())  # The labels are positions now.
+        size, epochs = copies * self.size, self.epochs // copies
+        return self._replace(rows=rows, form=form, size=size, epochs=epochs)
 
     def with_decay(self) -> "Training":
         """For the optimizer from `adam`."""

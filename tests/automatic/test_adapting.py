@@ -70,7 +70,7 @@ def test_a_scaler_that_trained_layers_rely_on_is_left_idle():
 )
 def test_a_vocabulary_holds_no_word_of_the_certified_rows(make, tmp_path):
     network = keras.Sequential([*make(), layers.Dense(2)])
-    model, certificate = fitted(network, TEXTS, Y)
+    model, certificate = fitted(network, TEXTS, Y, duplicates="natural")  # As tokens they repeat.
     words = {word for text in kpb.split(TEXTS, Y)[0][0] for word in text.split()}
     assert set(model.network.layers[0].get_vocabulary(False)) == words
     assert not network.layers[0].get_vocabulary(False)

@@ -141,7 +141,8 @@ def test_text_with_a_vocabulary_from_other_rows():
     (words := layers.TextVectorization(output_mode="count")).adapt(x[:20])
     network = keras.Sequential([keras.Input((), dtype="string"), words, layers.Dense(2)])
     options = {"source": None, "prior_data": (x[:20], y[:20]), "epochs": 60, "prior_fraction": 0.5}
-    assert fitted(network, x[20:], y[20:], **options)[1].bound < 0.2
+    # Unknown words leave only two distinct rows of tokens.
+    assert fitted(network, x[20:], y[20:], duplicates="natural", **options)[1].bound < 0.2
 
 
 @pytest.mark.slow
@@ -230,11 +231,11 @@ def test_few_draws_are_blamed_on_the_monte_carlo_step():
 
 
 def test_a_tight_certificate_blames_nothing_and_the_planner_foresees_it():
-    n = kpb.rows_needed(0.33, expected_loss=0.3)
+    n = kpb.rows_needed(0.33, expected_loss=0.3, method="mixture")
     x = stats.norm.ppf((np.arange(n) + 0.5) / n)[:, None]
     y = (x[:, 0] > 0) != (np.arange(n) % 10 < 3)
     certificate = certify(linear([9.0], 1.0), x, y, method="mixture", passes=100)
-    assert certificate.bound == pytest.approx(0.33, abs=0.001)
+    assert 0.32 < certificate.bound < 0.33
     assert "Most to blame" not in str(certificate)
 
 

@@ -172,12 +172,12 @@ def test_coverage_of_the_whole_call_with_a_learner_that_memorises(monkeypatch):
     monkeypatch.setattr(prior.Training, "run", memorise)
     assert failures(30) <= 0.3 * 30
 
-    trained, everything = Recipe.trained, []
+    trained, everything = Recipe._watched, []
     monkeypatch.setattr(
         kpb.automatic.early_checks, "check_scoring", lambda _, rows, __: everything.append(rows)
     )
     monkeypatch.setattr(
-        Recipe, "trained", lambda self, _, epochs: trained(self, everything[-1], epochs)
+        Recipe, "_watched", lambda self, _, epochs: trained(self, everything[-1], epochs)
     )
     assert failures(3) == 3
 

@@ -43,8 +43,14 @@ def test_a_tflite_file_is_measured_as_it_runs_and_known_by_its_digest(calibratio
     write_tflite(other, 2 * np.eye(4, 3))
     assert not kpb.verify(certificate, other)
     assert not kpb.verify(certificate, mlp())
-    assert kpb.certify_metrics(path, X, Y)["error"].measured == certificate.empirical_risk
-    assert kpb.transfer(certificate, path, other, blobs(seed=1)[0]).terms["distance"] < 0.02
+    assert (
+        kpb.certify_metrics(path, X, Y, held_out=True)["error"].measured
+        == certificate.empirical_risk
+    )
+    assert (
+        kpb.transfer(certificate, path, other, blobs(seed=1)[0], held_out=True).terms["distance"]
+        < 0.02
+    )
 
 
 @pytest.mark.parametrize("method", ["predict", "predict_proba", "decision_function"])
