@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_pacbayes._support import storage
+from keras_pacbayes.auditing.classes import declared_names
 from keras_pacbayes.certificates.metrics.requirements import max_risk, parse_all, with_requirements
 from keras_pacbayes.certificates.metrics.result import Result
 from keras_pacbayes.certificates.record import with_files
@@ -20,7 +21,6 @@ from keras_pacbayes.certification.holdout import holdout_bound
 from keras_pacbayes.certification.metrics.certifying import certify_metrics
 from keras_pacbayes.cli import files, outcomes, table_data, table_files
 from keras_pacbayes.cli.data import Data, Wanted
-from keras_pacbayes.data.reading.class_names import class_numbers
 from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.binding.resolving import BY_NAME
 from keras_pacbayes.losses.classification import ZeroOne
@@ -53,18 +53,19 @@ def run(options: argparse.Namespace) -> None:
     wants_metrics = bool(arguments.given(options, _FOR_METRICS))
     _check_options(options, loss, wants_metrics)
     slices = [*(options.slices or ()), *(each.column for each in requirements if each.column)]
-    inputs = _read(options, list(dict.fromkeys(slices)))
+    inputs = _read(options, list(dict.fromkeys(slices)), wants_metrics)
     read = (inputs.data, inputs.unlabelled, inputs.trained_on)
     for caution in (cautions := [text for each in read for text in each.cautions]):
         outcomes.warn(caution)
 
     result: Result
-    if wants_metrics:
-        result = _metrics(options, inputs)
-    elif isinstance(inputs.model, StochasticModel):
-        result = _pac_bayes(options, inputs, loss)
-    else:
-        result = _hold_out(options, inputs, loss)
+    with outcomes.naming_rows(inputs.data.place):
+        if wants_metrics:
+            result = _metrics(options, inputs)
+        elif isinstance(inputs.model, StochasticModel):
+            result = _pac_bayes(options, inputs, loss)
+        else:
+            result = _hold_out(options, inputs, loss)
     result = dataclasses.replace(
         result,
         cautions=[*result.cautions, *cautions],
@@ -121,7 +122,7 @@ def _check_options(options: argparse.Namespace, loss: BoundedLoss, wants_metrics
         arguments.reject(options, ["max_risk"], "is for one loss. Use --require 'error<=X'")
 
 
-def _read(options: argparse.Namespace, slices: list[str]) -> Inputs:
+def _read(options: argparse.Namespace, slices: list[str], wants_metrics: bool) -> Inputs:
     if options.data is None:
         if not table_files.is_table(options.model):
             raise ValueError("Name a model and its data, or one table of labels and predictions.")
@@ -135,7 +136,9 @@ def _read(options: argparse.Namespace, slices: list[str]) -> Inputs:
     arguments.reject(options, ["predictions"], "is for a table without a model")
     model = files.load_model(options.model, options)
     baseline = files.load_model(Path(options.baseline), options) if options.baseline else None
-    wanted = Wanted.of(options, slices, options.class_names or form_of(model).classes)
+    wanted = Wanted.of(options, slices, declared_names(model, options.class_names))
+    if isinstance(model, StochasticModel) and not (wants_metrics or form_of(model).classes):
+        wanted = wanted._replace(as_positions=bool(wanted.class_names))
 
     def read(path: Path | None, wanted: Wanted) -> Data:
         return files.load_data(path, model, wanted, baseline) if path else Data()
@@ -171,7 +174,7 @@ def _metrics(options: argparse.Namespace, inputs: Inputs) -> Result:
         slices=inputs.data.slices,
         baseline=inputs.baseline,
         classes=options.classes,
-        class_names=options.class_names,
+        class_names=inputs.data.class_names or None,
         **{name: vars(options)[name] for name in given},
         **_common_arguments(options, inputs),
     )
@@ -181,7 +184,7 @@ def _hold_out(options: argparse.Namespace, inputs: Inputs, loss: BoundedLoss) ->
     flags = ("predictor", "export", *_FOR_PAC_BAYES)
     arguments.reject(options, flags, "needs a model from `make_stochastic`")
     data, common = inputs.data, _common_arguments(options, inputs)
-    names = options.class_names
+    names = data.class_names or None
     return holdout_bound(inputs.model, data.x, data.y, loss=loss, class_names=names, **common)
 
 
@@ -190,7 +193,7 @@ def _pac_bayes(options: argparse.Namespace, inputs: Inputs, loss: BoundedLoss) -
     return certify(
         inputs.model,
         data.x,
-        class_numbers(data.y, options.class_names or ()),
+        data.y,
         loss=loss,
         unlabelled=inputs.unlabelled.x,
         unlabelled_groups=inputs.unlabelled.groups,

@@ -1,11 +1,12 @@
 """What the command reads from a user's data, in whichever form they come."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from keras_pacbayes._support.text import some
 from keras_pacbayes.data.identifiers import refuse_repeating_ids
+from keras_pacbayes.data.reading.class_names import class_numbers
 
 _ID_REMEDY = "Pass --groups {name!r}, or --ignore {name!r} if such rows are independent."
 
@@ -14,6 +15,7 @@ class Wanted(NamedTuple):
     """The names of arrays or columns, as the flags give them.
 
     `is_certified`: whether a bound is about to be issued on these rows.
+    `as_positions`: whether labels become positions in `class_names`, as `certify` needs them.
     """
 
     x: Sequence[str]
@@ -26,6 +28,7 @@ class Wanted(NamedTuple):
     is_certified: bool
     needs_labels: bool = True
     takes_labels: bool = True
+    as_positions: bool = False
 
     @classmethod
     def of(
@@ -33,6 +36,9 @@ class Wanted(NamedTuple):
     ) -> "Wanted":
         named = (options.x or (), options.y or (), options.groups, options.ignore or ())
         return cls(*named, slices, class_names, options.max_gb, options.command == "certify")
+
+    def handed_over(self, labels: Any) -> Any:
+        return class_numbers(labels, self.class_names) if self.as_positions else labels
 
     def without_labels(self) -> "Wanted":
         return self._replace(needs_labels=False, takes_labels=False)
@@ -43,7 +49,10 @@ class Wanted(NamedTuple):
 
 
 class Data(NamedTuple):
-    """`cautions` and `assumptions` are about how it was read, and go on the certificate."""
+    """`cautions` and `assumptions` are about how it was read, and go on the certificate.
+
+    `place` says where in a table's file the row of some position is.
+    """
 
     x: Any = None
     y: Any = None
@@ -52,6 +61,7 @@ class Data(NamedTuple):
     class_names: Sequence[str] = ()
     cautions: Sequence[str] = ()
     assumptions: Sequence[str] = ()
+    place: Callable[[int], str] | None = None
 
 
 def check_spare(spare: Mapping[str, Any], groups: Any, ignored: Sequence[str]) -> list[str]:

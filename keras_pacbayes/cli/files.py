@@ -91,7 +91,8 @@ def _read_arrays(path: Path, model: keras.Model, wanted: Wanted) -> Data:
     takes_a_dict = isinstance(keras_private.graph_inputs(base_of(network_of(model))), dict)
     by_name = takes_a_dict or (isinstance(model, TFLiteFile) and len(x) > 1)
     named = x if by_name else one_or_all(list(x.values()))
-    return Data(named, one_or_all(y), groups, slices, wanted.class_names, assumptions=assumptions)
+    given = wanted.handed_over(one_or_all(y))
+    return Data(named, given, groups, slices, wanted.class_names, assumptions=assumptions)
 
 
 def _input_arrays(model: keras.Model, held: list[str]) -> Sequence[str]:

@@ -4,11 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_pacbayes._support.lazy_tensorflow import tf
 from keras_pacbayes._support.text import some
 from keras_pacbayes.cli import limits
 from keras_pacbayes.cli.data import Data, Wanted
+from keras_pacbayes.data.reading.class_names import in_order
 from keras_pacbayes.models.any_model import form_of
 from keras_pacbayes.models.artefacts.tflite import TFLiteFile
 
@@ -43,14 +45,19 @@ def read_images(
             raise ValueError(f"{path} is not a whole image. Save it again, or remove it.") from None
     rows = tf.data.Dataset.from_tensor_slices(list(map(str, paths))).map(decoded)
     is_sorted = all(path.parent != folder for path in paths)
+    names = wanted.class_names
     if wanted.needs_labels or (wanted.takes_labels and is_sorted):
-        rows = tf.data.Dataset.zip(rows, tf.data.Dataset.from_tensor_slices(_labels(folder, paths)))
+        labels = _labels(folder, paths)
+        if wanted.is_certified and not names:
+            names = _folder_names(folder, labels)
+        given = wanted.handed_over(np.array(labels, object))
+        rows = tf.data.Dataset.zip(rows, tf.data.Dataset.from_tensor_slices(given))
     assumption = (
         f"New images are read as these were: as {_COLOUR_MODES[channels]}, with "
         f"{'whole ' * takes_bytes}values from 0 to 255, stretched to {height} by {width} pixels by "
         "bilinear interpolation."
     )
-    return Data(rows.batch(_BATCH_SIZE), class_names=wanted.class_names, assumptions=[assumption])
+    return Data(rows.batch(_BATCH_SIZE), class_names=names, assumptions=[assumption])
 
 
 def _decoded(content: Any, channels: int) -> Any:
@@ -102,3 +109,14 @@ def _labels(folder: Path, paths: list[Path]) -> list[str]:
     if loose := [path.name for path in paths if path.parent == folder]:
         raise ValueError(f"{some(loose, 3)} has no class. Put each image into its class's folder.")
     return [path.relative_to(folder).parts[0] for path in paths]
+
+
+def _folder_names(folder: Path, labels: list[str]) -> list[str]:
+    """Empty unless they say more than the labels do: Keras counts a folder without images."""
+    names = sorted(each.name for each in folder.iterdir() if each.is_dir() and _is_listed(each))
+    if (by_size := [*in_order(names)]) != names:
+        raise ValueError(
+            f"Keras's loader orders the folders as {some(names, 4)}, and by size they are "
+            f"{some(by_size, 4)}. List them in the order of the model's outputs in --class-names."
+        )
+    return [] if {*names} == {*labels} else names

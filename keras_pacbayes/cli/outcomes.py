@@ -1,9 +1,10 @@
 """What the commands write, and how they say no."""
 
 import argparse
+import contextlib
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from keras_pacbayes._support import storage
@@ -12,6 +13,9 @@ from keras_pacbayes.certificates.metrics.requirements import judge
 from keras_pacbayes.certificates.metrics.result import Result, load_result
 
 _ARGUMENT = re.compile(r"`(\w+)(?:=([^`]*))?`")
+_LIST = re.compile(r"(?<= )\[('.*?')\]")
+_ROW = re.compile(r"(?<=\bin )row (\d+(?:,\d{3})*)")
+_OTHER_ROWS = re.compile("`(trained_on|unlabelled)`")
 _FLAGS = {"slices": "--slice", "unlabelled_groups": "--groups"}
 # In the library's messages these mean the things, or its functions.
 _NO_FLAGS = ("model", "data", "certificate", "x", "y", "export", "command")
@@ -41,11 +45,27 @@ def with_flags(message: str, options: argparse.Namespace) -> str:
             return found.replace("--", "--no-")
         if literal := re.fullmatch(r"""["']([\w-]+)["']|([\d.e-]+)""", value):
             return f"{found} {literal[1] or literal[2]}"
-        if names := re.findall(r"""["']([^"']+)["']""", value if value[:1] == "[" else ""):
-            return f"{found} {','.join(names)!r}"
+        if value.startswith(('["', "['")):
+            return found + " " + value.replace('"', "'")
         return found
 
-    return _ARGUMENT.sub(flag, message)
+    message = _ARGUMENT.sub(flag, message)
+    if "--class" not in message:
+        return message
+    return _LIST.sub(lambda names: names[1].replace("', '", ","), message)
+
+
+@contextlib.contextmanager
+def naming_rows(place: Callable[[int], str] | None) -> Iterator[None]:
+    """The library counts rows from 0, and a spreadsheet counts its titles too."""
+    try:
+        yield
+    except ValueError as error:
+        if place is None or _OTHER_ROWS.search(str(error)):
+            raise
+        raise ValueError(
+            _ROW.sub(lambda row: place(int(row[1].replace(",", ""))), str(error))
+        ) from error
 
 
 def enforce(result: Result, added: Sequence[str] = ()) -> None:

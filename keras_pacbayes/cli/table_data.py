@@ -1,5 +1,6 @@
 """From a table's columns to a model's inputs, labels and slices."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -80,6 +81,7 @@ def _data(table: Table, wanted: Wanted, inputs: Sequence[str]) -> Data:
         slices={name: table.text(column) for name, column in slices.items()},
         class_names=wanted.class_names,
         cautions=table.cautions(),
+        place=functools.partial(table.row_name, columns=inputs),
     )
     if labels and wanted.takes_labels:
         data = data._replace(y=one_or_all([_labels(table, name, wanted) for name in labels]))
@@ -96,7 +98,7 @@ def _data(table: Table, wanted: Wanted, inputs: Sequence[str]) -> Data:
 def _labels(table: Table, name: str, wanted: Wanted) -> np.ndarray:
     table.refuse_missing(name, wanted.class_names)
     repeated = [cell for cell, count in Counter(table.text(name)).items() if count > 1]
-    return table.values(name, wanted.class_names or repeated)
+    return wanted.handed_over(table.values(name, wanted.class_names or repeated))
 
 
 def _label_columns(table: Table, wanted: Wanted) -> list[str]:

@@ -86,9 +86,9 @@ class Table:
         """As `pandas.read_csv` gives them: integers if all are, and NaN for blanks."""
         cells = self._with_decimal_points(name)
         values = pd.to_numeric(np.fromiter(cells, object), errors="coerce")
-        for row in np.flatnonzero(pd.isna(values)):
+        for row in np.flatnonzero(pd.isna(values)).tolist():
             if (number := spelling.as_number(cells[row])) is None:
-                raise self._not_a_number(name, int(row))
+                raise self._not_a_number(name, row)
             values[row] = number
         return values
 
@@ -98,12 +98,20 @@ class Table:
         numbers = [spelling.as_number(cell) for cell in cells if not spelling.is_missing(cell)]
         return 2 * numbers.count(None) <= len(numbers)
 
-    def refuse_missing(self, name: str, classes: Sequence[str] = ()) -> None:
+    def row_name(self, row: int, columns: Sequence[str]) -> str:
+        """By its number in the file, with those of the columns that it has no value in."""
+        blank = [name for name in columns if spelling.is_missing(self._columns[name][row])]
+        note = f", where column {some(blank, 3)} is blank" if blank else ""
+        return f"row {self._row_numbers[row]} of {self.path}{note}"
+
+    def refuse_missing(self, name: str, classes: Sequence[str] | None = None) -> None:
+        """`classes` is None for a column that holds none."""
         cells = self.text(name).tolist()
         for cell in dict.fromkeys(cells):
-            if spelling.is_missing(cell) and spelling.position_of(cell, classes) is None:
+            if spelling.is_missing(cell) and spelling.position_of(cell, classes or ()) is None:
                 state = f"{cell!r}, which means missing" if cell.strip() else "blank"
-                hint = " If that is a class, list it in --class-names." if cell.strip() else ""
+                may_be_a_class = cell.strip() and classes is not None
+                hint = " If it is a class, list all in --class-names." if may_be_a_class else ""
                 raise ValueError(
                     f"{self._place(name, cells.index(cell))} is {state}. Fill it in, or remove "
                     f"such rows by a rule that does not look at the model's errors.{hint}"
@@ -209,7 +217,7 @@ class Table:
                 sums.append(
                     is_sum and np.count_nonzero(others) > 4 and abs(total) > max(abs(others))
                 )
-        return 2 * sum(sums) > len(sums)
+        return 2 * sums.count(True) > len(sums)
 
 
 def is_index(name: str) -> bool:

@@ -116,6 +116,30 @@ def test_a_repeating_id_is_refused_until_it_is_named_or_dismissed(run):
     assert "'Unnamed: 0' looks like an id" in run("certify p.csv")[1]
 
 
+def test_a_blank_that_the_model_cannot_take_is_found_by_its_place_in_the_file(run):
+    TABLE.assign(b=TABLE["b"].mask(TABLE.index == 5)).to_csv("test.csv", index=False)
+    status, text = run("certify plain.keras test.csv --ignore site --held-out")
+    assert (status, "row 7 of test.csv, where column 'b' is blank" in text) == (2, True)
+
+
+def test_folders_whose_order_is_in_doubt_need_class_names(run):
+    for level, name in enumerate(["1", "10", "2"]):
+        Path("images", name).mkdir(parents=True)
+        for number in range(4):
+            image = 100 * np.eye(3)[level] + np.full((2, 2, 3), number)
+            keras.utils.save_img(f"images/{name}/{number}.png", image, scale=False)
+    pool = layers.GlobalAveragePooling2D()
+    network = keras.Sequential([keras.Input((2, 2, 3)), pool, layers.Dense(3)])
+    network.set_weights([np.eye(3), np.zeros(3)])
+    network.save("colours.keras")
+    kpb.make_stochastic(network, prior_source="pretrained").save("stochastic.keras")
+    for line in ("colours.keras images --held-out", "stochastic.keras images --predictor draw"):
+        status, text = run(f"certify {line}")
+        assert (status, "--class-names" in text) == (2, True)
+        assert run(f"certify {line} --class-names 1,10,2")[0] == 0
+        assert issued().empirical_risk == 0
+
+
 def test_a_requirement_on_named_classes_holds_for_all_or_names_one(run):
     rows = "cancer,cancer\ncancer,healthy\n" * 50 + "healthy,healthy\n" * 100
     Path("p.csv").write_text("label,prediction\n" + rows)
