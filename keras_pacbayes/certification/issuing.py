@@ -68,6 +68,8 @@ def _certificate(
     if rows is audit.rows and rows.is_labelled:  # Within a class, a constant says nothing.
         terms |= baseline_terms(rows, loss)
     own = (found.digests, found.assumptions, found.provisos)
+    fields = evidence(proof.predictor, audit, meter, options, *own)
+    fields["unit"] = rows.unit_of(found.n)
     return Certificate(
         bound=float(bound.value) * loss.unit,
         empirical_risk=float(found.risk) * loss.unit,
@@ -79,7 +81,7 @@ def _certificate(
         delta_spent=found.shares,
         quantity=_quantity(loss, rows, options.attack),
         attack=str(options.attack or ""),
-        **evidence(proof.predictor, audit, meter, options, *own) | {"unit": rows.unit_of(found.n)},
+        **fields,
     )
 
 

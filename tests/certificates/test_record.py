@@ -228,7 +228,7 @@ def test_a_verdict_is_true_by_itself(gate):
     assert met.verdict.endswith(f"{gate.provisos[-1]}; the rows are taken to be independent.")
     assert failed.verdict.startswith("Not met: it is only certified that, with probability")
     assert added.verdict.startswith("Met (added after the result was issued): with")
-    assert "at a threshold of 0.5 and the baseline at a threshold of 0.4, on" in added.verdict
+    assert "at a threshold of 0.5 (the baseline's threshold is 0.4) on" in added.verdict
     assert f"on these rows is {100 * np.mean((old_score(X) > 0.4) != Y):.3g}%" in str(gate)
 
 

@@ -40,8 +40,8 @@ def model():
 
 @pytest.fixture(scope="module")
 def issued(model):
-    found = {kind: certify(model, X, Y, **options) for kind, options in KINDS.items()}
-    return {**found, "holdout": kpb.holdout_bound(model, X, Y)}
+    found = {"holdout": kpb.holdout_bound(model, X, Y)}  # Before the model records any groups.
+    return found | {kind: certify(model, X, Y, **options) for kind, options in KINDS.items()}
 
 
 def edited(certificate, **changes):

@@ -235,6 +235,7 @@ def _thresholds(claim: MetricsClaim, with_baseline: bool) -> str:
     own = sentences.at_threshold(claim, sentences.thresholds(claim))
     if not (with_baseline and "baseline_threshold" in claim.terms):
         return own and f" {own}"
-    other = sentences.at_threshold(claim, [claim.terms["baseline_threshold"]])
-    both = f"the model {own} and the baseline {other}" if own else f"the baseline {other}"
-    return f", with {both},"
+    other = claim.terms["baseline_threshold"]
+    if own:
+        return f" {own} (the baseline's threshold is {other})"
+    return f" (with the baseline {sentences.at_threshold(claim, [other])})"

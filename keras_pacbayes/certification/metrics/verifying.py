@@ -87,7 +87,7 @@ def _columns(claim: MetricsClaim, extras: Extras, found: Verification) -> Slices
             value = values[known.index(None)]
             found.problems.append(f"The slice {name!r} has no bound for its value {value!r}.")
         else:
-            columns[name] = np.array(recorded, object)[known][places][extras.kept[lined]]
+            columns[name] = np.array(recorded, object)[np.array(known)][places][extras.kept[lined]]
     return columns
 
 

@@ -84,7 +84,7 @@ class TransferProof(Proof):
         readings = (*self._first.meter.rows.readings, *meter.rows.readings)
         distance, n = max(
             ((min(each.weights @ distances / each.n, 1.0), each.n) for each in readings),
-            key=lambda pair: self._distance_bound(*pair, shares["distance"]),
+            key=lambda pair: self._distance_bound(pair[0], pair[1], shares["distance"]),
         )
         terms = {
             "previous_bound": previous.bound / loss_scale(previous),
