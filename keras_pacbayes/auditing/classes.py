@@ -82,8 +82,7 @@ def check_order_is_known(names: Sequence[str], columns: int, loss: BoundedLoss) 
     what = "the model's one output" if columns == 1 else "the threshold"
     raise ValueError(
         f"The classes are {names[0]!r} and {names[1]!r}, and nothing says which of them {what} is "
-        f"for. List that one second in `class_names=`: {[*names[::-1]]} for {names[0]!r}, or "
-        f"{[*names]} for {names[1]!r}. Or pass the labels as 0 and 1."
+        "for. List both as `class_names=`, with that one second. Or pass the labels as 0 and 1."
     )
 
 

@@ -80,36 +80,34 @@ def _match_classes(
     if not isinstance(loss, DecisionLoss) or loss.threshold != 0.5:
         needs = "a threshold" if isinstance(loss, DecisionLoss) else "the loss"
         raise ValueError(
-            f"The {model.kind} returns classes, and {needs} needs probabilities. Return those, as "
+            f"The model returns classes, and {needs} needs probabilities. Return those, as "
             "`predict_proba` does."
         )
     if len(names) < 2:
         raise ValueError(f"The labels hold only {some(names)}. List all classes as `class_names=`.")
     model.read_as(classes=names)
     outputs = model.raw_outputs(x)
-    spelt = class_names.spelt_as(outputs, names, f"what the {model.kind} returns")
+    spelt = class_names.spelt_as(outputs, names, "what the model returns")
     places = class_names.positions_of(outputs, spelt)
     returned = some(sorted(spelling.distinct_texts(outputs)[0]))
     if (places < 0).all():
         raise ValueError(
-            f"The {model.kind} returns none of the classes {some(names)}, but {returned}. Give "
+            f"The model returns none of the classes {some(names)}, but {returned}. Give "
             "the labels and the predictions the same names, or return scores as numbers."
         )
     if spelt != names and not is_known:
-        _check_positions(model, names, outputs, loss)
+        _check_positions(names, outputs, loss)
     model.read_as(classes=spelt)
     return names
 
 
-def _check_positions(
-    model: Artefact, names: Sequence[str], outputs: np.ndarray, loss: BoundedLoss
-) -> None:
+def _check_positions(names: Sequence[str], outputs: np.ndarray, loss: BoundedLoss) -> None:
     """For predictions that count from 0, and labels that do not."""
     if outputs.dtype.kind == "b" or not class_names.has_codes(names):
         classes.check_order_is_known(names, 1, loss)
     else:
         raise ValueError(
-            f"The labels are {some(names)}, and the {model.kind} returns "
+            f"The labels are {some(names)}, and the model returns "
             f"{some(sorted(spelling.distinct_texts(outputs)[0]))}. List the classes as "
             "`class_names=`: in the order that it counts them from 0, or with any that has no rows."
         )
@@ -155,9 +153,8 @@ def _match_one_score(model: Artefact, names: tuple[str, ...], is_known: bool) ->
         return names
     if is_known or class_names.are_counted(names):
         raise ValueError(
-            f"The column {model.columns[0]!r} is the score of {names[0]!r}, and one score is read "
-            f"as that of the second class, {names[1]!r}. Give that one's score, or both, or list "
-            f"{names[0]!r} second in `class_names=`."
+            f"The column {model.columns[0]!r} is named after {names[0]!r}, and one score is read "
+            f"as that of the second class, {names[1]!r}. Give that one's score, under its name."
         )
     return names[::-1]
 

@@ -160,14 +160,14 @@ def test_the_alphabet_picks_no_positive_class():
 
 def test_one_score_needs_its_class():
     for model in (fraud_score, lambda rows: fraud_score(rows) > 0.5, linear([[2], [0], [0]], -2)):
-        with pytest.raises(ValueError, match=r"\['ok', 'fraud'\] for 'fraud'"):
+        with pytest.raises(ValueError, match="`class_names=`, with that one second"):
             kpb.holdout_bound(model, X, WORDS)
         found = kpb.holdout_bound(model, X, WORDS, class_names=["ok", "fraud"])
         assert found.empirical_risk == pytest.approx(BINARY_ERROR)
 
     named = from_table({"p_fraud": fraud_score(X)}, WORDS)
     assert named["error"].measured == pytest.approx(BINARY_ERROR)
-    with pytest.raises(ValueError, match="is the score of '0'"):
+    with pytest.raises(ValueError, match="is named after '0'"):
         from_table({"p_0": 1 - fraud_score(X)}, IS_FRAUD.astype(int))
     signed = kpb.holdout_bound(fraud_score, X, np.where(IS_FRAUD, 1, -1))
     assert signed.empirical_risk == pytest.approx(BINARY_ERROR)
