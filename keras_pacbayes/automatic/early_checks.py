@@ -21,6 +21,7 @@ from keras_pacbayes.network import graph
 from keras_pacbayes.predictors.fixed import Fixed, Mean
 from keras_pacbayes.proofs.options import Options
 from keras_pacbayes.proofs.table import requested_proof
+from keras_pacbayes.training.loss_setup import loss_and_outputs
 
 
 def check_network(net: Any, prior_data: Any, prior_source: str | None, held_out: bool) -> list[str]:
@@ -39,6 +40,12 @@ def check_predictor(audit: Audit, loss: ModelLoss, options: Options, learns_all:
             f"Give at least {FEWEST_TO_SPLIT} rows and a `prior_fraction` above 0, or use "
             '`predictor="draw"`.'
         )
+
+
+def check_compiled_loss(net: keras.Model, rows: Rows, options: Options) -> None:
+    """The prior will train on it, which settles what a linear output means."""
+    if net.built and getattr(net, "loss", None) is not None:
+        loss_and_outputs(net, options.loss, options.from_logits, rows.probe.x)
 
 
 def check_scoring(model: StochasticModel, rows: Rows, loss: ModelLoss) -> None:

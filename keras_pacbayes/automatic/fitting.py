@@ -171,6 +171,8 @@ def fit_and_certify(
     early_checks.check_predictor(audit, scoring, options, learns_all)
     watchers.check(bool(rule.prior_fraction), learns_all)
     early_checks.check_scoring(recipe.converted, rows, scoring)
+    if rule.prior_fraction and start is net:
+        early_checks.check_compiled_loss(net, rows, options)
     if fresh:
         on_all_rows.check_early(recipe.converted, rows, scoring, fresh, rule)
 

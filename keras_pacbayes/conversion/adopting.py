@@ -97,7 +97,7 @@ def _check_weights(network: keras.Model, layers: Sequence[Stochastic]) -> None:
 def _check_untrained(network: keras.Model, layers: Sequence[Stochastic]) -> None:
     """Stricter than for `prior_source="untrained"`, since here nobody has declared it."""
     signs = signs_of_training(network)
-    if adapted := adapted_layers(network):
+    if adapted := [part.path for part in adapted_layers(network)]:
         signs.append(f"has a vocabulary or bins from outside the constructor in {some(adapted, 3)}")
     used = [
         layer.name

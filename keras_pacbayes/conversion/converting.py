@@ -119,7 +119,8 @@ def make_stochastic(
 
     prior_rows, sample = read_prior_rows(model, prior_data)
     network = _independent_copy(model, sample)
-    outputs = None if sample is None else describe_outputs(network, sample)
+    compiled = None if prior_source == "untrained" else getattr(model, "loss", None)
+    outputs = None if sample is None else describe_outputs(network, sample, compiled)
     stochastic = StochasticModel(
         network,
         choices,

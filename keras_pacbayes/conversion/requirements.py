@@ -9,9 +9,16 @@ from keras_pacbayes._backend import keras_private
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.text import some
 from keras_pacbayes.conversion import training_signs
+from keras_pacbayes.conversion.vocabularies import unexplained_entries
+from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph, tasks
+
+_IF_FROM_ELSEWHERE = (
+    "give `fit_and_certify` a layer that is not adapted yet. If it comes from other data "
+    "altogether, as in a downloaded model, declare that with `held_out=True`."
+)
 
 
 def check_model(model: Any) -> None:
@@ -92,15 +99,26 @@ def checked_declaration(
         raise ValueError(f"`held_out` must be True or False. Received: held_out={held_out!r}")
     _check_source(model, prior_data, prior_source)
     adapted = training_signs.adapted_layers(model)
-    if adapted and prior_data is None and not held_out:
+    paths = [part.path for part in adapted]
+    if held_out or not adapted:
+        return paths
+    if prior_data is None:
         raise CertificationError(
-            f"The network has a vocabulary, bins or a scaler in {some(adapted, 3)} that was "
-            "adapted on unknown rows. If any of those is certified, the bound can be false. Pass "
-            "them as `prior_data=` and certify others, or give `fit_and_certify` a layer that is "
-            "not adapted yet. If they come from other data altogether, as in a downloaded model, "
-            "declare that with `held_out=True`."
+            f"The network has a vocabulary, bins or a scaler in {some(paths, 3)} that was adapted "
+            "on unknown rows. If any of those is certified, the bound can be false. Pass them as "
+            f"`prior_data=` and certify others, or {_IF_FROM_ELSEWHERE}"
         )
-    return adapted if held_out else []
+    is_own_split = isinstance(prior_data, Rows)
+    if not is_own_split and (found := unexplained_entries(model, adapted, prior_data)):
+        raise CertificationError(
+            [
+                f"The vocabulary of {path!r} has {some(entries, 3)}, which no row of `prior_data` "
+                "has, so it was adapted on other rows too. If any of those is certified, the bound "
+                f"can be false. Adapt it on `prior_data` alone, or {_IF_FROM_ELSEWHERE}"
+                for path, entries in found.items()
+            ]
+        )
+    return []
 
 
 def _check_source(model: keras.Model, prior_data: Any, prior_source: str | None) -> None:

@@ -9,6 +9,7 @@ from scipy import stats
 from keras_pacbayes._backend import keras_private
 from keras_pacbayes._support.text import some
 from keras_pacbayes.network import graph
+from keras_pacbayes.network.graph import Located
 from keras_pacbayes.weights.distribution import WeightDistribution
 
 REMEDY = (
@@ -38,8 +39,8 @@ def signs_of_training(network: keras.Model) -> list[str]:
     return signs
 
 
-def adapted_layers(network: keras.Model) -> list[str]:
-    """The paths of layers with a vocabulary, bins or statistics that no constructor was given.
+def adapted_layers(network: keras.Model) -> list[Located]:
+    """Those with a vocabulary, bins or statistics that no constructor was given.
 
     Keras keeps no trace of the rows that they came from, but a saved file still shows this much.
     """
@@ -55,7 +56,7 @@ def adapted_layers(network: keras.Model) -> list[str]:
 
     found = [part for part in graph.layers_of(network) if is_adapted(part.layer)]
     inside = {id(inner.layer) for part in found for inner in graph.layers_of(part.layer)[1:]}
-    return [part.path for part in found if id(part.layer) not in inside]
+    return [part for part in found if id(part.layer) not in inside]
 
 
 def is_idle(layer: keras.Layer) -> bool:

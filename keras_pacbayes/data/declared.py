@@ -11,21 +11,25 @@ from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.errors import CertificationError
 
 
-def read_declared(data: Any, form: InputForm, argument: str) -> list[Census]:
-    """Counts one data set, or each of a list of them."""
-    if isinstance(data, Rows):
-        return [data.census]
+def declared_sets(data: Any, form: InputForm, argument: str) -> list[Given]:
+    """One data set, or each of a list of them."""
     if form.is_language_model and not (_is_set(data) or _is_list_of_sets(data)):
         data = (data, None)
+    if not (_is_set(data) or _is_list_of_sets(data)):
+        raise ValueError(
+            f"`{argument}` must be `(x, y)`, `(x, y, groups)`, a dataset, or a list of those. "
+            f"Received: an object of type {type(data).__name__}"
+        )
     sets = data if _is_list_of_sets(data) else [data]
+    return [Given.of(*each) if isinstance(each, tuple) else Given(each) for each in sets]
+
+
+def read_declared(data: Any, form: InputForm, argument: str) -> list[Census]:
+    """Counts each of the `declared_sets`."""
+    if isinstance(data, Rows):
+        return [data.census]
     found = []
-    for each in sets:
-        if not _is_set(each):
-            raise ValueError(
-                f"`{argument}` must be `(x, y)`, `(x, y, groups)`, a dataset, or a list of those. "
-                f"Received: an object of type {type(each).__name__}"
-            )
-        given = Given.of(*each) if isinstance(each, tuple) else Given(each)
+    for given in declared_sets(data, form, argument):
         try:
             source = open_source(given.x, given.y, form, needs_labels=False)
             found.append(take_census(source, given.groups, no_labels))

@@ -170,3 +170,10 @@ def test_sparse_rows_train_like_dense_ones():
         model.fit(x, Y, shuffle=False, verbose=0)
         kls.append(model.kl())
     assert kls[0] == pytest.approx(kls[1], rel=1e-4)
+
+
+def test_a_linear_output_that_will_train_on_squared_error_is_refused_early(monkeypatch):
+    monkeypatch.delattr(prior.Training, "run")
+    (network := mlp(classes=1)).compile("adam", "mse")
+    with pytest.raises(ValueError, match="takes no logits"):
+        one_call(network, y=Y % 2)

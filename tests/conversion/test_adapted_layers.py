@@ -101,3 +101,36 @@ def test_a_scaler_that_the_call_adapts_needs_no_declaration():
     model, certificate = kpb.fit_and_certify(network, X, Y, "pretrained", epochs=1, verbose=False)
     assert np.any(model.network.get_layer("scaler").get_weights()[0])
     assert DECLARED not in certificate.provisos
+
+
+def shared_by_two_columns(lookup):
+    inputs = {name: keras.Input((), dtype="string") for name in ("first", "second")}
+    counts = layers.Add()([lookup(column) for column in inputs.values()])
+    return keras.Model(inputs, layers.Dense(2)(counts))
+
+
+@tensorflow_only
+@pytest.mark.parametrize("mode", ["count", "tf_idf"])
+def test_prior_data_must_account_for_a_vocabulary(mode):
+    texts, y = np.array([f"Common w{row}" for row in range(2000)]), np.arange(2000) % 2
+    words = adapted(layers.TextVectorization(3000, output_mode=mode), texts)
+    network = on_text(words)
+    with pytest.raises(kpb.CertificationError, match="has 'w1999', which no row of `prior_data`"):
+        kpb.make_stochastic(network, prior_data=(texts[:-1], y[:-1]))
+    kpb.make_stochastic(network, prior_data=(texts[:9], y[:9]), held_out=True)
+    kpb.make_stochastic(network, prior_data=[(texts[:1500], y[:1500]), (texts[1500:], y[1500:])])
+    columns = {"first": texts[:1000], "second": texts[1000:]}
+    kpb.make_stochastic(shared_by_two_columns(words), prior_data=(columns, y[:1000]))
+
+
+@tensorflow_only
+def test_that_holds_for_lookups_and_for_words_beyond_the_sequence_length():
+    ids = adapted(layers.IntegerLookup(output_mode="count"), [1, 2, 7])
+    with pytest.raises(kpb.CertificationError, match="has '7'"):
+        kpb.make_stochastic(mlp(ids), prior_data=(np.array([[1, 2, 2, 1], [2, 2, 2, 2]]), [0, 1]))
+    texts = np.array(["a b c", "d e f"])
+    words = adapted(layers.TextVectorization(output_sequence_length=1), texts)
+    network = on_text(keras.Sequential([words, layers.Embedding(9, 2), layers.Flatten()]))
+    kpb.make_stochastic(network, prior_data=(texts, [0, 1]))
+    with pytest.raises(kpb.CertificationError, match="no row of `prior_data`"):
+        kpb.make_stochastic(network, prior_data=(texts[:1], [0]))

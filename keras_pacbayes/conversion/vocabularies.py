@@ -1,0 +1,92 @@
+"""Whether `prior_data` accounts for a vocabulary, as it cannot if that was adapted on all rows."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import keras
+
+from keras_pacbayes._backend import keras_private
+from keras_pacbayes._backend.tensors import to_tensors
+from keras_pacbayes._support.aliases import Nest
+from keras_pacbayes.data.declared import declared_sets
+from keras_pacbayes.data.reading.sources import open_source
+from keras_pacbayes.network import graph
+from keras_pacbayes.network.graph import Located
+from keras_pacbayes.network.inputs import input_form
+
+_BATCH_SIZE = 1024
+_WITHOUT_LIMIT = {
+    "max_tokens": None,
+    "vocabulary_size": None,
+    "pad_to_max_tokens": False,
+    "output_mode": "int",
+    "sparse": False,
+}
+
+
+class _Done(BaseException):
+    """Stops the network. Keras would rewrite an ordinary exception."""
+
+
+def unexplained_entries(
+    network: keras.Model, adapted: Sequence[Located], prior_data: Any
+) -> dict[str, list[str]]:
+    """By path, the entries of a vocabulary that no row of `prior_data` brings to its layer."""
+    lookups = [part for part in adapted if graph.is_lookup(part.layer)]
+    found = {}
+    # A network that cannot run on these rows yet shows nothing, and is refused elsewhere.
+    with contextlib.suppress(Exception):
+        layers = [part.layer for part in lookups]
+        twins = [type(each).from_config(each.get_config() | _WITHOUT_LIMIT) for each in layers]
+        if lookups:
+            _adapt_twins(network, layers, twins, _batches(network, prior_data))
+        for (layer, path, _), twin in zip(lookups, twins, strict=True):
+            met = set(twin.get_vocabulary(include_special_tokens=False))
+            entries = layer.get_vocabulary(include_special_tokens=False)
+            if met and (others := [str(entry) for entry in entries if entry not in met]):
+                found[path] = others
+    return found
+
+
+def _batches(network: keras.Model, prior_data: Any) -> Iterable[Nest]:
+    form = input_form(network)
+    for given in declared_sets(prior_data, form, "prior_data"):
+        source = open_source(given.x, given.y, form, needs_labels=False).prepared()
+        yield from (batch.x for batch in source.batches_of(_BATCH_SIZE))
+
+
+def _adapt_twins(
+    network: keras.Model,
+    layers: Sequence[keras.Layer],
+    twins: Sequence[keras.Layer],
+    batches: Iterable[Nest],
+) -> None:
+    """Each twin is adapted to all that reaches its layer, which may be called several times."""
+    calls, last_call = 0, 0
+
+    def note(twin: keras.Layer, call: Callable[..., Nest], inputs: Nest) -> Nest:
+        nonlocal calls
+        twin.update_state(inputs)
+        calls += 1
+        if calls == last_call:
+            raise _Done
+        return call(inputs)
+
+    def run(x: Nest) -> None:
+        with contextlib.suppress(_Done):
+            network(to_tensors(x))
+
+    routes = zip(layers, (functools.partial(note, twin) for twin in twins), strict=True)
+    with keras_private.intercept(routes):
+        for x in batches:
+            if not last_call:  # Two rows go all the way, to count the calls.
+                run(keras.tree.map_structure(lambda leaf: leaf[:2], x))
+                last_call = calls
+            if not last_call:
+                return
+            calls = 0
+            run(x)
+    for twin in twins:
+        twin.finalize_state()
