@@ -150,9 +150,16 @@ CASES = {
         network(),
         network(layers.Dense(4)),
         FRESH[0],
+        held_out=True,
     ),
     "metrics": lambda: kpb.certify_metrics(
-        network(), X, Y, ["error", "f1", "auc"], slices={"odd": np.arange(120) % 2}, classes=[0]
+        network(),
+        X,
+        Y,
+        ["error", "f1", "auc"],
+        slices={"odd": np.arange(120) % 2},
+        classes=[0],
+        held_out=True,
     ),
     "metrics, trained": lambda: kpb.certify_metrics(model(), X, Y, "balanced_accuracy"),
     "per class": lambda: kpb.certify_per_class(model(), X, Y, passes=3, verbose=False)[1],
