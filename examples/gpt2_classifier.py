@@ -70,8 +70,8 @@ def main(preset: str = PRESET, out: Path = Path("runs/gpt2_classifier")) -> kpb.
     # "draw" certifies one fixed set of weights, which `export` merges into an ordinary Task.
     certificate = kpb.certify(model, texts, labels, predictor="draw")
     # The rows are overlapping phrases, so they vouch for their own pool and not for new reviews.
-    pool = "the new data are taken from SST-2's pool of training phrases"
-    certificate = dataclasses.replace(certificate, provisos=[*certificate.provisos, pool])
+    proviso = "the new data are taken from SST-2's pool of training phrases"
+    certificate = dataclasses.replace(certificate, provisos=[*certificate.provisos, proviso])
     print(certificate)
     certificate.save(out / "certificate.json")
     monitor.write_certificate(certificate)

@@ -99,7 +99,7 @@ class _Probe:
         if not is_random:  # Seeded noise rightly depends on the batch's shape.
             changes.append(self.first_change(self.batch(rows[::-1]), _ROWS, order=-1))
         # Any one row may be the batch's extreme, and so come out the same without its mates.
-        for row in rows:
+        for row in rows.tolist():
             alone = np.full(_ROWS if is_random else 1, row)
             changes.append(self.first_change(self.batch(alone), 1, row=row))
         return next(filter(None, changes), None)

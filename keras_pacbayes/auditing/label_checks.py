@@ -68,7 +68,7 @@ def _ends_read_off(rows: Rows, part: ScoredOutput, place: int) -> list[float]:
         if positions[0] < _ENOUGH_ROWS:
             sample.append(labels[:_ENOUGH_ROWS])
     is_continuous = [len(np.unique(each)) >= _FEWEST_DISTINCT for each in np.concatenate(sample).T]
-    suspects = ends[:, 0][(at_ends == 1) & is_continuous]
+    suspects = ends[:, 0][np.logical_and(at_ends == 1, is_continuous)]
     return [float(end) for end in suspects if not _is_natural_limit(end)]
 
 
