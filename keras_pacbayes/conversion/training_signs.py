@@ -130,7 +130,7 @@ def _comes_from(initializer: keras.Initializer, kernel: np.ndarray) -> bool:
 def _has_left_initial_state(layer: keras.Layer) -> bool:
     if isinstance(layer, WeightDistribution):
         return bool(np.any(layer.standardised()[0]))
-    constant = [
+    constant: list[keras.Variable] = [
         weight
         for weight in layer.weights
         if isinstance(

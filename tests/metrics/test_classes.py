@@ -232,7 +232,7 @@ def test_an_honest_baseline_may_lose_to_a_constant():
     assert found.terms["baseline_error"] > 2 * found.terms["constant_risk"]
 
 
-@pytest.mark.parametrize("loss", ["mse", "binary_crossentropy", keras.losses.Huber()], ids=str)
+@pytest.mark.parametrize("loss", ["mse", "binary_crossentropy", keras.losses.Huber()])
 def test_a_linear_output_is_no_logit_against_its_compiled_loss(loss):
     net = linear([[0.5], [0], [0]])
     net.compile(loss=loss)
