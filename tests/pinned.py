@@ -119,7 +119,7 @@ CASES = {
     },
     **{
         f"mean, {name}": lambda name=name: certified(
-            method=name, predictor="mean", unlabelled=FRESH[0]
+            method=name, predictor="mean", unlabelled=FRESH[0], held_out=True
         )
         for name in METHODS[:-1]
     },
@@ -144,7 +144,9 @@ CASES = {
     ),
     "hold-out, network": lambda: kpb.holdout_bound(network(), X, Y, attempts=2),
     "hold-out, prior": lambda: kpb.holdout_bound(model(prior_candidates=3), X, Y),
-    "hold-out, mean": lambda: kpb.holdout_bound(model(), X, Y, predictor="mean", loss="brier"),
+    "hold-out, mean": lambda: kpb.holdout_bound(
+        model(), X, Y, predictor="mean", loss="brier", held_out=True
+    ),
     "transfer": lambda: kpb.transfer(
         kpb.holdout_bound(network(), X, Y, delta=0.02),
         network(),
@@ -172,7 +174,9 @@ CASES = {
     "frozen start": lambda: certified(model(layers.Dense(4, "tanh"), layers="head")),
     "adapters": adapted,
     "rule for an error": lambda: (
-        kpb.SelectiveClassifier.for_error(model(), *FRESH, error=0.4, draws=4).guarantee
+        kpb.SelectiveClassifier.for_error(
+            model(), *FRESH, error=0.4, draws=4, held_out=True
+        ).guarantee
     ),
     "estimate": lambda: kpb.estimate(model(), X, Y),
     "cumulant estimate": lambda: chernoff.estimate(model(), X, Y, loss="brier", draws=2),

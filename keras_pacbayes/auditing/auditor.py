@@ -16,13 +16,21 @@ from keras_pacbayes.auditing.deployed import deployment_problems
 from keras_pacbayes.auditing.freshness import Declared, Role, Seen
 from keras_pacbayes.auditing.padding_checks import PaddingFindings, check_padding
 from keras_pacbayes.auditing.preprocessor_checks import preprocessor_problems, preprocessor_provisos
-from keras_pacbayes.auditing.reading import Reading, read_labelled, read_unlabelled
+from keras_pacbayes.auditing.reading import Reading, read_labelled, read_unlabelled, spare_columns
 from keras_pacbayes.auditing.repeated_inputs import repeat_cautions, repeat_problems
-from keras_pacbayes.auditing.scope import COPIES, OWN_PREVALENCE, Scope, declared_unseen
+from keras_pacbayes.auditing.scope import (
+    COPIES,
+    EVENLY_COPIED,
+    OWN_PREVALENCE,
+    Scope,
+    declared_unseen,
+)
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
 from keras_pacbayes.conversion.requirements import check_preprocessor, reject_unadapted
 from keras_pacbayes.data.census import Census
-from keras_pacbayes.data.declared import read_declared
+from keras_pacbayes.data.declared import declared_sets, read_declared
+from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes.data.identifiers import refuse_shared_sources
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.errors import CertificationError
@@ -150,7 +158,7 @@ class Auditor:
             rows, loss = read_labelled(self._model, given, reading)
             # Of rows that passed together, a part may have a single one at a true limit.
             is_new = not isinstance(given.x, Rows)
-            if is_new and (problems := label_checks.range_problems(rows, loss)):
+            if is_new and (problems := label_checks.range_problems(rows, loss, self._trained_on())):
                 raise CertificationError(problems)
         return rows, loss
 
@@ -182,7 +190,8 @@ class Auditor:
         problems += freshness.record_problems(model, role, rows.census, declared, seen)
 
         matters = label_checks.has_classes(loss) and not by_class
-        shift = label_checks.class_shift(rows, seen) if matters else None
+        earlier = [each.rows for each in seen] + _rows_of_the_posterior(model, role)
+        shift = label_checks.class_shift(rows, earlier) if matters else None
         if shift and declared.prevalence != "rows":
             problems.append(label_checks.prevalence_problem(shift, rows, declared.prevalence))
         if role is Role.PAC_BAYES and not problems:
@@ -196,6 +205,7 @@ class Auditor:
         provisos = (
             *self._vouched_for(knows_training),
             *([COPIES] if has_repeats and rows.duplicates == "copies" else []),
+            *([EVENLY_COPIED] if rows.has_repeats else []),
             *([OWN_PREVALENCE] if shift else []),
             *weight_checks.adapting_provisos(model),
             *padding.provisos,
@@ -226,19 +236,31 @@ class Auditor:
         is_stochastic = isinstance(self._model, StochasticModel)
         return self._model.record.facts.duplicates if given is None and is_stochastic else given
 
+    def _trained_on(self) -> list[Given]:
+        """As the user gave them."""
+        data = self._declared.trained_on
+        if data is None or isinstance(data, Rows):
+            return []
+        return declared_sets(data, form_of(self._model), "trained_on")
+
     def _read_trained_on(self, rows: Rows) -> list[Census]:
         if self._declared.trained_on is None:
             return []
-        form = replace(form_of(self._model), classes=rows.source.form.classes)
-        return read_declared(self._declared.trained_on, form, "trained_on")
+        model, trained_on = self._model, self._declared.trained_on
+        form = replace(form_of(model), classes=rows.source.form.classes)
+        found = read_declared(trained_on, form, "trained_on")
+        if self._role is not Role.PAC_BAYES and rows.census.groups is None:
+            for given in self._trained_on():
+                refuse_shared_sources(*(spare_columns(model, x) for x in (rows.given.x, given.x)))
+        return found
 
     def _vouched_for(self, knows_training: bool) -> list[str]:
         """What the user declared the model not to have seen, for the statement."""
         record = record_of(self._model)
         if not knows_training:
-            return [declared_unseen(self._declared.subject)]
+            return [declared_unseen(self._declared.subject, self._declared.rows)]
         if record and record.facts.source == "pretrained":
-            return [declared_unseen("the pretrained network")]
+            return [declared_unseen("the pretrained network", self._declared.rows)]
         return []
 
     @contextlib.contextmanager
@@ -267,16 +289,17 @@ class Auditor:
     ) -> tuple[list[str], PaddingFindings]:
         """What shows when the model runs on some of the rows."""
         model, padding = self._model, PaddingFindings()
+        block = next(rows.blocks(usage.independent_batch_size()))[0].x
         if isinstance(model, Artefact):
             if not rows.census.one_shape and rows.source.has_batch_mates:
                 return [_PADDED_BY_BATCH], padding
-            problems = artefact_problems(model, rows.probe.x)
+            problems = artefact_problems(model, rows.probe.x, block)
             if isinstance(model, TFLiteFile):
                 misread, provisos = model.review(rows.probe.x, (c.x for c, _ in rows.chunks()))
                 return problems + misread, PaddingFindings(provisos=tuple(provisos))
             return problems, padding
         draw = predictor_of(model).probing_weights()
-        problems = self._behaviour_problems(draw, rows.probe.x, usage)
+        problems = self._behaviour_problems(draw, rows.probe.x, usage, block)
         problems += preprocessor_problems(self._network, rows)
         # Only a function of the row alone can be compared between two runs.
         if not (problems or usage.written):
@@ -284,11 +307,17 @@ class Auditor:
             problems += [*padding.problems, *deployment_problems(model, draw, rows)]
         return problems, padding
 
-    def _behaviour_problems(self, draw: Assignments, inputs: Nest, usage: Usage) -> list[str]:
-        problems = behaviour_problems(self._network, draw, inputs, usage)
+    def _behaviour_problems(
+        self, draw: Assignments, inputs: Nest, usage: Usage, block: Nest = None
+    ) -> list[str]:
+        problems = behaviour_problems(self._network, draw, inputs, usage, block)
         if isinstance(self._network, Adapted):
             problems += self._network.merging_problems(usage.shared)
         return problems
+
+
+def _rows_of_the_posterior(model: keras.Model, role: Role) -> list[Footprint]:
+    return [model.record.used_rows] if role is Role.PAC_BAYES else []
 
 
 def with_seen(rows: Rows, seen: Sequence[Seen]) -> Rows:

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
+import pandas as pd
 
 from keras_pacbayes._backend import backend, keras_private
 from keras_pacbayes._backend.tensors import to_numpy, to_tensors
@@ -20,14 +22,18 @@ from keras_pacbayes.network.usage import Usage
 _ROWS = 7
 _KEPT = 3
 _LOUDNESS = 16
+_MOST_COLUMNS = 16
 
 Activations = list[tuple[str, np.ndarray]]
 
 
 def behaviour_problems(
-    network: keras.Model, weights: Assignments, inputs: Nest, usage: Usage
+    network: keras.Model, weights: Assignments, inputs: Nest, usage: Usage, block: Nest = None
 ) -> list[str]:
-    """`weights` should be a draw: a branch that starts at zero hides what it does."""
+    """`weights` should be a draw: a branch that starts at zero hides what it does.
+
+    `block` is a batch as it will be measured.
+    """
     seeds = set(map(id, graph.seed_states(network)))
     paths = {
         id(weight): f"{part.path}/{weight.name}"
@@ -53,7 +59,13 @@ def behaviour_problems(
             "cannot be given fresh noise. Give the layer its own `keras.random.SeedGenerator`, and "
             "pass that as `seed=`."
         )
-    elif where := probe.batch_dependence(is_random=any(id(v) in seeds for v in usage.written)):
+        return problems
+    is_random = any(id(v) in seeds for v in usage.written)
+    where = probe.batch_dependence(is_random)
+    # Keras's own layers give continuous outputs, on which a few rows show any dependence.
+    if not (where or is_random or block is None) and graph.has_users_code(network):
+        where = network.name if probe.differs_alone(block) else None
+    if where:
         problems.append(
             f"The output of layer {where!r} for one example depends on the rest of its batch, or "
             "on its place there, so examples are not scored independently. Remove batch statistics "
@@ -62,15 +74,15 @@ def behaviour_problems(
     return problems
 
 
-def artefact_problems(artefact: Artefact, inputs: Nest) -> list[str]:
-    """The same from its outputs alone."""
+def artefact_problems(artefact: Artefact, inputs: Nest, block: Nest) -> list[str]:
+    """The same from its outputs alone. `block` is a batch as it will be measured."""
     probe = _ArtefactProbe(artefact, [], inputs)
     if probe.first_change(probe.batch(np.arange(_ROWS)), _ROWS):
         return [
             f"The {artefact.kind} gives the same rows other outputs on a second call, so it is "
             "random or keeps state. Put it into inference mode, as with `eval()` in PyTorch."
         ]
-    if probe.batch_dependence(is_random=False):
+    if probe.batch_dependence(is_random=False) or probe.differs_alone(block):
         return [
             f"What the {artefact.kind} gives one example depends on the rest of its batch, or on "
             "its place there, so examples are not scored independently. Fix any scaler beforehand, "
@@ -104,15 +116,24 @@ class _Probe:
             changes.append(self.first_change(self.batch(alone), 1, row=row))
         return next(filter(None, changes), None)
 
+    def differs_alone(self, block: Nest) -> bool:
+        """A rare class or a blank may be all that depends on the batch, so those are tried."""
+        together, _ = self._run(block)
+        for row in _telling_rows(block, together):
+            alone, _ = self._run(keras.tree.map_structure(operator.itemgetter([row]), block))
+            pairs = zip(together, alone, strict=True)
+            if any(self._differ(outputs[row : row + 1], own, outputs) for outputs, own in pairs):
+                return True
+        return False
+
     def first_change(self, batch: Nest, kept: int, order: int = 1, row: int = 0) -> str | None:
         """None if `kept` outputs of `batch`, read in `order`, are those of the rows from `row`."""
         outputs, inside = self._run(batch)
         size = len(keras.tree.flatten(batch)[0])
 
         def differ(first: np.ndarray, second: np.ndarray) -> bool:
-            largest = 0.0 if first.dtype.kind in "OSU" else tolerance.largest_value(first)
             ours, theirs = first[row:][:kept], second[::order][min(row, size - 1) :][:kept]
-            return tolerance.differ(ours, theirs, self._tolerance, largest)
+            return self._differ(ours, theirs, first)
 
         if not any(map(differ, self._outputs, outputs)):
             return None
@@ -122,6 +143,10 @@ class _Probe:
             if (len(first), len(second)) == (_ROWS, size) and differ(first, second)
         )
         return next(changed, self._network.name)
+
+    def _differ(self, ours: np.ndarray, theirs: np.ndarray, scale: np.ndarray) -> bool:
+        largest = 0.0 if scale.dtype.kind in "OSU" else tolerance.largest_value(scale)
+        return tolerance.differ(ours, theirs, self._tolerance, largest)
 
     def _run(self, batch: Nest) -> tuple[Sequence[np.ndarray], Activations]:
         inside: Activations = []
@@ -144,6 +169,17 @@ class _Probe:
 class _ArtefactProbe(_Probe):
     def _run(self, batch: Nest) -> tuple[Sequence[np.ndarray], Activations]:
         return keras.tree.flatten(self._network.outputs_for(batch)), []
+
+
+def _telling_rows(inputs: Nest, outputs: Sequence[np.ndarray]) -> list[int]:
+    """Those with an output's extremes, and the first with a blank in each column."""
+    found: list[int] = []
+    for leaf in (leaf for leaf in outputs if leaf.dtype.kind not in "OSU"):
+        columns = np.nan_to_num(leaf.reshape(len(leaf), -1)[:, :_MOST_COLUMNS].astype(float))
+        found += [*columns.argmax(axis=0), *columns.argmin(axis=0)]
+    blanks = [pd.isna(leaf).reshape(len(leaf), -1) for leaf in keras.tree.flatten(inputs)]
+    firsts = [row for each in blanks for row in each.argmax(axis=0)[each.any(axis=0)]]
+    return list(dict.fromkeys(map(int, [*found, *firsts[:_MOST_COLUMNS]])))
 
 
 def _with_louder_mates(leaf: np.ndarray) -> np.ndarray:

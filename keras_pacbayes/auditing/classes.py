@@ -15,6 +15,9 @@ from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.binding.model_loss import ModelLoss, with_class_axis
 from keras_pacbayes.losses.classification import ClassLoss
 from keras_pacbayes.models.any_model import form_of
+from keras_pacbayes.models.exported import mark_of
+
+_NO_AND_YES = (("no", "yes"), ("negative", "positive"), ("neg", "pos"))
 
 
 def declared_names(model: keras.Model, given: Any) -> tuple[str, ...]:
@@ -79,11 +82,22 @@ def check_order_is_known(names: Sequence[str], columns: int, loss: BoundedLoss) 
     singles_out = columns == 1 or getattr(loss, "threshold", 0.5) != 0.5
     if len(names) != 2 or not singles_out or class_names.positive_class(names, 2) == 1:
         return
+    if (*map(spelling.canonical, names),) in _NO_AND_YES:
+        return
     what = "the model's one output" if columns == 1 else "the threshold"
     raise ValueError(
         f"The classes are {names[0]!r} and {names[1]!r}, and nothing says which of them {what} is "
         "for. List both as `class_names=`, with that one second. Or pass the labels as 0 and 1."
     )
+
+
+def check_may_be_sorted(model: keras.Model) -> None:
+    """For a model whose classes were neither declared nor recorded."""
+    if mark_of(model).unsorted:
+        raise ValueError(
+            "The model was exported with its classes in an order of their own, which its file does "
+            "not hold. Pass them as `class_names=`. Its certificate lists them."
+        )
 
 
 def class_count(loss: ModelLoss) -> int | None:

@@ -38,12 +38,14 @@ class Declared(NamedTuple):
 
     Attributes:
         subject: the model, as a statement calls it.
+        rows: the same for the rows.
     """
 
     trained_on: Any = None
     held_out: bool = False
     prevalence: str | None = None
     subject: str = "the model"
+    rows: str = "these rows"
 
     def check(self) -> None:
         if not isinstance(self.held_out, bool | np.bool_):
@@ -134,8 +136,8 @@ def record_problems(
 def _why_unknown(model: keras.Model, subject: str) -> str:
     if isinstance(model, StochasticModel):
         return (
-            "The posterior was trained on a dataset, in a custom loop or in another model, so its "
-            "rows were not recorded."
+            "The posterior was trained on a dataset, in a custom loop or in another model, or its "
+            "weights were set, so its rows were not recorded."
         )
     return f"Nothing records all the rows that {subject} has seen, and a bound on those is false."
 

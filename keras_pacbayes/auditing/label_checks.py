@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
-from keras_pacbayes.auditing.freshness import Seen
 from keras_pacbayes.data.census import reread
+from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.data.label_counts import Shift, largest_shift
+from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.losses.binding.model_loss import ModelLoss, ScoredOutput
 from keras_pacbayes.losses.regression import RegressionLoss
@@ -21,9 +22,9 @@ def has_classes(loss: ModelLoss | None) -> bool:
     return loss is not None and not any(isinstance(p.loss, RegressionLoss) for p in loss.parts())
 
 
-def class_shift(rows: Rows, seen: Sequence[Seen]) -> Shift | None:
+def class_shift(rows: Rows, earlier: Sequence[Footprint]) -> Shift | None:
     counts = rows.census.class_counts()
-    return next(filter(None, (largest_shift(each.rows.classes, counts) for each in seen)), None)
+    return next(filter(None, (largest_shift(each.classes, counts) for each in earlier)), None)
 
 
 def prevalence_problem(shift: Shift, rows: Rows, prevalence: str | None) -> str:
@@ -44,34 +45,42 @@ def prevalence_problem(shift: Shift, rows: Rows, prevalence: str | None) -> str:
     )
 
 
-def range_problems(rows: Rows, loss: ModelLoss) -> list[str]:
+def range_problems(rows: Rows, loss: ModelLoss, trained_on: Sequence[Given]) -> list[str]:
     """New targets pass a sample's extreme, and then the loss is not bounded as declared."""
     return [
-        f"The range of the loss ends at {end:g}, which is the one most extreme target among these "
+        f"The range of the loss ends at {end:g}, which is the one most extreme target among the "
         "rows, so new targets will lie beyond it. Declare limits that hold for all future data, "
         "from what the target measures. If this is such a limit, widen it a little."
         for place, part in enumerate(loss.parts())
-        for end in _ends_read_off(rows, part, place)
+        for end in _ends_read_off(rows, part, place, trained_on)
     ][:1]
 
 
-def _ends_read_off(rows: Rows, part: ScoredOutput, place: int) -> list[float]:
+def _ends_read_off(
+    rows: Rows, part: ScoredOutput, place: int, trained_on: Sequence[Given]
+) -> list[float]:
     settings = vars(part.loss)
     if not {"low", "high"} <= set(settings):
         return []
-    low, high, at_ends, sample = settings["low"], settings["high"], 0, []
+    ends = np.array(np.broadcast_arrays(settings["low"], settings["high"]), np.float32)
+    ends, at_ends, sample = ends.reshape(2, 1, -1), 0, []
     for chunk, positions in reread(rows.source, rows.census, rows.read_labels):
         labels = keras.tree.flatten(rows.read_labels(chunk.y))[place].astype(np.float32)
-        labels = labels.reshape(-1, max(np.size(low), np.size(high)))
-        ends = np.array(np.broadcast_arrays(low, high), np.float32).reshape(2, 1, -1)
+        labels = labels.reshape(-1, ends.shape[-1])
         at_ends = at_ends + np.sum(labels == ends, axis=1)
         if positions[0] < _ENOUGH_ROWS:
             sample.append(labels[:_ENOUGH_ROWS])
+    # The range is often read before the split, which may put the extreme into training.
+    for given in (given for given in trained_on if hasattr(given.y, "shape")):
+        labels = np.asarray(given.y, np.float32)
+        if labels.size == len(labels) * ends.shape[-1]:
+            at_ends = at_ends + np.sum(labels.reshape(len(labels), -1) == ends, axis=1)
     is_continuous = [len(np.unique(each)) >= _FEWEST_DISTINCT for each in np.concatenate(sample).T]
-    suspects = ends[:, 0][np.logical_and(at_ends == 1, is_continuous)]
-    return [float(end) for end in suspects if not _is_natural_limit(end)]
+    is_suspect = np.logical_and(at_ends == 1, is_continuous)
+    is_rescaled = is_suspect.all(axis=0)  # As by a min-max scaler.
+    return ends[:, 0][is_suspect & (is_rescaled | ~_is_natural_limit(ends[:, 0]))].tolist()
 
 
-def _is_natural_limit(end: float) -> bool:
+def _is_natural_limit(ends: np.ndarray) -> np.ndarray:
     """0, or the end of a share or a percentage."""
-    return abs(end) in (0, 1, 100)
+    return np.isin(np.abs(ends), (0, 1, 100))

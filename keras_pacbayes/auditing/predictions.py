@@ -1,5 +1,6 @@
 """Whether a function, a file or a table gives classes or scores, and which column is whose."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -21,8 +22,11 @@ from keras_pacbayes.network.inputs import without_blanks
 # Enough to see which classes a model returns.
 _MANY_ROWS = 256
 
-_WORDS = "probability|proba|prob|pr|p|score|logit|prediction|predicted|pred|confidence|conf|class"
-_SCORE_OF = re.compile(rf"(?i)(?:(?:{_WORDS})(?:[\W_]|(?=\d)))*(.+?)(?:[\W_](?:{_WORDS}))*\)?")
+_WORDS = (
+    "probability|probabilities|proba|probs|prob|pr|p|scores?|logits?|softmax|prediction|predicted|"
+    "pred|confidence|conf|class|y|of"
+)
+_SCORE_OF = re.compile(rf"(?i)\.?(?:(?:{_WORDS})(?:[\W_]|(?=\d)))*(.+?)(?:[\W_](?:{_WORDS}))*\)?")
 
 
 def match(model: Artefact, source: Source, loss: Any, known: Sequence[str]) -> tuple[str, ...]:
@@ -118,14 +122,17 @@ def _match_columns(
 ) -> tuple[str, ...]:
     """Columns that bear the classes' names are put into the classes' order."""
     columns = model.columns
-    titles = [_class_of(column, names) for column in columns]
+    titles = _titles(columns, names)
     matched = [name for name in names if spelling.position_of(name, titles) is not None]
     if len(matched) < len(names):
-        if any(spelling.as_number(name) is None for name in matched):
+        # Words that match no class leave the order open. Numbers count the outputs.
+        are_words = not (any(map(_ends_in_a_digit, titles)) or all(map(_ends_in_a_digit, names)))
+        is_open = bool(columns) and are_words and not is_known
+        if is_open or any(spelling.as_number(name) is None for name in matched):
             raise ValueError(
                 f"The columns of scores are {some(columns)}, and none is named after the class "
                 f"{next(name for name in names if name not in matched)!r}. Name each after its "
-                "class."
+                "class, or list the classes in their order as `class_names=`."
             )
         return ()
     if not is_known:  # A column also declares a class that has no rows.
@@ -157,6 +164,27 @@ def _match_one_score(model: Artefact, names: tuple[str, ...], is_known: bool) ->
             f"as that of the second class, {names[1]!r}. Give that one's score, under its name."
         )
     return names[::-1]
+
+
+def _titles(columns: Sequence[str], names: Sequence[str]) -> list[str]:
+    """The columns' names, without as much of their shared start and end as leaves most classes."""
+    start, end = _shared_start(columns), _shared_start([column[::-1] for column in columns])
+    cuts = itertools.product(range(start + 1), range(end + 1))
+    readings = [
+        [_class_of(column, names) for column in columns],
+        *([column[i : len(column) - j] for column in columns] for i, j in cuts),
+    ]
+    keys = {*map(spelling.canonical, names)}
+    return max(readings, key=lambda titles: len(keys & {*map(spelling.canonical, titles)}))
+
+
+def _shared_start(texts: Sequence[str]) -> int:
+    letters = zip(*texts, strict=False)
+    return len(list(itertools.takewhile(lambda each: len({*each}) == 1, letters)))
+
+
+def _ends_in_a_digit(title: str) -> bool:
+    return title.rstrip(")]")[-1:].isdecimal()
 
 
 def _class_of(column: str, names: Sequence[str]) -> str:

@@ -8,15 +8,16 @@ import keras
 
 from keras_pacbayes.auditing import classes, predictions
 from keras_pacbayes.data.census import RowCheck
-from keras_pacbayes.data.identifiers import refuse_repeating_ids
-from keras_pacbayes.data.reading.class_names import order_in
-from keras_pacbayes.data.reading.forms import InputForm
+from keras_pacbayes.data.identifiers import named_as_ids, refuse_repeating_ids
+from keras_pacbayes.data.reading.class_names import are_counted, order_in
+from keras_pacbayes.data.reading.forms import InputForm, is_table
 from keras_pacbayes.data.reading.sources import Given, Source, open_source
 from keras_pacbayes.data.rows import TRIAL_ROWS, Rows
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.losses.binding.resolving import check_loss, is_custom
 from keras_pacbayes.models.any_model import form_of, network_of
 from keras_pacbayes.models.artefacts.base import Artefact
+from keras_pacbayes.models.artefacts.function import UsersFunction
 from keras_pacbayes.models.artefacts.ordering import require_names
 from keras_pacbayes.network.inputs import check_inputs, check_labels, check_values, without_blanks
 from keras_pacbayes.training.loss_setup import (
@@ -59,7 +60,7 @@ def open_labelled(
     from_logits = declared_from_logits(model, reading.from_logits)
     if form is None:
         form = form_of(model)
-        refuse_repeating_ids(form.spare_columns(given.x), given.groups)
+        refuse_repeating_ids(spare_columns(model, given.x), given.groups)
     source = open_source(given.x, given.y, replace(form, classes=()))
     names, ordered = reading.class_names or form.classes, order_in(given.y)
     if isinstance(model, Artefact):
@@ -68,7 +69,11 @@ def open_labelled(
     if isinstance(model, Artefact):
         require_names(model.outputs_for(trial.x), y=trial.y, loss=reading.loss)
     found = loss_and_outputs(model, reading.loss, from_logits, trial.x)
-    if not (names := names or classes.names_for_scores(source, trial, found[0], ordered)):
+    if not names:
+        names = classes.names_for_scores(source, trial, found[0], ordered)
+        if not (ordered or are_counted(names)):
+            classes.check_may_be_sorted(model)
+    if not names:
         return source, tried_on(trial, reading.loss, found)
     source = open_source(given.x, given.y, replace(form, classes=names))
     trial = without_blanks(source.trial_rows(TRIAL_ROWS))
@@ -79,7 +84,7 @@ def open_labelled(
 def read_unlabelled(
     model: keras.Model, given: Given, duplicates: str | None, argument: str = "x"
 ) -> Rows:
-    refuse_repeating_ids(form_of(model).spare_columns(given.x), Given.of(*given).groups)
+    refuse_repeating_ids(spare_columns(model, given.x), Given.of(*given).groups)
     source = open_inputs(model, given.x, argument)
     return Rows.read(given, source, duplicates, check=_row_check(model))
 
@@ -93,6 +98,17 @@ def open_inputs(model: keras.Model, x: Any, argument: str = "x") -> Source:
     else:
         check_inputs(network_of(model), trial, argument)
     return source
+
+
+def spare_columns(model: keras.Model, x: Any) -> dict[Any, Any]:
+    """Those that the model does not take, and any index or unread column that names a source."""
+    spare = form_of(model).spare_columns(x)
+    if not is_table(x):
+        return spare
+    levels = {name: x.index.get_level_values(name) for name in x.index.names if name}
+    if isinstance(model, UsersFunction):  # It is given every column.
+        spare |= {name: x[name] for name in named_as_ids(x) if not model.reads(x, name)}
+    return spare | named_as_ids(levels)
 
 
 def _row_check(model: keras.Model) -> RowCheck:

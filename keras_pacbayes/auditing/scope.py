@@ -19,12 +19,19 @@ _LEFT_OUT = {
 _NARROWED_IN_FORMAT_1 = "with no input that the prior saw"
 
 COPIES = "the repeated inputs in its data are copies, not chance repeats"
+EVENLY_COPIED = "no kind of row was copied more often than others"
 DECLARED_TAILS = "the user's unproved assumption about the loss's tails holds"
 OWN_PREVALENCE = "its classes are as frequent as in these rows, and not as in training"
 
 
 def declared_unseen(subject: str = "the model", rows: str = "these rows") -> str:
     return f"{subject} has seen none of {rows}, nor a copy of one (declared, not checked)"
+
+
+def carried_over(provisos: Sequence[str], model: str, rows: str) -> list[str]:
+    """An earlier certificate's provisos, with the names that its model and its rows now have."""
+    named = (text.replace("the model has seen", f"{model} has seen") for text in provisos)
+    return [text.replace("these rows", rows) for text in named]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from keras_pacbayes.proofs.claim import Evidence
 NEW_DATA = "new data"
 
 
-class Sampled(Protocol):
+class Stated(Protocol):
     """A result that rests on independent units."""
 
     @property
@@ -25,7 +25,7 @@ class Sampled(Protocol):
     def provisos(self) -> Sequence[str]: ...
 
 
-def whole(result: Sampled, claim: str, first: Sequence[str] = (), last: Sequence[str] = ()) -> str:
+def whole(result: Stated, claim: str, first: Sequence[str] = (), last: Sequence[str] = ()) -> str:
     """`claim`, between its confidence and its conditions. `first` and `last` are more provisos."""
     provisos = [*first, *result.provisos, *last]
     conditions = f", provided that {', and that '.join(provisos)}" if provisos else ""

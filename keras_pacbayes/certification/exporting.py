@@ -5,6 +5,7 @@ from dataclasses import replace
 import keras
 
 from keras_pacbayes.certificates.metrics.result import require_result
+from keras_pacbayes.data.reading.class_names import in_order
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.binding.loss_record import recorded_loss
 from keras_pacbayes.losses.binding.model_loss import ScoredOutput
@@ -87,7 +88,8 @@ def export(model: keras.Model, certificate: Evidence) -> keras.Model:
         raise CertificationError(
             f"`model` has the certified weights in other layers. {SAME_LAYERS}"
         )
-    put_mark(network, Mark(candidates_of(model) * attempts_of(model), needs_groups(model)))
+    tries, names = candidates_of(model) * attempts_of(model), (*certificate.class_names,)
+    put_mark(network, Mark(tries, needs_groups(model), names != in_order(names)))
     if parts := altering_parts(certificate, base_of(network_of(model))):
         network = finished(network, parts, exported_name(certificate), certificate.input_dtypes)
     if (record := record_of(model)) and has_whole_record(model):

@@ -10,7 +10,7 @@ from keras_pacbayes.auditing import classes, predictions
 from keras_pacbayes.auditing.auditor import Audit, Auditor
 from keras_pacbayes.auditing.freshness import Declared, Role
 from keras_pacbayes.auditing.reading import declared_from_logits
-from keras_pacbayes.auditing.scope import Scope, declared_unseen, omits_common_input
+from keras_pacbayes.auditing.scope import Scope, carried_over, omits_common_input
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
 from keras_pacbayes.certification.exporting import certified_predictor
 from keras_pacbayes.certification.issuing import prove
@@ -116,8 +116,7 @@ def transfer(
         _check_same_outputs(first_loss, other_loss)
 
     unchanged = [_SAME_FUNCTION] if isinstance(first, UsersFunction) else []
-    labelled = declared_unseen(_FIRST, "the labelled rows")
-    earlier = [labelled if text == declared_unseen() else text for text in c.provisos]
+    earlier = carried_over(c.provisos, _FIRST, "the labelled rows")
     before = Scope((*c.leaves_out,), (*earlier, *unchanged), (*c.cautions,))
     audit = audit.joined(first_audit)
     audit = replace(audit, scope=before.joined(audit.scope))

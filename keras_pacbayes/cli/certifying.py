@@ -20,7 +20,8 @@ from keras_pacbayes.certification.exporting import export
 from keras_pacbayes.certification.holdout import holdout_bound
 from keras_pacbayes.certification.metrics.certifying import certify_metrics
 from keras_pacbayes.cli import files, outcomes, table_data, table_files
-from keras_pacbayes.cli.data import Data, Wanted
+from keras_pacbayes.cli.data import ID_REMEDY, Data, Wanted
+from keras_pacbayes.data.identifiers import refuse_shared_sources
 from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.binding.resolving import BY_NAME
 from keras_pacbayes.losses.classification import ZeroOne
@@ -55,6 +56,7 @@ def run(options: argparse.Namespace) -> None:
     slices = [*(options.slices or ()), *(each.column for each in requirements if each.column)]
     inputs = _read(options, list(dict.fromkeys(slices)), wants_metrics)
     read = (inputs.data, inputs.unlabelled, inputs.trained_on)
+    refuse_shared_sources(inputs.data.spare, inputs.trained_on.spare, ID_REMEDY)
     for caution in (cautions := [text for each in read for text in each.cautions]):
         outcomes.warn(caution)
 

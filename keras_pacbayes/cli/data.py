@@ -1,14 +1,14 @@
 """What the command reads from a user's data, in whichever form they come."""
 
 import argparse
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from keras_pacbayes._support.text import some
-from keras_pacbayes.data.identifiers import refuse_repeating_ids
+from keras_pacbayes.data.identifiers import named_as_ids, refuse_repeating_ids
 from keras_pacbayes.data.reading.class_names import class_numbers
 
-_ID_REMEDY = "Pass --groups {name!r}, or --ignore {name!r} if such rows are independent."
+ID_REMEDY = "Pass --groups {name!r}, or --ignore {name!r} if such rows are independent."
 
 
 class Wanted(NamedTuple):
@@ -62,14 +62,19 @@ class Data(NamedTuple):
     cautions: Sequence[str] = ()
     assumptions: Sequence[str] = ()
     place: Callable[[int], str] | None = None
+    spare: Mapping[str, Any] = {}
 
-
-def check_spare(spare: Mapping[str, Any], groups: Any, ignored: Sequence[str]) -> list[str]:
-    """Refuses a repeating id among the unused columns. Returns what dismissing some assumes."""
-    refuse_repeating_ids(spare, groups, _ID_REMEDY)
-    if not ignored:
-        return []
-    return [f"Rows that share a value of {some(ignored)} are independent, as --ignore declared."]
+    def with_spare(
+        self, spare: Mapping[str, Any], slices: Collection[str], ignored: Sequence[str], check: bool
+    ) -> "Data":
+        """`spare` are the columns that are no input, label or group. `check` refuses an id."""
+        if not check:
+            return self._replace(spare=spare)
+        unused = {name: cells for name, cells in spare.items() if name not in slices}
+        refuse_repeating_ids(unused | named_as_ids(spare), self.groups, ID_REMEDY)
+        independent = f"Rows that share a value of {some(ignored)} are independent"
+        assumptions = [f"{independent}, as --ignore declared."] if ignored else []
+        return self._replace(spare=spare, assumptions=assumptions)
 
 
 def one_or_all(arrays: Sequence[Any]) -> Any:

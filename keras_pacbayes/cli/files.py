@@ -12,7 +12,7 @@ import numpy as np
 from keras_pacbayes._backend import keras_private
 from keras_pacbayes._support.text import first_cause, some
 from keras_pacbayes.cli import image_data, limits, table_data, table_files
-from keras_pacbayes.cli.data import Data, Wanted, check_spare, one_or_all
+from keras_pacbayes.cli.data import Data, Wanted, one_or_all
 from keras_pacbayes.models.any_model import as_stochastic, form_of, network_of
 from keras_pacbayes.models.artefacts.tflite import TFLiteFile
 from keras_pacbayes.network.adapting.adapted import base_of
@@ -43,6 +43,9 @@ def load_data(
     if path.is_dir():
         return image_data.read_images(path, model, wanted, baseline)
     if table_files.is_table(path):
+        names = [form_of(each).names for each in (model, baseline or model)]
+        if not wanted.x and all(names) and {*names[1]} - {*names[0]}:
+            wanted = wanted._replace(x=list(dict.fromkeys([*names[0], *names[1]])))
         return table_data.read_rows(path, model, wanted)
     if path.suffix.lower() != ".npz" and path.exists() and not zipfile.is_zipfile(path):
         raise ValueError(
@@ -80,19 +83,18 @@ def _read_arrays(path: Path, model: keras.Model, wanted: Wanted) -> Data:
         group_name = wanted.groups or ("groups" if "groups" in held else None)
         groups = read(group_name, "--groups") if group_name else None
         slices = {name: read(name, "--slice") for name in wanted.slices if labels}
-        assumptions = []
-        if wanted.is_certified:
-            used = {*inputs, *outputs, group_name, *wanted.slices, *wanted.ignored}
-            spare = {name: read(name, "--ignore") for name in held if name not in used}
-            # Arrays of another length, such as the training labels, are no columns of these rows.
-            rows = next(iter(x.values())).shape[:1]
-            spare = {name: array for name, array in spare.items() if array.shape[:1] == rows}
-            assumptions = check_spare(spare, groups, [n for n in wanted.ignored if n in held])
+        used = {*inputs, *outputs, group_name, *wanted.ignored}
+        others = [name for name in held if name not in used] if wanted.is_certified else []
+        # Arrays of another length, such as the training labels, are no columns of these rows.
+        rows = next(iter(x.values())).shape[:1]
+        arrays = ((name, read(name, "--ignore")) for name in others)
+        spare = {name: array for name, array in arrays if array.shape[:1] == rows}
     takes_a_dict = isinstance(keras_private.graph_inputs(base_of(network_of(model))), dict)
     by_name = takes_a_dict or (isinstance(model, TFLiteFile) and len(x) > 1)
     named = x if by_name else one_or_all(list(x.values()))
     given = wanted.handed_over(one_or_all(y))
-    return Data(named, given, groups, slices, wanted.class_names, assumptions=assumptions)
+    data, ignored = Data(named, given, groups, slices, wanted.class_names), {*wanted.ignored}
+    return data.with_spare(spare, slices, sorted(ignored & {*held}), wanted.is_certified)
 
 
 def _input_arrays(model: keras.Model, held: list[str]) -> Sequence[str]:

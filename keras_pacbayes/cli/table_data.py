@@ -13,8 +13,9 @@ import pandas as pd
 
 from keras_pacbayes._backend import keras_private
 from keras_pacbayes._support.text import some
-from keras_pacbayes.cli.data import Data, Wanted, check_spare, one_or_all
+from keras_pacbayes.cli.data import Data, Wanted, one_or_all
 from keras_pacbayes.cli.tables import Table, is_index
+from keras_pacbayes.data.identifiers import is_an_id
 from keras_pacbayes.data.spelling import as_text
 from keras_pacbayes.models.any_model import form_of, network_of
 from keras_pacbayes.models.artefacts.stored import StoredPredictions
@@ -88,11 +89,9 @@ def _data(table: Table, wanted: Wanted, inputs: Sequence[str]) -> Data:
     if groups := _group_column(table, wanted):
         table.refuse_missing(groups)
         data = data._replace(groups=np.fromiter(map(as_text, table.text(groups)), object))
-    if not wanted.is_certified:
-        return data
-    used = {*inputs, *labels, groups, *slices.values(), *ignored}
+    used = {*inputs, *labels, groups, *ignored}
     spare = {name: table.text(name) for name in table.columns if name not in used}
-    return data._replace(assumptions=check_spare(spare, data.groups, ignored))
+    return data.with_spare(spare, slices.values(), ignored, wanted.is_certified)
 
 
 def _labels(table: Table, name: str, wanted: Wanted) -> np.ndarray:
@@ -121,10 +120,12 @@ def _unnamed_inputs(table: Table, model: keras.Model, wanted: Wanted) -> Sequenc
     taken.add(_group_column(table, wanted) or "")
     columns = [name for name in table.columns if name not in taken and not is_index(name)]
     slices = [table.find(name, "--slice") for name in wanted.slices if table.has(name)]
-    width = _width(model)
-    for found in (columns, [name for name in columns if name not in slices]):
-        if width in (None, len(found)):
-            return found
+    width, others = _width(model), [name for name in columns if name not in slices]
+    if width in (None, len(columns)):
+        return columns
+    # Beside an id, it is likelier that a slice is an input and the id is not.
+    if width == len(others) and not any(is_an_id(name, table.text(name)) for name in others):
+        return others
     raise ValueError(
         f"The model takes {width} columns, and beside the label {table.path} has {len(columns)}: "
         f"{some(columns, 12)}. Name each input in order with --x, or the others with --ignore."

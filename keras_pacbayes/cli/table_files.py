@@ -129,10 +129,20 @@ def _read_workbook(path: Path, most_gb: float) -> list[Sheet]:
         limits.check_archive(path, most_gb)
     try:
         with CalamineWorkbook.from_path(path) as book:
-            sheets = (book.get_sheet_by_name(n, load_merged_cells=False) for n in book.sheet_names)
-            return [Sheet(each.to_python(skip_empty_area=False), each.name) for each in sheets]
+            can_merge = path.suffix.lower() != ".ods"
+            return [_sheet(book, name, can_merge) for name in book.sheet_names]
     except (CalamineError, OSError) as error:
         raise _damaged(path, first_cause(error)) from None
+
+
+def _sheet(book: CalamineWorkbook, name: str, can_merge: bool) -> Sheet:
+    """A cell that is merged over several rows, as pandas saves an index, holds for each."""
+    sheet = book.get_sheet_by_name(name, load_merged_cells=can_merge)
+    rows = sheet.to_python(skip_empty_area=False)
+    for (top, column), (bottom, last) in sheet.merged_cell_ranges if can_merge else ():
+        for row in rows[top + 1 : bottom + 1] if column == last else ():
+            row[column : column + 1] = rows[top][column : column + 1]
+    return Sheet(rows, name)
 
 
 def _read_parquet(path: Path, most_gb: float) -> Sheet:

@@ -177,11 +177,12 @@ class Table:
         }
 
     def _refuse_repeated_header(self, header: list[str], rows: dict[int, list[Any]]) -> None:
-        words = {place: _key(name) for place, name in enumerate(header) if name}
-        if all(map(str.isdecimal, words.values())):
+        words = {_key(name) for name in header if name}
+        if all(map(str.isdecimal, words)):
             return
+        first = next(place for place, name in enumerate(header) if name)
         for number, row in rows.items():
-            if all(_key(row[place]) == word for place, word in words.items()):
+            if _key(row[first]) in words and words <= {*map(_key, row)}:
                 raise ValueError(
                     f"In {self.path}, row {number} repeats the column names, as where files were "
                     "joined. Remove that row."
@@ -189,7 +190,9 @@ class Table:
 
     def _refuse_totals(self) -> None:
         count = len(self._row_numbers)
-        for row in dict.fromkeys([0, *range(max(count - 3, 0), count)]):
+        first = next(iter(self._columns.values()))
+        titled = [row for row, cell in enumerate(first) if _TOTAL.fullmatch(_key(cell))]
+        for row in dict.fromkeys([0, *range(max(count - 3, 0), count), *titled[:1]]):
             if count > 3 and (self._is_called_a_total(row) or self._sums_the_others(row)):
                 raise ValueError(
                     f"In {self.path}, row {self._row_numbers[row]} holds totals, and is not an "
@@ -202,7 +205,9 @@ class Table:
         for place, cells in enumerate(columns):
             word = _key(cells[row])
             is_called_so = _TOTAL.fullmatch(word) or (has_blanks and _SUMMARY.fullmatch(word))
-            if is_called_so and (has_blanks or not place) and cells.count(cells[row]) == 1:
+            is_a_title = is_called_so and (has_blanks or not place)
+            # A class may be called "total" too.
+            if is_a_title and (word.startswith("sub") or cells.count(cells[row]) == 1):
                 return True
         return False
 

@@ -17,7 +17,7 @@ from keras_pacbayes.conversion import converting, requirements, selection
 from keras_pacbayes.conversion.heads import new_heads
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.layers.stochastic import Stochastic
-from keras_pacbayes.models.any_model import candidates_of
+from keras_pacbayes.models.any_model import attempts_of, candidates_of
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.adapting.adapted import Adapted
@@ -104,13 +104,13 @@ def add_lora(
                 "only `prior_data`, `prior_scale`, `prior_candidates` and `seed`."
             )
         prior_source = source if source == "pretrained" else None
-        candidates *= earlier.record.facts.candidates
+        candidates *= candidates_of(earlier) * attempts_of(earlier)
         declared = earlier.record.facts.adapted_elsewhere
     else:
         base = model
         requirements.check_model(base)
         declared = requirements.checked_declaration(base, prior_data, prior_source, held_out)
-        candidates *= candidates_of(base)
+        candidates *= candidates_of(base) * attempts_of(base)
     prior_rows, sample = converting.read_prior_rows(base, prior_data)
     generator = private_generator("adapters", random.getrandbits(63) if seed is None else seed)
 

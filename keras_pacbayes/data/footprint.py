@@ -16,6 +16,9 @@ _ARRAYS = ("inputs", "counts", "rounded", "coarse", "groups", "ungrouped", "unor
 # So few rows can have the same values in another order by chance, whatever the other rows show.
 _FEWEST_REORDERED = 5
 
+# By this factor, nearly all rows of one sample exceed nearly all of the other.
+_RESCALED = 1.5
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -215,7 +218,7 @@ class Footprint:
             f"`x` has values up to about {high:.3g}, but the rows that {seen_by} had values up to "
             f"about {other_high:.3g}. One of them seems to have been rescaled. {remedy}"
             for other_low, other_high in self.scales
-            if low > 8 * other_high > 0 or other_low > 8 * high > 0
+            if low > _RESCALED * other_high > 0 or other_low > _RESCALED * high > 0
         ][:1]
 
     def _shares_too_many(self, census: Census, same: np.ndarray) -> bool:
@@ -228,6 +231,8 @@ class Footprint:
             return False
         expected, slack = self._chance_overlap(census)
         counts = Counts.of(self.inputs, self.counts, census.inputs)
+        if counts.were_copied_after_the_split():
+            return False
         return bool(same.mean() < expected - slack or counts.lack_a_common_input())
 
     def _chance_overlap(self, census: Census) -> tuple[float, float]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from keras_pacbayes.data import spelling
 from keras_pacbayes.errors import CertificationError
 
 
@@ -14,17 +15,25 @@ def _any_of(words: str) -> str:
     return f"(?:{'|'.join(words.split())})s?"
 
 
-_SOURCE = _any_of(
-    "patient subject subj participant person individual user customer client member account "
-    "student employee speaker author writer donor animal household family group cluster session "
-    "visit encounter admission case study exam scan series slide lesion specimen recording video "
-    "document conversation device machine vehicle"
+_PERSON = (
+    "patient subject subj participant person individual user customer client student employee "
+    "speaker author writer donor"
 )
+# By themselves these may also name a few kinds, as "device" does for ios and android.
+_THING = (
+    "member account animal household family group cluster session visit encounter admission case "
+    "study exam scan series slide lesion specimen recording video document conversation device "
+    "machine vehicle"
+)
+_SOURCE = _any_of(f"{_PERSON} {_THING}")
 _NUMBERED = _any_of("id identifier uid uuid guid")
 _NAMED = _any_of("name no nr num number code key ref hash idx index email")
-_ID_NAME = re.compile(
-    rf"(.* )?{_SOURCE} ?({_NUMBERED}|{_NAMED})?|(.* )?{_NUMBERED}( \d+| x| y)?|id .*"
-    r"|[ps]id|mrn|name|e ?mail|file ?(name|path)?|path|index|level 0|index level 0|unnamed 0"
+_SOURCE_ID = re.compile(
+    rf"(.* )?{_SOURCE} ?({_NUMBERED}|{_NAMED})|id {_SOURCE}|[ps]id|mrn|hospital (no|number)"
+)
+_OTHER_ID = re.compile(
+    rf"(.* )?{_NUMBERED}( \d+| x| y)?|id .*"
+    r"|name|e ?mail|file ?(name|path)?|path|index|level 0|index level 0|unnamed 0"
 )
 # These sort rows into kinds or measure them, however their values look.
 _ORDINARY_NAME = re.compile(
@@ -32,20 +41,21 @@ _ORDINARY_NAME = re.compile(
     + _any_of(
         "age sex gender site hospital clinic centre center region country state city zip zipcode "
         "postal postcode date time timestamp year month week day hour class label category type "
-        "diagnosis fold split batch model run version count score price amount"
+        "diagnosis fold split batch model run version count score price amount "
+        "n num is has ms sec duration latency length size"
     )
     + r"\b"
 )
 _CODE = r"[\w#.:/-]*\d[\w#.:/-]*"
 _MEASUREMENT = r"[-+]?\d*[.,]\d+(e[-+]?\d+)?|\d{1,4}[-/.:]\w{1,3}([-/.:t].*)?|[\d.]+[a-z]{1,3}"
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "unknown", "-", "?")
-_MANY_VALUES = 20
+_MANY_VALUES, _MORE_THAN_KINDS = 20, 10
+_REMEDY = (
+    "Pass it as `groups=`. If such rows are independent, leave the column out, or drop the index."
+)
 
 
 def refuse_repeating_ids(
-    spare: Mapping[Any, Any],
-    groups: Any = None,
-    remedy: str = "Pass it as `groups=`. If such rows are independent, leave the column out.",
+    spare: Mapping[Any, Any], groups: Any = None, remedy: str = _REMEDY
 ) -> None:
     """Rows that share a source are not independent, and a bound that counts each is too low.
 
@@ -53,10 +63,8 @@ def refuse_repeating_ids(
     already paid for. `remedy` may hold `{name}`.
     """
     for name, column in spare.items():
-        if np.ndim(column) == 0 or np.size(column) != len(column):
-            continue
-        values = _repeated_values(np.ravel(column), groups)
-        if values is not None and _looks_like_an_id(str(name), values):
+        values = _repeated_values(column, groups)
+        if values is not None and _looks_like_an_id(name, values):
             raise CertificationError(
                 f"The unused column {name!r} looks like an id, and it repeats: {len(values):,} "
                 f"rows have {values.nunique():,} values. Rows from one source are not "
@@ -64,26 +72,79 @@ def refuse_repeating_ids(
             )
 
 
-def _repeated_values(column: np.ndarray, groups: Any) -> pd.Series | None:
-    """As text in one spelling, once for each group. None if all differ, or all are the same."""
-    codes, distinct = pd.factorize(column)
-    texts = pd.Series(
-        [each.decode() if isinstance(each, bytes) else str(each) for each in distinct]
-    )
-    spelt = texts.astype(str).str.strip().str.casefold()
-    spelt = spelt.str.replace(r"^0*(\d+)(?:\.0*)?$", r"\1", regex=True)
-    rows = pd.DataFrame({"value": np.append(spelt.to_numpy(object), "")[codes]})
+def refuse_shared_sources(
+    spare: Mapping[Any, Any], of_training: Mapping[Any, Any], remedy: str = _REMEDY
+) -> None:
+    """A patient may be new among these rows and yet known to the model.
+
+    Plain row numbers start again in each file, so only the names of sources count.
+    """
+    for name in (name for name in spare if name in of_training):
+        ours, theirs = (_present(_spelt(side[name])) for side in (spare, of_training))
+        if _names_a_source(name, ours) and (shared := ours.isin(theirs).sum()):
+            raise CertificationError(
+                f"The unused column {name!r} looks like an id, and {shared:,} rows share theirs "
+                "with the training rows. The bound would be too low for a new source. Split so "
+                f"that each is on one side. {remedy.format(name=name)}"
+            )
+
+
+def named_as_ids(columns: Mapping[Any, Any]) -> dict[Any, Any]:
+    """For columns that may have another use, so that their values alone prove nothing."""
+    return {name: columns[name] for name in columns if _names_a_source(name, columns[name])}
+
+
+def is_an_id(name: str, column: Any) -> bool:
+    """Whether or not it repeats."""
+    values = _spelt(column)
+    is_a_serial = values.is_unique and values.str.fullmatch("[0-9]+").all()
+    return bool(is_a_serial) or _has_an_ids_name(name, values)
+
+
+def _spelt(column: Any) -> pd.Series:
+    """As text in one spelling. Empty unless each row has one value."""
+    is_flat = np.ndim(column) and np.size(column) == len(column)
+    codes, distinct = pd.factorize(np.ravel(column) if is_flat else np.empty(0))
+    texts = ["" if spelling.is_missing(each) else spelling.canonical(each) for each in distinct]
+    return pd.Series(np.array([*texts, ""], object)[codes], dtype=object)
+
+
+def _present(values: pd.Series) -> pd.Series:
+    return values[~values.isin(["", "unknown"])]
+
+
+def _repeated_values(column: Any, groups: Any) -> pd.Series | None:
+    """Once for each group. None if all differ, or all are the same."""
+    rows = pd.DataFrame({"value": _spelt(column)})
     if groups is not None and np.size(groups) == len(rows):
         rows = rows.assign(group=np.ravel(groups)).drop_duplicates()
-    values = rows["value"][~rows["value"].isin(_MISSING)]
+    values = _present(rows["value"])
     return values if 1 < values.nunique() < len(values) else None
 
 
-def _looks_like_an_id(name: str, values: pd.Series) -> bool:
-    words = " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()
-    if _ORDINARY_NAME.search(words) and not re.search(rf"{_SOURCE} ?{_NUMBERED}", words):
-        return False
-    return bool(_ID_NAME.fullmatch(words)) or _are_ids(values)
+def _words(name: Any) -> str:
+    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", str(name))).lower()
+
+
+def _names_a_source(name: Any, column: Any) -> bool:
+    words = _words(name)
+    last = words.rpartition(" ")[2]
+    if _SOURCE_ID.fullmatch(words):
+        return bool(re.search(f"{_NUMBERED}$|^hospital", words)) or not _ORDINARY_NAME.search(words)
+    if last in _PERSON.split():
+        return _spelt(column).nunique() > 2
+    is_a_thing = last in _THING.split() and not _ORDINARY_NAME.search(words)
+    return is_a_thing and _spelt(column).nunique() >= _MORE_THAN_KINDS
+
+
+def _has_an_ids_name(name: Any, values: pd.Series) -> bool:
+    is_ordinary = _ORDINARY_NAME.search(words := _words(name))
+    return _names_a_source(name, values) or bool(_OTHER_ID.fullmatch(words) and not is_ordinary)
+
+
+def _looks_like_an_id(name: Any, values: pd.Series) -> bool:
+    is_ordinary = _ORDINARY_NAME.search(_words(name))
+    return _has_an_ids_name(name, values) or (not is_ordinary and _are_ids(values))
 
 
 def _are_ids(values: pd.Series) -> bool:

@@ -31,6 +31,12 @@ class Counts(NamedTuple):
         chances = binom.logcdf(self.now[repeated], (self.before + self.now)[repeated], share)
         return bool(chances.min(initial=0) + math.log(max(len(chances), 1)) < _IMPLAUSIBLE)
 
+    def were_copied_after_the_split(self) -> bool:
+        """Any split would have left some of so many repeated inputs in the new sample."""
+        before, now = np.count_nonzero(self.before), np.count_nonzero(self.now)
+        chance = np.sum(self.before > 1) * math.log(before / (before + now))
+        return bool(self.now.max() == 1 and chance < _IMPLAUSIBLE)
+
     def are_too_alike(self) -> bool:
         """Independent samples divide each input's rows between them like coin tosses.
 

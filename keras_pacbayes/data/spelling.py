@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 _TRUTH = {"true": "1", "false": "0"}
-_MISSING = {"", "nan", "nat", "na", "n/a", "<na>", "none", "null", "?", "\\n"}
-_SPREADSHEET_ERROR = re.compile(r"#(n/a|na|(div/0|value|ref|num|null)!|name\?)")
+_MISSING = {"", "nan", "nat", "na", "n/a", "<na>", "none", "null", "?", "\\n", "-", "--", "."}
+# In any language: #N/A, #NV, #DIV/0!, #WERT!, #NAME?
+_SPREADSHEET_ERROR = re.compile(r"#(n/?[a-z]|[\w/¡¿]+[!?])")
+_SAVED_BY_NUMPY = re.compile(r"-?\d\.\d{18}e\+\d\d")
 _WHOLE = re.compile(r"([+-]?)(\d+)(?:\.0*)?")
 _LEADING_ZEROS = re.compile(r"(?<![\d.,])0+(?=\d+$)")
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf)")
@@ -19,6 +21,8 @@ def as_text(value: Any) -> str:
     """As it is shown: the same for 1, 1.0 and " 1.0", and empty for None and NaN."""
     if isinstance(value, bytes):
         value = value.decode("utf-8", "backslashreplace")
+    if isinstance(value, str) and _SAVED_BY_NUMPY.fullmatch(value):
+        value = float(value)
     if isinstance(value, str):
         return re.sub(r"^(-?\d+)\.0*$", r"\1", value.strip())
     if isinstance(value, float | np.floating):

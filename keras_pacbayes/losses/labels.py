@@ -77,8 +77,8 @@ def read_classes(
             f"`y` holds the label {labels[~valid][0]:g}, but the model has {classes} classes, so "
             f"labels must be whole numbers from 0 to {classes - 1}. Renumber them, list the "
             "classes in the order of the model's outputs as `class_names=`, or name a padding "
-            "label with `loss=kpb.losses.ZeroOne(ignore_label=...)`. For regression, give both "
-            "`PacBayesLoss` and `certify` a loss such as `kpb.losses.SquaredError(low, high)`."
+            "label with `loss=kpb.losses.ZeroOne(ignore_label=...)`. For regression, pass "
+            "`loss=kpb.losses.SquaredError(low, high)`, or another loss for numbers."
         )
     return labels
 

@@ -109,6 +109,12 @@ class Meter:
         """The mean of `losses`, for each reading of the rows."""
         return draws.measure(title, functools.partial(self.losses, draws))[0]
 
+    def risks_of_one_pass(self) -> list[float]:
+        """For each reading of the rows. Every row meets one draw, so that errors stay whole."""
+        draws = self.draw_for_each_row()
+        measured = draws.measure("Measuring", functools.partial(self.losses, draws), once=True)
+        return [each.mean for each in measured[0]]
+
     def one_draw(self) -> OneDraw:
         return OneDraw.of(self.model, {"draw_seed": self.scheduler.noise.bytes(16).hex()})
 

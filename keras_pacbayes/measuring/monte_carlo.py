@@ -162,12 +162,17 @@ class MonteCarlo:
                 outputs = self.outputs(batch, self._scheduler.noise)
                 yield number, positions, keras.tree.map_structure(real, outputs)
 
-    def measure(self, title: str, score: Score) -> list[list[Sampled]]:
-        """For each of the stacked scores, one result for each reading of the rows."""
+    def measure(self, title: str, score: Score, once: bool = False) -> list[list[Sampled]]:
+        """For each of the stacked scores, one result for each reading of the rows.
+
+        With `once`, no row is evaluated twice. Values may then exceed 1, and give only a mean.
+        """
         total_weight = self.passes * _rows_per_pass(self._rows)
         row_weights = total_weight * self._rows.shares
         repeats = np.ceil(row_weights.max(axis=0) * (1 - 1e-12)).astype(np.int64)
         weights = np.minimum(row_weights / repeats, 1.0)
+        if once:
+            repeats, weights = np.ones_like(repeats), row_weights
         size, batch_size = self.rows_per_draw, self._group_size * self.groups_per_batch
 
         def all_passes(

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.data.reading.forms import InputForm
@@ -116,7 +117,11 @@ def attempts_of(model: keras.Model) -> int:
 
 def has_whole_record(model: keras.Model) -> bool:
     """Whether nothing outside its record has shaped it, as far as the audit can tell."""
-    return isinstance(model, StochasticModel) or is_as_exported(model)
+    if not isinstance(model, StochasticModel):
+        return is_as_exported(model)
+    # A posterior that has moved without any rows was given its values from elsewhere.
+    has_moved = any(np.any(each.standardised()[0]) for each in model.distributions)
+    return bool(model.record.used_rows.rows) or not has_moved
 
 
 def needs_groups(model: keras.Model) -> bool:

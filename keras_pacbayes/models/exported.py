@@ -14,19 +14,28 @@ from keras_pacbayes.models.digests import weights_digest
 from keras_pacbayes.models.record import Record, joint_record
 from keras_pacbayes.network import graph
 
-_MARK = re.compile(r"(_best_of_(?P<tries>\d+))?(?P<grouped>_for_groups)?_exported$")
+_GROUPED, _UNSORTED = "_for_groups", "_classes_unsorted"
+_MARK = re.compile(rf"(?:_best_of_(\d+))?({_GROUPED})?({_UNSORTED})?_exported$")
 
 
 class Mark(NamedTuple):
-    """`tries`: how many models it may have been picked from. `grouped`: whether rows need ids."""
+    """What an exported model's name holds.
+
+    Attributes:
+        tries: how many models it may have been picked from.
+        grouped: whether rows need the ids of their groups.
+        unsorted: whether its outputs are in another order than the sorted names of its classes.
+    """
 
     tries: int = 1
     grouped: bool = False
+    unsorted: bool = False
 
 
 class _Export(NamedTuple):
     record: Record
     digest: str
+    network: weakref.ref[keras.Model]
 
 
 _EXPORTS: weakref.WeakKeyDictionary[keras.Layer, _Export] = weakref.WeakKeyDictionary()
@@ -34,7 +43,7 @@ _EXPORTS: weakref.WeakKeyDictionary[keras.Layer, _Export] = weakref.WeakKeyDicti
 
 def note_export(network: keras.Model, record: Record) -> None:
     """By layer, so that the record follows them into any model that is built from them."""
-    export = _Export(record, weights_digest(network))
+    export = _Export(record, weights_digest(network), weakref.ref(network))
     for located, weights in graph.weights_of(network):
         if weights:
             _EXPORTS[located.layer] = export
@@ -46,24 +55,23 @@ def exported_record(network: keras.Model) -> Record | None:
 
 
 def is_as_exported(network: keras.Model) -> bool:
-    """If it has trained since, or has further weights, its record is not all that it has seen."""
-    digests = {export.digest for export in _exports(network)}
-    return bool(digests) and digests == {weights_digest(network)}
+    """Otherwise it may have trained since, or take its rows in another form than is recorded."""
+    own = {export.digest for export in _exports(network) if export.network() is network}
+    return bool(own) and own == {weights_digest(network)}
 
 
 def put_mark(network: keras.Model, mark: Mark) -> None:
     if mark != Mark():
         tries = f"_best_of_{mark.tries}" if mark.tries > 1 else ""
-        network.name = (
-            f"{_MARK.sub('', network.name)}{tries}{'_for_groups' * mark.grouped}_exported"
-        )
+        facts = f"{tries}{_GROUPED * mark.grouped}{_UNSORTED * mark.unsorted}"
+        network.name = f"{_MARK.sub('', network.name)}{facts}_exported"
 
 
 def mark_of(network: keras.Model) -> Mark:
     """That of the outermost marked model in `network`."""
     for part in graph.layers_of(network):
         if found := _MARK.search(part.layer.name):
-            return Mark(int(found["tries"] or 1), bool(found["grouped"]))
+            return Mark(int(found[1] or 1), bool(found[2]), bool(found[3]))
     return Mark()
 
 

@@ -80,7 +80,8 @@ class MeanProof(ThroughGibbs):
 def _audit_unlabelled(meter: Meter, options: Options) -> Audit:
     given = Given(options.unlabelled, None, options.unlabelled_groups)
     with naming("unlabelled"):
-        auditor = Auditor(meter.model, Role.HELD_OUT, options.declared)
+        declared = options.declared._replace(rows="the unlabelled rows")
+        auditor = Auditor(meter.model, Role.HELD_OUT, declared)
         rows = auditor.read_unlabelled(given, meter.rows.duplicates, "unlabelled")
         return auditor.check(rows, certified=meter.rows.census)
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from keras_pacbayes.auditing.auditor import Audit
+from keras_pacbayes.auditing.scope import carried_over
 from keras_pacbayes.bounds import methods, recursive
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.errors import CertificationError
@@ -129,7 +130,7 @@ class RecursiveProof(Proof):
             shares=shares,
             digests={"previous": claim_digest(previous)},
             assumptions=[_PREVIOUS_HOLDS],
-            provisos=previous.provisos,
+            provisos=carried_over(previous.provisos, "the prior network", "the earlier rows"),
         )
 
     def bound(self, found: Measurement) -> Bound:

@@ -8,9 +8,11 @@ import numpy as np
 from keras_pacbayes._backend.tensors import to_numpy
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.data.reading.arrays import Batch
-from keras_pacbayes.losses.binding.model_loss import Masks, ModelLoss, with_class_axis
+from keras_pacbayes.losses.base import BoundedLoss
+from keras_pacbayes.losses.binding.model_loss import Masks, ModelLoss, ScoredOutput, with_class_axis
 from keras_pacbayes.losses.binding.resolving import is_custom, resolve_loss
 from keras_pacbayes.losses.classification import ClassLoss, DecisionLoss
+from keras_pacbayes.losses.labels import highest_decides
 from keras_pacbayes.models.any_model import network_of
 from keras_pacbayes.models.artefacts.base import Artefact
 from keras_pacbayes.models.companion import Companion
@@ -18,6 +20,9 @@ from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import tasks
 from keras_pacbayes.network.inputs import check_inputs
 from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
+
+# A linear output that was trained towards 0 and 1 overshoots by less.
+_FAR_FROM_PROBABILITIES = 2
 
 
 def check_from_logits(from_logits: Any) -> bool | None:
@@ -95,6 +100,7 @@ def loss_and_outputs(
     if isinstance(model, Artefact):
         outputs, masks, described = model.outputs_for(x), {}, None
         resolved = _loss_for_an_artefact(outputs, loss, from_logits if model.has_scores else False)
+        resolved.cuts_any_score = from_logits is False
     else:
         outputs, masks = to_numpy(check_inputs(network_of(model), x, "x")[:2])
         described = outputs_of(model, x)
@@ -103,7 +109,33 @@ def loss_and_outputs(
     varying = [(None, *[None] * len(shape[1:-1]), *shape[1:][-1:]) for shape in shapes]
     resolved = resolved.bind(varying)
     _check_linear_outputs(described, resolved, from_logits)
+    for part in resolved.parts():
+        if described and described[part.position].from_logits is False:
+            _check_is_not_squashed_twice(part, shapes[part.position])
     return resolved, outputs, masks
+
+
+def returns_probabilities(model: keras.Model, x: Nest) -> bool:
+    """Whether it can be seen to, whatever was declared."""
+    if not isinstance(model, Artefact):
+        return all(each.from_logits is False for each in outputs_of(model, x) or ())
+    leaves = keras.tree.flatten(model.raw_outputs(x))
+    return all(each.dtype.kind != "f" or _look_like_probabilities(each) for each in leaves)
+
+
+def _reads_the_size(loss: BoundedLoss, shape: tuple[int, ...]) -> bool:
+    """Whether a score's size matters to the loss, and not only which score is the highest."""
+    if isinstance(loss, DecisionLoss):
+        return not highest_decides(with_class_axis(shape)[-1], loss.threshold)
+    return loss.reads_probabilities
+
+
+def _check_is_not_squashed_twice(part: ScoredOutput, shape: tuple[int, ...]) -> None:
+    if part.from_logits and _reads_the_size(part.loss, shape):
+        raise ValueError(
+            "`from_logits=True` was given, but the outputs all lie between 0 and 1, as "
+            "probabilities do. Leave it out."
+        )
 
 
 def _check_linear_outputs(
@@ -126,18 +158,20 @@ def _check_linear_outputs(
 
 
 def _loss_for_an_artefact(outputs: Nest, loss: Any, from_logits: bool | None) -> ModelLoss:
-    """Outputs are probabilities, unless the user says otherwise or several scores cannot be."""
+    """Outputs are probabilities, unless the user says otherwise or only their order matters."""
     names = sorted(outputs) if isinstance(outputs, dict) else ["output_0"]
     scores, flags = keras.tree.flatten(outputs), [False] * len(names)
-    for part in _loss_for(list(map(OutputInfo, names, flags)), loss, None).parts():
+    for part in _loss_for(list(map(OutputInfo, names, flags)), loss, from_logits).parts():
         values = scores[part.position]
-        if isinstance(part.loss, DecisionLoss) and values.shape[-1] > 1:
-            flags[part.position] = not _look_like_probabilities(values)
-        elif from_logits and part.loss.reads_probabilities and _look_like_probabilities(values):
+        if _look_like_probabilities(values):
+            _check_is_not_squashed_twice(part, values.shape)
+        elif not _reads_the_size(part.loss, values.shape):
+            flags[part.position] = isinstance(part.loss, DecisionLoss)
+        elif np.nanmin(values) >= 0 and np.nanmax(values) > _FAR_FROM_PROBABILITIES:
             raise ValueError(
-                "`from_logits=True` was given, but the outputs all lie between 0 and 1. Leave it "
-                "out. Where one model returns logits and another probabilities, pass one of them "
-                "as a function that converts its outputs."
+                f"The scores reach {np.nanmax(values):.3g} and none is negative, so they seem to "
+                "be neither probabilities nor logits. Give them as probabilities: divide "
+                "percentages by 100."
             )
     return _loss_for(list(map(OutputInfo, names, flags)), loss, from_logits)
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers
 from scipy import stats
-from support import blobs, certify, mlp
+from support import blobs, certify, compiled, mlp, move_posterior
 
 import keras_pacbayes as kpb
 
@@ -187,3 +187,90 @@ def test_a_function_that_reads_its_batchs_extreme_is_refused(extreme, dtype):
         x = np.sort(np.arange(300) % values).astype(dtype)[:, None]
         with pytest.raises(kpb.CertificationError, match="depends on the rest of its batch"):
             kpb.holdout_bound(lambda rows: rows == extreme(rows), x, x > 0, duplicates="natural")
+
+
+def test_an_export_behind_a_scaler_no_longer_knows_its_rows():
+    model = kpb.make_stochastic(good(), prior_data=(X, Y))
+    exported = kpb.export(model, kpb.holdout_bound(model, *FRESH))
+    scaled = keras.Sequential([keras.Input((4,)), layers.Rescaling(0.9), exported])
+    with pytest.raises(kpb.CertificationError, match="held_out=True"):
+        kpb.certify_metrics(scaled, X / 0.9, Y)
+
+
+def test_a_loaded_export_asks_for_classes_that_are_not_sorted(tmp_path):
+    names = np.array(["low", "medium", "high"])
+    found = kpb.holdout_bound(good(), X, names[Y], class_names=names)
+    loaded = reloaded(kpb.export(good(), found), tmp_path)
+
+    def decide(rows):
+        return names[rows[:, :3].argmax(axis=1)]
+
+    with pytest.raises(ValueError, match="an order of their own"):
+        kpb.holdout_bound(loaded, X, names[Y])
+    with pytest.raises(ValueError, match="an order of their own"):
+        kpb.certify_metrics(decide, X, names[Y], baseline=loaded, held_out=True)
+    assert kpb.holdout_bound(loaded, X, names[Y], class_names=names).bound == found.bound
+
+
+def test_a_posterior_whose_weights_were_set_has_no_record():
+    model = move_posterior(kpb.make_stochastic(good(), prior_data=(X, Y)))
+    with pytest.raises(kpb.CertificationError, match="its weights were set"):
+        kpb.certify_metrics(model, *FRESH, predictor="mean")
+
+
+def test_adapters_on_an_export_pay_for_its_attempts():
+    options = {"predictor": "mean", "attempts": 20, "epochs": 1, "verbose": False}
+    exported = kpb.export(*kpb.fit_and_certify(mlp(), X, Y, "untrained", **options))
+    adapted = kpb.add_lora(exported, 2, layers="head", prior_data=(X, Y))
+    assert kpb.holdout_bound(adapted, *FRESH).terms["candidates"] == 20
+
+
+def test_a_proviso_names_the_rows_that_it_is_about():
+    model = kpb.make_stochastic(good(), prior_data=(X, Y))
+    previous = kpb.holdout_bound(good(), *FRESH, delta=0.02)
+    (proviso,) = certify(model, *FRESH, previous=previous).provisos
+    assert proviso.startswith("the prior network has seen none of the earlier rows")
+
+    model = kpb.make_stochastic(good(), prior_data=(X, Y))
+    options = {"predictor": "mean", "unlabelled": blobs(seed=7)[0], "held_out": True}
+    (proviso,) = certify(move_posterior(model), *FRESH, **options).provisos
+    assert proviso.startswith("the model has seen none of the unlabelled rows")
+
+
+def test_a_posterior_is_not_certified_on_a_rebalanced_part_of_its_rows():
+    x, y = blobs(900)
+    model = compiled(kpb.make_stochastic(mlp(), prior_source="untrained"), 900)
+    model.fit(x, y, batch_size=900, verbose=0)
+    with pytest.raises(kpb.CertificationError, match="class frequencies differ"):
+        certify(model, x[y > 0], y[y > 0])
+
+
+def test_oversampling_in_training_needs_one_declaration():
+    seen = tuple(np.repeat(part, np.where(Y == 2, 9, 1), axis=0) for part in (X, Y))
+    assert kpb.holdout_bound(good(), *FRESH, trained_on=seen, prevalence="rows").n == 300
+
+
+def test_a_range_that_was_read_before_the_split_or_by_a_scaler_is_refused():
+    y = np.exp(np.sort(X[:, 0]))
+    seen, loss = (X[200:], y[200:]), kpb.losses.AbsoluteError(0, float(y.max()))
+    with pytest.raises(kpb.CertificationError, match="most extreme target"):
+        kpb.holdout_bound(mlp(classes=1), X[:200], y[:200], loss=loss, trained_on=seen)
+    scaled = (y - y.min()) / np.ptp(y)
+    with pytest.raises(kpb.CertificationError, match="most extreme target"):
+        kpb.holdout_bound(mlp(classes=1), X, scaled, loss=kpb.losses.AbsoluteError(0, 1))
+
+
+def test_a_rare_class_or_a_blank_that_depends_on_its_batch_is_found():
+    is_rare = np.arange(300) % 50 == 7
+
+    def stands_out(rows):
+        return rows[:, 0] - rows[:, 0].mean() > 3 * rows[:, 0].std()
+
+    def filled_from_its_batch(rows):
+        return np.where(np.isnan(rows[:, 0]), np.nansum(rows[:, 1]) ** 2, -1) > 400
+
+    for function, change in [(stands_out, 50), (filled_from_its_batch, np.nan)]:
+        x = X.copy()
+        x[is_rare, 0] += change
+        with pytest.raises(kpb.CertificationError, match="depends on the rest of its batch"):
+            kpb.holdout_bound(function, x, is_rare)

@@ -158,6 +158,10 @@ def sorted_counts():
     return np.repeat(np.arange(300, dtype="float32")[:, None] // 60, 4, axis=1), FRESH[1]
 
 
+def indexed_by_patient():
+    return pd.DataFrame(FRESH[0], pd.Index(GROUPS, name="patient_id")), FRESH[1]
+
+
 # Each gives the model, the rows and further arguments.
 MISTAKES = {
     "the training rows": (lambda: (converted(), SEEN, {}), "300 of the 300 rows have inputs"),
@@ -197,6 +201,14 @@ MISTAKES = {
         lambda: (converted(), tuple(np.repeat(part[:10], 30, axis=0) for part in FRESH), {}),
         "Only 10 of the 300 rows",
     ),
+    "training rows before they were scaled": (
+        lambda: (converted(seen=(9 + 2 * FRESH[0], FRESH[1])), FRESH, {}),
+        "seems to have been rescaled",
+    ),
+    "an index of repeating ids": (
+        lambda: (converted(), indexed_by_patient(), {}),
+        "'patient_id' looks like an id",
+    ),
     "a blank that is not filled in": (lambda: (converted(), with_a_blank(), {}), "row 211"),
     "a predict of its own": (lambda: (converted(own_predict()), FRESH, {}), "differs from its"),
 }
@@ -218,7 +230,7 @@ def test_the_honest_twin_passes(entry):
     found = ENTRY_POINTS[entry](model, *table(FRESH), groups=GROUPS + 100, **options)
     headline = str(found).splitlines()[0]
     assert "averaged over new groups that count equally" in headline
-    assert headline.endswith("; a single group may do worse.")
+    assert headline.endswith(", and a single group may do worse.")
     assert found.cautions == []
     assert bool(found.provisos) == (entry == "unlabelled rows of a transfer")
 
@@ -245,6 +257,21 @@ def test_an_oversampled_class_is_refused(entry):
         ENTRY_POINTS[entry](converted(), *oversampled())
 
 
+@without("unlabelled rows", "for_rejection_rate", "monitor")
+def test_pandas_indexes_that_disagree_are_refused(entry):
+    x, y = pd.DataFrame(FRESH[0]).sample(frac=1, random_state=0), pd.Series(FRESH[1])
+    with pytest.raises(ValueError, match="pandas indexes"):
+        ENTRY_POINTS[entry](converted(), x, y)
+
+
+@without("unlabelled rows", "for_rejection_rate", "monitor")
+def test_a_missing_label_is_refused(entry):
+    y = np.array(["a", "b", "c"], object)[FRESH[1]]
+    y[7] = None
+    with pytest.raises(ValueError, match="missing label"):
+        ENTRY_POINTS[entry](converted(), FRESH[0], y)
+
+
 @without("unlabelled rows", "for_rejection_rate", "monitor", "per class")
 def test_class_frequencies_far_from_trainings_must_be_declared(entry):
     model = converted(seen=tuple(part[SEEN[1] < 2] for part in SEEN))
@@ -260,7 +287,7 @@ def test_a_common_input_on_both_sides_needs_no_declaration(entry):
     model, clean = converted(seen=with_a_blank_form(SEEN)), with_a_blank_form(blobs(300, seed=9))
     options = {"clean": clean} if entry.startswith("unlabelled") else {}
     found = ENTRY_POINTS[entry](model, *with_a_blank_form(FRESH), **options)
-    assert "copies" not in str(found).splitlines()[0]
+    assert "no kind of row was copied more often" in str(found).splitlines()[0]
 
 
 @pytest.mark.parametrize("entry", ["holdout of the prior", "holdout of the mean"])
@@ -409,7 +436,7 @@ def test_a_guarantee_says_how_it_counts_positions():
         .splitlines()[0]
         .endswith(
             "(as shares of each example's positions, with examples counting equally; not counting "
-            "the label 9 for the errors)."
+            "the label 9 for the errors); the rows are taken to be independent."
         )
     )
     by_markov = kpb.SelectiveClassifier.from_certificate(

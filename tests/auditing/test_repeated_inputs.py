@@ -58,7 +58,10 @@ def test_the_bound_is_the_larger_of_two_and_verifies_without_the_training_rows(w
     found = kpb.holdout_bound(model, *second, trained_on=first)
     table = kpb.certify_metrics(model, *second, trained_on=first)
     assert (found.bound, table["error"].bound) == pytest.approx((expected, expected))
-    assert (found.method, found.provisos) == ("clopper-pearson", [])
+    assert (found.method, found.provisos) == (
+        "clopper-pearson",
+        ["no kind of row was copied more often than others"],
+    )
     for result in (found, table):
         result.save(tmp_path / "result.json")
         assert kpb.verify(type(result).load(tmp_path / "result.json"), model, *second)
@@ -157,3 +160,16 @@ def test_texts_with_the_same_tokens_are_the_same(options):
     found = kpb.holdout_bound(net, shouted[60:], y[60:], trained_on=(texts[:70], y[:70]))
     assert "10 have the same input as one" in found.checks[0]
     assert kpb.holdout_bound(net, texts + shouted, np.tile(y, 2)).n == 120
+
+
+def test_a_random_predictor_errs_a_whole_number_of_times_on_copies():
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(600, 2)).astype("float32")
+    rows = np.repeat(np.arange(600), generator.integers(1, 4, 600))
+    y, options = x[:, 0] + generator.normal(size=600) > 0, {"epochs": 1, "verbose": False}
+    network = keras.Sequential([keras.Input((2,)), layers.Dense(2)])
+    model, found = kpb.fit_and_certify(network, x[rows], y[rows], "untrained", **options)
+    for each in (found, *kpb.certify_per_class(model, x[rows], y[rows], verbose=False).values()):
+        errors = each.empirical_risk * each.n
+        assert errors == pytest.approx(round(errors))
+        assert kpb.verify(each)

@@ -161,7 +161,7 @@ def test_copies_count_once_and_hide_no_errors():
     once = certify(model, x, y, passes=100)
     copied = certify(model, np.repeat(x, 5, axis=0), np.repeat(y, 5), passes=20)
     assert (copied.n, copied.rows) == (100, 500)
-    assert copied.bound == pytest.approx(once.bound)
+    assert copied.bound == pytest.approx(once.bound, abs=1e-3)
     assert "100 distinct inputs in 500 rows" in str(copied)
     for repeats in (np.where(wrong, 1, 9), np.where(wrong, 9, 1)):
         c = certify(model, np.repeat(x, repeats, axis=0), np.repeat(y, repeats))

@@ -123,7 +123,7 @@ def test_every_fixed_predictor(route):
     else:
         model = mlp() if route == "network" else move_posterior(untrained())
         predictor = "mean" if route == "mean" else "prior"
-        certificate = kpb.holdout_bound(model, X, y, loss=loss, predictor=predictor)
+        certificate = kpb.holdout_bound(model, X, y, loss=loss, predictor=predictor, held_out=True)
     measured = by_row(predicted(model, certificate)).mean()
     assert measured == pytest.approx(certificate.empirical_risk, rel=1e-4)
     assert kpb.verify(certificate, model, X, y)

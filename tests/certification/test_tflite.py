@@ -11,8 +11,8 @@ import keras_pacbayes as kpb
 from keras_pacbayes.models.artefacts.tflite import TFLiteFile
 
 X, _ = blobs(100)
-PIXELS = np.random.default_rng(0).integers(256, size=(100, 2)).astype("uint8")
-PIXELS[:, 1] = PIXELS[:, 0] + np.uint8(100)
+FIRST = np.random.default_rng(0).permutation(256)[:100].astype("uint8")
+PIXELS = np.stack([FIRST, FIRST + np.uint8(100)], axis=1)
 BRIGHTER = PIXELS.argmax(1)
 
 

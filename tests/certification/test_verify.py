@@ -22,7 +22,7 @@ KINDS = {
     **{method: {"method": method} for method in GIBBS_PROOFS},
     "draw": {"predictor": "draw", "attempts": 3},
     "vote": {"predictor": "vote"},
-    "mean": {"predictor": "mean", "unlabelled": blobs(seed=1)[0]},
+    "mean": {"predictor": "mean", "unlabelled": blobs(seed=1)[0], "held_out": True},
     "groups": {"groups": np.arange(200) ** 2 // 900},
 }
 

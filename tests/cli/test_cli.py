@@ -93,6 +93,13 @@ def edit(**changes):
     )
 
 
+def with_an_own_loss():
+    def always_half(y, outputs):
+        return 0 * outputs[:, 0] + 0.5
+
+    certify(keras.saving.load_model("model.keras"), X, Y, loss=always_half).save("cert.json")
+
+
 def edit_model(old, new):
     with zipfile.ZipFile("model.keras") as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
@@ -128,8 +135,9 @@ CERTIFY = "certify model.keras data.npz"
         (None, f"{CERTIFY} --max-gb 1e-6", "raise --max-gb"),
         (None, f"{CERTIFY} --max-risk nan", "expected a number"),
         (None, f"{CERTIFY} --max-risk 2", "pass 0.02"),
+        (None, "verify cert.json --require risk<=5", "write 0.02 or 2%"),
         (lambda: edit(attack="PGD"), "verify cert.json", "inconsistent"),
-        (lambda: edit(loss_config=[]), "verify cert.json model.keras data.npz", "own loss"),
+        (with_an_own_loss, "verify cert.json model.keras data.npz", "own loss"),
         (None, f"{CERTIFY} --delta 5", "--delta must"),
         (None, f"{CERTIFY} --out data.npz", "would overwrite"),
         (None, f"{CERTIFY} --export plain.keras", "--predictor draw"),

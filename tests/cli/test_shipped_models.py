@@ -272,3 +272,46 @@ def test_a_folder_of_images_is_read_as_keras_reads_it(run):
         Path("images", name).write_bytes(b"?")
         assert message in run("certify pictures.keras images")[1]
         Path("images", name).unlink()
+
+
+def test_a_slice_is_not_taken_out_of_the_inputs_in_favour_of_an_id(run):
+    table = TABLE[[*"abc", "label"]].assign(sex=np.arange(300) % 2)
+    table.rename_axis("row").to_csv("test.csv")
+    line = "certify plain.keras test.csv --held-out --slice sex"
+    status, text = run(line)
+    assert (status, "Name each input in order with --x" in text) == (2, True)
+    assert run(f"{line} --ignore row")[0] == 0
+    assert issued(kpb.CertifiedMetrics)["error"].measured == pytest.approx(ERROR)
+
+
+def test_an_id_counts_as_a_slice_too_and_across_the_training_file(run):
+    TABLE[[*"abcd", "label"]].assign(patient_id=np.arange(300) // 30).to_csv("t.csv", index=False)
+    line = "certify plain.keras t.csv --x a --x b --x c --x d"
+    status, text = run(f"{line} --held-out --slice patient_id")
+    assert (status, "--groups 'patient_id'" in text) == (2, True)
+
+    visits = TABLE.assign(patient_id=np.arange(300) % 150)
+    visits[:150].to_csv("train.csv", index=False)
+    visits[150:].to_csv("t.csv", index=False)
+    status, text = run(f"{line} --trained-on train.csv")
+    assert (status, "150 rows share theirs" in text) == (2, True)
+    assert run(f"{line} --trained-on train.csv --ignore patient_id")[0] == 0
+
+
+def test_a_table_that_numpy_saved(run):
+    np.savetxt("t.csv", np.c_[Y, X[:, :3].argmax(1)], delimiter=",", header="label,prediction")
+    Path("t.csv").write_text(Path("t.csv").read_text().removeprefix("# "))
+    assert run("certify t.csv")[0] == 0
+    assert issued().empirical_risk == pytest.approx(ERROR)
+
+
+def test_a_baseline_gets_its_own_columns(run):
+    for name in "ab":
+        column = keras.Input((1,), name=name)
+        network = keras.Model({name: column}, layers.Dense(1, "sigmoid")(column))
+        network.set_weights([np.ones((1, 1)), np.full(1, -1.5)])
+        network.save(f"{name}.keras")
+    pd.DataFrame({"a": X[:, 0], "b": X[:, 0] + 0.5, "label": Y == 0}).to_csv("t.csv", index=False)
+    assert run("certify a.keras t.csv --held-out --baseline b.keras")[0] == 0
+    expected = np.mean((X[:, 0] > 1) != (Y == 0))
+    assert issued(kpb.CertifiedMetrics).terms["baseline_error"] == pytest.approx(expected)

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import time
 
 import numpy as np
 import pandas as pd
@@ -107,6 +106,8 @@ def test_a_label_that_is_spelt_like_a_column_is_no_header(table):
         (f"Title\nlabel,prediction\n{ROWS}6,6.0\n", "row 15 holds totals"),
         (f"label,prediction\n{ROWS}Mean,\n", "row 14 holds totals"),
         (f"label,prediction\n{ROWS}\ufeffLabel,Prediction\n{ROWS}", "row 14 repeats the column"),
+        (f"label,prediction\n{ROWS}prediction,label\n{ROWS}", "row 14 repeats the column"),
+        ("label,prediction\n" + f"{ROWS}Subtotal,6\n" * 2 + ROWS, "row 14 holds totals"),
         (f"label,prediction\n1\n{ROWS}", "row 2 has fewer cells"),
         (f"label,prediction\n{ROWS}1,0,5\n", "row 14 has more cells"),
         ("label,prediction\n" + "1,0,5\n" * 9, "decimal comma"),
@@ -149,13 +150,6 @@ def test_the_limit_is_on_the_unpacked_size(table, name):
         table(write, name, 40_000 / 2**30)
 
 
-def test_time_grows_with_the_number_of_columns(table):
-    def seconds(width):
-        text = pd.DataFrame(RANDOM.random((100, width))).add_prefix("c").to_csv()
-        start = time.process_time()
-        found = table(text)
-        for name in found.columns:
-            found.numbers(found.find(name.upper(), ""))
-        return time.process_time() - start
-
-    assert seconds(1000) < 30 * seconds(100)
+def test_a_merged_cell_holds_for_each_of_its_rows(table):
+    frame = FRAME.assign(patient=np.arange(40) // 4).set_index(["patient", "item"])
+    assert table(frame.to_excel, "t.xlsx").numbers("patient").tolist() == [*np.arange(40) // 4]

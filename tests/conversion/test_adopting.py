@@ -75,14 +75,14 @@ def test_both_ways_have_one_objective():
 def test_its_training_rows_are_never_taken_for_fresh_ones():
     net = compiled(sequential(), len(Y))
     for call in (
-        lambda: kpb.holdout_bound(net, X, Y, predictor="mean"),
+        lambda: kpb.holdout_bound(net, X, Y, held_out=False),
         lambda: kpb.SelectiveClassifier.for_error(net, X, Y, error=0.9),
         lambda: kpb.DriftMonitor.calibrate(net, X),
     ):
         with pytest.raises(kpb.CertificationError, match="rows were not recorded"):
             call()
-    with pytest.warns(UserWarning, match="bounds the untrained prior"):
-        assert kpb.holdout_bound(net, X, Y).predictor == "prior"
+    found = kpb.holdout_bound(net, X, Y)
+    assert (found.predictor, "declared, not checked" in found.provisos[0]) == ("mean", True)
 
 
 def test_a_prior_that_changes_later_is_refused():

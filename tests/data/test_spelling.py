@@ -32,7 +32,7 @@ def test_values_that_stay_apart():
 
 def test_missing_values():
     assert all(map(spelling.is_missing, ["", " ", None, np.nan, pd.NA, pd.NaT, "#N/A", "NULL"]))
-    assert not any(map(spelling.is_missing, [0, False, "-", "no", "nano"]))
+    assert not any(map(spelling.is_missing, [0, False, "-1", "no", "nano"]))
 
 
 def test_the_fingerprint_of_an_id_is_that_of_its_own_spelling():

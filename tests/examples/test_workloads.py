@@ -282,7 +282,7 @@ def test_the_short_examples_can_be_copied_alone(example):
 @pytest.mark.slow
 def test_a_split_run_shares_delta_between_its_two_bounds(tiny_gpt2, tfds_dir, tmp_path):
     options = {"model": tiny_gpt2, "task": "mrpc", "length": 60, "prior_epochs": 1, "tries": 2}
-    out = tmp_path / "run"
+    out, options = tmp_path / "run", {**options, "duplicates": "copies"}
     certificate = gpt2_lora.main([*arguments(out, tfds_dir=tfds_dir, **options), "--passes", "1"])
     held_out = kpb.Certificate.load(out / "holdout.json")
     assert certificate.delta + held_out.delta == pytest.approx(0.05)

@@ -112,7 +112,7 @@ def test_coverage_when_the_posterior_memorises_noise(name):
 
 
 def test_the_statement_is_in_the_losss_units():
-    x = np.linspace(0, 1, 5000)[:, None]
+    x = np.linspace(0, 1, 5002)[1:-1, None]
     y, loss = 1e5 * x[:, 0], losses.SquaredError(0, 1e5)
     c = certify(linear([0.9e5], 1.0), x, y, loss=loss)
     assert c == certify(linear([0.9e5], 1.0), x, y[:, None], loss=loss)

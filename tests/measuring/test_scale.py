@@ -114,7 +114,6 @@ def test_a_checkpoint_of_anything_else_is_passed_over(tmp_path):
     for labels, options in [
         (y, {}),
         (other_labels, {}),
-        (y, {"groups": np.arange(200) // 2}),
         (y, {"seed": 1}),
         (y, {"loss": kpb.losses.BoundedCrossEntropy(0.05)}),
         (y, {"loss": kpb.losses.BoundedCrossEntropy(0.050001)}),
@@ -124,6 +123,8 @@ def test_a_checkpoint_of_anything_else_is_passed_over(tmp_path):
     model.network.layers[-1].activation = keras.ops.negative
     kept = certify(model, x, y, batch_size=4, checkpoint=tmp_path)
     assert kept == certify(model, x, y, batch_size=4)
+    grouped = {"batch_size": 4, "groups": np.arange(200) // 2}
+    assert certify(model, x, y, checkpoint=tmp_path, **grouped) == certify(model, x, y, **grouped)
 
 
 @pytest.mark.slow

@@ -103,7 +103,7 @@ def test_an_ordered_categorical_orders_the_outputs(levels):
     assert found.class_names == list(map(str, levels))
 
 
-@pytest.mark.parametrize("title", ["{}", "p_{}", "P({})", "{} score"])
+@pytest.mark.parametrize("title", ["{}", "p_{}", "P({})", "{} score", ".pred_{}", "P(y={}) in %"])
 def test_named_columns_are_matched_by_name(title):
     names = np.array(["low", "medium", "high"])
 
@@ -116,6 +116,14 @@ def test_named_columns_are_matched_by_name(title):
         kpb.holdout_bound(scores, X, np.array(["low", "mid", "high"])[TRUE])
 
 
+def test_columns_whose_names_match_no_class_need_the_order():
+    names, columns = np.array(["low", "medium", "high"]), dict(zip("lmh", X.T, strict=True))
+    with pytest.raises(ValueError, match="`class_names=`"):
+        from_table(columns, names[TRUE])
+    found = from_table(columns, names[TRUE], class_names=names)
+    assert found["error"].measured == pytest.approx(ERROR)
+
+
 def test_scikit_learn_names_its_columns():
     y = np.array(["1", "10", "2"])[TRUE]
     estimator = LogisticRegression().fit(X, y)
@@ -123,7 +131,7 @@ def test_scikit_learn_names_its_columns():
     assert found.empirical_risk == pytest.approx(1 - estimator.score(X, y))
 
 
-@pytest.mark.parametrize("blank", ["", None, np.nan, "NA", "#N/A", "null"])
+@pytest.mark.parametrize("blank", ["", None, np.nan, "NA", "#N/A", "#NV", "null", "-", "."])
 def test_a_missing_label_is_no_class(blank):
     y = WORDS.astype(object)
     y[:50] = blank
@@ -222,6 +230,46 @@ def test_a_misread_baseline_is_refused():
         metrics(fraud_score, X, IS_FRAUD, baseline=lambda rows: 1 - fraud_score(rows))
     with pytest.raises(kpb.CertificationError, match="none of the classes"):
         metrics(fraud_score, X, IS_FRAUD, baseline=lambda rows: (rows[:, 0] > 1) + 1)
+
+
+def test_a_baseline_with_two_rare_classes_swapped_is_refused():
+    names, shift = np.array(["benign", "suspect", "malignant"]), np.array([2, 0, 0])
+    y = names[(X + shift).argmax(axis=1)]
+    with pytest.raises(kpb.CertificationError, match="in another order"):
+        metrics(lambda rows: names[rows.argmax(axis=1)], X, y, baseline=linear(np.eye(3), shift))
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+def test_from_logits_is_for_whichever_model_returns_logits(columns):
+    def logit(rows):
+        return 2 * (rows[:, 0] - 1)
+
+    def probabilities(rows):
+        return np.stack([1 - fraud_score(rows), fraud_score(rows)], axis=1)[:, -columns:]
+
+    squashed, expected = linear([[2], [0], [0]], -2, "sigmoid"), (fraud_score(X) > 0.4) != IS_FRAUD
+    options = {"from_logits": True, "threshold": 0.4, "baseline_threshold": 0.4}
+    for model, baseline in [(logit, probabilities), (probabilities, logit), (squashed, logit)]:
+        found = metrics(model, X, IS_FRAUD, baseline=baseline, **options)
+        assert found["error"].measured == pytest.approx(expected.mean())
+        assert found["error_increase"].measured == 0
+        assert kpb.verify(found, model, X, IS_FRAUD, baseline=baseline)
+    for model in (squashed, probabilities):
+        with pytest.raises(ValueError, match="all lie between 0 and 1"):
+            metrics(model, X, IS_FRAUD, from_logits=True, threshold=0.4)
+
+
+@pytest.mark.parametrize("from_logits", [None, True, False])
+def test_percentages_are_neither_logits_nor_probabilities(from_logits):
+    percent = 100 * fraud_score(X)
+    for columns in ({"prediction": percent}, {"p0": 100 - percent, "p1": percent}):
+        with pytest.raises(ValueError, match="divide percentages by 100"):
+            from_table(columns, IS_FRAUD.astype(int), threshold=0.8, from_logits=from_logits)
+
+
+def test_a_linear_function_is_cut_as_it_is_where_that_is_declared():
+    found = metrics(lambda rows: rows[:, 0] / 2, X, IS_FRAUD, from_logits=False)
+    assert found["error"].measured == pytest.approx(BINARY_ERROR)
 
 
 def test_an_honest_baseline_may_lose_to_a_constant():
@@ -325,6 +373,24 @@ def test_a_spare_column_of_repeating_ids_is_refused():
     with pytest.raises(kpb.CertificationError, match="'patient_id' looks like an id"):
         kpb.holdout_bound(net, table, IS_FRAUD)
     assert kpb.holdout_bound(net, table, IS_FRAUD, groups=table["patient_id"]).n == 200
+
+
+def test_an_id_that_a_function_does_not_read_is_refused():
+    table = pd.DataFrame({"f": X[:, 0], "user_id": np.arange(600) // 3})
+    with pytest.raises(kpb.CertificationError, match="'user_id' looks like an id"):
+        kpb.holdout_bound(lambda rows: rows["f"] > 1, table, IS_FRAUD)
+    assert kpb.holdout_bound(lambda rows: rows["user_id"] > 99, table, IS_FRAUD).n == 600
+
+
+def test_an_id_that_is_shared_with_training_is_refused():
+    def certified(name):
+        table = pd.DataFrame({"f": X[:, 0], name: np.arange(600) % 300})
+        seen = table[:300], IS_FRAUD[:300]
+        return metrics(lambda rows: rows["f"] > 1, table[300:], IS_FRAUD[300:], trained_on=seen)
+
+    with pytest.raises(kpb.CertificationError, match="300 rows share theirs with the training"):
+        certified("patient_id")
+    assert certified("id").n == 300
 
 
 def test_coded_classes_are_recorded_and_no_slice_value_vanishes():

@@ -87,7 +87,7 @@ def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch, capsys):
         assert found, line
         shown = list(map(float, parts[1::2]))
         assert list(map(float, found.groups())) == pytest.approx(shown, abs=3), line
-    assert "sensitivity&gt;=0.8" in (tmp_path / "report.html").read_text()
+    assert "sensitivity[malignant]&gt;=0.8" in (tmp_path / "report.html").read_text()
 
 
 def test_links():

@@ -134,7 +134,7 @@ def test_the_mean_from_first_principles(distribution):
     (x, y), (fresh, _) = noisy_signs(500), noisy_signs(3000, 1)
     model = linear([1.0], 1.0, distribution=distribution)
     set_posterior_mean(model.distributions[0], [2.0])
-    c = certify(model, x, y, predictor="mean", unlabelled=fresh)
+    c = certify(model, x, y, predictor="mean", unlabelled=fresh, held_out=True)
     differs = getattr(stats, distribution[:4] if distribution == "normal" else distribution).cdf(-2)
     assert c.terms["disagreement"] == pytest.approx(differs, abs=0.015)
     assert c.terms["disagreement"] * 3000 == pytest.approx(round(c.terms["disagreement"] * 3000))

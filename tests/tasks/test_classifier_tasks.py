@@ -155,12 +155,14 @@ def test_pairs_of_texts():
     )
 
 
-def test_rows_are_compared_raw():
+def test_rows_are_compared_raw_and_as_tokens():
     """`split` has no tokenizer, so two texts with the same tokens may land on either side."""
     texts = [f"good unknown{number}" for number in range(60)]
     first, second = kpb.split(texts, LABELS)
     model = kpb.make_stochastic(bert(), prior_data=first)
-    assert certify(model, *second).n == 30
+    with pytest.raises(kpb.CertificationError, match="Only 0 of the 30 rows are left"):
+        certify(model, *second)
+    assert certify(model, *second, duplicates="natural").n == 30
     with pytest.raises(kpb.CertificationError, match="have inputs that the prior saw"):
         certify(model, texts, LABELS)
     with pytest.raises(kpb.CertificationError, match="were one array"):
@@ -219,7 +221,11 @@ def test_an_earlier_bound_with_another_preprocessor_is_not_carried_over():
     shorten(task)
     with pytest.raises(kpb.CertificationError, match="`previous` is not for the predictor"):
         certify(
-            kpb.make_stochastic(task, prior_source="pretrained"), TEXTS, LABELS, previous=earlier
+            kpb.make_stochastic(task, prior_source="pretrained"),
+            TEXTS,
+            LABELS,
+            previous=earlier,
+            duplicates="natural",
         )
 
 

@@ -185,6 +185,8 @@ def _judged_risk(result: Certificate, text: str) -> tuple[bool, str]:
             "certified metrics: make them with `certify_metrics`, or pass --require to "
             "`keras-pacbayes certify`."
         )
+    if result.loss == "zero_one" and _limit(parts) >= 1:
+        raise ValueError(f"No error rate could fail {text!r}. For 2%, write 0.02 or 2%.")
     is_met = result.bound <= _limit(parts)
     return is_met, _certified(is_met, statement.headline(result))
 

@@ -19,7 +19,7 @@ from keras_pacbayes.certification.baseline import baseline_terms
 from keras_pacbayes.certification.certified_rows import held_out_part
 from keras_pacbayes.certification.meters import local_meter
 from keras_pacbayes.certification.metrics import asking
-from keras_pacbayes.certification.metrics.comparing import audit_baseline
+from keras_pacbayes.certification.metrics.comparing import audit_baseline, logits_of_the_model
 from keras_pacbayes.certification.metrics.routes import Route
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.data.rows import Rows
@@ -93,7 +93,8 @@ def certify_metrics(
         groups: as for `certify`.
         attempts: as for `certify`.
         duplicates: as for `certify`.
-        from_logits: as for `holdout_bound`.
+        from_logits: as for `holdout_bound`. With a baseline, it is for whichever of the two does
+            not show what it returns.
 
     Example:
 
@@ -118,7 +119,8 @@ def certify_metrics(
     reading = Reading(ZeroOne(threshold), duplicates, from_logits, named)
 
     auditor = Auditor(model, route.role, declared)
-    all_rows, loss = auditor.read_labelled(given, reading)
+    own = from_logits if baseline is None else logits_of_the_model(model, given.x, from_logits)
+    all_rows, loss = auditor.read_labelled(given, reading._replace(from_logits=own))
     class_count = class_checks.single_label_classes(loss)
     rows, kept, split = held_out_part(model, all_rows)
     all_columns = read_slices(slices, all_rows)

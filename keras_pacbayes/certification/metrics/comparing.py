@@ -1,11 +1,13 @@
 """The baseline that a model is compared with."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 
+from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes._support.text import some
 from keras_pacbayes.auditing import classes
 from keras_pacbayes.auditing.auditor import Audit, Auditor
@@ -13,7 +15,7 @@ from keras_pacbayes.auditing.freshness import Declared, Role
 from keras_pacbayes.auditing.reading import Reading, open_inputs
 from keras_pacbayes.certification.meters import local_meter
 from keras_pacbayes.data.reading import class_names
-from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.data.rows import TRIAL_ROWS, Rows
 from keras_pacbayes.errors import CertificationError, naming
 from keras_pacbayes.losses import ZeroOne
 from keras_pacbayes.losses.binding.decisions import NO_CLASS, DecisionRule
@@ -21,13 +23,14 @@ from keras_pacbayes.losses.binding.model_loss import ModelLoss, with_class_axis
 from keras_pacbayes.losses.labels import highest_decides
 from keras_pacbayes.models.any_model import form_of
 from keras_pacbayes.models.artefacts.base import Artefact
+from keras_pacbayes.network.inputs import without_blanks
 from keras_pacbayes.predictors.fixed import Mean
 from keras_pacbayes.predictors.gibbs import predictor_of
 from keras_pacbayes.proofs.metrics.claim import MetricsClaim
 from keras_pacbayes.proofs.metrics.events import Observations
 from keras_pacbayes.proofs.metrics.observing import observe
 from keras_pacbayes.proofs.options import Options
-from keras_pacbayes.training.loss_setup import outputs_of
+from keras_pacbayes.training.loss_setup import outputs_of, returns_probabilities
 
 # In standard deviations. Chance exceeds it about once in 30,000 times.
 _BEYOND_CHANCE = 4
@@ -94,6 +97,13 @@ class Baseline(NamedTuple):
             )
         is_common = seen.labels == np.bincount(seen.labels).argmax()
         worth = self.audit.rows.n / len(is_common)
+        is_named = not class_names.are_counted(self.audit.rows.source.form.classes)
+        if self.has_scores and is_named and _fits_another_order(seen, len(self.places), worth):
+            raise CertificationError(
+                "The baseline errs far less with its classes in another order, so it seems to be "
+                "misread. Give its classes in the model's order, and one score as that of the "
+                "second class."
+            )
         extra_errors = seen.baseline_is_wrong.astype(int) - ~is_common
         if not _is_above_zero(extra_errors, worth):
             return
@@ -129,9 +139,11 @@ def audit_baseline(
     is_singled_out = with_class_axis(loss.shapes[0])[-1] == 1 or reading.loss.threshold != 0.5
     is_ordered = count > 2 or is_singled_out or reading.class_names
     with naming("baseline"):
+        if not (reading.class_names or form_of(baseline).classes or class_names.are_counted(names)):
+            classes.check_may_be_sorted(baseline)
         own_reading = Reading(
             loss=ZeroOne(0.5 if threshold is None else threshold),
-            from_logits=None if _shows_its_outputs(baseline, rows) else reading.from_logits,
+            from_logits=None if _shows_its_outputs(baseline, rows.given.x) else reading.from_logits,
             class_names=names if is_ordered else (),
         )
         return _audited(baseline, rows, loss, own_reading, declared)
@@ -186,12 +198,31 @@ def _is_above_zero(values: np.ndarray, worth: float) -> bool:
     return bool(values.sum() > _BEYOND_CHANCE * spread)
 
 
-def _shows_its_outputs(model: keras.Model, rows: Rows) -> bool:
+def logits_of_the_model(model: keras.Model, x: Any, from_logits: bool | None) -> bool | None:
+    """One argument serves both models, so it may be meant for the baseline alone."""
+    return None if from_logits and returns_probabilities(model, _trial(model, x)) else from_logits
+
+
+def _shows_its_outputs(model: keras.Model, x: Any) -> bool:
     """Whether it can be seen to return logits or probabilities, whatever the other model does."""
     if isinstance(model, Artefact):
-        return False
-    inputs = open_inputs(model, rows.given.x).trial_rows(2).x
+        return returns_probabilities(model, _trial(model, x))
     return all(
         output.from_logits is not None and not (output.from_logits and output.other_loss)
-        for output in outputs_of(model, inputs) or ()
+        for output in outputs_of(model, _trial(model, x)) or ()
     )
+
+
+def _trial(model: keras.Model, x: Any) -> Nest:
+    return without_blanks(open_inputs(model, x).trial_rows(TRIAL_ROWS)).x
+
+
+def _fits_another_order(seen: Observations, count: int, worth: float) -> bool:
+    """Half of the rows choose the order of its classes, and the others test it."""
+    assert seen.baseline is not None
+    said, labels = (each[seen.baseline != NO_CLASS] for each in (seen.baseline, seen.labels))
+    confusion = np.zeros((count, count))
+    np.add.at(confusion, (said[::2], labels[::2]), 1)
+    _, order = linear_sum_assignment(confusion, maximize=True)
+    gains = (order[said] == labels).astype(int) - (said == labels)
+    return _is_above_zero(gains[1::2], worth)

@@ -76,7 +76,8 @@ class PerOutput(ModelLoss):
             if is_probability and not is_cut and (np.abs(values - 0.5) > 0.5 + _ROUNDING).any():
                 raise ValueError(
                     f"Output {self._names[i]!r} is read as probabilities, but has values outside "
-                    "[0, 1]. Pass `from_logits=True`."
+                    "[0, 1]. If they are logits, pass `from_logits=True`. Otherwise give them as "
+                    "probabilities, clipped if need be."
                 )
             is_table = is_probability and values.ndim > 1 and values.shape[-1] > 1
             if (

@@ -14,6 +14,8 @@ from keras_pacbayes.data.reading.arrays import to_array
 from keras_pacbayes.data.reading.forms import InputForm, is_table
 from keras_pacbayes.models.artefacts.base import Artefact
 
+_ROWS_TO_SWAP = 256
+
 
 class UsersFunction(Artefact):
     """It is given arrays of the rows' own dtypes, or tables where `x` is one."""
@@ -45,6 +47,14 @@ class UsersFunction(Artefact):
         values = _copied(outputs)
         self.columns = tuple(map(spelling.as_text, self._column_names(outputs, values)))
         return values
+
+    def reads(self, table: Any, column: Any) -> bool:
+        """Whether its outputs change when some rows swap their values of `column`."""
+        rows = table.iloc[:: max(1, len(table) // _ROWS_TO_SWAP)]
+        x = {name: to_array(rows[name], "x", may_mix=True) for name in rows}
+        swapped = {**x, column: np.roll(x[column], len(rows) // 2)}
+        before, after = (keras.tree.flatten(self.raw_outputs(each)) for each in (x, swapped))
+        return any(((a != b) & (a == a)).any() for a, b in zip(before, after, strict=True))
 
     def _column_names(self, outputs: Any, values: np.ndarray) -> Iterable[Any]:
         if is_table(outputs):

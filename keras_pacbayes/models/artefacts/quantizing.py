@@ -1,7 +1,7 @@
 """The units of a quantized input.
 
 An array of the input's own type holds codes, as the interpreter takes them. Any other holds real
-values. `Tally` shows whether the rows bear that reading out.
+values. `Clipping` shows whether the rows bear that reading out.
 """
 
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Quantization(NamedTuple):
 
 
 @dataclass
-class Tally:
+class Clipping:
     """How the rows of one input fare if they are taken for real values."""
 
     name: str

@@ -16,7 +16,7 @@ from keras_pacbayes._support.storage import FilePath
 from keras_pacbayes._support.text import first_cause, printable, some
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.models.artefacts.base import Artefact
-from keras_pacbayes.models.artefacts.quantizing import Quantization, Tally
+from keras_pacbayes.models.artefacts.quantizing import Clipping, Quantization
 
 Details = dict[str, Any]
 """What the interpreter says of one input or output."""
@@ -64,7 +64,7 @@ class TFLiteFile(Artefact):
     def review(self, probe: Nest, batches: Iterable[Nest]) -> tuple[list[str], list[str]]:
         """The problems with feeding it these rows, and the provisos of a statement about them."""
         tallies = [
-            Tally(name, quantization)
+            Clipping(name, quantization)
             for name, details in self._interpreter.inputs.items()
             if (quantization := _quantization(details))
         ]

@@ -53,7 +53,7 @@ class HoldOutProof(Proof):
         if self.predictor in (Gibbs, OneDraw):  # Their certificates always have this term.
             terms["log_priors"] = model.log_priors()
         if self.predictor is Gibbs:
-            risks = [each.mean for each in meter.risks(meter.draw_for_each_row(), "Measuring")]
+            risks = meter.risks_of_one_pass()
             return self._worst(Measurement(0, model.kl(), n, terms, shares), risks, meter.rows)
         fixed = (
             meter.one_draw() if self.predictor is OneDraw else predictor_of(model, self.predictor)
