@@ -251,7 +251,8 @@ class Auditor:
         found = read_declared(trained_on, form, "trained_on")
         if self._role is not Role.PAC_BAYES and rows.census.groups is None:
             for given in self._trained_on():
-                refuse_shared_sources(*(spare_columns(model, x) for x in (rows.given.x, given.x)))
+                ours, theirs = (spare_columns(model, x) for x in (rows.given.x, given.x))
+                refuse_shared_sources(ours, theirs)
         return found
 
     def _vouched_for(self, knows_training: bool) -> list[str]:
