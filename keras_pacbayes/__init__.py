@@ -1,37 +1,48 @@
 """Train a Keras model on a PAC-Bayes bound, and certify its error on new data."""
 
 import pkgutil
+from typing import TYPE_CHECKING
+
+import wrapt
+
+from keras_pacbayes import _lazy, _registry
+from keras_pacbayes._version import __version__
 
 # In a checkout, `callbacks` is mapped into this package from a folder beside it.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from keras_pacbayes import chernoff, diagnostics, layers, losses, theory
-from keras_pacbayes._version import __version__
-from keras_pacbayes.auditing.auditor import audit
-from keras_pacbayes.automatic.fitting import fit_and_certify
-from keras_pacbayes.automatic.planning import rows_needed
-from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
-from keras_pacbayes.certification.certifying import certify
-from keras_pacbayes.certification.exporting import export
-from keras_pacbayes.certification.holdout import holdout_bound
-from keras_pacbayes.certification.metrics.certifying import certify_metrics
-from keras_pacbayes.certification.per_class import certify_per_class
-from keras_pacbayes.certification.transferring import transfer
-from keras_pacbayes.certification.verifying import verify
-from keras_pacbayes.conversion.adapter_files import load_adapters, save_adapters
-from keras_pacbayes.conversion.converting import make_stochastic
-from keras_pacbayes.conversion.lora import add_lora
-from keras_pacbayes.conversion.stages import next_stage
-from keras_pacbayes.data.splitting import split
-from keras_pacbayes.diagnostics.report import write_report
-from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.forward.attack import PGD
-from keras_pacbayes.prediction.classifier import SelectiveClassifier
-from keras_pacbayes.prediction.monitor import DriftMonitor
-from keras_pacbayes.prediction.sampling import sample_predictions
-from keras_pacbayes.theory.estimates import Estimate, estimate
-from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
+wrapt.register_post_import_hook(_registry.add_stand_ins, "keras")
+
+if TYPE_CHECKING:
+    from keras_pacbayes import callbacks as callbacks
+    from keras_pacbayes import chernoff, diagnostics, layers, losses, theory
+    from keras_pacbayes.auditing.auditor import audit
+    from keras_pacbayes.automatic.fitting import fit_and_certify
+    from keras_pacbayes.automatic.planning import rows_needed
+    from keras_pacbayes.certificates.certificate import Certificate
+    from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
+    from keras_pacbayes.certification.certifying import certify
+    from keras_pacbayes.certification.exporting import export
+    from keras_pacbayes.certification.holdout import holdout_bound
+    from keras_pacbayes.certification.metrics.certifying import certify_metrics
+    from keras_pacbayes.certification.per_class import certify_per_class
+    from keras_pacbayes.certification.transferring import transfer
+    from keras_pacbayes.certification.verifying import verify
+    from keras_pacbayes.conversion.adapter_files import load_adapters, save_adapters
+    from keras_pacbayes.conversion.converting import make_stochastic
+    from keras_pacbayes.conversion.lora import add_lora
+    from keras_pacbayes.conversion.stages import next_stage
+    from keras_pacbayes.data.splitting import split
+    from keras_pacbayes.diagnostics.report import write_report
+    from keras_pacbayes.errors import CertificationError
+    from keras_pacbayes.forward.attack import PGD
+    from keras_pacbayes.prediction.classifier import SelectiveClassifier
+    from keras_pacbayes.prediction.monitor import DriftMonitor
+    from keras_pacbayes.prediction.sampling import sample_predictions
+    from keras_pacbayes.theory.estimates import Estimate, estimate
+    from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
+else:
+    __getattr__, __dir__ = _lazy.exports(__name__)
 
 __all__ = [
     "PGD",

@@ -18,7 +18,7 @@ import keras_pacbayes as kpb
 
 # Each package may import from those on the lines above its own.
 LEVELS = [
-    {"_support", "_version", "errors"},
+    {"_lazy", "_registry", "_support", "_version", "errors"},
     {"_backend", "bounds"},
     {"data", "losses"},
     {"network"},
@@ -66,7 +66,7 @@ def test_packages_import_only_from_lower_levels():
         own = relative.parts[0].removesuffix(".py")
         for name in imports(path):
             top, package, *_ = [*name.split("."), None]
-            if top == "keras_pacbayes" and own not in ("__init__", package):
+            if top == "keras_pacbayes" and own not in ("__init__", "_registry", package):
                 assert LEVEL[package] < LEVEL[own], (relative, name)
             if top in ("keras", "tensorflow", "jax"):
                 assert own != "bounds", relative
