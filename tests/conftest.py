@@ -1,4 +1,7 @@
 import os
+import random
+import re
+import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("NO_GCE_CHECK", "true")
@@ -8,7 +11,7 @@ os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Compiling is most of the time.
 
-import keras
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -16,8 +19,34 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+_LOADS_KERAS = re.compile(
+    r"^(from|import) (keras|keras_hub|tensorflow\w*|jax|support|pinned|stored|zoo|hub_tasks)\b",
+    re.M,
+)
+_CORE = ("bounds", "data", "losses", "certificates", "guarantees", "cli")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--core", action="store_true", help="run the core's tests that need no Keras")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("core") and collection_path.match("test_*.py"):
+        is_core = collection_path.parent.name in _CORE
+        return not is_core or bool(_LOADS_KERAS.search(collection_path.read_text()))
+    return None
+
+
 @pytest.fixture(autouse=True)
-def _seeded():
-    keras.utils.set_random_seed(0)
+def _seeded(pytestconfig):
+    random.seed(0)
+    np.random.seed(0)  # noqa: NPY002
+    if keras := sys.modules.get("keras"):
+        keras.utils.set_random_seed(0)
     yield
-    keras.config.set_dtype_policy("float32")
+    if keras := sys.modules.get("keras"):
+        keras.config.set_dtype_policy("float32")
+    if pytestconfig.getoption("core"):
+        assert not {"keras", "tensorflow"} & sys.modules.keys(), (
+            "This or an earlier test loaded it."
+        )

@@ -1,19 +1,15 @@
-"""Small data sets and models that many tests use."""
+"""Small Keras models that many tests use. Their data sets are in `support_numpy`."""
 
 import dataclasses
 import functools
 import itertools
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 from keras import layers
-from scipy import optimize
-from scipy.special import rel_entr
+from support_numpy import ROOT, blobs, inverse_kl, noisy_signs, row_risks, run_python  # noqa: F401
 
 import keras_pacbayes as kpb
 from keras_pacbayes._backend import backend
@@ -31,18 +27,9 @@ from keras_pacbayes.proofs.claim import loss_scale
 from keras_pacbayes.proofs.gibbs import GibbsProof
 from keras_pacbayes.proofs.table import PROOFS, recorded_proof
 
-ROOT = Path(__file__).parents[1]
-
 tensorflow_only = pytest.mark.skipif(
     keras.backend.backend() != "tensorflow", reason="specific to the TensorFlow back end"
 )
-
-
-def blobs(rows=200, seed=0, classes=3, features=4):
-    generator = np.random.default_rng(seed)
-    y = generator.integers(classes, size=rows)
-    x = generator.normal(size=(rows, features)) + 3 * np.eye(classes, features)[y]
-    return x.astype("float32"), y
 
 
 def mlp(*hidden, classes=3, features=4, activation=None):
@@ -101,35 +88,6 @@ def write_tflite(path, kernel, calibration=None):
         converter.representative_dataset = lambda: ([row[None]] for row in calibration)
         converter.inference_input_type = converter.inference_output_type = tf.int8
     Path(path).write_bytes(converter.convert())
-
-
-def run_python(code, *arguments, check=True, **environment):
-    """Runs code in a fresh process, on the same back end unless told otherwise."""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **environment}
-    done = subprocess.run(
-        [sys.executable, "-c", code, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        env=environment,
-        check=False,
-    )
-    assert not (check and done.returncode), done.stderr[-3000:]
-    return done
-
-
-def inverse_kl(q, budget):
-    return optimize.brentq(lambda p: rel_entr(q, p) + rel_entr(1 - q, 1 - p) - budget, q, 1 - 1e-12)
-
-
-def noisy_signs(rows, seed=0, noise=0.1):
-    generator = np.random.default_rng(seed)
-    x = generator.normal(size=(rows, 1)).astype("float32")
-    return x, (x[:, 0] > 0) != (generator.random(rows) < noise)
-
-
-def row_risks(x, y, wrong_sign):
-    """The exact Gibbs loss of a one-weight classifier."""
-    return np.where((x[:, 0] > 0) == y, wrong_sign, 1 - wrong_sign)
 
 
 GIBBS_PROOFS = {proof.method: proof for proof in PROOFS if isinstance(proof, GibbsProof)}

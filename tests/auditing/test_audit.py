@@ -10,8 +10,6 @@ from support import blobs, certify, compiled, mlp, tensorflow_only, untrained
 import keras_pacbayes as kpb
 from keras_pacbayes.data.repeats import Counts
 
-pytestmark = pytest.mark.backend
-
 SEEN, FRESH = blobs(100), blobs(100, seed=1)
 
 
@@ -70,6 +68,7 @@ def test_a_vocabulary_adapted_again():
         certify(model, x, y)
 
 
+@pytest.mark.backend
 def test_training_batch_norm_allows_estimates_only():
     network = mlp(layers.BatchNormalization(name="norm"))
     model = compiled(untrained(network, train_batch_norm=True), 100)
@@ -229,6 +228,7 @@ def recurrent(stateful):
     )
 
 
+@pytest.mark.backend
 @pytest.mark.parametrize(
     ("bad", "twin"),
     [
@@ -247,12 +247,14 @@ def test_outputs_that_depend_on_batch_mates(bad, twin):
     assert certify(untrained(twin()), *FRESH).n == 100
 
 
+@pytest.mark.backend
 def test_a_stateful_layer():
     with refused("'odd'.*stateful=True"):
         untrained(recurrent(True))
     kpb.audit(untrained(recurrent(False)), *FRESH)
 
 
+@pytest.mark.backend
 def test_trained_weights_copied_into_a_new_network():
     def network():
         return keras.Sequential([keras.Input((30,)), layers.Dense(10, use_bias=False)])

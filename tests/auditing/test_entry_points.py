@@ -11,8 +11,6 @@ from support import blobs, certify, compiled, mlp
 
 import keras_pacbayes as kpb
 
-pytestmark = pytest.mark.backend
-
 SEEN, FRESH = blobs(300), blobs(300, seed=1)
 GROUPS = np.arange(300) // 3
 
@@ -352,6 +350,7 @@ def test_trained_on_gives_a_stored_prior_its_groups():
     assert kpb.verify(found, model, *FRESH, groups=GROUPS + 100)
 
 
+@pytest.mark.backend
 def test_a_classifier_refuses_other_columns_in_use(tmp_path):
     network = converted().network
     kpb.SelectiveClassifier.for_error(network, *table(FRESH), error=0.5, held_out=True).save(
@@ -363,6 +362,7 @@ def test_a_classifier_refuses_other_columns_in_use(tmp_path):
         classifier.predict(table(SEEN, "bacd")[0])
 
 
+@pytest.mark.backend
 @pytest.mark.parametrize("fill", [0, 1])
 def test_padding_is_found_whatever_its_value_or_side(fill):
     for rows in (sequences(0, fill), sequences(0, fill).map(lambda x, y: (x[:, ::-1], y))):
@@ -370,6 +370,7 @@ def test_padding_is_found_whatever_its_value_or_side(fill):
             kpb.holdout_bound(text_network(mask_zero=False), rows)
 
 
+@pytest.mark.backend
 def test_masked_padding_passes_and_one_fixed_length_is_named():
     masked = kpb.holdout_bound(text_network(mask_zero=True), sequences(0))
     assert (masked.n, masked.provisos[1:]) == (120, [])
@@ -399,6 +400,7 @@ def test_other_padding_does_not_hide_the_training_rows():
         kpb.holdout_bound(text_network(mask_zero=True), padded(16), trained_on=padded(20))
 
 
+@pytest.mark.backend
 def test_a_loss_that_reads_its_batch_is_found_behind_identical_first_rows():
     def relative(y, outputs):
         return ops.sigmoid(outputs[:, 0] - ops.mean(outputs[:, 0]))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import rel_entr, softmax
-from support import inverse_kl
+from support_numpy import inverse_kl
 
 from keras_pacbayes.bounds import cramer, sampling
 from keras_pacbayes.bounds.classical import Terms

@@ -6,7 +6,7 @@ import mpmath
 import numpy as np
 import pytest
 from scipy import stats
-from support import inverse_kl
+from support_numpy import inverse_kl
 
 import keras_pacbayes as kpb
 from keras_pacbayes.bounds import classical, recursive

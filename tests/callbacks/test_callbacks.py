@@ -7,9 +7,8 @@ from support import blobs, certify, compiled, mlp, untrained
 import keras_pacbayes as kpb
 from keras_pacbayes.callbacks import BoundMonitor, CertifyOnEnd
 
-pytestmark = pytest.mark.backend
 
-
+@pytest.mark.backend
 @pytest.mark.slow
 def test_monitor(tmp_path, capsys):
     x, y = blobs(1000)
@@ -42,6 +41,7 @@ def test_monitor(tmp_path, capsys):
     )
 
 
+@pytest.mark.backend
 def test_the_weights_that_early_stopping_restores_are_the_ones_certified(tmp_path):
     x, y = blobs()
     model = compiled(untrained(), 200)

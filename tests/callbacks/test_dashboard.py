@@ -16,8 +16,6 @@ import keras_pacbayes as kpb
 from keras_pacbayes.callbacks import BoundMonitor, CertifyOnEnd
 from keras_pacbayes.callbacks.event_files import EventFiles
 
-pytestmark = pytest.mark.backend
-
 X, Y = blobs()
 HEADLINE = "0_headline/estimates"
 CERTIFICATE = "certificate/gibbs/zero_one/kl"
@@ -98,6 +96,7 @@ def test_values_on_the_surrogate_say_so_and_no_estimate_is_called_a_certificate(
         assert ("surrogate" in title.lower()) == any(map(on_surrogate.search, tags)), title
 
 
+@pytest.mark.backend
 def test_each_layer_has_its_histograms_and_prior_scale(trained):
     folder, model, _ = trained
     scalars, histograms = (read_events(folder / "bound", k) for k in ("scalars", "histograms"))
@@ -137,6 +136,7 @@ def test_histograms_of_large_constant_and_diverged_layers(tmp_path):
     assert all(np.isfinite(buckets).all() for buckets in found.values())
 
 
+@pytest.mark.backend
 def test_the_validation_error_is_that_of_drawn_weights_in_the_epochs_that_validate(tmp_path):
     model = compiled(untrained(), 150, metrics=["accuracy"])
     history = model.fit(

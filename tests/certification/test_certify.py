@@ -22,9 +22,8 @@ from support import (
 
 import keras_pacbayes as kpb
 
-pytestmark = pytest.mark.backend
 
-
+@pytest.mark.backend
 def test_the_default_certificate_from_first_principles():
     x, y = noisy_signs(500)
     model = linear([0.5], 0.5, prior_candidates=4)
@@ -53,6 +52,7 @@ def test_methods_on_shared_draws(method):
     assert sum(c.delta_spent.values()) == pytest.approx(0.05)
 
 
+@pytest.mark.backend
 def test_the_bound_on_log_z_is_above_the_exact_value():
     """Nearly all of the prior's draws have the wrong sign, so localization pays."""
     x, y = noisy_signs(3000, noise=0.01)
@@ -66,6 +66,7 @@ def test_the_bound_on_log_z_is_above_the_exact_value():
     assert c.bound < certify(model, x, y, passes=40).bound
 
 
+@pytest.mark.backend
 def test_coverage_of_the_whole_procedure():
     """The posterior is fitted to few rows in many dimensions, and its true risk is known."""
     generator, features, rows = np.random.default_rng(0), 40, 80
@@ -125,6 +126,7 @@ def test_equation3_estimate_at_the_prior():
     assert estimate.terms["effective_sample_size"] == pytest.approx(4, rel=0.01)
 
 
+@pytest.mark.backend
 def test_running_again_is_not_another_chance():
     x, y = blobs()
     model = move_posterior(untrained())
@@ -176,6 +178,7 @@ def test_a_few_copies_do_not_double_the_evaluations():
     assert certify(linear([1.0], 0.5), x, y, passes=1).terms["draws"] == 203
 
 
+@pytest.mark.backend
 def test_bounded_and_custom_losses():
     x, y = noisy_signs(100)
     model, probability = linear([1.0], 1e-6), 1 / (1 + np.exp(-x[:, 0]))
@@ -189,6 +192,7 @@ def test_bounded_and_custom_losses():
     assert "not the error rate" in " ".join(str(c).split())
 
 
+@pytest.mark.backend
 def test_sample_predictions_are_whole_networks():
     x = np.arange(1, 6, dtype="float32")[:, None]
     model = linear([2.0], 0.5)

@@ -14,8 +14,6 @@ import keras_pacbayes as kpb
 from keras_pacbayes import losses
 from keras_pacbayes.losses.binding.resolving import BY_NAME
 
-pytestmark = pytest.mark.backend
-
 X, Y = blobs(60)
 ONE_HOT, TARGETS = np.eye(3)[Y], np.clip(X[:, :3], -0.5, 1)
 COSTS = np.array([[0, 1, 7], [2, 0, 1], [0.3, 5, 0]])
@@ -114,6 +112,7 @@ def test_every_model(name):
     assert measured == pytest.approx(certificate.empirical_risk, rel=1e-4)
 
 
+@pytest.mark.backend
 @pytest.mark.parametrize("route", ["prior", "mean", "network", "adapters"])
 def test_every_fixed_predictor(route):
     loss, y, by_row = LOSSES["squared_error"]
@@ -139,6 +138,7 @@ def test_floored_outputs_stay_what_they_were(units, activation):
     np.testing.assert_allclose(outputs, 0.9 * raw + 0.1 / max(units, 2), atol=1e-5)
 
 
+@pytest.mark.backend
 def test_only_the_scored_output_of_several_is_clipped():
     rows = keras.Input((4,))
     network = keras.Model(rows, {name: layers.Dense(3, name=name)(rows) for name in "pq"})
@@ -161,6 +161,7 @@ class ById(keras.Model):
         return self.table(ids[:, 0] % 10)
 
 
+@pytest.mark.backend
 def test_a_subclassed_model_keeps_its_integer_inputs():
     network, x = ById(), (10**9 + np.arange(60, dtype="int32"))[:, None]
     network(x)
@@ -173,6 +174,7 @@ def test_a_subclassed_model_keeps_its_integer_inputs():
     assert "differs from the network inside" in kpb.verify(certificate, as_floats, x, y).problems[0]
 
 
+@pytest.mark.backend
 def test_a_wrapped_export_keeps_its_outputs_names_and_takes_other_lengths():
     rows = keras.Input((None, 4))
     network = keras.Model(rows, [layers.Dense(3, name=name)(rows) for name in "za"])

@@ -9,8 +9,6 @@ from support import blobs, certify, compiled, run_python, untrained
 import keras_pacbayes as kpb
 from keras_pacbayes.callbacks import BoundMonitor, CertifyOnEnd
 
-pytestmark = pytest.mark.backend
-
 X, Y = blobs(320)
 
 
@@ -24,6 +22,7 @@ def functional():
     return keras.Model(rows, kpb.layers.Dense(3)(hidden))
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 @pytest.mark.parametrize("build", [lambda: sequential(kpb.layers.Dense(16, "relu")), functional])
 def test_it_fits_logs_certifies_saves_and_goes_on(build, tmp_path):
@@ -57,6 +56,7 @@ def test_it_fits_logs_certifies_saves_and_goes_on(build, tmp_path):
     run_python("import keras, sys; keras.saving.load_model(sys.argv[1])", tmp_path / "plain.keras")
 
 
+@pytest.mark.backend
 def test_both_ways_have_one_objective():
     """So little noise leaves the value to the means."""
 
@@ -85,6 +85,7 @@ def test_its_training_rows_are_never_taken_for_fresh_ones():
     assert (found.predictor, "declared, not checked" in found.provisos[0]) == ("mean", True)
 
 
+@pytest.mark.backend
 def test_a_prior_that_changes_later_is_refused():
     net = compiled(sequential(), len(Y))
     net.layers[0].layer.kernel.assign(np.eye(4, 3))
@@ -290,6 +291,7 @@ def test_weights_that_are_shared_only_after_training_get_no_bound_on_the_mean():
         kpb.holdout_bound(longer, X[160:], Y[160:], **options)
 
 
+@pytest.mark.backend
 def test_a_wrapped_layer_keeps_its_mask_in_training():
     body = [layers.Embedding(5, 3, mask_zero=True), layers.GRU(3)]
     wrapped = [kpb.layers.Stochastic(layer, prior_scale=1e-6) for layer in body]

@@ -6,8 +6,6 @@ from support import blobs, certify, compiled, mlp, move_posterior, run_python, u
 
 import keras_pacbayes as kpb
 
-pytestmark = pytest.mark.backend
-
 
 @pytest.fixture(scope="module")
 def trained():
@@ -27,6 +25,7 @@ def two_layers():
     return mlp(layers.Dense(25, name="hidden"), layers.LayerNormalization(name="norm"))
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 def test_conversion_keeps_accuracy_and_leaves_the_original_alone(trained):
     before = trained.get_weights()
@@ -45,6 +44,7 @@ def test_conversion_keeps_accuracy_and_leaves_the_original_alone(trained):
     assert len(trained.trainable_weights) == 26
 
 
+@pytest.mark.backend
 def test_a_fitted_model_cannot_be_declared_untrained(trained):
     with pytest.raises(kpb.CertificationError, match="optimizer steps"):
         untrained(trained)
@@ -113,6 +113,7 @@ def test_summary_shows_state_size_and_kl():
     assert rows["Total"] == ["78", "175", f"{model.kl():,.2f}"]
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 def test_dict_inputs_and_several_outputs():
     left, right = keras.Input((2,), name="left"), keras.Input((2,), name="right")

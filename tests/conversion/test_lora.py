@@ -9,8 +9,6 @@ from keras_pacbayes._backend import backend, keras_private
 from keras_pacbayes.models.digests import weights_digest
 from keras_pacbayes.network import reference
 
-pytestmark = pytest.mark.backend
-
 X = np.random.default_rng(0).normal(size=(120, 5, 8)).astype("float32")
 Y = (X[:, :, 0].sum(axis=1) > 0).astype(int)
 
@@ -85,6 +83,7 @@ MIDDLES = {
 }
 
 
+@pytest.mark.backend
 @pytest.mark.parametrize("name", MIDDLES)
 def test_draws_equal_merged_kernels(name):
     middle, merges = MIDDLES[name]
@@ -157,6 +156,7 @@ def test_a_certified_draw_merges_with_an_update_of_the_adapters_rank():
     assert kpb.verify(c, shipped, X, Y)
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 def test_adapters_prior_and_record_survive_saving(tmp_path):
     model = compiled(adapted(prior_data=(X[:20], Y[:20]), prior_candidates=3), 100)
@@ -206,6 +206,7 @@ def test_a_base_that_changes_is_noticed():
         kpb.add_lora(model, prior_data=(X, Y))
 
 
+@pytest.mark.backend
 def test_dropout_acts_in_training_only():
     model = move_posterior(adapted(mlp(), layers="head", dropout=0.5, prior_scale=0.1))
     x = np.repeat(blobs(1)[0], 8, axis=0)

@@ -30,8 +30,6 @@ from keras_pacbayes.predictors.exact_draws import exact_draw
 from keras_pacbayes.predictors.gibbs import Gibbs
 from keras_pacbayes.weights.subspace import Subspace, share_dimensions
 
-pytestmark = pytest.mark.backend
-
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
@@ -63,6 +61,7 @@ def test_a_stage_of_adapters_is_saved_whole(tmp_path):
     assert certify(loaded, *blobs(seed=1), **options) == certify(second, *blobs(seed=1), **options)
 
 
+@pytest.mark.backend
 @pytest.mark.parametrize("earlier", ["gibbs", "holdout"])
 def test_the_excess_loss_is_measured_against_the_certified_predictor(earlier):
     x, y = noisy_signs(400)
@@ -173,6 +172,7 @@ def test_a_stage_knows_every_row_that_shaped_its_prior():
         kpb.next_stage(later)
 
 
+@pytest.mark.backend
 def test_a_subspace_draws_along_its_own_directions_only():
     model = move_posterior(untrained(prior_scale=0.3, subspace=4))
     each, generator = model.distributions[0], np.random.default_rng(0)

@@ -11,8 +11,6 @@ from support import blobs, certify, compiled, mlp, tensorflow_only, untrained
 
 import keras_pacbayes as kpb
 
-pytestmark = pytest.mark.backend
-
 X, Y = blobs(120)
 X = np.where(np.abs(X) < 0.5, 0, X)
 
@@ -119,6 +117,7 @@ def test_single_sequences_from_a_generator_are_not_taken_for_batches():
     assert kpb.holdout_bound(network, varying).n == 3
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 def test_a_pydataset_of_two_inputs():
     inputs = [keras.Input((2,)), keras.Input((2,))]
@@ -150,6 +149,7 @@ def table_network(as_dict=True):
     return keras.Model(inputs if as_dict else [*inputs.values()], layers.Dense(3)(features))
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 @tensorflow_only
 @pytest.mark.parametrize("as_dict", [True, False])
@@ -164,6 +164,7 @@ def test_a_table_of_text_and_numbers(as_dict):
     assert np.mean(outputs.argmax(1) != y) == pytest.approx(certificate.empirical_risk)
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 @tensorflow_only
 def test_fit_evaluate_and_predict_take_a_table_or_a_dict_with_text():

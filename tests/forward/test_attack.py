@@ -7,11 +7,10 @@ from support import blobs, certify, linear, mlp, noisy_signs, set_posterior_mean
 import keras_pacbayes as kpb
 from keras_pacbayes.diagnostics import adversarial_examples
 
-pytestmark = pytest.mark.backend
-
 WEIGHTS = np.array([3.0, -4.0, 1.0])
 
 
+@pytest.mark.backend
 @pytest.mark.parametrize(
     ("norm", "direction"), [("inf", np.sign(WEIGHTS)), ("l2", WEIGHTS / np.sqrt(26))]
 )
@@ -22,6 +21,7 @@ def test_the_worst_case_of_a_linear_model_is_found(norm, direction):
     np.testing.assert_allclose(moved - x, -0.3 * np.outer(2 * y - 1, direction), atol=0.01)
 
 
+@pytest.mark.backend
 def test_gradients_are_averaged_over_draws():
     """A single draw has the mean's sign only 60% of the time."""
     model, x = linear(np.full(300, 0.25), 1.0), np.zeros((1, 300), "float32")
@@ -81,6 +81,7 @@ def test_token_ids_cannot_be_attacked():
         adversarial_examples(mlp(), np.ones((4, 4), int), [0] * 4, attack=kpb.PGD(0.1))
 
 
+@pytest.mark.backend
 def test_a_confident_network_does_not_stall_the_attack():
     x, y = noisy_signs(200, noise=0)
     c = kpb.holdout_bound(linear([1e4], 1.0), x, y, attack=kpb.PGD(1.0, random_start=False))

@@ -12,8 +12,6 @@ from keras_pacbayes.measuring import meter
 from keras_pacbayes.network.usage import trace_usage
 from keras_pacbayes.predictors.gibbs import Gibbs
 
-pytestmark = pytest.mark.backend
-
 
 def residual():
     rows = keras.Input((4,))
@@ -95,6 +93,7 @@ def test_adapters_on_the_last_layers_leave_the_first_ones_frozen():
     assert part_of(model, blobs(8)[0])[0].row_size == 9
 
 
+@pytest.mark.backend
 def test_nothing_is_kept_after_a_drawn_weight_or_a_random_layer():
     class AlwaysNoisy(layers.GaussianNoise):
         def call(self, inputs, training=False):
@@ -105,6 +104,7 @@ def test_nothing_is_kept_after_a_drawn_weight_or_a_random_layer():
     assert part_of(untrained(mlp(AlwaysNoisy(1.0), layers.Dense(4)), layers="head"), x)[0] is None
 
 
+@pytest.mark.backend
 @pytest.mark.filterwarnings("ignore:Keras cannot rebuild")
 def test_a_network_that_cannot_be_replayed_runs_whole(caplog):
     caplog.set_level("INFO", "keras_pacbayes")
@@ -114,6 +114,7 @@ def test_a_network_that_cannot_be_replayed_runs_whole(caplog):
     assert certify(model, *blobs(20)).n == 20
 
 
+@pytest.mark.backend
 def test_the_certificate_is_that_of_the_whole_network(monkeypatch):
     x, y = blobs(300)
     model = move_posterior(untrained(mlp(layers.Dense(6, "relu")), layers="head"))

@@ -19,8 +19,6 @@ from keras_pacbayes.forward.rules import LOCAL, LOCAL_NOISE, RULES, SHARDS
 from keras_pacbayes.forward.runner import Runner
 from keras_pacbayes.weights.gaussian_step import GaussianStep
 
-pytestmark = pytest.mark.backend
-
 
 def key(seed=0):
     return backend.new_key(np.random.default_rng(seed))
@@ -75,6 +73,7 @@ def test_one_pass_gives_the_outputs_of_a_pass_for_each_shard(name):
         np.testing.assert_allclose(fast, reference, atol=1e-4)
 
 
+@pytest.mark.backend
 @pytest.mark.parametrize(
     ("name", "dense"), [("reused", 1), ("Dense on sequences", 1), ("Dense", 2)]
 )
@@ -101,6 +100,7 @@ def test_each_layer_gets_its_fastest_rule_and_the_log_says_why_no_faster(caplog)
     assert "too small to gain from Flipout" in caplog.messages[-1]
 
 
+@pytest.mark.backend
 @pytest.mark.parametrize("stage", [1, 2])
 def test_the_handwritten_gradient_is_the_automatic_one(stage):
     model = move_posterior(untrained(mlp(layers.Dense(5)), prior_scale=0.2))
@@ -119,6 +119,7 @@ def test_the_handwritten_gradient_is_the_automatic_one(stage):
         np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.backend
 def test_flipped_draws_have_the_log_ratio_that_tfp_gives():
     each = move_posterior(untrained(prior_scale=0.2)).distributions[0]
     flipped, log_ratios = Flipped.draw(GaussianStep(each), key(), 5)
@@ -130,6 +131,7 @@ def test_flipped_draws_have_the_log_ratio_that_tfp_gives():
     assert len(np.unique(kernels.round(5), axis=0)) > 3
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 @pytest.mark.parametrize("sampling", [SHARDS, LOCAL])
 def test_wide_dense_layers_have_the_outputs_and_gradients_of_whole_draws(sampling, monkeypatch):
@@ -153,6 +155,7 @@ def test_wide_dense_layers_have_the_outputs_and_gradients_of_whole_draws(samplin
     assert stats.ttest_1samp(gradients, 0).pvalue.min() < 1e-20
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 def test_local_sampling_gives_each_row_a_draw_and_survives_rows_of_zeros(tmp_path):
     network = mlp(layers.Dense(5, use_bias=False))
@@ -164,6 +167,7 @@ def test_local_sampling_gives_each_row_a_draw_and_survives_rows_of_zeros(tmp_pat
     assert keras.saving.load_model(tmp_path / "model.keras").sampling == LOCAL
 
 
+@pytest.mark.backend
 def test_algorithm1_keeps_the_gradient_of_its_log_ratios():
     model = move_posterior(untrained(prior_scale=0.3))
     compiled(model, 100, objective="algorithm1", sampling="local")
@@ -175,6 +179,7 @@ def test_algorithm1_keeps_the_gradient_of_its_log_ratios():
     assert np.all(np.asarray(with_gradient(model, log_ratio)(key())[1]) != 0)
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 @pytest.mark.parametrize(("policy", "jit"), [("float32", True), ("mixed_bfloat16", "auto")])
 def test_convolutions_and_wide_layers_learn_with_xla_and_mixed_precision(policy, jit):
@@ -190,6 +195,7 @@ def test_convolutions_and_wide_layers_learn_with_xla_and_mixed_precision(policy,
     assert certify(model, *blobs(300)).empirical_risk < 0.15
 
 
+@pytest.mark.backend
 def test_large_normal_tensors_are_standard_and_uncorrelated():
     values = np.asarray(backend.normal(key(), (3, 66667)), np.float64).ravel()
     assert stats.kstest(values, "norm").pvalue > 0.01

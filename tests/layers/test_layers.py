@@ -23,8 +23,6 @@ from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.network.reference import run_draws
 from keras_pacbayes.network.usage import trace_usage
 
-pytestmark = pytest.mark.backend
-
 
 def key(seed=0):
     return backend.new_key(np.random.default_rng(seed))
@@ -37,6 +35,7 @@ def with_weights(network, model, values):
     return network
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:Keras cannot rebuild")
 @pytest.mark.parametrize("name", zoo.NAMES)
@@ -75,6 +74,7 @@ def test_layer(name, tmp_path):
     assert certify(loaded, x, y).kl == model.kl()
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "drawn_per_example"),
@@ -108,6 +108,7 @@ def test_certification_draws_have_the_law_of_weight_draws(name, drawn_per_exampl
     np.testing.assert_allclose(found.std(axis=0), spread, rtol=0.08)
 
 
+@pytest.mark.backend
 def test_prior_draws_are_shared_by_a_group_and_posterior_draws_of_dense_layers_are_not():
     network, x, _ = zoo.build("Dense")
     model = untrained(network)

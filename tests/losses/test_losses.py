@@ -10,8 +10,6 @@ from keras_pacbayes import losses
 from keras_pacbayes.losses.binding.resolving import resolve_loss
 from keras_pacbayes.network.outputs import describe_outputs
 
-pytestmark = pytest.mark.backend
-
 
 @pytest.fixture
 def generator():
@@ -78,6 +76,7 @@ def test_tokens_are_averaged_within_an_example():
         measure(losses.ZeroOne(ignore_label=-1), np.full((2, 4), -1), logits)
 
 
+@pytest.mark.backend
 @pytest.mark.parametrize("loss", ["zero_one", "bounded_cross_entropy", "multi_label", "dice"])
 def test_nan_scores_count_as_the_worst_loss(loss):
     y = np.zeros((2, 3, 2) if loss == "multi_label" else (2, 3))
@@ -118,6 +117,7 @@ def test_logits_are_told_from_probabilities(tail, from_logits):
     assert describe_outputs(network, np.full((2, 4), 0.01, "float32"))[0].from_logits is from_logits
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 def test_a_tagger_honours_its_padding_mask_and_n_counts_sentences(generator):
     x = generator.integers(1, 9, size=(60, 8))
@@ -133,6 +133,7 @@ def test_a_tagger_honours_its_padding_mask_and_n_counts_sentences(generator):
     assert certificate.empirical_risk < 0.03
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 @pytest.mark.parametrize("loss", [losses.Dice(), losses.MultiLabelError()])
 def test_surrogates_train_their_losses(generator, loss):

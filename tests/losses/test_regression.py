@@ -16,8 +16,6 @@ import keras_pacbayes as kpb
 from keras_pacbayes import losses
 from keras_pacbayes.callbacks import BoundMonitor
 
-pytestmark = pytest.mark.backend
-
 X, CLASSES = blobs(300)
 TARGETS = np.clip(X[:, :3] + 1, [-1, 0, -2], [4, 2, 3])
 LOW, HIGH = [-1, 0, -2], [4, 2, 3]
@@ -209,6 +207,7 @@ def test_classes_from_a_shuffled_dataset_and_rare_ones():
         kpb.certify_per_class(model, x, y, classes=[2])
 
 
+@pytest.mark.backend
 def test_large_targets_are_not_rounded_to_float32():
     network = keras.Sequential([mlp(classes=1), layers.Rescaling(0.0, offset=1.7e9)])
     network(X)

@@ -15,8 +15,6 @@ import keras_pacbayes as kpb
 from keras_pacbayes.forward.evaluator import Evaluator
 from keras_pacbayes.measuring.monte_carlo import MonteCarlo
 
-pytestmark = pytest.mark.backend
-
 _OWN_NETWORK = ["unshare", "--map-root-user", "--net", "--uts"]
 
 
@@ -34,6 +32,7 @@ def check_same_as_alone(report):
         np.testing.assert_allclose(report["together"]["step"], report["alone"]["step"], rtol=0.01)
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 def test_two_devices():
     (report,) = reports(sys.executable, ROOT / "tests/distributed.py", "1", "0")
@@ -41,6 +40,7 @@ def test_two_devices():
     assert (report["devices"], report["rows"]) == (2, 3 * 640)
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 def test_two_processes():
     if (
@@ -60,6 +60,7 @@ def test_two_processes():
     assert "must lie in [0, 1]" in failures[1]
 
 
+@pytest.mark.backend
 def test_every_part_has_noise_of_its_own(monkeypatch):
     seen, outputs_of = [], MonteCarlo.outputs
 
@@ -93,6 +94,7 @@ def batches(monkeypatch):
     return Counter
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"predictor": "draw"}, {"predictor": "vote"}])
 def test_an_interrupted_run_resumes_to_the_same_certificate(options, batches, tmp_path):
@@ -167,6 +169,7 @@ print(kpb.fit_and_certify(mlp(), *blobs(), "untrained", epochs=1, verbose=False)
 """
 
 
+@pytest.mark.backend
 @pytest.mark.skipif(keras.backend.backend() != "jax", reason="specific to the JAX back end")
 def test_jax_trains_and_certifies_arrays_without_tensorflow():
     assert run_python(_WITHOUT_TENSORFLOW).stdout.split() == ["80"]

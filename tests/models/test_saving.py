@@ -9,8 +9,6 @@ from support import ROOT, certify, run_python
 
 import keras_pacbayes as kpb
 
-pytestmark = pytest.mark.backend
-
 FIXTURES = ROOT / "tests" / "fixtures"
 
 every_format = pytest.mark.parametrize(
@@ -28,6 +26,7 @@ print(json.dumps([*found, whole.kl()]))
 """
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 def test_files_open_whole_in_a_fresh_process_and_training_goes_on(tmp_path):
     model = stored.new_model()
@@ -50,6 +49,7 @@ stored.train(stored.new_model(), 4, [keras.callbacks.BackupAndRestore(sys.argv[1
 """
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 def test_training_resumes_after_a_kill_as_if_uninterrupted(tmp_path):
     assert run_python(_KILLED, tmp_path / "backup", check=False).returncode == -9
@@ -62,6 +62,7 @@ def test_training_resumes_after_a_kill_as_if_uninterrupted(tmp_path):
     assert certify(resumed, *stored.ROWS).n == 40
 
 
+@pytest.mark.backend
 def test_an_older_checkpoint_does_not_make_used_rows_fresh(tmp_path):
     model = stored.new_model()
     model.save_weights(tmp_path / "early.weights.h5")
@@ -78,6 +79,7 @@ def test_files_hold_no_rows(tmp_path):
     assert not any(row.tobytes() in content for row in stored.PRIOR_ROWS[0])
 
 
+@pytest.mark.backend
 @every_format
 def test_stored_models_still_open(folder):
     expected = json.loads((folder / "state.json").read_text())

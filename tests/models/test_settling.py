@@ -11,10 +11,7 @@ from support import blobs, mlp, untrained
 import keras_pacbayes as kpb
 from keras_pacbayes.models.fitting import settling
 
-pytestmark = [
-    pytest.mark.backend,
-    pytest.mark.filterwarnings("ignore:The posterior has not learnt"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:The posterior has not learnt")
 
 X, Y = blobs(64)  # Two steps in an epoch.
 FALLING = [1, 1, 7 / 8, 5 / 8, 3 / 8, 1 / 8]
@@ -42,6 +39,7 @@ def shares_in_fit(model, *callbacks, epochs=6):
     return seen
 
 
+@pytest.mark.backend
 def test_only_a_long_fit_settles_and_the_next_starts_at_the_full_rate():
     model = compiled_with()
     np.testing.assert_allclose(shares_in_fit(model), FALLING, rtol=1e-6)
@@ -61,6 +59,7 @@ def test_a_rate_that_is_the_users_is_kept(setup):
     np.testing.assert_allclose(shares_in_fit(*setup()), np.ones(6), rtol=1e-6)
 
 
+@pytest.mark.backend
 def test_a_callback_that_sets_the_rate_has_the_last_word():
     model = compiled_with()
     halve = LambdaCallback(on_train_begin=lambda _: model.optimizer.learning_rate.assign(0.0005))

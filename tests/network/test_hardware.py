@@ -11,8 +11,6 @@ from support import certify, mlp, with_matching_bound
 
 import keras_pacbayes as kpb
 
-pytestmark = pytest.mark.backend
-
 
 @contextlib.contextmanager
 def ten_bit_products():
@@ -39,6 +37,7 @@ def rows(count, seed, classes=10):
     return generator.normal(size=(count, 16)), generator.integers(max(classes, 2), size=count)
 
 
+@pytest.mark.backend
 def test_the_emulation_rounds():
     network, (x, _) = deep(2), rows(8, 0)
     with ten_bit_products():
@@ -62,6 +61,7 @@ class Leaky(layers.Layer):
         return x + 0.01 * ops.mean(x, axis=0)
 
 
+@pytest.mark.backend
 def test_a_dependence_on_the_batch_below_the_tolerance_is_still_found():
     with ten_bit_products(), pytest.raises(kpb.CertificationError, match="rest of its batch"):
         kpb.holdout_bound(mlp(Leaky(), features=16, classes=10), *rows(50, 0))
@@ -87,6 +87,7 @@ def test_a_certificate_verifies_on_other_hardware_but_a_forgery_does_not(loss):
     assert "The certificate records a loss" in kpb.verify(forged, model, x, y).problems[0]
 
 
+@pytest.mark.backend
 def test_costs_are_not_rounded():
     network, (x, y) = deep(0, classes=2), rows(50, 0, classes=2)
     network.set_weights([np.zeros((16, 2)), np.array([1.0, 0])])

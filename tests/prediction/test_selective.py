@@ -27,8 +27,6 @@ from keras_pacbayes._support.streams import private_seed
 from keras_pacbayes.bounds import sequential
 from keras_pacbayes.predictors.exact_draws import exact_draw
 
-pytestmark = pytest.mark.backend
-
 
 @pytest.fixture(autouse=True)
 def _seeded_new_draws(monkeypatch):
@@ -58,6 +56,7 @@ def true_rates(threshold, spread=4):
     return np.mean(risk > threshold), risk[risk <= threshold].mean()
 
 
+@pytest.mark.backend
 def test_the_three_scores_against_numpy():
     (x, _), model = blobs(30), move_posterior(untrained(prior_scale=0.5), 0.2)
     seed = private_seed("classifier", 3) % 2**53
@@ -167,6 +166,7 @@ def test_thresholds_need_fresh_rows():
         for_error(mlp(), *seen, error=0.9, trained_on=seen)
 
 
+@pytest.mark.backend
 @pytest.mark.backend
 @pytest.mark.parametrize(
     "change",
@@ -285,6 +285,7 @@ def test_a_burst_from_one_group_is_one_observation():
     assert monitor.seen == 301
 
 
+@pytest.mark.backend
 def test_under_equation_4_every_input_of_a_batch_gets_its_own_draws():
     model, (x, y) = linear([1.0], 0.7), calibrated(2000, 0, spread=30)
     classifier = SelectiveClassifier.from_certificate(model, certify(model, x, y), 0.6, draws=8)

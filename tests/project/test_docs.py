@@ -13,6 +13,8 @@ import keras_pacbayes as kpb
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
 BOUND = r"at most ([\d.]+)%"
+# Another processor may round its way to one more error, which moves a bound of 4.94% by 0.21.
+TOLERANCE = 0.05
 
 
 def samples(page, language="python"):
@@ -56,10 +58,10 @@ def test_code_samples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = names_for(page.stem)
     other_backend = "# TensorFlow" if keras.backend.backend() == "jax" else "# JAX"
-    for sample in samples(page):
-        if not sample.startswith(other_backend):
-            exec(sample, names)
-    assert {"model", "rows"} & names.keys()
+    runnable = [sample for sample in samples(page) if not sample.startswith(other_backend)]
+    assert runnable
+    for sample in runnable:
+        exec(sample, names)
 
 
 def test_the_readmes_examples(tmp_path, monkeypatch, capsys):
@@ -72,7 +74,7 @@ def test_the_readmes_examples(tmp_path, monkeypatch, capsys):
         printed = capsys.readouterr().out.splitlines()[0]
         assert re.sub(BOUND, "", printed) == re.sub(BOUND, "", shown.strip())
         found, documented = (float(re.search(BOUND, text)[1]) for text in (printed, shown))
-        assert found == pytest.approx(documented, abs=2)
+        assert found == pytest.approx(documented, rel=TOLERANCE)
 
 
 @pytest.mark.slow

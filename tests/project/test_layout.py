@@ -12,7 +12,7 @@ import mypy.api
 import numpy as np
 import pinned
 import pytest
-from support import ROOT
+from support_numpy import ROOT
 
 import keras_pacbayes as kpb
 

@@ -13,8 +13,6 @@ from keras_pacbayes import chernoff
 from keras_pacbayes.callbacks import BoundMonitor
 from keras_pacbayes.losses import Unbounded
 
-pytestmark = pytest.mark.backend
-
 N = 400
 SQUARED = Unbounded("squared_error")
 MEAN, SCALE = np.array([0.5, -0.25]), 0.1
@@ -92,6 +90,7 @@ def test_the_norm_counts_a_laplace_posteriors_variance():
     assert c.terms["variance_proxy"] == pytest.approx(4 * (MEAN @ MEAN + 4 * SCALE**2))
 
 
+@pytest.mark.backend
 def test_the_empirical_input_gradient():
     """The absolute error's gradient in the input is plus or minus the weights."""
     (x, y), model, loss = rows(), regressor(), Unbounded("absolute_error")
@@ -144,6 +143,7 @@ def test_two_moments_need_no_assumption_and_win_on_a_wide_range(predictor):
     assert kpb.verify(c, model, x, y)
 
 
+@pytest.mark.backend
 def test_two_moments_from_first_principles():
     (x, y), model, loss = rows(), regressor(), kpb.losses.SquaredError(-5, 5)
     c = by_chernoff(model, x, y, None, loss=loss, predictor="draw")
@@ -267,6 +267,7 @@ def test_nothing_else_takes_an_unbounded_loss():
         chernoff.SubGaussian(-1)
 
 
+@pytest.mark.backend
 def test_a_psi_that_overflows_still_trains_and_certifies():
     cumulant = chernoff.Custom(lambda w, lam: (20 + w.squared_norm) * (ops.exp(lam) - 1 - lam))
     (x, y), model = rows(), regressor()

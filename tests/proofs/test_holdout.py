@@ -6,8 +6,6 @@ from support import blobs, certify, compiled, mlp, untrained
 
 import keras_pacbayes as kpb
 
-pytestmark = pytest.mark.backend
-
 PRIOR, TRAINING, FRESH = (blobs(100, seed) for seed in range(3))
 
 
@@ -39,6 +37,7 @@ def test_it_covers_the_prior_network_and_the_posterior_only_on_fresh_rows():
         kpb.holdout_bound(model, *FRESH, predictor="mean")
 
 
+@pytest.mark.backend
 def test_rows_of_a_training_dataset_must_be_declared():
     dataset = tf.data.Dataset.from_tensor_slices(TRAINING).batch(100)
     model = compiled(untrained(), 100)
@@ -59,6 +58,7 @@ def test_groups_get_the_bound_for_losses_between_zero_and_one():
     assert divergence == pytest.approx(np.log(20) / 25)
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 def test_training_rows_stay_stale_after_export_or_set_weights():
     model = compiled(untrained(), 100)

@@ -26,8 +26,6 @@ import keras_pacbayes as kpb
 from keras_pacbayes.models.digests import digest
 from keras_pacbayes.predictors.exact_draws import exact_draw
 
-pytestmark = pytest.mark.backend
-
 
 def errors(network, x, y):
     return np.mean(np.argmax(network(x), -1) != y)
@@ -61,6 +59,7 @@ def test_exact_draws_follow_the_posterior(name, law):
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.06
 
 
+@pytest.mark.backend
 def test_a_seed_keeps_its_draw_so_that_stored_certificates_export():
     assert digest(exact_draw(linear(np.zeros(5), 1.0), 7, 1).values)[:16] == "1aef715ad331eacf"
 
@@ -92,6 +91,7 @@ def test_a_vote_can_beat_the_factor_two():
     assert c.bound == pytest.approx(2 * c.terms["gibbs_bound"])
 
 
+@pytest.mark.backend
 def test_the_vote_from_first_principles():
     """A pair of draws pays the KL twice and the choice of prior once, each bound at half delta."""
     (x, y), model = noisy_signs(2000, noise=0), linear([-3.0], 1.0, prior_candidates=5)
@@ -129,6 +129,7 @@ def test_coverage_of_a_mean_network_that_is_unlike_its_draws():
         assert c.bound == 1
 
 
+@pytest.mark.backend
 @pytest.mark.parametrize("distribution", ["normal", "laplace"])
 def test_the_mean_from_first_principles(distribution):
     (x, y), (fresh, _) = noisy_signs(500), noisy_signs(3000, 1)
@@ -174,6 +175,7 @@ print(json.dumps([np.asarray(model(np.ones((1, 4)))).tolist() for model in model
 """
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 def test_exported_models_load_without_the_library(tmp_path):
     (x, y), expected = blobs(), []
@@ -191,6 +193,7 @@ def test_exported_models_load_without_the_library(tmp_path):
     np.testing.assert_allclose(json.loads(found), expected, rtol=1e-5)
 
 
+@pytest.mark.backend
 @tensorflow_only
 def test_export_to_saved_model(tmp_path):
     import tensorflow as tf

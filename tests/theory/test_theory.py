@@ -11,13 +11,12 @@ import keras_pacbayes as kpb
 from keras_pacbayes import theory
 from keras_pacbayes.callbacks import SGDDensityMonitor
 
-pytestmark = pytest.mark.backend
-
 X = np.random.default_rng(0).normal(size=(40, 6)).astype("float32")
 Y = X @ np.linspace(-1, 1, 6, dtype="float32")
 GRAM = X.T.astype(float) @ X / 40
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 def test_the_integral_form_against_a_linear_gaussian_model():
     def log_partition(tilt):
@@ -45,6 +44,7 @@ def regressor(optimizer, **options):
     return model
 
 
+@pytest.mark.backend
 def test_the_density_along_sgd_on_a_quadratic(tmp_path):
     penalty = keras.regularizers.L2(0.1)
     model = regressor(keras.optimizers.SGD(0.02, weight_decay=0.3), kernel_regularizer=penalty)
@@ -96,6 +96,7 @@ def test_theorem_3_2():
         theory.wide_network_estimate(lam=1500, **settings)
 
 
+@pytest.mark.backend
 def test_the_kernel_of_a_two_layer_linear_network():
     model = keras.Sequential(
         [keras.Input((6,)), *(layers.Dense(k, use_bias=False) for k in (3, 1))]

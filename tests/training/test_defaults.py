@@ -13,8 +13,6 @@ from keras_pacbayes.bounds import localized
 from keras_pacbayes.bounds.classical import Terms
 from keras_pacbayes.callbacks import BoundMonitor
 
-pytestmark = pytest.mark.backend
-
 X, Y = blobs(256)
 
 
@@ -30,6 +28,7 @@ def test_the_defaults_learn_digits_from_a_random_prior():
     assert logs["certificate_estimate"][-1] == pytest.approx(certificate.bound, abs=0.04)
 
 
+@pytest.mark.backend
 def test_a_learnt_scale_stays_on_its_grid_and_is_paid_for():
     model = untrained(mlp(layers.Dense(4), layers.LayerNormalization()))
     assert [each.learns_scale for each in model.distributions] == [True, False, True]
@@ -103,6 +102,7 @@ def test_a_networks_own_train_step_is_not_dropped_in_silence():
         compiled(model, 256)
 
 
+@pytest.mark.backend
 def test_a_custom_loop_has_gradients_for_lambda_and_xi_and_leaks_nothing():
     model = untrained()
     loss = kpb.PacBayesLoss(model, 1000)

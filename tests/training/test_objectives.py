@@ -16,8 +16,6 @@ from keras_pacbayes.bounds import paper
 from keras_pacbayes.bounds.classical import Terms
 from keras_pacbayes.training import objectives
 
-pytestmark = pytest.mark.backend
-
 N, DELTA, ALPHA, ZETA = 5000, 0.05, 0.9, 0.95
 
 
@@ -122,6 +120,7 @@ def test_log_partition_is_clamped(log_ratio, prior_risk, expected):
     assert float(clamped) == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.backend
 @tensorflow_only
 def test_gradients():
     risk, kl, log_ratios = tf.Variable(0.1), tf.Variable(300.0), tf.Variable([1.0] * 4)

@@ -22,8 +22,6 @@ from support import (
 import keras_pacbayes as kpb
 from keras_pacbayes.callbacks import BoundMonitor
 
-pytestmark = pytest.mark.backend
-
 
 def squared_error(y, logits):
     return ops.square(ops.sigmoid(logits[:, 0]) - ops.cast(y, "float32"))
@@ -60,6 +58,7 @@ def test_learns_from_a_random_prior(classes, activation, labels, options):
     assert all(map(np.array_equal, prior, (each.prior.mean() for each in model.distributions)))
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 def test_keras_features(tmp_path):
     (x, y), validation = blobs(300), blobs(100, seed=1)
@@ -95,6 +94,7 @@ def test_the_objective_means_the_same_at_any_batch_size(objective, smallest):
     assert values == pytest.approx([values[0]] * 3, rel=0.01)
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 def test_sample_weights_reweight_the_risk_and_not_the_kl():
     x, y = blobs(40)
@@ -109,6 +109,7 @@ def test_sample_weights_reweight_the_risk_and_not_the_kl():
     assert value(everything) != pytest.approx(value(first_half), rel=1e-3)
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 def test_draws_differ_under_jit_compile_with_the_right_variance():
     class Outputs(keras.metrics.Mean):
@@ -123,6 +124,7 @@ def test_draws_differ_under_jit_compile_with_the_right_variance():
     assert np.mean(history["square"]) == pytest.approx(0.25, rel=0.1)
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision(policy):
@@ -133,6 +135,7 @@ def test_mixed_precision(policy):
     assert certify(model, x, y).empirical_risk < 0.2
 
 
+@pytest.mark.backend
 def test_tiny_scales_and_huge_logits_stay_finite():
     x, y = blobs(40)
     model = compiled(untrained(prior_scale=1e-12), 40)
@@ -148,6 +151,7 @@ def test_tiny_scales_and_huge_logits_stay_finite():
     assert certificate.bound == pytest.approx(inverse_kl(certificate.terms["risk_bound"], budget))
 
 
+@pytest.mark.backend
 def test_dropout_has_new_masks_in_training_and_is_off_in_predictions():
     model = untrained(
         mlp(layers.Dropout(0.5), layers.BatchNormalization(), features=30), prior_scale=1e-6
@@ -158,6 +162,7 @@ def test_dropout_has_new_masks_in_training_and_is_off_in_predictions():
     np.testing.assert_allclose(kpb.sample_predictions(model, x, 2)[0], model.network(x), atol=1e-3)
 
 
+@pytest.mark.backend
 def test_datasets_of_unknown_batch_size():
     x, y = blobs(100)
     dataset = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(100).batch(33)
@@ -189,6 +194,7 @@ print(json.dumps([single, step(tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]
 """
 
 
+@pytest.mark.backend
 @pytest.mark.slow
 @tensorflow_only
 def test_two_replicas_take_the_same_step_as_one_with_their_own_noise():

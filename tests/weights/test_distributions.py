@@ -7,7 +7,7 @@ from tensorflow_probability import distributions as tfd
 
 from keras_pacbayes._backend import backend
 
-pytestmark = [pytest.mark.backend, pytest.mark.parametrize("family", ["normal", "laplace"])]
+pytestmark = pytest.mark.parametrize("family", ["normal", "laplace"])
 
 
 def key(seed=0):
@@ -32,6 +32,7 @@ def test_kl_and_log_ratios_match_tfp(family, grid):
     np.testing.assert_allclose(log_ratios, by_tfp, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.backend
 def test_draws_follow_their_distributions(family):
     (each,) = move_posterior(untrained(distribution=family)).distributions
     for draws, law in (
@@ -43,6 +44,7 @@ def test_draws_follow_their_distributions(family):
         assert np.abs(np.corrcoef(uniform.T) - np.eye(each.size)).max() < 0.1
 
 
+@pytest.mark.backend
 def test_kl_is_accurate_next_to_the_prior(family):
     (each,) = untrained(mlp(features=300), distribution=family, prior_scale=0.1).distributions
     for log_scale in each._log_scales:
