@@ -10,8 +10,8 @@ from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.custom_scalar import metadata as layout_metadata
 from tensorboard.plugins.histogram import metadata as histogram_metadata
 
+from keras_pacbayes._backend.keras_private import tf
 from keras_pacbayes._support import storage
-from keras_pacbayes._support.lazy_tensorflow import tf
 
 _BUCKETS = 30
 _HISTOGRAM_SAMPLE = 2**16

@@ -1,5 +1,7 @@
 """PAC-Bayes-Chernoff: assumptions to pass as `cumulant=`, and estimates that need none."""
 
+from typing import TYPE_CHECKING, Any
+
 from keras_pacbayes.losses.cumulants import (
     L2,
     Custom,
@@ -9,7 +11,9 @@ from keras_pacbayes.losses.cumulants import (
     SubGamma,
     SubGaussian,
 )
-from keras_pacbayes.theory.plug_in import estimate, estimate_cumulant
+
+if TYPE_CHECKING:
+    from keras_pacbayes.theory.plug_in import estimate, estimate_cumulant
 
 __all__ = [
     "L2",
@@ -22,3 +26,12 @@ __all__ = [
     "estimate",
     "estimate_cumulant",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The estimates need Keras, and the assumptions do not."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from keras_pacbayes.theory import plug_in
+
+    return getattr(plug_in, name)

@@ -13,8 +13,8 @@ from support_numpy import ROOT, blobs, inverse_kl, noisy_signs, row_risks, run_p
 
 import keras_pacbayes as kpb
 from keras_pacbayes._backend import backend
+from keras_pacbayes._backend.keras_private import tf
 from keras_pacbayes._backend.tensors import to_tensors
-from keras_pacbayes._support.lazy_tensorflow import tf
 from keras_pacbayes.auditing.reading import read_unlabelled
 from keras_pacbayes.bounds import localized
 from keras_pacbayes.bounds.methods import FORMULAS

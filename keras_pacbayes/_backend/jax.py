@@ -12,10 +12,10 @@ from jax.experimental.multihost_utils import process_allgather
 
 from keras_pacbayes._backend import jax_noise, keras_private
 from keras_pacbayes._backend.base import Backend, Function, WithBackwardPass
+from keras_pacbayes._backend.keras_private import tf
 from keras_pacbayes._backend.team import Team
 from keras_pacbayes._backend.tensors import to_numpy
 from keras_pacbayes._support.aliases import Nest, Tensor
-from keras_pacbayes._support.lazy_tensorflow import tf
 
 # Fewer numbers than this are not worth the longer compilation.
 _FEWEST_UNROLLED = 8192

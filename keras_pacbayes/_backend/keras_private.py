@@ -7,6 +7,7 @@ from typing import Any
 import keras
 from keras.src.backend.common import global_state, masking, stateless_scope
 from keras.src.models.functional import Functional
+from keras.src.utils import module_utils
 
 from keras_pacbayes._support.aliases import Nest, Tensor
 
@@ -14,6 +15,9 @@ _DEFERRED_BUILDS = "serialization_deferred_build_state"
 
 Interceptor = Callable[..., Any]
 """Called in place of a layer's `call`, with that method as its first argument."""
+
+tf: Any = module_utils.tensorflow
+"""Imported on first use: with JAX, training and certifying arrays do not need it."""
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
@@ -181,20 +185,6 @@ class Substitution(keras.StatelessScope):
     def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
         self.updates[id(update[0])] = update
         super().add_update(update)
-
-
-def stage_operations(stage: Any) -> set[str]:
-    """The TensorFlow operations in the functions that one stage of a dataset applies."""
-    graphs = [wrapper.function.graph.as_graph_def() for wrapper in stage._functions()]
-    inner = [node for g in graphs for function in g.library.function for node in function.node_def]
-    return {node.op for node in (*inner, *(node for graph in graphs for node in graph.node))}
-
-
-def pipeline_stages(dataset: Any) -> Iterator[tuple[str, Any]]:
-    """A `tf.data.Dataset` and those it reads from, last stage first, each with its kind."""
-    yield type(dataset).__name__.strip("_").removesuffix("Dataset"), dataset
-    for source in dataset._inputs():
-        yield from pipeline_stages(source)
 
 
 class Untracked:

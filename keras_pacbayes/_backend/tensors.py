@@ -4,21 +4,9 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_pacbayes._backend.keras_private import tf
 from keras_pacbayes._support.aliases import Nest, Tensor
-from keras_pacbayes._support.lazy_tensorflow import tf
-
-
-class _Doubles(np.ndarray):
-    """The type marks them through slicing and joining."""
-
-    __array_priority__ = 1.0
-
-
-def keeping_doubles(arrays: Nest) -> Nest:
-    """`predict` rounds an array of float64 to float32, and does not round a dataset's batch."""
-    return keras.tree.map_structure(
-        lambda array: array.view(_Doubles) if array.dtype == np.float64 else array, arrays
-    )
+from keras_pacbayes.data.reading.arrays import Doubles
 
 
 def to_tensors(arrays: Nest) -> Nest:
@@ -27,7 +15,7 @@ def to_tensors(arrays: Nest) -> Nest:
     def convert(array: np.ndarray) -> Tensor:
         if array.dtype.kind in "OSU":
             return tf.constant(array.astype(object), tf.string)
-        if isinstance(array, _Doubles) and array.dtype == np.float64:
+        if isinstance(array, Doubles) and array.dtype == np.float64:
             return ops.convert_to_tensor(np.asarray(array))
         is_float = array.dtype.kind == "f"
         return ops.convert_to_tensor(array.astype(keras.config.floatx()) if is_float else array)

@@ -4,16 +4,19 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 
-from rich.console import Console
-from rich.progress import Progress
-
 from keras_pacbayes._support.text import printable
 
 
 @contextlib.contextmanager
 def progress_bar(title: str, total: int, verbose: bool) -> Iterator[Callable[[int], None]]:
     """Yields a function that takes the number of steps just done."""
-    with Progress(console=Console(stderr=True), disable=not verbose, redirect_stdout=False) as bar:
+    if not verbose:
+        yield lambda steps: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), redirect_stdout=False) as bar:
         task = bar.add_task(title, total=total)
         yield lambda steps: bar.advance(task, steps)
 

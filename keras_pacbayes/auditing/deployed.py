@@ -6,7 +6,6 @@ import numpy as np
 from keras_pacbayes._backend.tensors import to_tensors
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes._support.text import first_cause
-from keras_pacbayes.data.reading.feeding import with_text_as_tensors
 from keras_pacbayes.data.rows import TRIAL_ROWS, Rows
 from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models.any_model import is_view, network_of
@@ -14,6 +13,7 @@ from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.models.wrapper_use import WrapperUse
 from keras_pacbayes.network import graph, tolerance
 from keras_pacbayes.network.adapting.adapted import base_of
+from keras_pacbayes.network.feeding import with_text_as_tensors
 from keras_pacbayes.network.reference import Assignments, run_with
 from keras_pacbayes.predictors.finishing import inside_of
 from keras_pacbayes.predictors.fixed import Fixed

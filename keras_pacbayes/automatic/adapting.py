@@ -10,9 +10,9 @@ import keras
 import numpy as np
 
 from keras_pacbayes._backend import keras_private
+from keras_pacbayes._backend.keras_private import tf
 from keras_pacbayes._backend.tensors import to_numpy, to_tensors
 from keras_pacbayes._support.aliases import Nest
-from keras_pacbayes._support.lazy_tensorflow import tf
 from keras_pacbayes._support.text import first_cause, some
 from keras_pacbayes.auditing.reading import Reading
 from keras_pacbayes.conversion.training_signs import is_idle, is_unadapted

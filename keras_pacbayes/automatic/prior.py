@@ -14,22 +14,22 @@ from keras import ops
 from keras_pacbayes._backend import backend, keras_private
 from keras_pacbayes._backend.tensors import to_dense, to_tensors
 from keras_pacbayes._support.aliases import Nest, Tensor
-from keras_pacbayes._support.lazy_tensorflow import is_tf_dataset
+from keras_pacbayes._support.loaded import is_tf_dataset
 from keras_pacbayes._support.streams import private_generator
 from keras_pacbayes.automatic import rates
 from keras_pacbayes.conversion import selection
 from keras_pacbayes.data.reading import pipelines
 from keras_pacbayes.data.reading.arrays import Batch, to_batch
-from keras_pacbayes.data.reading.feeding import with_text_as_tensors
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.data.reading.sources import Given, is_dataset
-from keras_pacbayes.data.reading.task_feeding import preprocessed
 from keras_pacbayes.losses import BoundedCrossEntropy, ZeroOne
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.models.settings import ChosenWeights
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
+from keras_pacbayes.network.feeding import with_text_as_tensors
 from keras_pacbayes.network.reference import masks_of, run_with
+from keras_pacbayes.network.task_feeding import preprocessed
 from keras_pacbayes.weights import scales
 
 _SHUFFLED_BATCHES = 256

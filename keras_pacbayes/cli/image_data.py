@@ -6,7 +6,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_pacbayes._support.lazy_tensorflow import tf
 from keras_pacbayes._support.text import some
 from keras_pacbayes.cli import limits
 from keras_pacbayes.cli.data import Data, Wanted
@@ -24,6 +23,8 @@ def read_images(
     folder: Path, model: keras.Model, wanted: Wanted, baseline: keras.Model | None
 ) -> Data:
     """As `keras.utils.image_dataset_from_directory` does, but no file is passed over."""
+    import tensorflow as tf
+
     if wanted.slices or wanted.groups or wanted.x or wanted.y:
         raise ValueError("A folder of images has no columns to name. Use a .npz file for those.")
     height, width, channels = _image_shape(model)
@@ -61,6 +62,8 @@ def read_images(
 
 
 def _decoded(content: Any, channels: int) -> Any:
+    import tensorflow as tf
+
     def decode(count: int) -> Any:
         return tf.io.decode_image(content, count, expand_animations=False)
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import keras
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from keras_pacbayes._support import trees
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.data import fingerprints, label_counts
 from keras_pacbayes.data.probes import Probes
@@ -217,7 +217,7 @@ def _described(batch: Batch, read_labels: LabelReader, form: InputForm) -> dict[
 
 
 def _is_tokenized(batch: Batch, form: InputForm) -> bool:
-    has_text = any(leaf.dtype.kind in "OSU" for leaf in keras.tree.flatten(batch.x))
+    has_text = any(leaf.dtype.kind in "OSU" for leaf in trees.flatten(batch.x))
     return has_text and form.tokenizer is not None
 
 

@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
-import keras
 import ml_dtypes
 import numpy as np
 
+from keras_pacbayes._support import trees
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.data import spelling
 
@@ -26,7 +26,7 @@ _NOT_NUMBERS = "OSUMm"
 
 def of_rows(arrays: Nest, cast: Any = None) -> np.ndarray:
     """One fingerprint per row, after a cast to one of `HALF_PRECISIONS` if that is given."""
-    leaves = keras.tree.flatten(arrays)
+    leaves = trees.flatten(arrays)
     prints = _of_leaf(leaves[0], cast)
     for leaf in leaves[1:]:
         prints = combine(prints, _of_leaf(leaf, cast))
@@ -38,7 +38,7 @@ def of_values(arrays: Nest) -> np.ndarray:
 
     It recognises a row whose columns, channels or inputs were reordered, or whose padding moved.
     """
-    leaves = keras.tree.flatten(arrays)
+    leaves = trees.flatten(arrays)
     total = np.zeros(len(leaves[0]), np.uint64)
     for leaf in leaves:
         flat = leaf.reshape(len(leaf), -1)
@@ -90,7 +90,7 @@ def _group_names(groups: Any) -> tuple[list[str], np.ndarray]:
 
 def layout(arrays: Nest) -> str:
     """How a row's parts are arranged. Fingerprints compare only within one layout."""
-    leaves = keras.tree.flatten(arrays)
+    leaves = trees.flatten(arrays)
     if isinstance(arrays, dict) and len(leaves) > 1:
         return f"{KEYED} {sorted(map(str, arrays))}"
     return "one array" if len(leaves) == 1 else f"a list of {len(leaves)} arrays"
@@ -98,7 +98,7 @@ def layout(arrays: Nest) -> str:
 
 def magnitudes(arrays: Nest) -> np.ndarray:
     """Each row's largest absolute value, which shows when data were rescaled."""
-    leaves = keras.tree.flatten(arrays)
+    leaves = trees.flatten(arrays)
     largest = np.zeros(len(leaves[0]), np.float32)
     for leaf in leaves:
         if leaf.dtype.kind not in _NOT_NUMBERS:

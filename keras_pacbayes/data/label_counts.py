@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import keras
 import numpy as np
 from scipy.special import rel_entr
 
+from keras_pacbayes._support import trees
 from keras_pacbayes._support.aliases import Nest
 
 UNKNOWN = -1
@@ -28,7 +28,7 @@ class Shift(NamedTuple):
 def classes_of(y: Nest, rows: int) -> np.ndarray:
     """Each row's class, from numbers or one-hot rows. `UNKNOWN` for any other kind of label."""
     unknown = np.full(rows, UNKNOWN, np.int32)
-    leaves = keras.tree.flatten(y)
+    leaves = trees.flatten(y)
     if len(leaves) != 1 or leaves[0] is None:
         return unknown
     if leaves[0].dtype.kind not in "biuf" or leaves[0].ndim > 2:

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import keras
 import numpy as np
 
+from keras_pacbayes._support import trees
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.data import fingerprints
 from keras_pacbayes.data.reading.arrays import Batch
@@ -32,7 +32,7 @@ class PaddedRow(NamedTuple):
 
     @property
     def width(self) -> int:
-        return keras.tree.flatten(self.x)[self.leaves[0]].shape[self.axis]
+        return trees.flatten(self.x)[self.leaves[0]].shape[self.axis]
 
     def with_padding(self, length: int) -> Nest:
         positions = np.minimum(np.arange(self.width - self.length + length), self.width - 1)
@@ -40,9 +40,9 @@ class PaddedRow(NamedTuple):
             positions = (self.width - 1 - positions)[::-1]
         parts = [
             np.take(leaf, positions, self.axis) if number in self.leaves else leaf
-            for number, leaf in enumerate(keras.tree.flatten(self.x))
+            for number, leaf in enumerate(trees.flatten(self.x))
         ]
-        return keras.tree.pack_sequence_as(self.x, parts)
+        return trees.pack_sequence_as(self.x, parts)
 
 
 def padded_rows(batches: Sequence[Batch]) -> Iterator[PaddedRow]:
@@ -64,7 +64,7 @@ def padded_rows(batches: Sequence[Batch]) -> Iterator[PaddedRow]:
 def _varying_axes(batches: Sequence[Batch]) -> list[tuple[tuple[int, ...], int]]:
     """Inputs whose lengths along an axis always agree were padded together."""
     together = defaultdict(list)
-    for number, parts in enumerate(zip(*(keras.tree.flatten(b.x) for b in batches), strict=True)):
+    for number, parts in enumerate(zip(*(trees.flatten(b.x) for b in batches), strict=True)):
         for axis in range(1, min(part.ndim for part in parts)):
             lengths = tuple(part.shape[axis] for part in parts)
             if len(set(lengths)) > 1 or (len(batches) == 1 and axis == 1):
@@ -74,7 +74,7 @@ def _varying_axes(batches: Sequence[Batch]) -> list[tuple[tuple[int, ...], int]]
 
 def _position_prints(batch: Batch, leaves: tuple[int, ...], axis: int) -> np.ndarray:
     """A fingerprint of each position's values, shaped (rows, positions)."""
-    parts = [np.moveaxis(keras.tree.flatten(batch.x)[number], axis, 1) for number in leaves]
+    parts = [np.moveaxis(trees.flatten(batch.x)[number], axis, 1) for number in leaves]
     flat = [part.reshape(part.shape[0] * part.shape[1], -1) for part in parts]
     return fingerprints.of_rows(flat).reshape(parts[0].shape[:2])
 

@@ -1,8 +1,8 @@
 """Choosing a few distinct rows from across a data set, to try a model on."""
 
-import keras
 import numpy as np
 
+from keras_pacbayes._support import trees
 from keras_pacbayes.data.reading.arrays import Batch, joined, rows_within
 
 _BYTES_PER_SHAPE = 2**24
@@ -25,9 +25,9 @@ class Probes:
         return len(self._input_shapes) == 1
 
     def add(self, rows: Batch, prints: np.ndarray) -> None:
-        self._input_shapes.add(repr([leaf.shape[1:] for leaf in keras.tree.flatten(rows.x)]))
+        self._input_shapes.add(repr([leaf.shape[1:] for leaf in trees.flatten(rows.x)]))
         count = int(np.clip(rows_within(_BYTES_PER_SHAPE, rows), _FEWEST_ROWS, _MOST_ROWS))
-        shape = repr([np.shape(leaf)[1:] for leaf in keras.tree.flatten((*rows,))])
+        shape = repr([np.shape(leaf)[1:] for leaf in trees.flatten((*rows,))])
         prints, rows = _lowest(prints, rows, count)
         if shape in self._kept:
             earlier_prints, earlier_rows = self._kept[shape]

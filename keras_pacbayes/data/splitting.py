@@ -1,25 +1,20 @@
 """Splitting data into rows for the prior and rows for the bound."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
 from keras_pacbayes._support import validate
-from keras_pacbayes._support.lazy_tensorflow import is_tf_dataset, tf
+from keras_pacbayes._support.loaded import is_tf_dataset
 from keras_pacbayes._support.streams import private_permutation
 from keras_pacbayes.data.census import COPIES, no_labels, raw_labels, reread
-from keras_pacbayes.data.reading.arrays import read_lists, select_rows
+from keras_pacbayes.data.reading.arrays import Batch, read_lists, select_rows
 from keras_pacbayes.data.reading.sources import Given, Source, is_dataset, open_source
 from keras_pacbayes.data.rows import Rows
 
 VERSION = 2
-
-_BATCH_SIZE = 32
 
 
 class SplitRule(NamedTuple):
@@ -103,7 +98,9 @@ def split_digest(rows: Rows) -> str:
 
 def _is_plain_text(x: Any) -> bool:
     if is_tf_dataset(x):
-        return getattr(x.element_spec, "dtype", None) == tf.string
+        from keras_pacbayes.data.reading import pipelines
+
+        return pipelines.is_text(x)
     is_column = isinstance(x, list | tuple) or getattr(x, "ndim", None) == 1
     return is_column and isinstance(next(iter(x), None), str | bytes)
 
@@ -151,40 +148,20 @@ def _side(rows: Rows, kept: np.ndarray) -> Given:
     return Given(select_rows(x, numbers, columns.x), select_rows(y, numbers, columns.y), ids)
 
 
-def _filtered(rows: Rows, chosen: np.ndarray) -> tf.data.Dataset:
-    def as_element(batch: Any) -> Any:
-        return keras.tree.lists_to_tuples(batch.x if batch.y is None else (*batch,))
+def _filtered(rows: Rows, chosen: np.ndarray) -> Any:
+    from keras_pacbayes.data.reading import pipelines
 
-    def batches() -> Iterator[Any]:
+    def chunks() -> Iterator[Batch]:
         for chunk, positions in reread(rows.source, rows.census, rows.read_labels):
-            yield as_element(chunk.take(chosen[positions]))
+            yield chunk.take(chosen[positions])
 
     shapes = _common_shapes(rows.source)
-    first = as_element(rows.source.first_rows(1))
-    specs = [
-        tf.TensorSpec((None, *shape), tf.string if leaf.dtype.kind in "OSU" else leaf.dtype)
-        for leaf, shape in zip(keras.tree.flatten(first), shapes, strict=True)
-    ]
-    dataset = tf.data.Dataset.from_generator(
-        batches, output_signature=keras.tree.pack_sequence_as(first, specs)
-    )
-    if any(None in shape for shape in shapes):
-        return dataset.flat_map(_in_batches)
-    length = -(-int(chosen.sum()) // _BATCH_SIZE)
-    return dataset.rebatch(_BATCH_SIZE).apply(tf.data.experimental.assert_cardinality(length))
-
-
-def _in_batches(*chunk: Any) -> tf.data.Dataset:
-    rows = tf.data.Dataset.from_tensor_slices(chunk if len(chunk) > 1 else chunk[0])
-    return rows.batch(_BATCH_SIZE)
+    return pipelines.streaming(chunks, rows.source.first_rows(1), shapes, int(chosen.sum()))
 
 
 def _common_shapes(source: Source) -> list[tuple[int | None, ...]]:
     """Each part's row shape, with None where it varies between batches."""
-    seen = {
-        tuple(leaf.shape[1:] for leaf in keras.tree.flatten((*batch,)) if leaf is not None)
-        for batch in source.batches()
-    }
+    seen = {batch.row_shapes for batch in source.batches()}
     return [
         tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
         for shapes in zip(*seen, strict=True)

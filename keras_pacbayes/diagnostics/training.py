@@ -9,7 +9,6 @@ import numpy as np
 from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from keras_pacbayes._support.lazy_tensorflow import tf
 from keras_pacbayes.callbacks.bound_monitor import HEADLINES, RUN
 from keras_pacbayes.certificates.certificate import Certificate
 
@@ -57,6 +56,8 @@ def plot_training(history: Any, certificate: Certificate | None = None) -> Figur
 
 
 def _read_logs(folder: Path) -> dict[str, Sequence[float]]:
+    import tensorflow as tf
+
     if not (folder / RUN).is_dir():
         return {}
     events = EventAccumulator(os.fspath(folder / RUN), size_guidance={"tensors": 0}).Reload()

@@ -5,10 +5,10 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from keras import ops
 
 from keras_pacbayes._support import validate
-from keras_pacbayes._support.aliases import Tensor
+from keras_pacbayes._support.aliases import Namespace, Tensor
+from keras_pacbayes._support.namespaces import namespace_of
 
 LARGEST_DEFAULT_FLOOR = 0.1
 
@@ -17,52 +17,44 @@ class Output(NamedTuple):
     """One output of a model, with classes on the last axis.
 
     Attributes:
-        scores: float32 logits or probabilities, shaped (rows, ..., classes).
+        scores: logits or probabilities, shaped (rows, ..., classes). They are float32, unless they
+            came as a NumPy array that float32 would round.
         weights: optional weights shaped (rows, ...), which are 0 at masked positions.
-        exact: the scores in float64, where they came as a NumPy array.
-        is_double: whether they came in float64, so that float32 could change a decision.
     """
 
     scores: Tensor
     from_logits: bool
     weights: Tensor | None = None
-    exact: np.ndarray | None = None
-    is_double: bool = False
+
+    @property
+    def xp(self) -> Namespace:
+        return namespace_of(self.scores)
 
     @property
     def classes(self) -> int:
         return int(self.scores.shape[-1])
 
     def sigmoid(self) -> Tensor:
-        return ops.sigmoid(self.scores) if self.from_logits else ops.clip(self.scores, 0.0, 1.0)
+        xp = self.xp
+        return xp.sigmoid(self.scores) if self.from_logits else xp.clip(self.scores, 0.0, 1.0)
 
     def softmax(self) -> Tensor:
+        xp = self.xp
         if self.from_logits:
-            return ops.softmax(self.scores)
-        return self.scores / ops.maximum(ops.sum(self.scores, axis=-1, keepdims=True), 1e-30)
+            return xp.softmax(self.scores, axis=-1)
+        return self.scores / xp.maximum(xp.sum(self.scores, axis=-1, keepdims=True), 1e-30)
 
     def above(self, threshold: float) -> Tensor:
         """Whether each probability exceeds `threshold`."""
         cut = math.log(threshold / (1 - threshold)) if self.from_logits else threshold
-        scores: Tensor = self.exact if self.is_double else self.scores
-        return scores > cut
+        return self.scores > cut
 
     def second_above(self, threshold: float) -> Tensor:
         """Of one column or two, whether the second class's probability exceeds `threshold`."""
-        if self.classes == 1:
-            return self.above(threshold)
-
-        def second(scores: Tensor) -> Tensor:
-            return scores[..., 1:] - scores[..., :1] if self.from_logits else scores[..., 1:]
-
-        exact = None if self.exact is None else second(self.exact)
-        return self._replace(scores=second(self.scores), exact=exact).above(threshold)
-
-    def highest(self) -> Tensor:
-        """The class with the highest score."""
-        if self.is_double and self.exact is not None:
-            return self.exact.argmax(axis=-1)
-        return ops.argmax(self.scores, axis=-1)
+        second = self.scores[..., -1:]
+        if self.classes > 1 and self.from_logits:
+            second = second - self.scores[..., :1]
+        return self._replace(scores=second).above(threshold)
 
 
 class RowValues(NamedTuple):
@@ -146,7 +138,7 @@ class BoundedLoss(abc.ABC):
 
 def position_weights(counted: Tensor, output: Output) -> Tensor:
     """The output's weights, set to 0 where the label is to be ignored."""
-    weights = ops.cast(counted, "float32")
+    weights = output.xp.cast(counted, "float32")
     return weights if output.weights is None else weights * padded(output.weights, weights)
 
 
@@ -160,17 +152,20 @@ def within_rows(values: Tensor, weights: Tensor) -> RowValues:
     axes = tuple(range(1, len(values.shape)))
     if not axes:
         return RowValues(values, weights)
-    total = ops.sum(ops.where(weights > 0, values, 0.0) * weights, axis=axes)
-    count = ops.sum(weights, axis=axes)
-    return RowValues(total / ops.where(count > 0, count, 1.0), ops.mean(weights, axis=axes))
+    xp = namespace_of(values)
+    total = xp.sum(xp.where(weights > 0, values, 0.0) * weights, axis=axes)
+    count = xp.sum(weights, axis=axes)
+    return RowValues(total / xp.where(count > 0, count, 1.0), xp.mean(weights, axis=axes))
 
 
 def nan_as_error(errors: Tensor, output: Output) -> Tensor:
     """Position-wise `errors` as floats. A NaN score is a wrong prediction whatever it decides."""
-    invalid = ops.any(ops.isnan(output.scores), axis=-1)
-    return ops.where(invalid, 1.0, ops.cast(errors, "float32"))
+    xp = output.xp
+    invalid = xp.any(xp.isnan(output.scores), axis=-1)
+    return xp.where(invalid, 1.0, xp.cast(errors, "float32"))
 
 
 def floored_log_loss(probability: Tensor, floor: float) -> Tensor:
     """-log(probability), smoothly bounded and scaled to [0, 1]. Clipping would stop gradients."""
-    return ops.clip(ops.log(floor + (1 - floor) * probability) / math.log(floor), 0.0, 1.0)
+    xp = namespace_of(probability)
+    return xp.clip(xp.log(floor + (1 - floor) * probability) / math.log(floor), 0.0, 1.0)

@@ -1,10 +1,9 @@
 """Losses for outputs that choose one class."""
 
+import abc
 from typing import Any
 
-import keras
 import numpy as np
-from keras import ops
 
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Tensor
@@ -19,6 +18,14 @@ class ClassLoss(BoundedLoss):
 
     def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
         return labels.read_classes(y, shape, self.ignore_label, soft)
+
+    def rows(self, y: Tensor, output: Output) -> RowValues:
+        targets, counted = labels.class_targets(y, output, self.ignore_label)
+        return self._rows(targets, base.position_weights(counted, output), output)
+
+    @abc.abstractmethod
+    def _rows(self, targets: Tensor, weights: Tensor, output: Output) -> RowValues:
+        """From one-hot targets, and the weight of each position."""
 
 
 class DecisionLoss(ClassLoss):
@@ -44,7 +51,6 @@ class DecisionLoss(ClassLoss):
         return f"The prediction is 1 where its probability exceeds {self.threshold:g}."
 
 
-@keras.saving.register_keras_serializable("keras_pacbayes")
 class ZeroOne(DecisionLoss):
     """The error rate. Training uses `BoundedCrossEntropy` in its place.
 
@@ -57,11 +63,11 @@ class ZeroOne(DecisionLoss):
     is_event = is_rate = True
     noun = "error rate"
 
-    def rows(self, y: Tensor, output: Output) -> RowValues:
-        targets, counted = labels.class_targets(y, output, self.ignore_label)
-        right = ops.sum(targets * labels.predicted_classes(output, self.threshold), axis=-1)
+    def _rows(self, targets: Tensor, weights: Tensor, output: Output) -> RowValues:
+        xp = output.xp
+        right = xp.sum(targets * labels.predicted_classes(output, self.threshold), axis=-1)
         errors = base.nan_as_error(1 - right, output)
-        return base.within_rows(errors, base.position_weights(counted, output))
+        return base.within_rows(errors, weights)
 
     def definition(self, classes: int) -> str:
         return self.decision_rule(classes)
@@ -70,7 +76,6 @@ class ZeroOne(DecisionLoss):
         return BoundedCrossEntropy(ignore_label=self.ignore_label)
 
 
-@keras.saving.register_keras_serializable("keras_pacbayes")
 class BoundedCrossEntropy(ClassLoss):
     """log(floor + (1 - floor) p) / log(floor), where p is the true class's probability.
 
@@ -87,13 +92,13 @@ class BoundedCrossEntropy(ClassLoss):
         super().__init__(ignore_label)
         self.floor = None if floor is None else validate.fraction("floor", floor, 0.05)
 
-    def rows(self, y: Tensor, output: Output) -> RowValues:
-        targets, counted = labels.class_targets(y, output, self.ignore_label)
+    def _rows(self, targets: Tensor, weights: Tensor, output: Output) -> RowValues:
+        xp = output.xp
         each = base.floored_log_loss(
             labels.class_probabilities(output), self._floor(output.classes)
         )
-        values = ops.sum(targets * each, axis=-1)
-        return base.within_rows(values, base.position_weights(counted, output))
+        values = xp.sum(targets * each, axis=-1)
+        return base.within_rows(values, weights)
 
     def definition(self, classes: int) -> str:
         return (
@@ -108,7 +113,6 @@ class BoundedCrossEntropy(ClassLoss):
         return self.floor or min(base.LARGEST_DEFAULT_FLOOR, 0.5 / classes)
 
 
-@keras.saving.register_keras_serializable("keras_pacbayes")
 class ExpectedError(ClassLoss):
     """One minus the true class's probability. It underlies Eq. 4 for the confidence score.
 
@@ -120,11 +124,11 @@ class ExpectedError(ClassLoss):
     is_rate = True
     noun = "mean probability on wrong classes"
 
-    def rows(self, y: Tensor, output: Output) -> RowValues:
-        targets, counted = labels.class_targets(y, output, self.ignore_label)
-        right = ops.sum(targets * labels.class_probabilities(output), axis=-1)
-        errors = base.nan_as_error(ops.clip(1 - right, 0.0, 1.0), output)
-        return base.within_rows(errors, base.position_weights(counted, output))
+    def _rows(self, targets: Tensor, weights: Tensor, output: Output) -> RowValues:
+        xp = output.xp
+        right = xp.sum(targets * labels.class_probabilities(output), axis=-1)
+        errors = base.nan_as_error(xp.clip(1 - right, 0.0, 1.0), output)
+        return base.within_rows(errors, weights)
 
     def definition(self, classes: int) -> str:
         return "The loss is 1 - p, for the true class's probability p."

@@ -11,12 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-import keras
-
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Namespace, Tensor
-
-_register = keras.saving.register_keras_serializable("keras_pacbayes")
+from keras_pacbayes._support.namespaces import namespace_of
 
 
 class Weights(NamedTuple):
@@ -33,7 +30,7 @@ class Weights(NamedTuple):
     def squared_norm(self) -> Tensor:
         """E ||weights||^2."""
         squares = self.mean * self.mean + self.variance
-        return squares.sum() if hasattr(squares, "sum") else keras.ops.sum(squares)
+        return namespace_of(squares).sum(squares)
 
 
 class Observed(NamedTuple):
@@ -76,10 +73,14 @@ class Cumulant(abc.ABC):
         """The assumption in a sentence, with its constants."""
 
     def get_config(self) -> dict[str, Any]:
+        import keras
+
         return keras.saving.serialize_keras_object(dict(vars(self)))
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Cumulant":
+        import keras
+
         return cls(**keras.saving.deserialize_keras_object(config))
 
 
@@ -94,7 +95,6 @@ class Quadratic(Cumulant):
     def variance_proxy(self, observed: Observed) -> Tensor: ...
 
 
-@_register
 @dataclass(frozen=True)
 class SubGaussian(Quadratic):
     """psi = lambda^2 sigma^2 / 2.
@@ -118,7 +118,6 @@ class SubGaussian(Quadratic):
         return f"For all weights, the loss is sub-Gaussian with sigma = {self.sigma:g}."
 
 
-@_register
 @dataclass(frozen=True)
 class SubGamma(Quadratic):
     """psi = lambda^2 variance / (2 (1 - scale lambda)), for all weights.
@@ -145,7 +144,6 @@ class SubGamma(Quadratic):
         )
 
 
-@_register
 @dataclass(frozen=True)
 class SecondMoment(Quadratic):
     """The mildest assumption, which allows heavy tails. It covers the Monte Carlo step too.
@@ -163,7 +161,6 @@ class SecondMoment(Quadratic):
         return f"On new data, this predictor's mean of the squared loss is at most {self.value:g}."
 
 
-@_register
 @dataclass(frozen=True)
 class L2(Quadratic):
     """psi = 2 constant lambda^2 ||weights||^2, over the stochastic weights.
@@ -186,7 +183,6 @@ class L2(Quadratic):
         )
 
 
-@_register
 @dataclass(frozen=True)
 class InputGradient(Quadratic):
     """psi = constant lambda^2 E ||gradient of the loss in the input||^2 / 2 (log-Sobolev).
@@ -211,7 +207,6 @@ class InputGradient(Quadratic):
         )
 
 
-@_register
 @dataclass(frozen=True)
 class EmpiricalInputGradient(Quadratic):
     """`InputGradient`, with the mean squared gradient norm bounded from the rows.
@@ -241,7 +236,6 @@ class EmpiricalInputGradient(Quadratic):
         )
 
 
-@_register
 @dataclass(frozen=True)
 class Custom(Cumulant):
     """Any bound psi(weights, lambda) that is convex in lambda.
@@ -266,6 +260,17 @@ class Custom(Cumulant):
             f"{_name(self.expected_psi)!r} is at least the posterior's mean of a bound on the "
             "loss's cumulant function that holds for all weights."
         )
+
+
+ASSUMPTIONS = (
+    SubGaussian,
+    SubGamma,
+    SecondMoment,
+    L2,
+    InputGradient,
+    EmpiricalInputGradient,
+    Custom,
+)
 
 
 def check_cumulant(cumulant: Any) -> Cumulant | None:

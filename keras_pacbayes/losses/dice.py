@@ -1,15 +1,11 @@
 """The Dice loss of each image."""
 
-import keras
-from keras import ops
-
 from keras_pacbayes._support.aliases import Tensor
 from keras_pacbayes.losses import base, labels
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
 from keras_pacbayes.losses.classification import DecisionLoss
 
 
-@keras.saving.register_keras_serializable("keras_pacbayes")
 class Dice(DecisionLoss):
     """One minus the Dice coefficient of an image's predicted and true masks.
 
@@ -31,16 +27,17 @@ class Dice(DecisionLoss):
                 "`Dice` needs an output shaped (images, ..., classes). For one prediction per "
                 f"example use `ZeroOne`. Received: shape {tuple(output.scores.shape)}"
             )
-        targets, counted = labels.class_targets(y, output, self.ignore_label)
-        weights = base.position_weights(counted, output)
-        predicted = self._predicted(output)
+        return super().rows(y, output)
+
+    def _rows(self, targets: Tensor, weights: Tensor, output: Output) -> RowValues:
+        xp, predicted = output.xp, self._predicted(output)
         if output.classes == 1:
             targets, predicted = targets[..., 1:], predicted[..., 1:]
         pixels = tuple(range(1, len(weights.shape)))
-        common = ops.sum(weights[..., None] * targets * predicted, axis=pixels)
-        sizes = ops.sum(weights[..., None] * (targets + predicted), axis=pixels)
+        common = xp.sum(weights[..., None] * targets * predicted, axis=pixels)
+        sizes = xp.sum(weights[..., None] * (targets + predicted), axis=pixels)
         values = self._over_classes(common, sizes, output)
-        return RowValues(values, ops.mean(weights, axis=pixels))
+        return RowValues(values, xp.mean(weights, axis=pixels))
 
     def definition(self, classes: int) -> str:
         scored = "the classes in either mask" if classes > 1 else "the foreground"
@@ -53,10 +50,11 @@ class Dice(DecisionLoss):
         return labels.predicted_classes(output, self.threshold)
 
     def _over_classes(self, common: Tensor, sizes: Tensor, output: Output) -> Tensor:
-        each = 1 - 2 * common / ops.where(sizes > 0, sizes, 1.0)
-        values = base.within_rows(each, ops.cast(sizes > 0, "float32")).values
-        invalid = ops.any(ops.isnan(output.scores), axis=tuple(range(1, len(output.scores.shape))))
-        return ops.where(invalid, 1.0, values)
+        xp = output.xp
+        each = 1 - 2 * common / xp.where(sizes > 0, sizes, 1.0)
+        values = base.within_rows(each, xp.cast(sizes > 0, "float32")).values
+        invalid = xp.any(xp.isnan(output.scores), axis=tuple(range(1, len(output.scores.shape))))
+        return xp.where(invalid, 1.0, values)
 
 
 class _SoftDice(Dice):
@@ -65,4 +63,4 @@ class _SoftDice(Dice):
 
     def _over_classes(self, common: Tensor, sizes: Tensor, output: Output) -> Tensor:
         # One extra pixel on both sides gives absent classes a gradient.
-        return ops.mean(1 - (2 * common + 1) / (sizes + 1), axis=-1)
+        return output.xp.mean(1 - (2 * common + 1) / (sizes + 1), axis=-1)

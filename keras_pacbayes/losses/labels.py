@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from keras import ops
 
 from keras_pacbayes._support.aliases import Tensor
 from keras_pacbayes._support.padding_label import PADDING_LABEL
@@ -14,27 +13,28 @@ def class_targets(
     labels: Tensor, output: Output, ignore_label: int | None
 ) -> tuple[Tensor, Tensor]:
     """One-hot targets, with two columns for a binary output, and whether each position counts."""
-    labels = ops.cast(labels, "float32")
+    xp = output.xp
+    labels = xp.cast(labels, "float32")
     if len(labels.shape) == len(output.scores.shape):
         if labels.shape[-1] is None:
             raise ValueError("The labels' last axis has an unknown length. Give it a fixed one.")
         if labels.shape[-1] > 1:
-            return labels, ops.ones_like(labels[..., 0], dtype="bool")
+            return labels, xp.ones_like(labels[..., 0], dtype="bool")
         labels = labels[..., 0]
     counted = labels != PADDING_LABEL
     if ignore_label is not None:
-        counted = ops.logical_and(counted, labels != ignore_label)
-    labels = ops.where(counted, labels, 0.0)
+        counted = xp.logical_and(counted, labels != ignore_label)
+    labels = xp.where(counted, labels, 0.0)
     if output.classes == 1:
-        return ops.stack([1 - labels, labels], axis=-1), counted
-    return ops.one_hot(ops.cast(labels, "int32"), output.classes, dtype="float32"), counted
+        return xp.stack([1 - labels, labels], axis=-1), counted
+    return xp.one_hot(xp.cast(labels, "int32"), output.classes, dtype="float32"), counted
 
 
 def class_probabilities(output: Output) -> Tensor:
     if output.classes > 1:
         return output.softmax()
     positive = output.sigmoid()
-    return ops.concatenate([1 - positive, positive], axis=-1)
+    return output.xp.concatenate([1 - positive, positive], axis=-1)
 
 
 def highest_decides(columns: int, threshold: float) -> bool:
@@ -43,10 +43,11 @@ def highest_decides(columns: int, threshold: float) -> bool:
 
 def predicted_classes(output: Output, threshold: float) -> Tensor:
     """The predictions, one-hot, with two columns for a binary output."""
+    xp = output.xp
     if highest_decides(output.classes, threshold):
-        return ops.one_hot(output.highest(), output.classes, dtype="float32")
-    positive = ops.cast(output.second_above(threshold), "float32")
-    return ops.concatenate([1 - positive, positive], axis=-1)
+        return xp.one_hot(xp.argmax(output.scores, axis=-1), output.classes, dtype="float32")
+    positive = xp.cast(output.second_above(threshold), "float32")
+    return xp.concatenate([1 - positive, positive], axis=-1)
 
 
 def read_classes(

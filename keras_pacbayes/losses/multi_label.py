@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import keras
 import numpy as np
-from keras import ops
 
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Tensor
@@ -12,7 +10,6 @@ from keras_pacbayes.losses import base, labels
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
 
 
-@keras.saving.register_keras_serializable("keras_pacbayes")
 class MultiLabelError(BoundedLoss):
     """The share of an example's labels that are decided wrongly (Hamming loss).
 
@@ -40,9 +37,10 @@ class MultiLabelError(BoundedLoss):
 
     def rows(self, y: Tensor, output: Output) -> RowValues:
         y, weights = self._targets(y, output)
-        wrong = ops.logical_or(output.above(self.threshold) != (y > 0.5), ops.isnan(output.scores))
-        shares = base.within_rows(ops.cast(wrong, "float32"), weights)
-        return shares._replace(values=ops.ceil(shares.values)) if self.exact else shares
+        xp = output.xp
+        wrong = xp.logical_or(output.above(self.threshold) != (y > 0.5), xp.isnan(output.scores))
+        shares = base.within_rows(xp.cast(wrong, "float32"), weights)
+        return shares._replace(values=xp.ceil(shares.values)) if self.exact else shares
 
     def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
         y = labels.read_columns(y, shape)
@@ -60,8 +58,9 @@ class MultiLabelError(BoundedLoss):
         return _MultiLabelSurrogate(ignore_label=self.ignore_label)
 
     def _targets(self, y: Tensor, output: Output) -> tuple[Tensor, Tensor]:
-        y = base.padded(ops.cast(y, "float32"), output.scores)
-        counted = ops.ones_like(y) if self.ignore_label is None else y != self.ignore_label
+        xp = output.xp
+        y = base.padded(xp.cast(y, "float32"), output.scores)
+        counted = xp.ones_like(y) if self.ignore_label is None else y != self.ignore_label
         return y, base.position_weights(counted, output)
 
 

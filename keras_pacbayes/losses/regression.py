@@ -4,12 +4,11 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
-from keras import ops
 
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Namespace, Tensor
+from keras_pacbayes._support.namespaces import NUMPY, namespace_of
 from keras_pacbayes.losses import base, labels
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
 
@@ -24,7 +23,7 @@ class RegressionLoss(BoundedLoss):
 
     def rows(self, y: Tensor, output: Output) -> RowValues:
         values = base.nan_as_error(self._positions(*aligned(y, output)), output)
-        return base.within_rows(values, base.position_weights(ops.ones_like(values), output))
+        return base.within_rows(values, base.position_weights(output.xp.ones_like(values), output))
 
     def get_config(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "ignore_label"}
@@ -55,7 +54,8 @@ class _InRange(RegressionLoss):
 
     def as_deployed(self, scores: Tensor, from_logits: bool) -> Tensor:
         low, high = (np.asarray(end, np.float32) for end in (self.low, self.high))
-        return ops.minimum(ops.maximum(scores, low), high)
+        xp = namespace_of(scores)
+        return xp.minimum(xp.maximum(scores, low), high)
 
     def guessing_risk(self) -> float:
         return self.scale(1) / 2**self.power
@@ -80,19 +80,16 @@ class _InRange(RegressionLoss):
         )
 
     def _positions(self, y: Tensor, predicted: Tensor, xp: Namespace) -> Tensor:
-        low, high = (
-            np.asarray(end) if xp is np else ops.array(np.float32(end))
-            for end in (self.low, self.high)
-        )
+        dtype = np.float64 if xp is NUMPY else np.float32
+        low, high = (xp.array(np.asarray(end, dtype)) for end in (self.low, self.high))
         clipped = xp.minimum(xp.maximum(predicted, low), high)
-        if xp is not np:  # The same value, with a gradient that pulls back what is out of range.
-            clipped = ops.stop_gradient(clipped) + (predicted - ops.stop_gradient(predicted))
+        if xp is not NUMPY:  # The same value, with a gradient that pulls back what is out of range.
+            clipped = xp.stop_gradient(clipped) + (predicted - xp.stop_gradient(predicted))
         errors = xp.abs(clipped - y) / self.scale(1) ** (1 / self.power)
         values = xp.mean(errors * errors if self.power == 2 else errors, axis=-1)
-        return np.minimum(values, 1.0) if xp is np else values
+        return np.minimum(values, 1.0) if xp is NUMPY else values
 
 
-@keras.saving.register_keras_serializable("keras_pacbayes")
 class SquaredError(_InRange):
     """The squared error of predictions clipped to a range that holds every target.
 
@@ -106,7 +103,6 @@ class SquaredError(_InRange):
     power = 2
 
 
-@keras.saving.register_keras_serializable("keras_pacbayes")
 class AbsoluteError(_InRange):
     """The absolute error of predictions clipped to a range that holds every target.
 
@@ -120,7 +116,6 @@ class AbsoluteError(_InRange):
     power = 1
 
 
-@keras.saving.register_keras_serializable("keras_pacbayes")
 class OutsideTolerance(RegressionLoss):
     """Whether any column misses its target by more than `tolerance`. It needs no range.
 
@@ -159,6 +154,6 @@ class _SmoothMiss(OutsideTolerance):
 
 def aligned(y: Tensor, output: Output) -> tuple[Tensor, Tensor, Namespace]:
     """Targets and predictions. Outside training they are float64, or rounding could hide errors."""
-    if output.exact is not None and isinstance(y, np.ndarray):
-        return base.padded(y.astype(np.float64), output.exact), output.exact, np
-    return base.padded(ops.cast(y, "float32"), output.scores), output.scores, ops
+    xp = output.xp
+    dtype = "float64" if xp is NUMPY else "float32"
+    return base.padded(xp.cast(y, dtype), output.scores), xp.cast(output.scores, dtype), xp

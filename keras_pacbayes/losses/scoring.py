@@ -4,18 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
-from keras import ops
 
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Tensor
+from keras_pacbayes._support.namespaces import namespace_of
 from keras_pacbayes.losses import base, labels
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
 from keras_pacbayes.losses.classification import ClassLoss, DecisionLoss
 
 
-@keras.saving.register_keras_serializable("keras_pacbayes")
 class Brier(ClassLoss):
     """The squared distance from the probabilities to the one-hot label.
 
@@ -31,10 +29,9 @@ class Brier(ClassLoss):
     def scale(self, classes: int) -> float:
         return 1.0 if classes == 1 else 2.0
 
-    def rows(self, y: Tensor, output: Output) -> RowValues:
-        targets, counted = labels.class_targets(y, output, self.ignore_label)
-        values = ops.sum(ops.square(labels.class_probabilities(output) - targets), axis=-1) / 2
-        weights = base.position_weights(counted, output)
+    def _rows(self, targets: Tensor, weights: Tensor, output: Output) -> RowValues:
+        xp = output.xp
+        values = xp.sum(xp.square(labels.class_probabilities(output) - targets), axis=-1) / 2
         return base.within_rows(base.nan_as_error(values, output), weights)
 
     def definition(self, classes: int) -> str:
@@ -43,7 +40,6 @@ class Brier(ClassLoss):
         )
 
 
-@keras.saving.register_keras_serializable("keras_pacbayes")
 class FlooredCrossEntropy(ClassLoss):
     """The cross-entropy, in nats, of (1 - smoothing) p + smoothing / classes.
 
@@ -67,7 +63,7 @@ class FlooredCrossEntropy(ClassLoss):
 
     def as_deployed(self, scores: Tensor, from_logits: bool) -> Tensor:
         is_binary = len(scores.shape) == 1 or scores.shape[-1] == 1
-        output = Output(scores, from_logits)
+        xp, output = namespace_of(scores), Output(scores, from_logits)
         floor = self.smoothing / (2 if is_binary else output.classes)
         floored = (1 - self.smoothing) * (
             output.sigmoid() if is_binary else output.softmax()
@@ -75,16 +71,15 @@ class FlooredCrossEntropy(ClassLoss):
         if not from_logits:
             return floored
         if not is_binary:
-            return ops.log(floored)
+            return xp.log(floored)
         # Unlike 1 - floored, this keeps its precision under a small floor.
-        return ops.log(floored) - ops.log((1 - self.smoothing) * ops.sigmoid(-scores) + floor)
+        return xp.log(floored) - xp.log((1 - self.smoothing) * xp.sigmoid(-scores) + floor)
 
-    def rows(self, y: Tensor, output: Output) -> RowValues:
-        targets, counted = labels.class_targets(y, output, self.ignore_label)
+    def _rows(self, targets: Tensor, weights: Tensor, output: Output) -> RowValues:
+        xp = output.xp
         floor = self.smoothing / max(output.classes, 2)
         floored = (1 - self.smoothing) * labels.class_probabilities(output) + floor
-        values = ops.clip(ops.sum(targets * ops.log(floored), axis=-1) / math.log(floor), 0.0, 1.0)
-        weights = base.position_weights(counted, output)
+        values = xp.clip(xp.sum(targets * xp.log(floored), axis=-1) / math.log(floor), 0.0, 1.0)
         return base.within_rows(base.nan_as_error(values, output), weights)
 
     def definition(self, classes: int) -> str:
@@ -94,7 +89,6 @@ class FlooredCrossEntropy(ClassLoss):
         )
 
 
-@keras.saving.register_keras_serializable("keras_pacbayes")
 class Cost(DecisionLoss):
     """The cost of the predicted class. Training uses its expectation under the probabilities.
 
@@ -134,15 +128,12 @@ class Cost(DecisionLoss):
             raise ValueError(f"`costs` has {len(self.costs)} rows for {max(shape[-1], 2)} classes.")
         return super().read_labels(y, shape, soft)
 
-    def rows(self, y: Tensor, output: Output) -> RowValues:
-        targets, counted = labels.class_targets(y, output, self.ignore_label)
+    def _rows(self, targets: Tensor, weights: Tensor, output: Output) -> RowValues:
+        xp = output.xp
         table = np.float32(np.divide(self.costs, np.max(self.costs)))
-        if output.exact is None:
-            costs = ops.matmul(targets, ops.array(table))
-        else:  # A GPU's matrix product could round the costs down.
-            costs = ops.array(np.asarray(targets) @ table)
-        values = base.nan_as_error(ops.sum(costs * self._predicted(output), axis=-1), output)
-        return base.within_rows(values, base.position_weights(counted, output))
+        costs = xp.matmul(targets, xp.array(table))
+        values = base.nan_as_error(xp.sum(costs * self._predicted(output), axis=-1), output)
+        return base.within_rows(values, weights)
 
     def definition(self, classes: int) -> str:
         return f"{self.decision_rule(classes)} The costs, by true class, are {self.costs}."

@@ -4,12 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
-from keras import ops
 
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes._support.loaded import is_keras_loss
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses import base, labels
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
@@ -28,7 +27,6 @@ NEEDS_CHERNOFF = (
 )
 
 
-@keras.saving.register_keras_serializable("keras_pacbayes")
 class Unbounded:
     """A non-negative loss as it is, without clipping.
 
@@ -38,15 +36,19 @@ class Unbounded:
     """
 
     def __init__(self, loss: str | Callable[[Nest, Nest], Tensor]) -> None:
-        if not callable(loss) or isinstance(loss, type | keras.losses.Loss):
+        if not is_function(loss):
             validate.choice("loss", loss, _NOUNS)
         self.loss = loss
 
     def get_config(self) -> dict[str, Any]:
+        import keras
+
         return {"loss": keras.saving.serialize_keras_object(self.loss)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Unbounded":
+        import keras
+
         return cls(keras.saving.deserialize_keras_object(config["loss"]))
 
     def __repr__(self) -> str:
@@ -74,16 +76,17 @@ class RawLoss(BoundedLoss):
         return labels.read_columns(y, shape)
 
     def rows(self, y: Tensor, output: Output) -> RowValues:
+        xp = output.xp
         if self.reads_probabilities:
             targets, counted = labels.class_targets(y, output, self.ignore_label)
             logs = _log_probabilities(output)
-            values = -ops.sum(ops.where(targets > 0, logs, 0.0) * targets, axis=-1)
+            values = -xp.sum(xp.where(targets > 0, logs, 0.0) * targets, axis=-1)
         else:
-            y, predicted, xp = aligned(y, output)
+            y, predicted, _ = aligned(y, output)
             errors = xp.abs(predicted - y)
             errors = errors * errors if self._kind == "squared_error" else errors
-            values = ops.cast(xp.mean(errors, axis=-1), "float32")
-            counted = ops.ones_like(values)
+            values = xp.cast(xp.mean(errors, axis=-1), "float32")
+            counted = xp.ones_like(values)
         return base.within_rows(values, base.position_weights(counted, output))
 
     def definition(self, classes: int) -> str:
@@ -91,11 +94,16 @@ class RawLoss(BoundedLoss):
 
 
 def _log_probabilities(output: Output) -> Tensor:
+    xp = output.xp
     if not output.from_logits:
-        return ops.log(labels.class_probabilities(output))
+        return xp.log(labels.class_probabilities(output))
     if output.classes > 1:
-        return ops.log_softmax(output.scores)
-    return ops.log_sigmoid(ops.concatenate([-output.scores, output.scores], axis=-1))
+        return xp.log_softmax(output.scores, axis=-1)
+    return xp.log_sigmoid(xp.concatenate([-output.scores, output.scores], axis=-1))
+
+
+def is_function(loss: Any) -> bool:
+    return callable(loss) and not isinstance(loss, type) and not is_keras_loss(loss)
 
 
 def require_bounded(loss: Any) -> None:

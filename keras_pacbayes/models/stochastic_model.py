@@ -22,7 +22,11 @@ from keras_pacbayes.data import fingerprints
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.forward.rules import SHARDS
 from keras_pacbayes.forward.runner import Runner
-from keras_pacbayes.models import digests, record
+from keras_pacbayes.models import (
+    digests,
+    record,
+    registered,  # noqa: F401
+)
 from keras_pacbayes.models.bound_state import BoundState, mean_of
 from keras_pacbayes.models.companion import Companion
 from keras_pacbayes.models.drawing import run_with_draws

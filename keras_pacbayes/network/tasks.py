@@ -7,6 +7,7 @@ import keras
 from keras_pacbayes.data.reading.preprocessing import Preprocessing
 from keras_pacbayes.network.adapting.adapted import base_of
 from keras_pacbayes.network.graph import is_from_keras_hub
+from keras_pacbayes.network.preprocessing import GraphPreprocessing
 
 
 def preprocessor_of(network: keras.Model) -> Any:
@@ -39,7 +40,7 @@ def preprocessing_of(
         padding_id = getattr(getattr(preprocessor, "tokenizer", None), "pad_token_id", None) or 0
     if function is None and padding_id is None:
         return None
-    return Preprocessing(function, names, padding_id)
+    return GraphPreprocessing(function, names, padding_id)
 
 
 def is_compiled_by_default(network: keras.Model, copy: keras.Model) -> bool:

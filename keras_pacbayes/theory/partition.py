@@ -11,10 +11,10 @@ import numpy as np
 from keras import ops
 
 from keras_pacbayes._backend import backend
+from keras_pacbayes._backend.keras_private import tf
 from keras_pacbayes._backend.tensors import to_tensors
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Tensor
-from keras_pacbayes._support.lazy_tensorflow import tf
 from keras_pacbayes.auditing.reading import Reading, read_labelled
 from keras_pacbayes.bounds import paper
 from keras_pacbayes.data.reading.sources import Given

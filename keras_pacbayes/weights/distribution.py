@@ -9,9 +9,8 @@ import numpy as np
 from keras import ops
 
 from keras_pacbayes._backend import backend, bases
-from keras_pacbayes._backend.keras_private import Untracked, own_weights, remove_weight
+from keras_pacbayes._backend.keras_private import Untracked, own_weights, remove_weight, tf
 from keras_pacbayes._support.aliases import Namespace, Tensor
-from keras_pacbayes._support.lazy_tensorflow import tf
 from keras_pacbayes.weights import learnt_scale
 from keras_pacbayes.weights.families import FAMILIES
 from keras_pacbayes.weights.families.base import Family

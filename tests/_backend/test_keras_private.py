@@ -10,6 +10,7 @@ from support import mlp
 
 from keras_pacbayes._backend import keras_private
 from keras_pacbayes._backend.configs import built_layer
+from keras_pacbayes.data.reading import pipelines
 
 pytestmark = pytest.mark.backend
 
@@ -66,10 +67,10 @@ def test_substitution_sees_reads_and_holds_back_writes():
 
 def test_pipeline_stages():
     dataset = tf.data.Dataset.range(4).repeat().batch(2).take(1)
-    kinds = [kind for kind, _ in keras_private.pipeline_stages(dataset)]
+    kinds = [kind for kind, _ in pipelines.pipeline_stages(dataset)]
     assert kinds == ["Take", "Batch", "Repeat", "Range"]
-    assert "Square" in keras_private.stage_operations(dataset.map(tf.square))
-    assert not keras_private.stage_operations(dataset)
+    assert "Square" in pipelines.stage_operations(dataset.map(tf.square))
+    assert not pipelines.stage_operations(dataset)
 
 
 def test_is_decayed():

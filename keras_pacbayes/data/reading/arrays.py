@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from numbers import Integral
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
+from keras_pacbayes._support import trees
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.data.reading.class_names import class_numbers, order_in
 from keras_pacbayes.data.reading.forms import UNKNOWN_FORM, InputForm
@@ -26,22 +26,24 @@ class Batch(NamedTuple):
 
     @property
     def size(self) -> int:
-        return keras.tree.flatten(self.x)[0].shape[0]
+        return trees.flatten(self.x)[0].shape[0]
+
+    @property
+    def row_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(leaf.shape[1:] for leaf in trees.flatten((*self,)) if leaf is not None)
 
     def take(self, rows: Any) -> "Batch":
-        return Batch(*keras.tree.map_structure(lambda a: None if a is None else a[rows], (*self,)))
+        return Batch(*trees.map_structure(lambda a: None if a is None else a[rows], (*self,)))
 
     def slices(self, size: int) -> Iterator["Batch"]:
         return (self.take(slice(start, start + size)) for start in range(0, self.size, size))
 
     def dense(self) -> "Batch":
-        return Batch(
-            *keras.tree.map_structure(lambda a: a.toarray() if issparse(a) else a, (*self,))
-        )
+        return Batch(*trees.map_structure(lambda a: a.toarray() if issparse(a) else a, (*self,)))
 
     def grouped(self, count: int) -> Nest:
         """The inputs, shaped (count, size / count, ...)."""
-        return keras.tree.map_structure(
+        return trees.map_structure(
             lambda a: a.reshape(count, len(a) // count, *a.shape[1:]), self.x
         )
 
@@ -51,6 +53,19 @@ class Columns(NamedTuple):
 
     x: bool
     y: bool
+
+
+class Doubles(np.ndarray):
+    """Inputs that must stay float64. The type marks them through slicing and joining."""
+
+    __array_priority__ = 1.0
+
+
+def keeping_doubles(arrays: Nest) -> Nest:
+    """`predict` rounds an array of float64 to float32, and does not round a dataset's batch."""
+    return trees.map_structure(
+        lambda array: array.view(Doubles) if array.dtype == np.float64 else array, arrays
+    )
 
 
 def to_batch(x: Any, y: Any, form: InputForm = UNKNOWN_FORM) -> Batch:
@@ -73,7 +88,7 @@ def as_arrays(x: Any, y: Any, form: InputForm) -> Batch:
         None if y is None else _convert(y, "y", columns.y, may_mix=True),
     )
     lengths = {
-        name: [leaf.shape[0] for leaf in keras.tree.flatten(part)]
+        name: [leaf.shape[0] for leaf in trees.flatten(part)]
         for name, part in zip("xy", batch, strict=True)
         if part is not None
     }
@@ -127,7 +142,7 @@ def joined(batches: list[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
     return Batch(
-        *keras.tree.map_structure(
+        *trees.map_structure(
             lambda *parts: None if parts[0] is None else np.concatenate(parts),
             *[(*batch,) for batch in batches],
         )
@@ -136,7 +151,7 @@ def joined(batches: list[Batch]) -> Batch:
 
 def rows_within(size_in_bytes: int, batch: Batch) -> int:
     # Counted from the inputs' shape alone, so that a cast or a label format changes nothing.
-    values = sum(math.prod(leaf.shape[1:]) for leaf in keras.tree.flatten(batch.x))
+    values = sum(math.prod(leaf.shape[1:]) for leaf in trees.flatten(batch.x))
     return int(np.clip(size_in_bytes // (4 * max(values, 1)), 1, 2**17))
 
 

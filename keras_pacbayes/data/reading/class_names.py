@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any
 
-import keras
 import numpy as np
 
+from keras_pacbayes._support import trees
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes._support.text import some
 from keras_pacbayes.data import spelling
@@ -132,7 +132,7 @@ def class_numbers(labels: Nest, names: Sequence[str], among: np.ndarray | None =
     `among` are all the labels of a dataset of which these are a batch.
     """
     if not names:
-        return keras.tree.map_structure(_as_numbers, labels)
+        return trees.map_structure(_as_numbers, labels)
     if not (is_text(labels) or (may_be_names(labels) and has_codes(names))):
         return labels
     numbers = positions_of(labels, spelt_as(labels if among is None else among, names, "`y`"))

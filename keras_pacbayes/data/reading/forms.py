@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import numpy as np
 
+from keras_pacbayes._support import trees
 from keras_pacbayes._support.text import some
 from keras_pacbayes.data.reading.preprocessing import Preprocessing
 
@@ -92,7 +92,7 @@ def column_names(x: Any) -> tuple[str, ...]:
     """Of the tables in `x`, whose columns a model tells apart by position alone."""
     if is_table(x):
         return tuple(map(str, x.columns))
-    parts = keras.tree.flatten(x) if isinstance(x, dict | tuple) else x
+    parts = trees.flatten(x) if isinstance(x, dict | tuple) else x
     if not isinstance(parts, list):
         return ()
     return tuple(name for part in parts if is_table(part) for name in column_names(part))

@@ -1,12 +1,15 @@
-"""What the stages of a `tf.data.Dataset` show about its elements."""
+"""Inspecting and building a `tf.data.Dataset`. Only input that is a dataset loads this module."""
 
-from __future__ import annotations
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import keras
+import tensorflow as tf
 
-from keras_pacbayes._backend import keras_private
-from keras_pacbayes._support.lazy_tensorflow import tf
+from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.data.reading.forms import InputForm
+
+_BATCH_SIZE = 32
 
 _RANDOM_OPERATIONS = (
     "RandomUniform",
@@ -19,9 +22,23 @@ _RANDOM_OPERATIONS = (
 _OPAQUE_STAGES = ("FlatMap", "Interleave", "ParallelInterleave", "GroupByWindow", "Load")
 
 
+def stage_operations(stage: tf.data.Dataset) -> set[str]:
+    """The TensorFlow operations in the functions that one stage of a dataset applies."""
+    graphs = [wrapper.function.graph.as_graph_def() for wrapper in stage._functions()]
+    inner = [node for g in graphs for function in g.library.function for node in function.node_def]
+    return {node.op for node in (*inner, *(node for graph in graphs for node in graph.node))}
+
+
+def pipeline_stages(dataset: tf.data.Dataset) -> Iterator[tuple[str, tf.data.Dataset]]:
+    """A `tf.data.Dataset` and those it reads from, last stage first, each with its kind."""
+    yield type(dataset).__name__.strip("_").removesuffix("Dataset"), dataset
+    for source in dataset._inputs():
+        yield from pipeline_stages(source)
+
+
 def repeats_forever(dataset: tf.data.Dataset) -> bool:
     # A filter after `repeat()` turns an infinite cardinality into an unknown one.
-    for kind, stage in keras_private.pipeline_stages(dataset):
+    for kind, stage in pipeline_stages(dataset):
         cardinality = stage.cardinality()
         if cardinality != tf.data.UNKNOWN_CARDINALITY:
             return bool(cardinality == tf.data.INFINITE_CARDINALITY)
@@ -31,10 +48,10 @@ def repeats_forever(dataset: tf.data.Dataset) -> bool:
 
 
 def alters_at_random(dataset: tf.data.Dataset) -> bool:
-    for kind, stage in keras_private.pipeline_stages(dataset):
+    for kind, stage in pipeline_stages(dataset):
         if kind in ("Cache", "Snapshot"):
             return False
-        if any(op.startswith(_RANDOM_OPERATIONS) for op in keras_private.stage_operations(stage)):
+        if any(op.startswith(_RANDOM_OPERATIONS) for op in stage_operations(stage)):
             return True
     return False
 
@@ -43,7 +60,7 @@ def may_share_an_iterator(dataset: tf.data.Dataset) -> bool:
     """A generator function may hand out one iterator, of which a look would take a batch."""
     return any(
         kind == "FlatMap" and stage.cardinality() == tf.data.UNKNOWN_CARDINALITY
-        for kind, stage in keras_private.pipeline_stages(dataset)
+        for kind, stage in pipeline_stages(dataset)
     )
 
 
@@ -61,6 +78,56 @@ def made_dense(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.map(lambda element: tf.nest.map_structure(dense, element))
 
 
+def is_dense(specs: Any) -> bool:
+    return all(spec is None or type(spec) is tf.TensorSpec for spec in keras.tree.flatten(specs))
+
+
+def is_text(dataset: tf.data.Dataset) -> bool:
+    return getattr(dataset.element_spec, "dtype", None) == tf.string
+
+
+def elements(dataset: tf.data.Dataset) -> Iterator[Any]:
+    try:
+        yield from dataset.as_numpy_iterator()
+    except tf.errors.InvalidArgumentError as error:
+        if "batch" not in error.message.partition("\n")[0].lower():
+            raise
+        raise ValueError(
+            "The dataset batches elements of different shapes. Pad them; or if they are "
+            "batches already, as those of `split` are, use `rebatch` or `unbatch`."
+        ) from error
+
+
+def streaming(
+    chunks: Callable[[], Iterable[Batch]],
+    example: Batch,
+    shapes: list[tuple[int | None, ...]],
+    rows: int,
+) -> tf.data.Dataset:
+    """A dataset of the `rows` in `chunks`, whose parts are those of `example`, of these shapes."""
+
+    def as_element(batch: Batch) -> Any:
+        return keras.tree.lists_to_tuples(batch.x if batch.y is None else (*batch,))
+
+    def in_small_batches(*chunk: Any) -> tf.data.Dataset:
+        rows = tf.data.Dataset.from_tensor_slices(chunk if len(chunk) > 1 else chunk[0])
+        return rows.batch(_BATCH_SIZE)
+
+    first = as_element(example)
+    specs = [
+        tf.TensorSpec((None, *shape), tf.string if leaf.dtype.kind in "OSU" else leaf.dtype)
+        for leaf, shape in zip(keras.tree.flatten(first), shapes, strict=True)
+    ]
+    dataset = tf.data.Dataset.from_generator(
+        lambda: map(as_element, chunks()),
+        output_signature=keras.tree.pack_sequence_as(first, specs),
+    )
+    if any(None in shape for shape in shapes):
+        return dataset.flat_map(in_small_batches)
+    length = -(-rows // _BATCH_SIZE)
+    return dataset.rebatch(_BATCH_SIZE).apply(tf.data.experimental.assert_cardinality(length))
+
+
 def is_batched(dataset: tf.data.Dataset, form: InputForm) -> bool:
     """Whether the elements are batches of rows, rather than single rows."""
     specs = keras.tree.flatten(dataset.element_spec)
@@ -70,7 +137,7 @@ def is_batched(dataset: tf.data.Dataset, form: InputForm) -> bool:
     leading = {shape[0] for shape in shapes}
     if len(leading - {None}) > 1:
         return False
-    kinds = [kind for kind, _ in keras_private.pipeline_stages(dataset)]
+    kinds = [kind for kind, _ in pipeline_stages(dataset)]
     for kind in kinds:
         if "batch" in kind.lower():
             return kind != "Unbatch"

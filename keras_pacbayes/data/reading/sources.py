@@ -7,13 +7,18 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
-from keras_pacbayes._backend.tensors import keeping_doubles
-from keras_pacbayes._support.lazy_tensorflow import is_tf_dataset, tf
-from keras_pacbayes.data.reading import class_names, pipelines
-from keras_pacbayes.data.reading.arrays import Batch, as_arrays, joined, rows_within, to_batch
+from keras_pacbayes._support import trees
+from keras_pacbayes._support.loaded import is_py_dataset, is_tf_dataset
+from keras_pacbayes.data.reading import class_names
+from keras_pacbayes.data.reading.arrays import (
+    Batch,
+    as_arrays,
+    joined,
+    keeping_doubles,
+    rows_within,
+)
 from keras_pacbayes.data.reading.forms import UNKNOWN_FORM, InputForm, column_names
 from keras_pacbayes.data.reading.indexes import check_indexes
 from keras_pacbayes.data.reading.preprocessing import with_padding_marked
@@ -114,7 +119,7 @@ def prepare(rows: Batch, form: InputForm) -> Batch:
 
 
 def is_dataset(data: Any) -> bool:
-    return is_tf_dataset(data) or isinstance(data, keras.utils.PyDataset)
+    return is_tf_dataset(data) or is_py_dataset(data)
 
 
 class Given(NamedTuple):
@@ -150,25 +155,6 @@ def open_source(
     if is_tf_dataset(x):
         return _TfData(x, form, needs_labels)
     return _PyDataset(x, form, needs_labels)
-
-
-def peek(dataset: Any, form: InputForm) -> Batch | None:
-    """A training dataset's first batch, prepared, if it is dense and reading it takes nothing."""
-    if not is_tf_dataset(dataset):
-        element = dataset[0]
-    elif pipelines.may_share_an_iterator(dataset):
-        return None
-    elif all(type(spec) is tf.TensorSpec for spec in keras.tree.flatten(dataset.element_spec)):
-        element = next(dataset.as_numpy_iterator(), None)
-    else:
-        return None
-    parts = (*element[:2],) if isinstance(element, tuple | list) else (element,)
-    if element is None or (len(parts) < 2 and not form.is_language_model):
-        return None
-    if is_tf_dataset(dataset) and any(np.ndim(a) == 0 for a in keras.tree.flatten(parts)):
-        raise ValueError("`fit` needs a dataset of batches. Add `.batch(32)` to it.")
-    x, y, _ = keras.utils.unpack_x_y_sample_weight(parts)
-    return prepare(to_batch(x, y, form).dense(), form)
 
 
 class _Arrays(Source):
@@ -227,7 +213,7 @@ class _Dataset(Source):
             if self.form.is_language_model and isinstance(element, tuple) and len(element) == 3:
                 element = (element[0], with_padding_marked(*element[1:]))
             x, y = _unpack(element, self._needs_labels)
-            leaves = keras.tree.flatten(x)
+            leaves = trees.flatten(x)
             if not leaves or getattr(leaves[0], "shape", (1,))[:1] == (0,):
                 continue
             batch = as_arrays(x, y, self.form).dense()
@@ -237,12 +223,13 @@ class _Dataset(Source):
 
 
 class _TfData(_Dataset):
-    def __init__(self, dataset: tf.data.Dataset, form: InputForm, needs_labels: bool) -> None:
+    def __init__(self, dataset: Any, form: InputForm, needs_labels: bool) -> None:
+        from keras_pacbayes.data.reading import pipelines
+
         if pipelines.repeats_forever(dataset):
             raise CertificationError(ENDLESS)
         dataset = pipelines.made_dense(dataset)
-        specs = keras.tree.flatten(_unpack(dataset.element_spec, needs_labels))
-        if not all(spec is None or type(spec) is tf.TensorSpec for spec in specs):
+        if not pipelines.is_dense(_unpack(dataset.element_spec, needs_labels)):
             raise ValueError(
                 "The dataset yields ragged tensors. Pad every row to one fixed length, or use "
                 "`padded_batch` with a model that masks the padding."
@@ -254,19 +241,13 @@ class _TfData(_Dataset):
         self._dataset = dataset if is_batched else pipelines.in_batches(dataset, _BATCH_SIZE)
 
     def _elements(self) -> Iterator[Any]:
-        try:
-            yield from self._dataset.as_numpy_iterator()
-        except tf.errors.InvalidArgumentError as error:
-            if "batch" not in error.message.partition("\n")[0].lower():
-                raise
-            raise ValueError(
-                "The dataset batches elements of different shapes. Pad them; or if they are "
-                "batches already, as those of `split` are, use `rebatch` or `unbatch`."
-            ) from error
+        from keras_pacbayes.data.reading import pipelines
+
+        return pipelines.elements(self._dataset)
 
 
 class _PyDataset(_Dataset):
-    def __init__(self, dataset: keras.utils.PyDataset, form: InputForm, needs_labels: bool) -> None:
+    def __init__(self, dataset: Any, form: InputForm, needs_labels: bool) -> None:
         if dataset.num_batches is None:
             raise CertificationError(ENDLESS + " Give the PyDataset a `__len__`.")
         self._dataset, self.form, self._needs_labels = dataset, form, needs_labels
@@ -306,10 +287,6 @@ def _unpack(element: Any, needs_labels: bool) -> tuple[Any, Any]:
     return element, None
 
 
-def _row_shapes(batch: Batch) -> list[tuple[int, ...]]:
-    return [leaf.shape[1:] for leaf in keras.tree.flatten((*batch,)) if leaf is not None]
-
-
 def _in_chunks(batches: Iterable[Batch]) -> Iterator[Batch]:
     return _rebatched(batches, lambda batch: rows_within(_CHUNK_BYTES, batch))
 
@@ -319,7 +296,7 @@ def _rebatched(batches: Iterable[Batch], size_for: Callable[[Batch], int]) -> It
     pending: list[Batch] = []
     rows = 0
     for batch in batches:
-        if pending and _row_shapes(batch) != _row_shapes(pending[0]):
+        if pending and batch.row_shapes != pending[0].row_shapes:
             yield joined(pending)
             pending, rows = [], 0
         size, start = size_for(batch), 0

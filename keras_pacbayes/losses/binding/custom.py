@@ -3,11 +3,11 @@
 import copy
 from collections.abc import Callable
 
-import keras
 import numpy as np
-from keras import ops
 
+from keras_pacbayes._support import trees
 from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes._support.namespaces import namespace_of
 from keras_pacbayes._support.padding_label import PADDING_LABEL
 from keras_pacbayes.losses.base import RowValues
 from keras_pacbayes.losses.binding.model_loss import Masks, ModelLoss
@@ -22,21 +22,22 @@ class CustomLoss(ModelLoss):
         self.noun = f"mean loss {label!r}"
 
     def rows(self, y: Nest, outputs: Nest, masks: Masks, sample_weight: Nest = None) -> RowValues:
+        first = trees.flatten(outputs)[0]
+        xp = namespace_of(first)
         values = self._function(y, outputs)
         if isinstance(values, np.ndarray):
             values = values.astype(np.float32)
-        values = ops.cast(values, "float32")
+        values = xp.cast(values, "float32")
         if len(values.shape) == 2 and values.shape[1] == 1:
             values = values[:, 0]
-        rows = keras.tree.flatten(outputs)[0].shape[0]
-        if len(values.shape) != 1 or len({values.shape[0], rows} - {None}) > 1:
+        if len(values.shape) != 1 or len({values.shape[0], first.shape[0]} - {None}) > 1:
             raise ValueError(
                 "`loss` must return one value per example, shaped (batch,). Average within each "
                 f"example and not over the batch. Received: shape {tuple(values.shape)}"
             )
         if sample_weight is None:
-            return RowValues(values, ops.ones_like(values))
-        return RowValues(values, ops.reshape(ops.cast(sample_weight, "float32"), (-1,)))
+            return RowValues(values, xp.ones_like(values))
+        return RowValues(values, xp.reshape(xp.cast(sample_weight, "float32"), (-1,)))
 
     def read_labels(self, y: Nest, soft: bool = False) -> Nest:
         if self._may_meet_padding and np.any(y == PADDING_LABEL):

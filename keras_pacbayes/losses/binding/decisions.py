@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import keras
 import numpy as np
-from keras import ops
 from scipy.special import expit, softmax
 
+from keras_pacbayes._support import trees
 from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes.losses import labels
-from keras_pacbayes.losses.binding.model_loss import Masks, ModelLoss, as_output, with_class_axis
+from keras_pacbayes.losses.binding.model_loss import Masks, ModelLoss, as_output
 from keras_pacbayes.losses.classification import ZeroOne
 
 NO_CLASS = -1
@@ -49,19 +48,17 @@ class DecisionRule:
         return cls(parts[0].position, parts[0].from_logits, parts[0].loss)
 
     def read(self, outputs: Nest, masks: Masks) -> Decisions:
-        scores = np.asarray(keras.tree.flatten(outputs)[self.position])
-        scores = scores if scores.dtype == np.float64 else scores.astype(np.float32)
-        scores = scores.reshape(with_class_axis(scores.shape))
-        invalid = np.asarray(np.isnan(scores).any(axis=-1))
-        if labels.highest_decides(scores.shape[-1], self.loss.threshold):
+        scores = np.asarray(trees.flatten(outputs)[self.position])
+        output = as_output(scores, self.from_logits, masks.get(self.position))
+        scores, invalid = output.scores, np.isnan(output.scores).any(axis=-1)
+        if labels.highest_decides(output.classes, self.loss.threshold):
             classes = scores.argmax(axis=-1)
         else:
-            output = as_output(scores, self.from_logits, None, None)
-            classes = np.asarray(output.second_above(self.loss.threshold))[..., 0].astype(np.int64)
+            with np.errstate(all="ignore"):  # Logits may be infinite.
+                classes = output.second_above(self.loss.threshold)[..., 0].astype(np.int64)
         unmasked = np.ones(classes.shape, bool)
-        if self.position in masks:
-            weights = as_output(scores, self.from_logits, masks[self.position], None).weights
-            unmasked &= np.asarray(weights) > 0
+        if output.weights is not None:
+            unmasked &= output.weights > 0
         probabilities = np.where(invalid[..., None], 0.0, self._probabilities(scores))
         return Decisions(np.where(invalid, NO_CLASS, classes), probabilities, unmasked)
 
@@ -79,16 +76,16 @@ class DecisionRule:
 
         They fall where the cross-entropy rises, but keep their gradient for a confident output.
         """
-        output = as_output(keras.tree.flatten(outputs)[self.position], self.from_logits, None, None)
+        output = as_output(trees.flatten(outputs)[self.position], self.from_logits)
         targets, counted = labels.class_targets(classes, output, self.loss.ignore_label)
-        logits = output.scores
+        xp, logits = output.xp, output.scores
         if not self.from_logits:
-            logits = ops.log(labels.class_probabilities(output) + 1e-30)
+            logits = xp.log(labels.class_probabilities(output) + 1e-30)
         elif output.classes == 1:
-            logits = ops.concatenate([ops.zeros_like(logits), logits], axis=-1)
-        others = ops.logsumexp(ops.where(targets > 0, -1e30, logits), axis=-1)
-        each = (ops.sum(targets * logits, axis=-1) - others) * ops.cast(counted, "float32")
-        return ops.sum(ops.reshape(each, (ops.shape(each)[0], -1)), axis=1)
+            logits = xp.concatenate([xp.zeros_like(logits), logits], axis=-1)
+        others = xp.logsumexp(xp.where(targets > 0, -1e30, logits), axis=-1)
+        each = (xp.sum(targets * logits, axis=-1) - others) * xp.cast(counted, "float32")
+        return xp.sum(xp.reshape(each, (xp.shape(each)[0], -1)), axis=1)
 
     def _probabilities(self, scores: np.ndarray) -> np.ndarray:
         # In float32 every confident prediction would round to the same probability of 1.

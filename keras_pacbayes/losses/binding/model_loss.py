@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from keras import ops
 
 from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes._support.namespaces import NUMPY, namespace_of
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues, padded
 
 Masks = Mapping[int, Tensor]
@@ -85,7 +85,9 @@ class ModelLoss(abc.ABC):
         self, y: Nest, outputs: Nest, masks: Masks, allow_unscored: bool = False
     ) -> np.ndarray:
         """Each row's loss in float64, checked to lie in its range. A bounded NaN counts as 1."""
-        values, weights = (np.asarray(part, np.float64) for part in self.rows(y, outputs, masks))
+        with np.errstate(all="ignore"):  # NaN and infinity are dealt with below.
+            found = self.rows(y, outputs, masks)
+        values, weights = (np.asarray(part, np.float64) for part in found)
         if not allow_unscored and (weights <= 0).any():
             raise ValueError(
                 "An example has nothing to score: all of its labels are ignored or masked. "
@@ -112,18 +114,20 @@ def with_class_axis(shape: tuple[Any, ...]) -> tuple[Any, ...]:
     return (*shape, 1) if len(shape) == 1 else shape
 
 
-def as_output(scores: Tensor, from_logits: bool, mask: Tensor, sample_weight: Tensor) -> Output:
+def as_output(
+    scores: Tensor, from_logits: bool, mask: Tensor = None, sample_weight: Tensor = None
+) -> Output:
     if len(scores.shape) == 1:
         scores = scores[:, None]
-    exact = scores.astype(np.float64) if isinstance(scores, np.ndarray) else None
-    is_double = exact is not None and scores.dtype == np.float64
-    scores = ops.cast(scores, "float32")
+    xp = namespace_of(scores)
+    is_wide = xp is NUMPY and (scores.dtype.kind in "iu" or scores.dtype.itemsize > 4)
+    scores = xp.cast(scores, "float64" if is_wide else "float32")
     weights = None
     for factor in (mask, sample_weight):
         if factor is not None:
-            factor = ops.cast(factor, "float32")
+            factor = xp.cast(factor, "float32")
             if len(factor.shape) == len(scores.shape):
-                factor = ops.mean(factor, axis=-1)
+                factor = xp.mean(factor, axis=-1)
             factor = padded(factor, scores[..., 0])
             weights = factor if weights is None else weights * factor
-    return Output(scores, from_logits, weights, exact, is_double)
+    return Output(scores, from_logits, weights)

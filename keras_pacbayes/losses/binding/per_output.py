@@ -4,11 +4,11 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import keras
 import numpy as np
-from keras import ops
 
+from keras_pacbayes._support import trees
 from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes._support.namespaces import namespace_of
 from keras_pacbayes._support.padding_label import PADDING_LABEL
 from keras_pacbayes.losses.base import BoundedLoss, RowValues
 from keras_pacbayes.losses.binding.model_loss import (
@@ -39,8 +39,8 @@ class PerOutput(ModelLoss):
             self.noun += f" ({'averaged over outputs' if len(losses) > 1 else 'output'} {scored})"
 
     def rows(self, y: Nest, outputs: Nest, masks: Masks, sample_weight: Nest = None) -> RowValues:
-        labels, scores = self._labels(y), keras.tree.flatten(outputs)
-        if keras.tree.is_nested(sample_weight):
+        labels, scores = self._labels(y), trees.flatten(outputs)
+        if trees.is_nested(sample_weight):
             weights = by_output(sample_weight, self._names, "sample_weight")
         else:
             weights = [sample_weight] * len(scores)
@@ -58,17 +58,18 @@ class PerOutput(ModelLoss):
                 part._replace(values=part.values * (scale / max(scales)))
                 for part, scale in zip(parts, scales, strict=True)
             ]
-        shares = ops.stack([part.weights for part in parts])
+        xp = namespace_of(parts[0].values)
+        shares = xp.stack([part.weights for part in parts])
         if sample_weight is None:  # An output counts the same however much of it is padding.
-            shares = ops.cast(shares > 0, "float32")
-        total = ops.sum(shares * ops.stack([part.values for part in parts]), axis=0)
-        count = ops.sum(shares, axis=0)
-        return RowValues(total / ops.where(count > 0, count, 1.0), count / len(parts))
+            shares = xp.cast(shares > 0, "float32")
+        total = xp.sum(shares * xp.stack([part.values for part in parts]), axis=0)
+        count = xp.sum(shares, axis=0)
+        return RowValues(total / xp.where(count > 0, count, 1.0), count / len(parts))
 
     def measure(
         self, y: Nest, outputs: Nest, masks: Masks, allow_unscored: bool = False
     ) -> np.ndarray:
-        scores = keras.tree.flatten(outputs)
+        scores = trees.flatten(outputs)
         for i, loss in self._losses.items():
             values = np.asarray(scores[i], np.float32)
             is_probability = loss.reads_probabilities and not self._from_logits[i]
@@ -146,7 +147,7 @@ class PerOutput(ModelLoss):
         return [loss.scale(with_class_axis(shapes[i])[-1]) for i, loss in self._losses.items()]
 
     def _labels(self, y: Nest) -> list[Tensor]:
-        labels = by_output(y, self._names, "y") if keras.tree.is_nested(y) else [y]
+        labels = by_output(y, self._names, "y") if trees.is_nested(y) else [y]
         if len(labels) != len(self._names) or any(labels[i] is None for i in self._losses):
             raise ValueError(
                 f"`y` must hold labels for each of the model's outputs, {list(self._names)}: a "

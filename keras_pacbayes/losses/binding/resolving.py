@@ -4,14 +4,12 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
-
 from keras_pacbayes import losses
 from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.binding.custom import CustomLoss
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.losses.binding.per_output import PerOutput, by_output
-from keras_pacbayes.losses.unbounded import RawLoss, Unbounded
+from keras_pacbayes.losses.unbounded import RawLoss, Unbounded, is_function
 
 _PUBLIC = [getattr(losses, name) for name in losses.__all__]
 BY_NAME: dict[str, type[BoundedLoss]] = {
@@ -20,8 +18,7 @@ BY_NAME: dict[str, type[BoundedLoss]] = {
 
 
 def is_custom(loss: Any) -> bool:
-    loss = loss.loss if isinstance(loss, Unbounded) else loss
-    return callable(loss) and not isinstance(loss, type | keras.losses.Loss)
+    return is_function(loss.loss if isinstance(loss, Unbounded) else loss)
 
 
 def check_loss(loss: Any) -> None:

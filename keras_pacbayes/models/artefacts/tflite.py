@@ -11,7 +11,6 @@ import keras
 import numpy as np
 
 from keras_pacbayes._support.aliases import Nest
-from keras_pacbayes._support.lazy_tensorflow import tf
 from keras_pacbayes._support.storage import FilePath
 from keras_pacbayes._support.text import first_cause, printable, some
 from keras_pacbayes.data.reading.forms import InputForm
@@ -118,6 +117,8 @@ class TFLiteFile(Artefact):
 
 class _Interpreter:
     def __init__(self, content: bytes, name: str) -> None:
+        import tensorflow as tf
+
         try:
             with warnings.catch_warnings(action="ignore"):  # It advertises its successor.
                 self._lite = tf.lite.Interpreter(model_content=content)

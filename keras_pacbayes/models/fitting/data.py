@@ -8,11 +8,11 @@ import keras
 from keras_pacbayes._backend import keras_private
 from keras_pacbayes.data.census import LabelReader
 from keras_pacbayes.data.reading.arrays import Batch
-from keras_pacbayes.data.reading.feeding import for_keras
 from keras_pacbayes.data.reading.forms import InputForm
-from keras_pacbayes.data.reading.sources import Source, is_dataset, open_source, peek
-from keras_pacbayes.data.reading.task_feeding import parts_of, preprocess_arguments
+from keras_pacbayes.data.reading.sources import Source, is_dataset, open_source
+from keras_pacbayes.network.feeding import for_keras, peek
 from keras_pacbayes.network.inputs import check_values, without_blanks
+from keras_pacbayes.network.task_feeding import parts_of, preprocess_arguments
 
 SAMPLE_ROWS = 64
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from keras_pacbayes._backend import bases
 from keras_pacbayes.data.reading.forms import InputForm
-from keras_pacbayes.data.reading.task_feeding import preprocessed_batch
 from keras_pacbayes.models.fitting.data import feed_inference_arguments
+from keras_pacbayes.network.task_feeding import preprocessed_batch
 
 
 class FedModel(bases.Model):

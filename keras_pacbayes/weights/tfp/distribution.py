@@ -12,8 +12,8 @@ import numpy as np
 from keras import ops
 
 from keras_pacbayes._backend import backend
+from keras_pacbayes._backend.keras_private import tf
 from keras_pacbayes._support.aliases import Namespace, Tensor
-from keras_pacbayes._support.lazy_tensorflow import tf
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.weights.distribution import Moments, WeightDistribution, flat_vector
 from keras_pacbayes.weights.laws import Law

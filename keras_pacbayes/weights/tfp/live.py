@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_pacbayes._backend.keras_private import tf
 from keras_pacbayes._support.aliases import Tensor
-from keras_pacbayes._support.lazy_tensorflow import tf
 
 
 def tfp_distributions() -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
+from keras_pacbayes._backend.keras_private import tf
 from keras_pacbayes._support.aliases import Tensor
-from keras_pacbayes._support.lazy_tensorflow import tf
 from keras_pacbayes._support.streams import private_generator
 from keras_pacbayes.weights.tfp.live import tfp_distributions
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_pacbayes._support.lazy_tensorflow import tf
+from keras_pacbayes._backend.keras_private import tf
 from keras_pacbayes.weights.tfp.live import tfp_distributions
 
 PriorConfig = dict[str, Any]

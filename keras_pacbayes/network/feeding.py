@@ -7,9 +7,10 @@ import numpy as np
 
 from keras_pacbayes._backend.tensors import to_tensors
 from keras_pacbayes._support.aliases import Nest
-from keras_pacbayes.data.reading.arrays import to_array, to_batch
+from keras_pacbayes._support.loaded import is_tf_dataset
+from keras_pacbayes.data.reading.arrays import Batch, to_array, to_batch
 from keras_pacbayes.data.reading.forms import InputForm
-from keras_pacbayes.data.reading.sources import is_dataset
+from keras_pacbayes.data.reading.sources import is_dataset, prepare
 
 
 def for_keras(x: Any, form: InputForm) -> Any:
@@ -24,6 +25,26 @@ def for_keras(x: Any, form: InputForm) -> Any:
     if isinstance(x, tuple | list) and len(x) == len(form.row_shapes):
         return type(x)(part if isinstance(part, list) else _one_input(part) for part in x)
     return x if isinstance(x, list) else _one_input(x)
+
+
+def peek(dataset: Any, form: InputForm) -> Batch | None:
+    """A training dataset's first batch, prepared, if it is dense and reading it takes nothing."""
+    element = _first_element(dataset) if is_tf_dataset(dataset) else dataset[0]
+    parts = (*element[:2],) if isinstance(element, tuple | list) else (element,)
+    if element is None or (len(parts) < 2 and not form.is_language_model):
+        return None
+    if is_tf_dataset(dataset) and any(np.ndim(a) == 0 for a in keras.tree.flatten(parts)):
+        raise ValueError("`fit` needs a dataset of batches. Add `.batch(32)` to it.")
+    x, y, _ = keras.utils.unpack_x_y_sample_weight(parts)
+    return prepare(to_batch(x, y, form).dense(), form)
+
+
+def _first_element(dataset: Any) -> Any:
+    from keras_pacbayes.data.reading import pipelines
+
+    if pipelines.may_share_an_iterator(dataset) or not pipelines.is_dense(dataset.element_spec):
+        return None
+    return next(dataset.as_numpy_iterator(), None)
 
 
 def _one_input(rows: Any) -> Any:

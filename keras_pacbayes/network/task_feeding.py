@@ -1,7 +1,5 @@
 """Handing a Task's raw rows to Keras. Images are preprocessed a batch at a time."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from typing import Any
@@ -9,11 +7,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_pacbayes._support.lazy_tensorflow import is_tf_dataset, tf
+from keras_pacbayes._backend.keras_private import tf
+from keras_pacbayes._support.loaded import is_tf_dataset
 from keras_pacbayes.data.reading.arrays import to_batch
 from keras_pacbayes.data.reading.forms import InputForm
-from keras_pacbayes.data.reading.preprocessing import Preprocessing, named_tensors
+from keras_pacbayes.data.reading.preprocessing import Preprocessing
 from keras_pacbayes.data.reading.sources import is_dataset
+from keras_pacbayes.network.preprocessing import named_tensors
 
 _BATCH_SIZE = 32
 _TEXTS_AT_ONCE = 512
