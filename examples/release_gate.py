@@ -55,7 +55,7 @@ def build_network() -> keras.Model:
 
 def command(*arguments: object) -> int:
     """The same as `keras-pacbayes ...` in a shell."""
-    program = [sys.executable, "-m", "keras_pacbayes_command"]
+    program = [sys.executable, "-m", "keras_pacbayes"]
     return subprocess.run([*program, *map(str, arguments)], check=False).returncode
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-_FULL_INSTALL = ("keras", "tensorflow", "tensorflow_probability", "tensorboard", "sklearn", "rich")
+_FULL_INSTALL = ("keras", "tensorflow", "tensorflow_probability", "tensorboard")
 
 
 def exports(module_name: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:

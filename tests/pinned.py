@@ -18,8 +18,8 @@ from support import compiled, mlp
 
 import keras_pacbayes as kpb
 from keras_pacbayes import callbacks, chernoff, losses
+from keras_pacbayes.cli.arguments import parser
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes_command.arguments import parser
 
 FOLDER = Path(__file__).parent / "fixtures" / "pinned"
 METHODS = ("kl", "mixture", "catoni", "mcallester", "localized", "localized-bernstein", "chernoff")
@@ -228,6 +228,10 @@ def public_surface():
     for name in ("kl", "log_priors", "digest", "summary"):
         surface[f"StochasticModel.{name}"] = arguments_of(getattr(StochasticModel, name))
     (commands,) = (a for a in parser()._actions if isinstance(a, argparse._SubParsersAction))
+    # These flags leave their defaults to `certify`.
+    names = ("loss", "method", "predictor", "votes")
+    left = {name: inspect.signature(kpb.certify).parameters[name].default for name in names}
+    commands.choices["certify"].set_defaults(**left)
     for name, command in commands.choices.items():
         surface[f"command {name}"] = [
             [flag, "KEYWORD_ONLY" if action.option_strings else "POSITIONAL", repr(action.default)]

@@ -142,7 +142,7 @@ def hardware() -> str:
 
 
 def seconds_for_help() -> float:
-    command = [sys.executable, "-m", "keras_pacbayes_command", "--help"]
+    command = [sys.executable, "-m", "keras_pacbayes", "--help"]
     run = functools.partial(subprocess.run, command, check=True, capture_output=True)
     return median(timeit.repeat(run, number=1))
 

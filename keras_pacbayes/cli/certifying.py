@@ -8,29 +8,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import keras
-
+import keras_pacbayes as kpb
 from keras_pacbayes._support import storage
 from keras_pacbayes.auditing.classes import declared_names
 from keras_pacbayes.certificates.metrics.requirements import max_risk, parse_all, with_requirements
 from keras_pacbayes.certificates.metrics.result import Result
 from keras_pacbayes.certificates.record import with_files
-from keras_pacbayes.certification.certifying import certify
-from keras_pacbayes.certification.exporting import export
-from keras_pacbayes.certification.holdout import holdout_bound
-from keras_pacbayes.certification.metrics.certifying import certify_metrics
-from keras_pacbayes.cli import files, outcomes, table_data, table_files
+from keras_pacbayes.cli import arguments, files, messages, outcomes, table_data, table_files
 from keras_pacbayes.cli.data import ID_REMEDY, Data, Wanted
 from keras_pacbayes.data.identifiers import refuse_shared_sources
 from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.binding.resolving import BY_NAME
 from keras_pacbayes.losses.classification import ZeroOne
 from keras_pacbayes.losses.regression import SquaredError
-from keras_pacbayes.models.any_model import form_of
-from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.predictors.fixed import Fixed
-from keras_pacbayes.proofs.table import PREDICTORS
-from keras_pacbayes_command import arguments
 
 _MOST_CLASSES = 10**6
 
@@ -41,15 +31,16 @@ _FOR_PAC_BAYES = ("method", "seed", "passes", "checkpoint", "votes", "unlabelled
 class Inputs(NamedTuple):
     """What the files hold."""
 
-    model: keras.Model
+    model: Any
     data: Data
-    baseline: keras.Model | None = None
+    baseline: Any = None
     unlabelled: Data = Data()
     trained_on: Data = Data()
+    is_stochastic: bool = False
 
 
 def run(options: argparse.Namespace) -> None:
-    loss = _loss(options.loss, options.threshold)
+    loss = _loss(ZeroOne.name if options.loss is None else options.loss, options.threshold)
     requirements = parse_all(options.require or ())
     wants_metrics = bool(arguments.given(options, _FOR_METRICS))
     _check_options(options, loss, wants_metrics)
@@ -58,13 +49,13 @@ def run(options: argparse.Namespace) -> None:
     read = (inputs.data, inputs.unlabelled, inputs.trained_on)
     refuse_shared_sources(inputs.data.spare, inputs.trained_on.spare, ID_REMEDY)
     for caution in (cautions := [text for each in read for text in each.cautions]):
-        outcomes.warn(caution)
+        messages.warn(caution)
 
     result: Result
-    with outcomes.naming_rows(inputs.data.place):
+    with messages.naming_rows(inputs.data.place):
         if wants_metrics:
             result = _metrics(options, inputs)
-        elif isinstance(inputs.model, StochasticModel):
+        elif inputs.is_stochastic:
             result = _pac_bayes(options, inputs, loss)
         else:
             result = _hold_out(options, inputs, loss)
@@ -83,13 +74,13 @@ def run(options: argparse.Namespace) -> None:
 
     try:
         outcomes.enforce(result)
-    except outcomes.FailedError as error:
-        raise outcomes.FailedError(" ".join([str(error), *_on_failure(options, loss)])) from None
+    except messages.FailedError as error:
+        raise messages.FailedError(" ".join([str(error), *_on_failure(options, loss)])) from None
     if options.export:
-        exported = export(inputs.model, result)
+        exported = kpb.export(inputs.model, result)
         with storage.replacing(options.export, ".keras") as draft:
             exported.save(draft)
-        outcomes.note_written(options.export)
+        messages.note_written(options.export)
 
 
 def _on_failure(options: argparse.Namespace, loss: BoundedLoss) -> Iterator[str]:
@@ -113,8 +104,7 @@ def _check_options(options: argparse.Namespace, loss: BoundedLoss, wants_metrics
     if options.baseline is None:
         arguments.reject(options, ["baseline_threshold"], "needs --baseline")
     if options.export:
-        is_fixed = issubclass(PREDICTORS[options.predictor], Fixed)
-        if not is_fixed or options.export.suffix != ".keras":
+        if options.predictor not in ("draw", "mean") or options.export.suffix != ".keras":
             raise ValueError("--export needs --predictor draw or mean, and a .keras file.")
         outcomes.check_output(options.export, "--export", storage.MODEL, [*read, options.out])
     if options.max_risk is not None and options.max_risk >= loss.scale(_MOST_CLASSES):
@@ -136,21 +126,22 @@ def _read(options: argparse.Namespace, slices: list[str], wants_metrics: bool) -
         return Inputs(stored, data, old)
 
     arguments.reject(options, ["predictions"], "is for a table without a model")
-    model = files.load_model(options.model, options)
-    baseline = files.load_model(Path(options.baseline), options) if options.baseline else None
-    wanted = Wanted.of(options, slices, declared_names(model, options.class_names))
-    if isinstance(model, StochasticModel) and not (wants_metrics or form_of(model).classes):
+    model = files.open_model(options.model, options)
+    baseline = files.open_model(Path(options.baseline), options) if options.baseline else None
+    wanted = Wanted.of(options, slices, declared_names(model.model, options.class_names))
+    if model.is_stochastic and not (wants_metrics or model.form.classes):
         wanted = wanted._replace(as_positions=bool(wanted.class_names))
 
     def read(path: Path | None, wanted: Wanted) -> Data:
         return files.load_data(path, model, wanted, baseline) if path else Data()
 
     return Inputs(
-        model,
+        model.model,
         read(options.data, wanted),
-        baseline,
+        baseline and baseline.model,
         read(options.unlabelled, wanted.without_labels()),
         read(options.trained_on, wanted.for_training()),
+        model.is_stochastic,
     )
 
 
@@ -165,9 +156,8 @@ def _common_arguments(options: argparse.Namespace, inputs: Inputs) -> dict[str, 
 
 
 def _metrics(options: argparse.Namespace, inputs: Inputs) -> Result:
-    given = arguments.given(options, ("predictor", "threshold", "baseline_threshold"))
     required = [each.metric for each in parse_all(options.require or ())]
-    return certify_metrics(
+    return kpb.certify_metrics(
         inputs.model,
         inputs.data.x,
         inputs.data.y,
@@ -177,7 +167,7 @@ def _metrics(options: argparse.Namespace, inputs: Inputs) -> Result:
         baseline=inputs.baseline,
         classes=options.classes,
         class_names=inputs.data.class_names or None,
-        **{name: vars(options)[name] for name in given},
+        **arguments.given(options, ("predictor", "threshold", "baseline_threshold")),
         **_common_arguments(options, inputs),
     )
 
@@ -187,12 +177,12 @@ def _hold_out(options: argparse.Namespace, inputs: Inputs, loss: BoundedLoss) ->
     arguments.reject(options, flags, "needs a model from `make_stochastic`")
     data, common = inputs.data, _common_arguments(options, inputs)
     names = data.class_names or None
-    return holdout_bound(inputs.model, data.x, data.y, loss=loss, class_names=names, **common)
+    return kpb.holdout_bound(inputs.model, data.x, data.y, loss=loss, class_names=names, **common)
 
 
 def _pac_bayes(options: argparse.Namespace, inputs: Inputs, loss: BoundedLoss) -> Result:
     data = inputs.data
-    return certify(
+    return kpb.certify(
         inputs.model,
         data.x,
         data.y,
@@ -200,12 +190,9 @@ def _pac_bayes(options: argparse.Namespace, inputs: Inputs, loss: BoundedLoss) -
         unlabelled=inputs.unlabelled.x,
         unlabelled_groups=inputs.unlabelled.groups,
         verbose=sys.stderr.isatty(),
-        method=options.method,
-        predictor=options.predictor,
-        seed=options.seed,
-        passes=options.passes,
-        votes=options.votes,
-        checkpoint=options.checkpoint,
+        **arguments.given(
+            options, ("method", "predictor", "seed", "passes", "votes", "checkpoint")
+        ),
         **_common_arguments(options, inputs),
     )
 

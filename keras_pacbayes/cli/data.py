@@ -1,4 +1,4 @@
-"""What the command reads from a user's data, in whichever form they come."""
+"""What the command reads from a user's model and data, in whichever form they come."""
 
 import argparse
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -7,8 +7,33 @@ from typing import Any, NamedTuple
 from keras_pacbayes._support.text import some
 from keras_pacbayes.data.identifiers import named_as_ids, refuse_repeating_ids
 from keras_pacbayes.data.reading.class_names import class_numbers
+from keras_pacbayes.data.reading.forms import InputForm
 
 ID_REMEDY = "Pass --groups {name!r}, or --ignore {name!r} if such rows are independent."
+
+
+class Opened(NamedTuple):
+    """A model, and all that the command asks of it.
+
+    `takes_text`: by the name of each input. Empty if the model does not say.
+    `takes_a_dict`: whether arrays are given by name, and not in order.
+    `takes_bytes`: whether an image's pixels are fed in uint8.
+    """
+
+    model: Any
+    form: InputForm
+    takes_text: Mapping[str, bool] = {}
+    takes_a_dict: bool = False
+    takes_bytes: bool = False
+    is_stochastic: bool = False
+
+    def is_text(self, column: str) -> bool | None:
+        """None if the model does not say."""
+        if self.form.preprocessing and self.form.preprocessing.has_preprocessor:
+            return True
+        if len(self.takes_text) == 1:  # All columns go into the one input.
+            return any(self.takes_text.values())
+        return self.takes_text.get(column)
 
 
 class Wanted(NamedTuple):

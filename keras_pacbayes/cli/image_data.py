@@ -3,15 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
+import tensorflow as tf
 
 from keras_pacbayes._support.text import some
 from keras_pacbayes.cli import limits
-from keras_pacbayes.cli.data import Data, Wanted
+from keras_pacbayes.cli.data import Data, Opened, Wanted
 from keras_pacbayes.data.reading.class_names import in_order
-from keras_pacbayes.models.any_model import form_of
-from keras_pacbayes.models.artefacts.tflite import TFLiteFile
 
 _COLOUR_MODES = {1: "grayscale", 3: "rgb", 4: "rgba"}
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png")
@@ -19,9 +17,7 @@ _NOT_EXAMPLES = ("thumbs.db", "desktop.ini")
 _BATCH_SIZE = 32
 
 
-def read_images(
-    folder: Path, model: keras.Model, wanted: Wanted, baseline: keras.Model | None
-) -> Data:
+def read_images(folder: Path, model: Opened, wanted: Wanted, baseline: Opened | None) -> Data:
     """As `keras.utils.image_dataset_from_directory` does, but no file is passed over."""
     import tensorflow as tf
 
@@ -30,9 +26,7 @@ def read_images(
     height, width, channels = _image_shape(model)
     paths = _image_files(folder)
     limits.check_size(folder, sum(path.stat().st_size for path in paths), wanted.most_gb)
-    takes_bytes = any(
-        isinstance(each, TFLiteFile) and each.takes_bytes for each in (model, baseline)
-    )
+    takes_bytes = any(each and each.takes_bytes for each in (model, baseline))
 
     def decoded(path: Any) -> Any:
         image = _decoded(tf.io.read_file(path), channels)
@@ -75,8 +69,8 @@ def _decoded(content: Any, channels: int) -> Any:
     return tf.cond(in_colour, lambda: tf.image.rgb_to_grayscale(decode(3)), lambda: decode(1))
 
 
-def _image_shape(model: keras.Model) -> tuple[int, int, int]:
-    match form_of(model).row_shapes:
+def _image_shape(model: Opened) -> tuple[int, int, int]:
+    match model.form.row_shapes:
         case [(int(height), int(width), int(channels))] if channels in _COLOUR_MODES:
             return height, width, channels
     raise ValueError(

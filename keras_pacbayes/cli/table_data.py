@@ -7,26 +7,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 import pandas as pd
 
-from keras_pacbayes._backend import keras_private
 from keras_pacbayes._support.text import some
-from keras_pacbayes.cli.data import Data, Wanted, one_or_all
+from keras_pacbayes.cli.data import Data, Opened, Wanted, one_or_all
 from keras_pacbayes.cli.tables import Table, is_index
 from keras_pacbayes.data.identifiers import is_an_id
+from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.data.spelling import as_text
-from keras_pacbayes.models.any_model import form_of, network_of
 from keras_pacbayes.models.artefacts.stored import StoredPredictions
-from keras_pacbayes.models.artefacts.tflite import TFLiteFile
-from keras_pacbayes.network import tasks
-from keras_pacbayes.network.adapting.adapted import base_of
 
 
-def read_rows(path: Path, model: keras.Model, wanted: Wanted) -> Data:
-    _check_one_column_each(path, model)
-    form = form_of(model)
+def read_rows(path: Path, model: Opened, wanted: Wanted) -> Data:
+    form = model.form
+    _check_one_column_each(path, form)
     named = () if form.preprocessing else form.names
     table = _open(path, wanted, wanted.x or named)
     inputs = wanted.x or named or _unnamed_inputs(table, model, wanted)
@@ -64,8 +59,7 @@ def _open(path: Path, wanted: Wanted, inputs: Sequence[str]) -> Table:
     return Table(path, wanted.most_gb, expected)
 
 
-def _check_one_column_each(path: Path, model: keras.Model) -> None:
-    form = form_of(model)
+def _check_one_column_each(path: Path, form: InputForm) -> None:
     widest = max((math.prod(filter(None, shape)) for shape in form.row_shapes), default=1)
     if form.names and not form.preprocessing and widest > 1:
         raise ValueError(
@@ -114,13 +108,13 @@ def _ignored_columns(table: Table, wanted: Wanted) -> list[str]:
     return [table.find(name, "--ignore") for name in wanted.ignored if table.has(name)]
 
 
-def _unnamed_inputs(table: Table, model: keras.Model, wanted: Wanted) -> Sequence[str]:
+def _unnamed_inputs(table: Table, model: Opened, wanted: Wanted) -> Sequence[str]:
     """All columns that have no other use, with or without the slices, if they fit the model."""
     taken = {*_label_columns(table, wanted), *_ignored_columns(table, wanted)}
     taken.add(_group_column(table, wanted) or "")
     columns = [name for name in table.columns if name not in taken and not is_index(name)]
     slices = [table.find(name, "--slice") for name in wanted.slices if table.has(name)]
-    width, others = _width(model), [name for name in columns if name not in slices]
+    width, others = _width(model.form), [name for name in columns if name not in slices]
     if width in (None, len(columns)):
         return columns
     # Beside an id, it is likelier that a slice is an input and the id is not.
@@ -132,20 +126,19 @@ def _unnamed_inputs(table: Table, model: keras.Model, wanted: Wanted) -> Sequenc
     )
 
 
-def _width(model: keras.Model) -> int | None:
-    form = form_of(model)
+def _width(form: InputForm) -> int | None:
     if form.preprocessing:
         return 1
     row_shape = form.row_shapes[0] if len(form.row_shapes) == 1 else (None,)
     return None if None in row_shape else math.prod(filter(None, row_shape))
 
 
-def _inputs(table: Table, model: keras.Model, columns: dict[str, str]) -> Any:
+def _inputs(table: Table, model: Opened, columns: dict[str, str]) -> Any:
     """`columns` has the table's spelling of each name."""
-    takes_text, form = _takes_text(model), form_of(model)
+    form = model.form
 
     def values(name: str) -> np.ndarray:
-        is_text = takes_text.get(name, takes_text.get(None))
+        is_text = model.is_text(name)
         if is_text or (is_text is None and not table.holds_numbers(columns[name])):
             return table.text(columns[name])
         return table.numbers(columns[name])
@@ -156,21 +149,3 @@ def _inputs(table: Table, model: keras.Model, columns: dict[str, str]) -> Any:
     if len(found) == 1 and (form.preprocessing or form.row_shapes == ((),)):
         return found.popitem()[1]
     return pd.DataFrame(found)  # So that the certificate records the columns' order.
-
-
-def _takes_text(model: keras.Model) -> dict[str | None, bool]:
-    """By input name, or under None for all columns. Empty if the model does not say."""
-    found: dict[str | None, bool]
-    if isinstance(model, TFLiteFile):
-        found = {name: dtype.kind == "S" for name, dtype in model.input_dtypes().items()}
-    elif tasks.preprocessor_of(network_of(model)) is not None:
-        return {None: True}
-    else:
-        inputs = keras_private.graph_inputs(base_of(network_of(model)))
-        if inputs is None:
-            return {}
-        named = (
-            inputs if isinstance(inputs, dict) else {t.name: t for t in keras.tree.flatten(inputs)}
-        )
-        found = {name: tensor.dtype == "string" for name, tensor in named.items()}
-    return {None: next(iter(found.values()))} if len(found) == 1 else found

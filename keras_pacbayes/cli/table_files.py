@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 
 import chardet
 import clevercsv
-from arro3.io import read_parquet
-from python_calamine import CalamineError, CalamineWorkbook
 
 from keras_pacbayes._support.text import first_cause
 from keras_pacbayes.cli import limits
@@ -125,6 +123,8 @@ def _refuse_stray_quotes(path: Path, rows: list[list[str]], delimiter: str) -> N
 
 
 def _read_workbook(path: Path, most_gb: float) -> list[Sheet]:
+    from python_calamine import CalamineError, CalamineWorkbook
+
     if zipfile.is_zipfile(path):
         limits.check_archive(path, most_gb)
     try:
@@ -135,7 +135,7 @@ def _read_workbook(path: Path, most_gb: float) -> list[Sheet]:
         raise _damaged(path, first_cause(error)) from None
 
 
-def _sheet(book: CalamineWorkbook, name: str, can_merge: bool) -> Sheet:
+def _sheet(book: Any, name: str, can_merge: bool) -> Sheet:
     """A cell that is merged over several rows, as pandas saves an index, holds for each."""
     sheet = book.get_sheet_by_name(name, load_merged_cells=can_merge)
     rows = sheet.to_python(skip_empty_area=False)
@@ -146,6 +146,8 @@ def _sheet(book: CalamineWorkbook, name: str, can_merge: bool) -> Sheet:
 
 
 def _read_parquet(path: Path, most_gb: float) -> Sheet:
+    from arro3.io import read_parquet
+
     # The reader would meet this common fault with a panic, and print it.
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - 4, 4))

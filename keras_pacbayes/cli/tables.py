@@ -20,7 +20,7 @@ _TOTAL = re.compile(r"((sub|grand) ?)?totals?:?|sum|summe|gesamt")
 _SUMMARY = re.compile(r"mean|average|avg")
 
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-_DECIMAL = re.compile(r"[+-]?\d*([.,])\d+([eE][+-]?\d+)?")
+_DECIMAL = re.compile(r"^[+-]?\d*([.,])\d+(?:[eE][+-]?\d+)?$")
 _MEASURED = re.compile(r"[+-]?\d*[.,]\d|.*\d\s?%$")
 
 
@@ -131,25 +131,28 @@ class Table:
         cells = self._columns[name]
         if self._delimiter in (",", None) and not any("," in str(cell) for cell in cells):
             return cells
-        marks = _decimal_marks(cells)
-        if not marks and (unsure := [row for row, cell in enumerate(cells) if _is_unsure(cell)]):
-            marks = self._marks_in_the_file
-            if len(marks) != 1 or not all(min(marks) in cells[row] for row in unsure):
+        sure, unsure = _marks(cells)
+        marks = {*sure}
+        if not marks and not unsure.empty:
+            marks, row = self._marks_in_the_file, unsure.index[0]
+            if len(marks) != 1 or marks != {*unsure}:
                 raise ValueError(
-                    f"{self._place(name, unsure[0])} is {cells[unsure[0]]!r}, which may have "
-                    "decimals or a thousands separator. Save the table as .xlsx, or as CSV with "
-                    "commas between cells, decimal points and no thousands separators."
+                    f"{self._place(name, row)} is {cells[row]!r}, which may have decimals or a "
+                    "thousands separator. Save the table as .xlsx, or as CSV with commas between "
+                    "cells, decimal points and no thousands separators."
                 )
         if marks != {","}:
             return cells
-        for row, cell in enumerate(cells):
-            if _is_unsure(cell) and "." in cell:
-                raise self._not_a_number(name, row)
-        return [cell.replace(",", ".") if _decimal_mark(cell) else cell for cell in cells]
+        if "." in {*unsure}:
+            raise self._not_a_number(name, unsure.index[unsure == "."][0])
+        numbers = {*sure.index, *unsure.index}
+        return [
+            cell.replace(",", ".") if row in numbers else cell for row, cell in enumerate(cells)
+        ]
 
     @functools.cached_property
     def _marks_in_the_file(self) -> set[str]:
-        return {mark for cells in self._columns.values() for mark in _decimal_marks(cells)}
+        return {mark for cells in self._columns.values() for mark in _marks(cells)[0]}
 
     def _read_columns(
         self, header: list[str], rows: dict[int, list[Any]]
@@ -278,16 +281,11 @@ def _rough_numbers(cells: Sequence[Any]) -> np.ndarray:
     return pd.to_numeric(texts, errors="coerce").astype(float)
 
 
-def _is_unsure(cell: Any) -> bool:
-    return isinstance(cell, str) and bool(_AMBIGUOUS.fullmatch(cell.strip()))
-
-
-def _decimal_mark(cell: Any) -> str | None:
-    return (
-        found[1] if isinstance(cell, str) and (found := _DECIMAL.fullmatch(cell.strip())) else None
+def _marks(cells: Sequence[Any]) -> tuple[pd.Series, pd.Series]:
+    """By row: the marks that are surely decimal, and those that may separate thousands."""
+    texts = pd.Series(
+        [cell.strip() if isinstance(cell, str) else "" for cell in cells], dtype=object
     )
-
-
-def _decimal_marks(cells: Sequence[Any]) -> set[str]:
-    """Those that cannot be a thousands separator."""
-    return {mark for cell in cells if (mark := _decimal_mark(cell)) and not _is_unsure(cell)}
+    marks = texts.str.extract(_DECIMAL, expand=False)
+    is_unsure = texts.str.fullmatch(_AMBIGUOUS)
+    return marks[~is_unsure].dropna(), marks[is_unsure]

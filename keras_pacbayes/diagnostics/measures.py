@@ -3,8 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.stats import binned_statistic
-from sklearn.metrics import roc_auc_score
+from scipy.stats import binned_statistic, mannwhitneyu
 
 from keras_pacbayes._support import validate
 from keras_pacbayes.losses import labels
@@ -34,8 +33,8 @@ def detection_auroc(clean: Predictions, other: Predictions) -> float:
         other: those for the inputs to detect.
     """
     negatives, positives = risk_per_row(clean), risk_per_row(other)
-    truth = np.repeat([0, 1], [len(negatives), len(positives)])
-    return float(roc_auc_score(truth, np.concatenate([negatives, positives])))
+    pairs = len(positives) * len(negatives)
+    return float(mannwhitneyu(positives, negatives, method="asymptotic").statistic / pairs)
 
 
 def calibration_error(

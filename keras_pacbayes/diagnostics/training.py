@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.util.tensor_util import make_ndarray
 
 from keras_pacbayes.callbacks.bound_monitor import HEADLINES, RUN
 from keras_pacbayes.certificates.certificate import Certificate
@@ -67,6 +68,6 @@ def _read_logs(folder: Path) -> dict[str, Sequence[float]]:
         for event in events.Tensors(tag) if tag in events.Tags()["tensors"] else []:
             # A later run in the same folder replaces the epochs from its first one on.
             by_step = {step: value for step, value in by_step.items() if step < event.step}
-            by_step[event.step] = float(tf.make_ndarray(event.tensor_proto))
+            by_step[event.step] = float(make_ndarray(event.tensor_proto))
         values[name] = list(by_step.values())
     return values

@@ -11,11 +11,11 @@ from support import blobs, certify, compiled, run_python, untrained
 
 import keras_pacbayes as kpb
 from keras_pacbayes.callbacks import BoundMonitor
+from keras_pacbayes.cli import arguments
 from keras_pacbayes.cli.commands import main
 from keras_pacbayes.data.census import DUPLICATES
 from keras_pacbayes.proofs.metrics.table import METRICS
 from keras_pacbayes.proofs.table import METHOD_NAMES, PREDICTOR_NAMES
-from keras_pacbayes_command import arguments
 
 X, Y = blobs(400)
 
@@ -158,14 +158,12 @@ def test_bad_files_get_one_line(run, damage, line, message):
 
 
 @pytest.mark.slow
-def test_the_installed_command_prints_nothing_but_its_error(tmp_path):
-    code = (
-        "import sys; from importlib.metadata import entry_points as e; "
-        "sys.exit(e(group='console_scripts')['keras-pacbayes'].load()())"
-    )
-    done = run_python(code, "verify", tmp_path, check=False, TF_CPP_MIN_LOG_LEVEL="0")
+def test_the_command_prints_nothing_but_its_error(originals):
+    code = "import runpy; runpy.run_module('keras_pacbayes')"
+    files = (originals / "cert.json", originals / "model.keras", originals / "none.npz")
+    done = run_python(code, "verify", *files, check=False)
     assert done.returncode == 2
-    assert done.stderr == f"keras-pacbayes: error: {tmp_path}: Is a directory.\n"
+    assert done.stderr == f"keras-pacbayes: error: {files[2]}: No such file or directory.\n"
 
 
 @pytest.mark.parametrize(
@@ -177,10 +175,8 @@ def test_the_installed_command_prints_nothing_but_its_error(tmp_path):
         (["verify", "c.json", "--\x1b[2K"], 2, r"\x1b[2K"),
     ],
 )
-def test_help_and_usage_errors_need_no_keras(given, status, text):
-    code = (
-        "import runpy, sys; sys.modules['keras'] = None; runpy.run_module('keras_pacbayes_command')"
-    )
+def test_help_and_usage_errors_load_not_even_numpy(given, status, text):
+    code = "import runpy, sys; sys.modules['numpy'] = None; runpy.run_module('keras_pacbayes')"
     done = run_python(code, *given, check=False)
     assert done.returncode == status
     assert text in done.stdout + done.stderr

@@ -12,7 +12,7 @@ import pytest
 import keras_pacbayes as kpb
 from keras_pacbayes._support import documents
 from keras_pacbayes.cli.commands import main
-from keras_pacbayes.cli.outcomes import with_flags
+from keras_pacbayes.cli.messages import with_flags
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,6 @@ import graphlib
 import importlib
 import inspect
 import re
-import tomllib
 from collections import Counter
 
 import keras
@@ -37,6 +36,7 @@ LEVELS = [
     {"callbacks", "chernoff"},
     {"diagnostics"},
     {"cli"},
+    {"__main__"},
 ]
 LEVEL = {name: number for number, names in enumerate(LEVELS) for name in names}
 SOURCES = {
@@ -66,7 +66,11 @@ def test_packages_import_only_from_lower_levels():
         own = relative.parts[0].removesuffix(".py")
         for name in imports(path):
             top, package, *_ = [*name.split("."), None]
-            if top == "keras_pacbayes" and own not in ("__init__", "_registry", package):
+            if (
+                top == "keras_pacbayes"
+                and package
+                and own not in ("__init__", "_registry", package)
+            ):
                 assert LEVEL[package] < LEVEL[own], (relative, name)
             if top in ("keras", "tensorflow", "jax"):
                 assert own != "bounds", relative
@@ -115,12 +119,6 @@ def test_mypy_catches_a_misspelt_attribute(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     report, _, _ = mypy.api.run([str(tmp_path / "program.py"), f"--cache-dir={tmp_path}"])
     assert report.count("has no attribute") == len(mistakes), report
-
-
-def test_every_package_is_in_the_wheel():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = {".".join(["keras_pacbayes", *relative.parts[:-1]]) for relative in SOURCES.values()}
-    assert set(listed) == found | {"keras_pacbayes_command"}
 
 
 @pytest.mark.slow

@@ -1,11 +1,12 @@
-"""The command's arguments. Nothing here may import the library."""
+"""The command's arguments. `--help` waits for whatever is imported here."""
 
 import argparse
 import math
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
+
+from keras_pacbayes._version import __version__
 
 # The tests hold these to the library's own tables.
 DUPLICATES = ("copies", "natural")
@@ -17,7 +18,6 @@ METRICS = (
     "error_increase, top_K"
 )
 
-_HAVE_DEFAULTS = ("loss", "method", "predictor", "votes")
 _STATUSES = (
     "Exit status: 0 on success, 1 if --max-risk or a requirement is not met or verification fails, "
     "2 for bad input or a refusal to certify."
@@ -30,14 +30,6 @@ _REQUIRE = (
 )
 
 
-class _Noted(argparse.Action):
-    """Stores a value, and that the flag was given, which its default would hide."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        setattr(namespace, self.dest, values)
-        setattr(namespace, f"has_{self.dest}", True)
-
-
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{message}. See `{self.prog} --help`.")
@@ -45,7 +37,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="keras-pacbayes", epilog=_STATUSES, allow_abbrev=False)
-    top.add_argument("--version", action="version", version=version("keras-pacbayes"))
+    top.add_argument("--version", action="version", version=__version__)
     commands = top.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -87,7 +79,7 @@ def _add_certify_options(certify: argparse.ArgumentParser) -> None:
         help="exit with 1 if the bound is above X, in the loss's units",
     )
     add("--delta", type=float, default=0.05, help="default: %(default)s")
-    add("--loss", action=_Noted, default="zero_one", help='a name, or JSON: {"name": "dice", ...}')
+    add("--loss", help='a name (zero_one), or JSON: {"name": "dice", ...}')
     add("--threshold", type=float, help="on the probability of the second of two classes (0.5)")
     add("--from-logits", action=argparse.BooleanOptionalAction, help="whether scores are logits")
     add("--class-names", type=_names, metavar="A,B", help="in the outputs' order; default: sorted")
@@ -107,12 +99,12 @@ def _add_certify_options(certify: argparse.ArgumentParser) -> None:
     add("--baseline-threshold", type=float, metavar="X", help="the baseline's own (0.5)")
 
     add = certify.add_argument_group("stochastic models").add_argument
-    add("--method", action=_Noted, choices=METHODS, default="kl")
-    add("--predictor", action=_Noted, choices=PREDICTORS, default="gibbs")
+    add("--method", choices=METHODS, help="default: kl")
+    add("--predictor", choices=PREDICTORS, help="default: gibbs")
     add("--seed", type=int)
     add("--passes", type=int, help="evaluations of each row")
     add("--checkpoint", type=Path, metavar="FOLDER", help="keep finished work, to resume from")
-    add("--votes", action=_Noted, type=int, default=32, help="for --predictor vote")
+    add("--votes", type=int, help="for --predictor vote (32)")
     add("--unlabelled", type=Path, metavar="DATA", help="for --predictor mean")
     add("--export", type=Path, metavar="PLAIN.keras", help="save the certified draw or mean")
 
@@ -135,18 +127,14 @@ def _add_file_options(command: argparse.ArgumentParser) -> None:
     )
 
 
-def given(options: argparse.Namespace, names: Sequence[str]) -> list[str]:
-    """Those of the options that the user gave."""
-
-    def is_given(name: str) -> bool:
-        return vars(options).get(f"has_{name}" if name in _HAVE_DEFAULTS else name) is not None
-
-    return list(filter(is_given, names))
+def given(options: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
+    """Those of the options that the user gave. The library has the defaults of the rest."""
+    return {name: value for name in names if (value := vars(options)[name]) is not None}
 
 
 def reject(options: argparse.Namespace, names: Sequence[str], reason: str) -> None:
-    if found := given(options, names):
-        raise ValueError(f"--{found[0].replace('_', '-')} {reason}.")
+    for name in given(options, names):
+        raise ValueError(f"--{name.replace('_', '-')} {reason}.")
 
 
 def _names(text: str) -> list[str]:

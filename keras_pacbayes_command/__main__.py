@@ -1,5 +1,0 @@
-import sys
-
-from keras_pacbayes_command import main
-
-sys.exit(main())
