@@ -19,8 +19,6 @@ _BATCH_SIZE = 32
 
 def read_images(folder: Path, model: Opened, wanted: Wanted, baseline: Opened | None) -> Data:
     """As `keras.utils.image_dataset_from_directory` does, but no file is passed over."""
-    import tensorflow as tf
-
     if wanted.slices or wanted.groups or wanted.x or wanted.y:
         raise ValueError("A folder of images has no columns to name. Use a .npz file for those.")
     height, width, channels = _image_shape(model)
@@ -56,8 +54,6 @@ def read_images(folder: Path, model: Opened, wanted: Wanted, baseline: Opened | 
 
 
 def _decoded(content: Any, channels: int) -> Any:
-    import tensorflow as tf
-
     def decode(count: int) -> Any:
         return tf.io.decode_image(content, count, expand_animations=False)
 

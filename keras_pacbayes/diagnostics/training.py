@@ -57,8 +57,6 @@ def plot_training(history: Any, certificate: Certificate | None = None) -> Figur
 
 
 def _read_logs(folder: Path) -> dict[str, Sequence[float]]:
-    import tensorflow as tf
-
     if not (folder / RUN).is_dir():
         return {}
     events = EventAccumulator(os.fspath(folder / RUN), size_guidance={"tensors": 0}).Reload()
