@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-slow test-jax test-versions lint docs benchmark
+.PHONY: demo test test-core test-slow test-jax test-gate test-versions lint docs benchmark
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py
@@ -12,11 +12,17 @@ demo: .venv/installed-demo
 test: .venv/installed-test
 	$(BIN)/python -m pytest -q -n 2 -m 'not slow'
 
+test-core: .venv/installed-test
+	$(BIN)/python -m pytest -q --core -m 'not slow'
+
 test-slow: .venv/installed-test
 	$(BIN)/python -m pytest -q -n 2 -m slow
 
 test-jax: .venv/installed-test
 	KERAS_BACKEND=jax $(BIN)/python -m pytest -q -n 2 -m backend
+
+test-gate: .venv/installed-test
+	.ci/gate
 
 test-versions: .venv/installed-test
 	.ci/versions

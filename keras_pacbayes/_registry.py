@@ -9,21 +9,12 @@ from types import ModuleType
 from typing import Any
 
 # A test holds these to what the classes register.
-NAMES = (
-    *("Stochastic", "Dense", "Conv1D", "Conv2D", "Conv3D"),
-    *("StochasticModel", "Companion", "Adapted", "FinishedTask", "PacBayesLoss"),
-    *("ZeroOne", "BoundedCrossEntropy", "ExpectedError", "Brier", "FlooredCrossEntropy", "Cost"),
-    *("SquaredError", "AbsoluteError", "OutsideTolerance", "MultiLabelError", "Dice", "Unbounded"),
-    *(
-        "SubGaussian",
-        "SubGamma",
-        "SecondMoment",
-        "L2",
-        "InputGradient",
-        "EmpiricalInputGradient",
-        "Custom",
-    ),
-)
+NAMES = """
+    Stochastic Dense Conv1D Conv2D Conv3D StochasticModel Companion Adapted FinishedTask
+    PacBayesLoss ZeroOne BoundedCrossEntropy ExpectedError Brier FlooredCrossEntropy Cost
+    SquaredError AbsoluteError OutsideTolerance MultiLabelError Dice Unbounded
+    SubGaussian SubGamma SecondMoment L2 InputGradient EmpiricalInputGradient Custom
+""".split()  # noqa: SIM905
 
 
 class _StandIn:
@@ -43,7 +34,7 @@ def add_stand_ins(keras: ModuleType) -> None:
 
 def import_classes() -> None:
     """Between them, these import every module that registers a class."""
-    from keras_pacbayes import layers, losses  # noqa: F401
+    from keras_pacbayes import layers  # noqa: F401
     from keras_pacbayes.certification.exporting import export  # noqa: F401
     from keras_pacbayes.conversion.converting import make_stochastic  # noqa: F401
     from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss  # noqa: F401
