@@ -8,13 +8,11 @@ classes at that moment instead would go in a circle if one of them, or TensorFlo
 from types import ModuleType
 from typing import Any
 
-# A test holds these to what the classes register.
-NAMES = """
-    Stochastic Dense Conv1D Conv2D Conv3D StochasticModel Companion Adapted FinishedTask
-    PacBayesLoss ZeroOne BoundedCrossEntropy ExpectedError Brier FlooredCrossEntropy Cost
-    SquaredError AbsoluteError OutsideTolerance MultiLabelError Dice Unbounded
-    SubGaussian SubGamma SecondMoment L2 InputGradient EmpiricalInputGradient Custom
-""".split()  # noqa: SIM905
+# Losses and cumulants need no stand-in, since they are stored only inside these.
+NAMES = (
+    *("Stochastic", "Dense", "Conv1D", "Conv2D", "Conv3D"),
+    *("StochasticModel", "Companion", "Adapted", "FinishedTask", "PacBayesLoss"),
+)
 
 
 class _StandIn:

@@ -1,4 +1,7 @@
-"""From the file of a table, in any format, to its rows of cells."""
+"""From the file of a table, in any format, to its rows of cells.
+
+A library is imported only for a file that needs it, so that a plain CSV file is read quickly.
+"""
 
 import bz2
 import csv
@@ -10,9 +13,6 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import chardet
-import clevercsv
 
 from keras_pacbayes._support.text import first_cause
 from keras_pacbayes.cli import limits
@@ -74,13 +74,8 @@ def _only_member(archive: zipfile.ZipFile) -> Any:
 
 
 def _read_text(path: Path, raw: bytes) -> Sheet:
-    encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
-    try:
-        text = raw.decode(encoding or "utf-8")
-    except UnicodeError:
-        raise _damaged(path, "It is not text in UTF-8, UTF-16 or Windows-1252.") from None
-    dialect = clevercsv.Detector().detect(_first_lines(text), delimiters=_DELIMITERS)
-    delimiter = (dialect and dialect.delimiter) or ","
+    text = _decoded(path, raw)
+    delimiter = _delimiter(_first_lines(text))
 
     # Only the delimiter is taken: quotes are those of RFC 4180, as pandas reads them.
     csv.field_size_limit(2**31 - 1)
@@ -96,6 +91,27 @@ def _read_text(path: Path, raw: bytes) -> Sheet:
     if reader.line_num > len(rows):
         _refuse_stray_quotes(path, rows, delimiter)
     return Sheet(rows, delimiter=delimiter)
+
+
+def _decoded(path: Path, raw: bytes) -> str:
+    if raw.isascii() and b"\0" not in raw:
+        return raw.decode()
+    import chardet
+
+    encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
+    try:
+        return raw.decode(encoding or "utf-8")
+    except UnicodeError:
+        raise _damaged(path, "It is not text in UTF-8, UTF-16 or Windows-1252.") from None
+
+
+def _delimiter(lines: str) -> str:
+    if {*lines} & {*_DELIMITERS} <= {","}:
+        return ","
+    import clevercsv
+
+    dialect = clevercsv.Detector().detect(lines, delimiters=_DELIMITERS)
+    return (dialect and dialect.delimiter) or ","
 
 
 def _first_lines(text: str) -> str:

@@ -73,13 +73,12 @@ class Table:
         Among measured numbers, a word that is none of `classes` is a slip and not a class.
         """
         cells = np.fromiter(map(_as_text, self._with_decimal_points(name)), object)
-        counts, known = Counter(cells), {*map(spelling.canonical, classes)}
-        present = [cell for cell in counts if not spelling.is_missing(cell)]
-        measured = sum(counts[cell] for cell in present if _MEASURED.match(cell.strip()))
-        if 2 * measured > sum(counts[cell] for cell in present):
-            for cell in present:
-                if spelling.as_number(cell) is None and spelling.canonical(cell) not in known:
-                    raise self._not_a_number(name, cells.tolist().index(cell))
+        known = {*map(spelling.canonical, classes)}
+        unparsed = dict.fromkeys(cells[~np.isfinite(pd.to_numeric(cells, errors="coerce"))])
+        words = (cell for cell in unparsed if spelling.as_number(cell) is None)
+        strays = [word for word in words if spelling.canonical(word) not in known]
+        if strays and _are_measured(cells):
+            raise self._not_a_number(name, cells.tolist().index(strays[0]))
         return cells
 
     def numbers(self, name: str) -> np.ndarray:
@@ -274,6 +273,12 @@ def _is_filled(cell: Any) -> bool:
 
 def _as_text(cell: Any) -> str:
     return cell if isinstance(cell, str) else spelling.as_text(cell)
+
+
+def _are_measured(cells: Iterable[str]) -> bool:
+    """Whether most of them have decimals or a percent sign."""
+    present = [cell.strip() for cell in cells if not spelling.is_missing(cell)]
+    return 2 * sum(bool(_MEASURED.match(cell)) for cell in present) > len(present)
 
 
 def _rough_numbers(cells: Sequence[Any]) -> np.ndarray:

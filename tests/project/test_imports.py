@@ -54,9 +54,14 @@ def test_a_stored_model_opens_whatever_imports_keras(imports):
 
 
 @pytest.mark.slow
-def test_every_registered_class_has_a_stand_in():
+def test_every_registered_class_but_the_losses_has_a_stand_in():
     for module in pkgutil.walk_packages(kpb.__path__, "keras_pacbayes."):
         if not module.name.endswith("__main__"):
             importlib.import_module(module.name)
-    names = [name.partition(">") for name in keras.saving.get_custom_objects()]
-    assert {name for package, _, name in names if package == "keras_pacbayes"} == {*_registry.NAMES}
+    registered = keras.saving.get_custom_objects()
+    names = {
+        name.removeprefix("keras_pacbayes>")
+        for name, kind in registered.items()
+        if name.startswith("keras_pacbayes>") and ".losses." not in kind.__module__
+    }
+    assert names == {*_registry.NAMES}
