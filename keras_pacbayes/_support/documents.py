@@ -3,11 +3,11 @@
 import json
 import os
 import typing
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from keras_pacbayes._support.storage import FilePath, write_atomically
+from keras_pacbayes._support.storage import FilePath, document_kind, write_atomically
 from keras_pacbayes._support.text import printable
 
 Stored = TypeVar("Stored")
@@ -45,13 +45,9 @@ def read_json(path: FilePath, kind: str, newest_version: int) -> tuple[dict[str,
 
 
 def kind_of(path: FilePath) -> str | None:
-    """None for a file that `read_json` would refuse as any kind."""
+    """What the file says that it is, unchecked."""
     with open(path, "rb") as file:
-        raw = file.read(_LARGEST_JSON)
-    try:
-        return json.loads(raw)["format"].removeprefix("keras-pacbayes ")
-    except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
-        return None
+        return document_kind(file.read(_LARGEST_JSON))
 
 
 def parse_json(raw: bytes, name: str, kind: str, newest_version: int) -> tuple[dict[str, Any], int]:
@@ -64,11 +60,14 @@ def parse_json(raw: bytes, name: str, kind: str, newest_version: int) -> tuple[d
             f"{name} is not valid JSON ({printable(str(error))}). If it was cut short or edited, "
             f"save the {kind} again."
         ) from error
-    if not isinstance(document, dict) or document.pop("format", None) != f"keras-pacbayes {kind}":
-        raise ValueError(f"{name} is not a keras-pacbayes {kind}.")
-    version = document.pop("format_version", None)
-    if type(version) is not int or version < 1:
-        raise ValueError(f"{name} has no valid `format_version`. Save the {kind} again.")
+    tags = [("format", Literal[f"keras-pacbayes {kind}"]), ("format_version", Count)]
+    try:
+        msgspec.convert(document, msgspec.defstruct("Header", tags))
+    except (msgspec.ValidationError, UnicodeError) as error:
+        if "format_version`" not in str(error):
+            raise ValueError(f"{name} is not a keras-pacbayes {kind}.") from None
+        raise ValueError(f"{name} has no valid `format_version`. Save the {kind} again.") from None
+    _, version = document.pop("format"), document.pop("format_version")
     if version > newest_version:
         raise ValueError(
             f"{name} is in format {version}, and this keras-pacbayes reads formats up to "

@@ -51,8 +51,7 @@ def replacing(path: FilePath, suffix: str = ".tmp") -> Iterator[Path]:
 def check_writable(path: FilePath, argument: str, kind: str = RESULT) -> None:
     """Fails now if writing a file of that kind would fail after a long run."""
     target = Path(path).resolve()
-    folder = next(parent for parent in target.parents if parent.exists())
-    if target.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+    if target.is_dir() or not _can_hold_files(target.parent):
         raise ValueError(
             f"`{argument}` must name a file in a folder that can be written to. "
             f"Received: {os.fspath(path)!r}"
@@ -64,13 +63,15 @@ def check_writable(path: FilePath, argument: str, kind: str = RESULT) -> None:
 
 def check_folder(path: FilePath, argument: str) -> None:
     """Fails now unless `path` is a folder that can be written to, or can become one."""
-    is_path = isinstance(path, str | os.PathLike)
-    target = Path(path if is_path else "").resolve()
-    nearest = next(folder for folder in (target, *target.parents) if folder.exists())
-    if not (is_path and nearest.is_dir() and os.access(nearest, os.W_OK)):
+    if not (isinstance(path, str | os.PathLike) and _can_hold_files(Path(path).resolve())):
         raise ValueError(
             f"`{argument}` must name a folder that can be written to. Received: {path!r}"
         )
+
+
+def _can_hold_files(folder: Path) -> bool:
+    nearest = next(each for each in (folder, *folder.parents) if each.exists())
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
 def _check_replaceable(path: FilePath) -> None:
@@ -92,12 +93,17 @@ def _check_kind(path: FilePath, kind: str | None) -> None:
         )
 
 
+def document_kind(content: bytes) -> str | None:
+    """The kind that one of our JSON files names in its tag."""
+    document = _DOCUMENT.match(content)
+    return document[1].decode() if document else None
+
+
 def _kind_of(path: Path) -> str | None:
     """None for a file that this library does not write."""
     with path.open("rb") as file:
         head = file.read(_HEAD)
-    if document := _DOCUMENT.match(head):
-        kind = document[1].decode()
+    if kind := document_kind(head):
         return RESULT if kind == "set of metrics" else kind
     if _PAGE.match(head):
         return REPORT

@@ -8,19 +8,20 @@ from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.data.reading.sources import Given, is_dataset, open_source
 from keras_pacbayes.data.rows import Rows
-from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.errors import naming
 
 
 def declared_sets(data: Any, form: InputForm, argument: str) -> list[Given]:
     """One data set, or each of a list of them."""
-    if form.is_language_model and not (_is_set(data) or _is_list_of_sets(data)):
-        data = (data, None)
-    if not (_is_set(data) or _is_list_of_sets(data)):
+    is_a_list_of_sets = isinstance(data, list) and bool(data) and all(map(_is_set, data))
+    if not (is_a_list_of_sets or _is_set(data)):
+        if form.is_language_model:
+            return [Given.of(data)]
         raise ValueError(
             f"`{argument}` must be `(x, y)`, `(x, y, groups)`, a dataset, or a list of those. "
             f"Received: an object of type {type(data).__name__}"
         )
-    sets = data if _is_list_of_sets(data) else [data]
+    sets = data if is_a_list_of_sets else [data]
     return [Given.of(*each) if isinstance(each, tuple) else Given(each) for each in sets]
 
 
@@ -30,12 +31,9 @@ def read_declared(data: Any, form: InputForm, argument: str) -> list[Census]:
         return [data.census]
     found = []
     for given in declared_sets(data, form, argument):
-        try:
+        with naming(argument):
             source = open_source(given.x, given.y, form, needs_labels=False)
             found.append(take_census(source, given.groups, no_labels))
-        except ValueError as error:
-            kind = CertificationError if isinstance(error, CertificationError) else ValueError
-            raise kind(f"In `{argument}`: {error}") from error
     if len({census.groups is None for census in found}) > 1:
         raise ValueError(f"Only some sets in `{argument}` have groups. Give them to all.")
     return found
@@ -50,7 +48,3 @@ def footprint_of(sets: Sequence[Census]) -> Footprint:
 
 def _is_set(data: Any) -> bool:
     return is_dataset(data) or (isinstance(data, tuple) and len(data) in (2, 3))
-
-
-def _is_list_of_sets(data: Any) -> bool:
-    return isinstance(data, list) and bool(data) and all(map(_is_set, data))

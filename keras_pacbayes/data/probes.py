@@ -1,8 +1,9 @@
 """Choosing a few distinct rows from across a data set, to try a model on."""
 
+from collections.abc import Hashable
+
 import numpy as np
 
-from keras_pacbayes._support import trees
 from keras_pacbayes.data.reading.arrays import Batch, joined, rows_within
 
 _BYTES_PER_SHAPE = 2**24
@@ -17,17 +18,17 @@ class Probes:
     """
 
     def __init__(self) -> None:
-        self._kept: dict[str, tuple[np.ndarray, Batch]] = {}
-        self._input_shapes: set[str] = set()
+        self._kept: dict[Hashable, tuple[np.ndarray, Batch]] = {}
+        self._input_shapes: set[Hashable] = set()
 
     @property
     def one_shape(self) -> bool:
         return len(self._input_shapes) == 1
 
     def add(self, rows: Batch, prints: np.ndarray) -> None:
-        self._input_shapes.add(repr([leaf.shape[1:] for leaf in trees.flatten(rows.x)]))
+        self._input_shapes.add(Batch(rows.x, None).row_shapes)
         count = int(np.clip(rows_within(_BYTES_PER_SHAPE, rows), _FEWEST_ROWS, _MOST_ROWS))
-        shape = repr([np.shape(leaf)[1:] for leaf in trees.flatten((*rows,))])
+        shape = rows.row_shapes
         prints, rows = _lowest(prints, rows, count)
         if shape in self._kept:
             earlier_prints, earlier_rows = self._kept[shape]
@@ -41,7 +42,7 @@ class Probes:
         """One for each shape, the largest first."""
         return tuple(self._kept[shape][1] for shape in sorted(self._kept, key=self._rank))
 
-    def _rank(self, shape: str) -> tuple[int, int]:
+    def _rank(self, shape: Hashable) -> tuple[int, int]:
         prints, _ = self._kept[shape]
         return -len(prints), int(prints[0])
 

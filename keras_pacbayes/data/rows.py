@@ -23,7 +23,7 @@ from keras_pacbayes.data.census import (
 )
 from keras_pacbayes.data.probes import Probes
 from keras_pacbayes.data.reading.arrays import Batch
-from keras_pacbayes.data.reading.sources import Filtered, Given, Source, open_source
+from keras_pacbayes.data.reading.sources import Given, Source, open_source
 
 TRIAL_ROWS = 16
 
@@ -106,7 +106,7 @@ class Rows:
             kept[positions] = keep(chunk)
         if not kept.any():
             return None
-        return replace(self, source=Filtered(self.source, keep), census=self.census.subset(kept))
+        return replace(self, source=self.source.filtered(keep), census=self.census.subset(kept))
 
     @cached_property
     def probes(self) -> tuple[Batch, ...]:

@@ -133,7 +133,8 @@ def divide(rows: Rows, rule: SplitRule) -> np.ndarray:
             f"rows hold {count:,} independent examples or groups. Change the fraction, or add data."
         )
     if version == 1:
-        ranks = np.random.default_rng(seed).permutation(count)
+        # What `default_rng(seed)` gave then. NumPy keeps only this class's stream fixed.
+        ranks = np.random.RandomState(np.random.PCG64(seed)).permutation(count)
     else:
         ranks = private_permutation("split", seed, count)
     return ranks[split_units(rows)] < wanted

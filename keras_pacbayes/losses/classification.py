@@ -1,6 +1,5 @@
 """Losses for outputs that choose one class."""
 
-import abc
 from typing import Any
 
 import numpy as np
@@ -21,11 +20,17 @@ class ClassLoss(BoundedLoss):
 
     def rows(self, y: Tensor, output: Output) -> RowValues:
         targets, counted = labels.class_targets(y, output, self.ignore_label)
-        return self._rows(targets, base.position_weights(counted, output), output)
+        values = self._positions(targets, output)
+        return base.within_rows(values, base.position_weights(counted, output))
 
-    @abc.abstractmethod
-    def _rows(self, targets: Tensor, weights: Tensor, output: Output) -> RowValues:
-        """From one-hot targets, and the weight of each position."""
+    def _positions(self, targets: Tensor, output: Output) -> Tensor:
+        """The loss at each position, from one-hot targets. By default, the share that is wrong."""
+        xp = output.xp
+        right = xp.sum(targets * self._predicted(output), axis=-1)
+        return base.nan_as_error(xp.clip(1 - right, 0.0, 1.0), output)
+
+    def _predicted(self, output: Output) -> Tensor:
+        return labels.class_probabilities(output)
 
 
 class DecisionLoss(ClassLoss):
@@ -45,6 +50,9 @@ class DecisionLoss(ClassLoss):
             )
         return super().read_labels(y, shape, soft)
 
+    def _predicted(self, output: Output) -> Tensor:
+        return labels.predicted_classes(output, self.threshold)
+
     def decision_rule(self, classes: int) -> str:
         if labels.highest_decides(classes, self.threshold):
             return "The prediction is the class with the highest score."
@@ -62,12 +70,6 @@ class ZeroOne(DecisionLoss):
     name = "zero_one"
     is_event = is_rate = True
     noun = "error rate"
-
-    def _rows(self, targets: Tensor, weights: Tensor, output: Output) -> RowValues:
-        xp = output.xp
-        right = xp.sum(targets * labels.predicted_classes(output, self.threshold), axis=-1)
-        errors = base.nan_as_error(1 - right, output)
-        return base.within_rows(errors, weights)
 
     def definition(self, classes: int) -> str:
         return self.decision_rule(classes)
@@ -92,13 +94,9 @@ class BoundedCrossEntropy(ClassLoss):
         super().__init__(ignore_label)
         self.floor = None if floor is None else validate.fraction("floor", floor, 0.05)
 
-    def _rows(self, targets: Tensor, weights: Tensor, output: Output) -> RowValues:
-        xp = output.xp
-        each = base.floored_log_loss(
-            labels.class_probabilities(output), self._floor(output.classes)
-        )
-        values = xp.sum(targets * each, axis=-1)
-        return base.within_rows(values, weights)
+    def _positions(self, targets: Tensor, output: Output) -> Tensor:
+        each = base.floored_log_loss(self._predicted(output), self._floor(output.classes))
+        return output.xp.sum(targets * each, axis=-1)
 
     def definition(self, classes: int) -> str:
         return (
@@ -123,12 +121,6 @@ class ExpectedError(ClassLoss):
     name = "expected_error"
     is_rate = True
     noun = "mean probability on wrong classes"
-
-    def _rows(self, targets: Tensor, weights: Tensor, output: Output) -> RowValues:
-        xp = output.xp
-        right = xp.sum(targets * labels.class_probabilities(output), axis=-1)
-        errors = base.nan_as_error(xp.clip(1 - right, 0.0, 1.0), output)
-        return base.within_rows(errors, weights)
 
     def definition(self, classes: int) -> str:
         return "The loss is 1 - p, for the true class's probability p."

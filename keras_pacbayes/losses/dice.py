@@ -27,9 +27,8 @@ class Dice(DecisionLoss):
                 "`Dice` needs an output shaped (images, ..., classes). For one prediction per "
                 f"example use `ZeroOne`. Received: shape {tuple(output.scores.shape)}"
             )
-        return super().rows(y, output)
-
-    def _rows(self, targets: Tensor, weights: Tensor, output: Output) -> RowValues:
+        targets, counted = labels.class_targets(y, output, self.ignore_label)
+        weights = base.position_weights(counted, output)
         xp, predicted = output.xp, self._predicted(output)
         if output.classes == 1:
             targets, predicted = targets[..., 1:], predicted[..., 1:]
@@ -45,9 +44,6 @@ class Dice(DecisionLoss):
 
     def surrogate(self) -> BoundedLoss:
         return _SoftDice(ignore_label=self.ignore_label)
-
-    def _predicted(self, output: Output) -> Tensor:
-        return labels.predicted_classes(output, self.threshold)
 
     def _over_classes(self, common: Tensor, sizes: Tensor, output: Output) -> Tensor:
         xp = output.xp

@@ -10,7 +10,7 @@ from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Tensor
 from keras_pacbayes._support.namespaces import namespace_of
 from keras_pacbayes.losses import base, labels
-from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
+from keras_pacbayes.losses.base import BoundedLoss, Output
 from keras_pacbayes.losses.classification import ClassLoss, DecisionLoss
 
 
@@ -29,10 +29,10 @@ class Brier(ClassLoss):
     def scale(self, classes: int) -> float:
         return 1.0 if classes == 1 else 2.0
 
-    def _rows(self, targets: Tensor, weights: Tensor, output: Output) -> RowValues:
+    def _positions(self, targets: Tensor, output: Output) -> Tensor:
         xp = output.xp
-        values = xp.sum(xp.square(labels.class_probabilities(output) - targets), axis=-1) / 2
-        return base.within_rows(base.nan_as_error(values, output), weights)
+        values = xp.sum(xp.square(self._predicted(output) - targets), axis=-1) / 2
+        return base.nan_as_error(values, output)
 
     def definition(self, classes: int) -> str:
         return (
@@ -75,12 +75,12 @@ class FlooredCrossEntropy(ClassLoss):
         # Unlike 1 - floored, this keeps its precision under a small floor.
         return xp.log(floored) - xp.log((1 - self.smoothing) * xp.sigmoid(-scores) + floor)
 
-    def _rows(self, targets: Tensor, weights: Tensor, output: Output) -> RowValues:
+    def _positions(self, targets: Tensor, output: Output) -> Tensor:
         xp = output.xp
         floor = self.smoothing / max(output.classes, 2)
-        floored = (1 - self.smoothing) * labels.class_probabilities(output) + floor
+        floored = (1 - self.smoothing) * self._predicted(output) + floor
         values = xp.clip(xp.sum(targets * xp.log(floored), axis=-1) / math.log(floor), 0.0, 1.0)
-        return base.within_rows(base.nan_as_error(values, output), weights)
+        return base.nan_as_error(values, output)
 
     def definition(self, classes: int) -> str:
         return (
@@ -128,21 +128,17 @@ class Cost(DecisionLoss):
             raise ValueError(f"`costs` has {len(self.costs)} rows for {max(shape[-1], 2)} classes.")
         return super().read_labels(y, shape, soft)
 
-    def _rows(self, targets: Tensor, weights: Tensor, output: Output) -> RowValues:
+    def _positions(self, targets: Tensor, output: Output) -> Tensor:
         xp = output.xp
         table = np.float32(np.divide(self.costs, np.max(self.costs)))
         costs = xp.matmul(targets, xp.array(table))
-        values = base.nan_as_error(xp.sum(costs * self._predicted(output), axis=-1), output)
-        return base.within_rows(values, weights)
+        return base.nan_as_error(xp.sum(costs * self._predicted(output), axis=-1), output)
 
     def definition(self, classes: int) -> str:
         return f"{self.decision_rule(classes)} The costs, by true class, are {self.costs}."
 
     def surrogate(self) -> BoundedLoss:
         return _ExpectedCost(self.costs, ignore_label=self.ignore_label)
-
-    def _predicted(self, output: Output) -> Tensor:
-        return labels.predicted_classes(output, self.threshold)
 
 
 class _ExpectedCost(Cost):

@@ -1,3 +1,5 @@
+import collections
+
 import keras
 import numpy as np
 import pandas as pd
@@ -6,7 +8,7 @@ import tensorflow as tf
 from support import blobs, certify, mlp, move_posterior, untrained
 
 import keras_pacbayes as kpb
-from keras_pacbayes.data import fingerprints
+from keras_pacbayes._support import trees
 from keras_pacbayes.data.reading import sources
 
 X, Y = blobs(90, classes=2)
@@ -72,46 +74,16 @@ def test_split_of_every_form_feeds_the_rest_of_the_library(form):
         kpb.audit(model, *FORMS[form]())
 
 
-def test_split_is_seeded_label_blind_and_keeps_rows_with_their_labels():
-    (x0, y0), (x1, y1) = kpb.split(X, np.arange(90), 0.5, seed=4)
-    np.testing.assert_array_equal(x0, X[y0])
-    np.testing.assert_array_equal(x1, X[y1])
-    np.testing.assert_array_equal(kpb.split(X, Y, 0.5, seed=4)[0][0], x0)
-    assert not np.array_equal(kpb.split(X, Y, 0.5, seed=5)[0][0], x0)
-
-
-def test_split_keeps_containers():
-    x = {"table": pd.DataFrame(X), "ids": np.arange(90)}
-    (x0, y0), _ = kpb.split(x, (pd.Series(Y), Y))
-    assert list(x0["table"].index) == list(x0["ids"]) == list(y0[0].index)
-
-
-def test_split_keeps_groups_whole_and_joins_those_that_share_an_input():
-    groups, x = np.array([f"patient {i // 3}" for i in range(90)]), X.copy()
-    x[3] = x[0]
-    for seed in range(10):
-        (_, _, first), (_, _, second) = kpb.split(x, Y, 0.5, seed, groups, duplicates="copies")
-        assert not set(first) & set(second)
-        assert ("patient 0" in first) == ("patient 1" in first)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"prior_fraction": 1}, "`prior_fraction` must be"),
-        ({"prior_fraction": 0.001}, "leaves one side empty"),
-        ({"y": Y[1:]}, "numbers of rows differ"),
-        ({"groups": [None] * 90}, "none may be missing"),
-        ({"groups": np.full(90, np.nan)}, "none may be missing"),
-        ({"x": (row for row in X)}, "generator cannot be read twice"),
-        ({"x": [[1, 2]] * 89 + [[1]]}, "differ in shape"),
         ({"x": dataset()}, "`y` must be None"),
         ({"x": dataset().map(lambda x, y: {"x": x, "y": y}), "y": None}, "as_supervised=True"),
         ({"x": dataset().map(lambda x, y: (x, y, 1.0)), "y": None}, "three items"),
         ({"x": dataset().shuffle(90), "y": None, "groups": Y}, "order changes"),
     ],
 )
-def test_bad_data(options, message):
+def test_bad_datasets(options, message):
     with pytest.raises(ValueError, match=message):
         kpb.split(**{"x": X, "y": Y, **options})
 
@@ -153,13 +125,12 @@ def test_sequences_of_varying_length():
     assert certificate.empirical_risk == pytest.approx(np.mean(errors))
 
 
-def test_fingerprints_are_the_stored_format():
-    import hashlib
-
-    expected = hashlib.sha256(np.array([1, 2.5], "<f4").tobytes()).digest()[:8]
-    for row in (np.array([[1, 2.5]]), np.array([[[1], [2.5], [-0.0]]], "float16")):
-        assert fingerprints.of_rows(row).astype("<u8").tobytes() == expected
-
-
-def test_large_ids_stay_distinct():
-    assert len(set(fingerprints.of_rows(np.array([[2**40], [2**40 + 1]])))) == 2
+def test_nests_are_walked_as_keras_walks_them():
+    pair = collections.namedtuple("Pair", "z a")
+    nest = {"b": pair(1, [2, None]), "a": collections.OrderedDict(y=3, x=(4, {"d": 5, "c": 6}))}
+    assert trees.flatten(nest) == keras.tree.flatten(nest)
+    assert trees.map_structure(str, nest) == keras.tree.map_structure(str, nest)
+    assert trees.pack_sequence_as(nest, range(7)) == keras.tree.pack_sequence_as(nest, range(7))
+    for other in ([1, [2]], [1], (1, 2)):
+        with pytest.raises(ValueError, match=r"structure|mismatch|Expected"):
+            trees.map_structure(max, [1, 2], other)

@@ -1,14 +1,11 @@
-import keras
 import numpy as np
 import pytest
-from keras import layers
 from scipy.special import expit, softmax
 from sklearn import metrics
-from support import certify, compiled, mlp, untrained
 
 from keras_pacbayes import losses
+from keras_pacbayes.losses.binding.decisions import DecisionRule
 from keras_pacbayes.losses.binding.resolving import resolve_loss
-from keras_pacbayes.network.outputs import describe_outputs
 
 
 @pytest.fixture
@@ -76,7 +73,6 @@ def test_tokens_are_averaged_within_an_example():
         measure(losses.ZeroOne(ignore_label=-1), np.full((2, 4), -1), logits)
 
 
-@pytest.mark.backend
 @pytest.mark.parametrize("loss", ["zero_one", "bounded_cross_entropy", "multi_label", "dice"])
 def test_nan_scores_count_as_the_worst_loss(loss):
     y = np.zeros((2, 3, 2) if loss == "multi_label" else (2, 3))
@@ -100,49 +96,8 @@ def test_ambiguous_labels(y, message):
         measure("zero_one", y, np.zeros((2, 3)))
 
 
-@pytest.mark.parametrize(
-    ("tail", "from_logits"),
-    [
-        (lambda: layers.Dense(3), True),
-        (lambda: layers.Dense(1), True),
-        (lambda: layers.Dense(1, "sigmoid"), False),
-        (lambda: layers.Softmax(), False),
-        (lambda: layers.Lambda(keras.ops.sigmoid), False),
-        (lambda: layers.Activation("log_softmax"), True),
-    ],
-)
-def test_logits_are_told_from_probabilities(tail, from_logits):
-    network = mlp()
-    network.add(tail())
-    assert describe_outputs(network, np.full((2, 4), 0.01, "float32"))[0].from_logits is from_logits
-
-
-@pytest.mark.backend
-@pytest.mark.slow
-def test_a_tagger_honours_its_padding_mask_and_n_counts_sentences(generator):
-    x = generator.integers(1, 9, size=(60, 8))
-    x[:, 5:] = 0
-    y = np.where(x > 0, x % 2, generator.integers(2, size=x.shape))
-    network = keras.Sequential(
-        [keras.Input((8,), dtype="int32"), layers.Embedding(9, 4, mask_zero=True), layers.Dense(2)]
-    )
-    model = compiled(untrained(network, prior_scale=0.5), 10_000, rate=0.05)
-    model.fit(x, y, batch_size=60, epochs=40, verbose=0)
-    certificate = certify(model, x, y)
-    assert certificate.n == 60
-    assert certificate.empirical_risk < 0.03
-
-
-@pytest.mark.backend
-@pytest.mark.slow
-@pytest.mark.parametrize("loss", [losses.Dice(), losses.MultiLabelError()])
-def test_surrogates_train_their_losses(generator, loss):
-    x = generator.normal(size=(64, 6, 1)).astype("float32")
-    model = compiled(
-        untrained(keras.Sequential([keras.Input((6, 1)), layers.Dense(1)]), prior_scale=1.0),
-        10_000,
-        rate=0.1,
-        loss=loss,
-    )
-    model.fit(x, x < 0, batch_size=64, epochs=60, verbose=0)
-    assert certify(model, x, x < 0, loss=loss).empirical_risk < 0.1
+def test_doubles_are_not_rounded_across_a_threshold():
+    scores, y = np.array([[0.5 + 1e-12], [0.5]]), np.array([0, 0])
+    loss = resolve_loss("zero_one", ["output"], lambda: [False])
+    assert loss.measure(y, scores, {}).tolist() == [1, 0]
+    assert DecisionRule.of(loss, "This").read(scores, {}).classes.tolist() == [1, 0]

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -32,14 +32,17 @@ class Batch(NamedTuple):
     def row_shapes(self) -> tuple[tuple[int, ...], ...]:
         return tuple(leaf.shape[1:] for leaf in trees.flatten((*self,)) if leaf is not None)
 
+    def mapped(self, function: Callable[[Any], Any]) -> "Batch":
+        return Batch(*trees.map_structure(lambda a: a if a is None else function(a), (*self,)))
+
     def take(self, rows: Any) -> "Batch":
-        return Batch(*trees.map_structure(lambda a: None if a is None else a[rows], (*self,)))
+        return self.mapped(lambda array: array[rows])
 
     def slices(self, size: int) -> Iterator["Batch"]:
         return (self.take(slice(start, start + size)) for start in range(0, self.size, size))
 
     def dense(self) -> "Batch":
-        return Batch(*trees.map_structure(lambda a: a.toarray() if issparse(a) else a, (*self,)))
+        return self.mapped(lambda array: array.toarray() if issparse(array) else array)
 
     def grouped(self, count: int) -> Nest:
         """The inputs, shaped (count, size / count, ...)."""

@@ -94,7 +94,13 @@ class Source(abc.ABC):
         return prepare(rows, self.form)
 
     def prepared(self) -> Source:
-        return _Prepared(self) if self.form.preprocessing else self
+        if not self.form.preprocessing:
+            return self
+        return _Derived(lambda: map(self.prepare, self.batches_of(_BATCH_SIZE)), UNKNOWN_FORM)
+
+    def filtered(self, keep: Callable[[Batch], np.ndarray]) -> Source:
+        """The rows that pass a test of each row alone."""
+        return _Derived(lambda: (b.take(keep(b)) for b in self.batches()), self.form, self.fixed)
 
     def prepared_chunks(self, chunk: Batch) -> Iterator[Batch]:
         """A chunk in order, cut up again since preprocessing can make rows far larger."""
@@ -176,23 +182,14 @@ class _Arrays(Source):
         return self.prepare(self._rows.take(rows).dense())
 
 
-class Filtered(Source):
-    """The rows of another source that pass a test of each row alone."""
-
-    def __init__(self, source: Source, keep: Callable[[Batch], np.ndarray]) -> None:
-        self._source, self._keep, self.fixed, self.form = source, keep, source.fixed, source.form
-
-    def batches(self) -> Iterator[Batch]:
-        kept = (batch.take(self._keep(batch)) for batch in self._source.batches())
-        return (batch for batch in kept if batch.size)
-
-
-class _Prepared(Source):
-    def __init__(self, source: Source) -> None:
-        self._source, self.form = source, UNKNOWN_FORM
+class _Derived(Source):
+    def __init__(
+        self, batches: Callable[[], Iterator[Batch]], form: InputForm, fixed: bool = False
+    ) -> None:
+        self._batches, self.form, self.fixed = batches, form, fixed
 
     def batches(self) -> Iterator[Batch]:
-        return map(self._source.prepare, self._source.batches_of(_BATCH_SIZE))
+        return (batch for batch in self._batches() if batch.size)
 
 
 class _Dataset(Source):

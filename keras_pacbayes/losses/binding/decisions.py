@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, softmax
+from scipy.special import expit
 
 from keras_pacbayes._support import trees
 from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes.losses import labels
+from keras_pacbayes.losses.base import Output
 from keras_pacbayes.losses.binding.model_loss import Masks, ModelLoss, as_output
 from keras_pacbayes.losses.classification import ZeroOne
 
@@ -90,13 +91,9 @@ class DecisionRule:
     def _probabilities(self, scores: np.ndarray) -> np.ndarray:
         # In float32 every confident prediction would round to the same probability of 1.
         scores = np.nan_to_num(scores).astype(np.float64)
-        if scores.shape[-1] == 1:
-            if self.from_logits:
-                return expit(np.concatenate([-scores, scores], axis=-1))
-            return np.clip(np.concatenate([1 - scores, scores], axis=-1), 0, 1)
-        if self.from_logits:
-            return softmax(scores, axis=-1)
-        return scores / np.maximum(scores.sum(axis=-1, keepdims=True), 1e-30)
+        if scores.shape[-1] == 1 and self.from_logits:  # Unlike 1 - p, this keeps a small one.
+            return expit(np.concatenate([-scores, scores], axis=-1))
+        return labels.class_probabilities(Output(scores, self.from_logits))
 
 
 def share_per_row(values: np.ndarray, counted: np.ndarray) -> np.ndarray:
