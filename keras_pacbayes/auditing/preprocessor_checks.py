@@ -6,13 +6,13 @@ import keras
 import numpy as np
 
 from keras_pacbayes.data.reading.arrays import Batch
-from keras_pacbayes.data.reading.preprocessing import Preprocessing
 from keras_pacbayes.data.reading.sources import Source
 from keras_pacbayes.data.rows import TRIAL_ROWS, Rows
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models.hub.preprocessor_digest import digest_for, preprocessor_digest
 from keras_pacbayes.network import tasks
 from keras_pacbayes.network.copying import copy_of_layer
+from keras_pacbayes.network.preprocessing import GraphPreprocessing
 
 # Rounding may follow the batch's shape. This is a share of the largest value.
 _TOLERANCE = 1e-4
@@ -48,7 +48,7 @@ def _changes_when_saved(network: keras.Model, rows: Rows) -> bool:
         return False  # Then `export` refuses, and only the Task itself can be run.
     if digest_for(copy, network) != preprocessor_digest(network):
         return True
-    copied = Preprocessing(functools.partial(tasks.run_preprocessor, copy), (), None)
+    copied = GraphPreprocessing(functools.partial(tasks.run_preprocessor, copy), (), None)
     return _differ(rows.probes[0], Batch(*copied(rows.census.probes[0].x, None)))
 
 

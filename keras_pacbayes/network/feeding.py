@@ -1,5 +1,7 @@
 """Handing rows to Keras's `fit` and `predict`, which take fewer forms than the rest of this."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -9,6 +11,7 @@ from keras_pacbayes._backend.tensors import to_tensors
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes._support.loaded import is_tf_dataset
 from keras_pacbayes.data.reading.arrays import Batch, to_array, to_batch
+from keras_pacbayes.data.reading.class_names import is_text
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.data.reading.sources import is_dataset, prepare
 
@@ -16,7 +19,7 @@ from keras_pacbayes.data.reading.sources import is_dataset, prepare
 def for_keras(x: Any, form: InputForm) -> Any:
     """Inputs or a dataset. What Keras can take as it is, is left alone."""
     if isinstance(x, keras.utils.PyDataset) and _holds_lists(x[0]):
-        return _WithArrays(x, form)
+        return MappedItems(x, functools.partial(_with_arrays, form=form), x.use_multiprocessing)
     if is_dataset(x):
         return x
     x = form.arranged(x)
@@ -48,7 +51,7 @@ def _first_element(dataset: Any) -> Any:
 
 
 def _one_input(rows: Any) -> Any:
-    if hasattr(rows, "iloc") or isinstance(rows, list) or _is_text(rows):
+    if hasattr(rows, "iloc") or isinstance(rows, list) or is_text(rows):
         return with_text_as_tensors(to_array(rows, "x"))
     return rows
 
@@ -56,34 +59,35 @@ def _one_input(rows: Any) -> Any:
 def with_text_as_tensors(arrays: Nest) -> Nest:
     """Keras takes no NumPy array of text."""
     return keras.tree.map_structure(
-        lambda leaf: to_tensors(leaf) if _is_text(leaf) else leaf, arrays
+        lambda leaf: to_tensors(leaf) if is_text(leaf) else leaf, arrays
     )
-
-
-def _is_text(x: Any) -> bool:
-    return isinstance(x, np.ndarray) and x.dtype.kind in "OSU"
 
 
 def _holds_lists(item: Any) -> bool:
     return isinstance(item, tuple | list) and any(isinstance(part, list) for part in item)
 
 
-class _WithArrays(keras.utils.PyDataset):
-    """The batches of a PyDataset that yields lists, as arrays and tuples of arrays."""
+def _with_arrays(item: Any, form: InputForm) -> tuple[Any, ...]:
+    """A batch that holds lists, as arrays and tuples of arrays."""
+    x, *others = item
+    batch = to_batch(x, others[0] if others else None, form).dense()
+    parts = [part for part in (*batch, *map(np.asarray, others[1:])) if part is not None]
+    return keras.tree.lists_to_tuples(with_text_as_tensors(parts))
 
-    def __init__(self, dataset: keras.utils.PyDataset, form: InputForm) -> None:
-        super().__init__(dataset.workers, dataset.use_multiprocessing, dataset.max_queue_size)
-        self._dataset, self._form = dataset, form
+
+class MappedItems(keras.utils.PyDataset):
+    def __init__(
+        self, dataset: keras.utils.PyDataset, function: Callable[[Any], Any], may_fork: bool
+    ) -> None:
+        super().__init__(dataset.workers, may_fork, dataset.max_queue_size)
+        self._dataset, self._function = dataset, function
 
     @property
     def num_batches(self) -> int | None:
         return self._dataset.num_batches
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
-        x, *others = self._dataset[index]
-        batch = to_batch(x, others[0] if others else None, self._form).dense()
-        parts = [part for part in (*batch, *map(np.asarray, others[1:])) if part is not None]
-        return keras.tree.lists_to_tuples(with_text_as_tensors(parts))
+        return self._function(self._dataset[index])
 
     def on_epoch_begin(self) -> None:
         self._dataset.on_epoch_begin()

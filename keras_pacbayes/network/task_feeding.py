@@ -13,6 +13,7 @@ from keras_pacbayes.data.reading.arrays import to_batch
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.data.reading.preprocessing import Preprocessing
 from keras_pacbayes.data.reading.sources import is_dataset
+from keras_pacbayes.network.feeding import MappedItems
 from keras_pacbayes.network.preprocessing import named_tensors
 
 _BATCH_SIZE = 32
@@ -53,7 +54,8 @@ def preprocessed(
     if inspect.isgenerator(x):
         return (_preprocessed_item(item, form) for item in x)
     if isinstance(x, keras.utils.PyDataset):
-        return _PreprocessedItems(x, form)
+        # Graphs do not fork.
+        return MappedItems(x, lambda item: _preprocessed_item(item, form), may_fork=False)
     if is_tf_dataset(x):
         return x.map(lambda *parts: _packed(preprocessing.in_graph(*parts))).prefetch(1)
     rows = to_batch(x, y, form).dense()
@@ -113,22 +115,3 @@ def _split_off(rows: tuple[Any, Any, Any], share: float, form: InputForm) -> tup
         for part in (slice(cut), slice(cut, None))
     )
     return first, second
-
-
-class _PreprocessedItems(keras.utils.PyDataset):
-    def __init__(self, dataset: keras.utils.PyDataset, form: InputForm) -> None:
-        super().__init__(dataset.workers, False, dataset.max_queue_size)  # Graphs do not fork.
-        self._dataset, self._form = dataset, form
-
-    @property
-    def num_batches(self) -> int | None:
-        return self._dataset.num_batches
-
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
-        return _preprocessed_item(self._dataset[index], self._form)
-
-    def on_epoch_begin(self) -> None:
-        self._dataset.on_epoch_begin()
-
-    def on_epoch_end(self) -> None:
-        self._dataset.on_epoch_end()

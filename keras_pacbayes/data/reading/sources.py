@@ -194,9 +194,7 @@ class _Derived(Source):
 
 class _Dataset(Source):
     _needs_labels: bool
-
-    @abc.abstractmethod
-    def _elements(self) -> Iterator[Any]: ...
+    _elements: Callable[[], Iterator[Any]]
 
     def batches(self) -> Iterator[Batch]:
         names = self.form.classes
@@ -234,13 +232,9 @@ class _TfData(_Dataset):
         self.known_to_end = bool(dataset.cardinality() >= 0)
         self.random = pipelines.alters_at_random(dataset)
         self.form, self._needs_labels = form, needs_labels
-        is_batched = pipelines.is_batched(dataset, form)
-        self._dataset = dataset if is_batched else pipelines.in_batches(dataset, _BATCH_SIZE)
-
-    def _elements(self) -> Iterator[Any]:
-        from keras_pacbayes.data.reading import pipelines
-
-        return pipelines.elements(self._dataset)
+        if not pipelines.is_batched(dataset, form):
+            dataset = pipelines.in_batches(dataset, _BATCH_SIZE)
+        self._elements = lambda: pipelines.elements(dataset)
 
 
 class _PyDataset(_Dataset):

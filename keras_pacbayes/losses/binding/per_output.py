@@ -1,7 +1,7 @@
 """Built-in losses, one for each scored output of a model."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,16 +27,16 @@ _ROUNDING = 1e-2
 
 
 class PerOutput(ModelLoss):
-    def __init__(
-        self, losses: Mapping[int, BoundedLoss], names: Sequence[str], from_logits: Sequence[bool]
-    ) -> None:
-        self._losses, self._names, self._from_logits = losses, names, from_logits
-        self.is_bounded = not any(isinstance(loss, RawLoss) for loss in losses.values())
-        self.name = "+".join(dict.fromkeys(loss.name for loss in losses.values()))
-        self.noun = " and ".join(dict.fromkeys(loss.noun for loss in losses.values()))
+    """`names` are those of all the model's outputs, scored or not."""
+
+    def __init__(self, scored: list[ScoredOutput], names: Sequence[str]) -> None:
+        self._scored, self._names = scored, names
+        self.is_bounded = not any(isinstance(part.loss, RawLoss) for part in scored)
+        self.name = "+".join(dict.fromkeys(part.loss.name for part in scored))
+        self.noun = " and ".join(dict.fromkeys(part.loss.noun for part in scored))
         if len(names) > 1:
-            scored = ", ".join(repr(names[i]) for i in losses)
-            self.noun += f" ({'averaged over outputs' if len(losses) > 1 else 'output'} {scored})"
+            listed = ", ".join(repr(part.output) for part in scored)
+            self.noun += f" ({'averaged over outputs' if len(scored) > 1 else 'output'} {listed})"
 
     def rows(self, y: Nest, outputs: Nest, masks: Masks, sample_weight: Nest = None) -> RowValues:
         labels, scores = self._labels(y), trees.flatten(outputs)
@@ -45,10 +45,8 @@ class PerOutput(ModelLoss):
         else:
             weights = [sample_weight] * len(scores)
         parts = [
-            loss.rows(
-                labels[i], as_output(scores[i], self._from_logits[i], masks.get(i), weights[i])
-            )
-            for i, loss in self._losses.items()
+            loss.rows(labels[i], as_output(scores[i], from_logits, masks.get(i), weights[i]))
+            for i, _, from_logits, loss in self._scored
         ]
         if len(parts) == 1:
             return parts[0]
@@ -70,29 +68,26 @@ class PerOutput(ModelLoss):
         self, y: Nest, outputs: Nest, masks: Masks, allow_unscored: bool = False
     ) -> np.ndarray:
         scores = trees.flatten(outputs)
-        for i, loss in self._losses.items():
+        for i, name, from_logits, loss in self._scored:
             values = np.asarray(scores[i], np.float32)
-            is_probability = loss.reads_probabilities and not self._from_logits[i]
+            is_probability = loss.reads_probabilities and not from_logits
             is_cut = self.cuts_any_score and isinstance(loss, DecisionLoss)
             if is_probability and not is_cut and (np.abs(values - 0.5) > 0.5 + _ROUNDING).any():
                 raise ValueError(
-                    f"Output {self._names[i]!r} is read as probabilities, but has values outside "
+                    f"Output {name!r} is read as probabilities, but has values outside "
                     "[0, 1]. If they are logits, pass `from_logits=True`. Otherwise give them as "
                     "probabilities, clipped if need be."
                 )
             is_table = is_probability and values.ndim > 1 and values.shape[-1] > 1
-            if (
-                is_table
-                and loss.needs_distribution
-                and (np.abs(values.sum(-1) - 1) > _ROUNDING).any()
-            ):
+            must_add_up = is_table and loss.needs_distribution
+            if must_add_up and (np.abs(values.sum(-1) - 1) > _ROUNDING).any():
                 raise ValueError(
-                    f"The probabilities of output {self._names[i]!r} do not add up to 1, which "
+                    f"The probabilities of output {name!r} do not add up to 1, which "
                     f"{loss.name!r} needs. End the model in a softmax, or output logits."
                 )
             if not loss.reads_probabilities and i in masks and masks[i].ndim == values.ndim > 1:
                 raise ValueError(
-                    f"Output {self._names[i]!r} is masked along its last axis, which holds "
+                    f"Output {name!r} is masked along its last axis, which holds "
                     "columns. Give it a last axis of length 1."
                 )
         return super().measure(y, outputs, masks, allow_unscored)
@@ -101,54 +96,55 @@ class PerOutput(ModelLoss):
         labels = self._labels(y)
         return [
             loss.read_labels(labels[i], with_class_axis(self.shapes[i]), soft)
-            for i, loss in self._losses.items()
+            for i, _, _, loss in self._scored
         ]
 
     def definition(self) -> str:
         sentences = []
-        for i, loss in self._losses.items():
+        for i, name, from_logits, loss in self._scored:
             shape = with_class_axis(self.shapes[i])
             text = loss.definition(shape[-1])
             if loss.reads_probabilities and (shape[-1] == 1 or not isinstance(loss, DecisionLoss)):
-                text += f" Outputs are {'logits' if self._from_logits[i] else 'probabilities'}."
+                text += f" Outputs are {'logits' if from_logits else 'probabilities'}."
             if len(shape) > 2:
                 text += " Unmasked positions are averaged within each example."
             if loss.ignore_label == PADDING_LABEL:
                 text += " Padding is ignored."
             elif loss.ignore_label is not None:
                 text += f" The label {loss.ignore_label} is ignored."
-            sentences.append(text if len(self._names) == 1 else f"{self._names[i]!r}: {text}")
+            sentences.append(text if len(self._names) == 1 else f"{name!r}: {text}")
         return " ".join(sentences)
 
     def parts(self) -> list[ScoredOutput]:
-        losses = self._losses.items()
-        return [ScoredOutput(i, self._names[i], self._from_logits[i], loss) for i, loss in losses]
+        return list(self._scored)
 
     def skipping_padding(self) -> ModelLoss:
-        losses = {i: copy.copy(loss) for i, loss in self._losses.items()}
-        for loss in losses.values():
-            if loss.ignore_label is None:
-                loss.ignore_label = PADDING_LABEL
-        return PerOutput(losses, self._names, self._from_logits)
+        skipping = self._with_each(copy.copy)
+        for part in skipping.parts():
+            if part.loss.ignore_label is None:
+                part.loss.ignore_label = PADDING_LABEL
+        return skipping
 
     def surrogate(self) -> ModelLoss:
-        losses = {i: loss.surrogate() for i, loss in self._losses.items()}
-        return PerOutput(losses, self._names, self._from_logits)
+        return self._with_each(lambda loss: loss.surrogate())
 
     def target(self) -> ModelLoss:
-        losses = {i: loss.target() for i, loss in self._losses.items()}
-        return PerOutput(losses, self._names, self._from_logits)
+        return self._with_each(lambda loss: loss.target())
+
+    def _with_each(self, changed: Callable[[BoundedLoss], BoundedLoss]) -> ModelLoss:
+        scored = [part._replace(loss=changed(part.loss)) for part in self._scored]
+        return PerOutput(scored, self._names)
 
     @property
     def unit(self) -> float:
         return max(self._scales(self.shapes)) if self.is_bounded else 1.0
 
     def _scales(self, shapes: Shapes) -> list[float]:
-        return [loss.scale(with_class_axis(shapes[i])[-1]) for i, loss in self._losses.items()]
+        return [loss.scale(with_class_axis(shapes[i])[-1]) for i, _, _, loss in self._scored]
 
     def _labels(self, y: Nest) -> list[Tensor]:
         labels = by_output(y, self._names, "y") if trees.is_nested(y) else [y]
-        if len(labels) != len(self._names) or any(labels[i] is None for i in self._losses):
+        if len(labels) != len(self._names) or any(labels[i] is None for i, *_ in self._scored):
             raise ValueError(
                 f"`y` must hold labels for each of the model's outputs, {list(self._names)}: a "
                 "list in that order, or a dict by name."

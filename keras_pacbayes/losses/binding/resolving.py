@@ -7,7 +7,7 @@ from typing import Any
 from keras_pacbayes import losses
 from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.binding.custom import CustomLoss
-from keras_pacbayes.losses.binding.model_loss import ModelLoss
+from keras_pacbayes.losses.binding.model_loss import ModelLoss, ScoredOutput
 from keras_pacbayes.losses.binding.per_output import PerOutput, by_output
 from keras_pacbayes.losses.unbounded import RawLoss, Unbounded, is_function
 
@@ -47,7 +47,8 @@ def resolve_loss(
     if not scored:
         raise ValueError("`loss` scores none of the model's outputs. Give at least one a loss.")
     matters = any(part.reads_probabilities for part in scored.values())
-    return PerOutput(scored, names, from_logits() if matters else [True] * len(names))
+    flags = from_logits() if matters else [True] * len(names)
+    return PerOutput([ScoredOutput(i, names[i], flags[i], scored[i]) for i in scored], names)
 
 
 def built_in(loss: Any) -> BoundedLoss:
