@@ -50,7 +50,7 @@ def load_data(path: Path, model: Opened, wanted: Wanted, baseline: Opened | None
 
 
 def _read_arrays(path: Path, archive: NpzFile, model: Opened, wanted: Wanted) -> Data:
-    held = [name.removesuffix(".npy") for name in archive.zip.namelist() if name.endswith(".npy")]
+    held = [name for name in archive if f"{name}.npy" in archive]
 
     def read(name: str, flag: str) -> np.ndarray:
         if name not in held:

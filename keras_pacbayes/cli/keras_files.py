@@ -26,13 +26,12 @@ def open_keras_file(path: Path, modules: Sequence[str]) -> Opened:
             "register them and name their module with --import."
         ) from error
     inputs = keras_private.graph_inputs(base_of(network_of(model)))
-    takes_a_dict = isinstance(inputs, dict)
-    if not takes_a_dict:
-        inputs = {each.name: each for each in keras.tree.flatten(inputs) if each is not None}
+    tensors = [] if inputs is None else keras.tree.flatten(inputs)
+    named = inputs if isinstance(inputs, dict) else {each.name: each for each in tensors}
     return Opened(
         model,
         form_of(model),
-        takes_text={name: tensor.dtype == "string" for name, tensor in inputs.items()},
-        takes_a_dict=takes_a_dict,
+        takes_text={name: tensor.dtype == "string" for name, tensor in named.items()},
+        takes_a_dict=isinstance(inputs, dict),
         is_stochastic=isinstance(model, StochasticModel),
     )
