@@ -13,9 +13,9 @@ from keras_pacbayes._support.text import printable
 from keras_pacbayes.bounds import classical, methods, paper
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
 from keras_pacbayes.losses import Unbounded
-from keras_pacbayes.models.any_model import require_stochastic
-from keras_pacbayes.models.bound_state import TOTALS, mean_of
+from keras_pacbayes.models.bound_state import TOTALS
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import require_stochastic
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
 from .dashboard import Dashboard
@@ -133,7 +133,7 @@ class BoundMonitor(bases.Callback):
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         self._dashboard.close()
         if (model := self._stochastic()) is not self.model:  # A plain model's `fit` does not.
-            model.loss.review(mean_of("error", model.bound_state.totals()))
+            model.loss.review()
 
     def _stochastic(self) -> StochasticModel:
         # Not kept: on JAX, reading `self.model` is what brings its variables up to date.

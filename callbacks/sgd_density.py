@@ -155,7 +155,7 @@ class SGDDensityMonitor(bases.Callback):
         if isinstance(model, StochasticModel):
             raise ValueError("`SGDDensityMonitor` is for plain models. Use `BoundMonitor`.")
         optimizer = model.optimizer
-        layers = [part.layer for part in graph.layers_of(model)]
+        layers = graph.layers_in(model)
         is_used = {
             **{name: getattr(optimizer, name, None) for name in _UNSUPPORTED},
             "weight constraints": any(v.constraint for v in model.trainable_weights),

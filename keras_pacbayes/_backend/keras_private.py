@@ -1,6 +1,7 @@
 """Every use of Keras's and tf.data's private API. The tests pin each one."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -165,6 +166,24 @@ def _routed(call: Callable[..., Any], interceptor: Interceptor) -> Callable[...,
     return routed
 
 
+class Stop(BaseException):
+    """Ends a network's call early. Keras would catch and reword an `Exception`."""
+
+
+@contextlib.contextmanager
+def watching(
+    layers: Iterable[keras.Layer], note: Callable[[keras.Layer, Nest], Any]
+) -> Iterator[None]:
+    """Shows `note` each layer and its inputs before a call. A `Stop` from it ends the block."""
+
+    def route(layer: keras.Layer, call: Callable[..., Nest], /, *args: Any, **kwargs: Any) -> Nest:
+        note(layer, [*args, *kwargs.values()][0])
+        return call(*args, **kwargs)
+
+    with contextlib.suppress(Stop), intercept((a, functools.partial(route, a)) for a in layers):
+        yield
+
+
 class Substitution(keras.StatelessScope):
     """Gives variables other values inside the block, and holds back what is assigned to them."""
 
@@ -172,10 +191,10 @@ class Substitution(keras.StatelessScope):
         self,
         values: Iterable[tuple[keras.Variable, Tensor]],
         on_read: Callable[[keras.Variable], None] | None = None,
+        on_write: Callable[[keras.Variable], None] | None = None,
     ) -> None:
         super().__init__(list(values))
-        self.updates: dict[int, tuple[keras.Variable, Tensor]] = {}
-        self._on_read = on_read
+        self._on_read, self._on_write = on_read, on_write
 
     def get_current_value(self, variable: keras.Variable) -> Tensor | None:
         if self._on_read:
@@ -183,7 +202,8 @@ class Substitution(keras.StatelessScope):
         return super().get_current_value(variable)
 
     def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
-        self.updates[id(update[0])] = update
+        if self._on_write:
+            self._on_write(update[0])
         super().add_update(update)
 
 

@@ -15,13 +15,14 @@ from keras_pacbayes._backend.tensors import to_numpy, to_tensors
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes._support.text import first_cause, some
 from keras_pacbayes.auditing.reading import Reading
+from keras_pacbayes.conversion.requirements import non_finite_weights
 from keras_pacbayes.conversion.training_signs import is_idle, is_unadapted
 from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.reading.sources import Given, Source, open_source
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.splitting import SplitRule, divide, part_of, split_size
-from keras_pacbayes.models.companion import records_of_layers
-from keras_pacbayes.models.exported import exported_record, note_export
+from keras_pacbayes.models.companion import inherited_records
+from keras_pacbayes.models.exported import note_export
 from keras_pacbayes.models.record import joint_record
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.copying import copy_without_a_file
@@ -29,13 +30,6 @@ from keras_pacbayes.network.graph import Located
 from keras_pacbayes.network.inputs import input_form
 
 _BATCH_SIZE = 1024
-
-
-class _Reached(BaseException):
-    """Stops the network at a layer. Keras would rewrite an ordinary exception."""
-
-    def __init__(self, layer: keras.Layer, inputs: Nest) -> None:
-        self.layer, self.inputs = layer, inputs
 
 
 def adapted_for(
@@ -72,8 +66,7 @@ def same_layers(layers: Any, net: keras.Model, copy: keras.Model) -> Any:
 
 
 def _feature_names(net: keras.Model) -> tuple[str, ...]:
-    layers = (part.layer for part in graph.layers_of(net))
-    spaces = [layer for layer in layers if isinstance(layer, keras.utils.FeatureSpace)]
+    spaces = graph.layers_in(net, keras.utils.FeatureSpace)
     return tuple(name for space in spaces for name in space.features)
 
 
@@ -90,9 +83,7 @@ def _waiting_layers(net: keras.Model, is_new: Callable[[keras.Layer], bool]) -> 
         for number, part in enumerate(parts)
         if is_unadapted(part.layer) or (is_idle(part.layer) and number > max(trained, default=0))
     ]
-    # Each adapts the layers inside it.
-    inside = {id(inner.layer) for part in waiting for inner in graph.layers_of(part.layer)[1:]}
-    return [part for part in waiting if id(part.layer) not in inside]
+    return graph.outermost(waiting)  # Each adapts the layers inside it.
 
 
 def _warn_of_idle_scalers(net: keras.Model) -> None:
@@ -115,7 +106,7 @@ def _adapted_copy(net: keras.Model, waiting: list[Located], source: Source) -> k
             space.adapt(_as_dataset(functools.partial(_inputs, source)))  # It takes raw columns.
             left.remove(space)
         while left:
-            layer = _run_until(copy, left, next(_inputs(source))).layer
+            layer, _ = _run_until(copy, left, next(_inputs(source)))
             layer.adapt(_as_dataset(functools.partial(_inputs_of, layer, copy, source)))
             left.remove(layer)
         copy(to_tensors(source.trial_rows(2).x))
@@ -126,15 +117,14 @@ def _adapted_copy(net: keras.Model, waiting: list[Located], source: Source) -> k
             "are not in `x`, and pass those as `prior_data`."
         ) from error
     _check_scalers(copy)
-    if record := joint_record([*filter(None, [exported_record(net)]), *records_of_layers(net)]):
+    if record := joint_record(inherited_records(net)):
         note_export(copy, record)  # The rows that the original's layers are known to have seen.
     return copy
 
 
 def _check_scalers(net: keras.Model) -> None:
-    for layer, path, _ in graph.layers_of(net):
-        is_scaler = isinstance(layer, keras.layers.Normalization)
-        if is_scaler and not all(np.isfinite(weight.numpy()).all() for weight in layer.weights):
+    for layer, path, _ in graph.layers_of(net, keras.layers.Normalization):
+        if non_finite_weights(layer):
             raise ValueError(
                 f"NaN or infinity reaches {path!r}, so it cannot be adapted. Fill in the blanks "
                 "in `x`, or in a layer before it."
@@ -146,24 +136,25 @@ def _inputs(source: Source) -> Iterator[Nest]:
 
 
 def _inputs_of(layer: keras.Layer, net: keras.Model, source: Source) -> Iterator[np.ndarray]:
-    return (to_numpy(_run_until(net, [layer], x).inputs) for x in _inputs(source))
+    return (to_numpy(_run_until(net, [layer], x)[1]) for x in _inputs(source))
 
 
-def _run_until(net: keras.Model, layers: list[keras.Layer], inputs: Nest) -> _Reached:
-    def stop(layer: keras.Layer, call: Callable[..., Nest], *args: Any, **kwargs: Any) -> None:
-        raise _Reached(layer, [*args, *kwargs.values()][0])
+def _run_until(net: keras.Model, layers: list[keras.Layer], x: Nest) -> tuple[keras.Layer, Nest]:
+    """The first of `layers` to be called, and its inputs."""
+    reached = []
 
-    try:
-        with (
-            keras_private.intercept((layer, functools.partial(stop, layer)) for layer in layers),
-            # Building a lookup would fix the size of its empty vocabulary.
-            keras_private.shadow((layer, "built", True) for layer in layers),
-        ):
-            # A model that is not built would first trace itself, which needs the vocabularies.
-            (net if net.built else net.call)(to_tensors(inputs))
-    except _Reached as reached:
-        return reached
-    raise ValueError(f"The model never calls {layers[0].name!r}")
+    def stop(layer: keras.Layer, inputs: Nest) -> None:
+        reached.append((layer, inputs))
+        raise keras_private.Stop
+
+    # Building a lookup would fix the size of its empty vocabulary.
+    as_built = keras_private.shadow((layer, "built", True) for layer in layers)
+    with keras_private.watching(layers, stop), as_built:
+        # A model that is not built would first trace itself, which needs the vocabularies.
+        (net if net.built else net.call)(to_tensors(x))
+    if not reached:
+        raise ValueError(f"The model never calls {layers[0].name!r}")
+    return reached[0]
 
 
 def _as_dataset(batches: Callable[[], Iterator[Nest]]) -> Any:

@@ -24,7 +24,6 @@ from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.data.reading.sources import Given, is_dataset
 from keras_pacbayes.losses import BoundedCrossEntropy, ZeroOne
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
-from keras_pacbayes.models.settings import ChosenWeights
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.feeding import with_text_as_tensors
@@ -148,21 +147,15 @@ def trainable(network: keras.Model, loss: ModelLoss, optimizer: keras.Optimizer)
 
 def last_layer(network: keras.Model) -> keras.Layer:
     """The last layer with a trainable matrix, or else with any trainable weight."""
-    parts, choices = graph.layers_of(network), selection.choose_weights(network, None)
-
-    def has_matrix(choice: ChosenWeights) -> bool:
-        return any(len(weight.shape) > 1 for weight in parts[choice.number].layer.weights)
-
-    return parts[[*choices, *filter(has_matrix, choices)][-1].number].layer
+    layers = [choice.layer for choice in selection.choose_weights(network, None)]
+    with_matrix = [each for each in layers if any(len(w.shape) > 1 for w in each.weights)]
+    return (with_matrix or layers)[-1]
 
 
 def noise_share(network: keras.Model, layers: Any, rows: Batch) -> float:
     """The prior scale, as a share of each layer's weights, that moves the outputs by 2%."""
-    parts, generator = graph.layers_of(network), private_generator("prior scale")
-    chosen = [
-        [keras_private.own_weights(parts[number].layer)[position] for position in positions]
-        for number, _, positions in selection.choose_weights(network, layers)
-    ]
+    generator = private_generator("prior scale")
+    chosen = [choice.weights for choice in selection.choose_weights(network, layers)]
     inputs = to_tensors(rows.take(slice(_TRIAL_ROWS)).x)
 
     def outputs(share: float) -> np.ndarray:

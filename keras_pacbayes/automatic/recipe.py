@@ -209,11 +209,8 @@ class Recipe:
 
     def _newness(self) -> list[bool]:
         is_new = selection.newness(self.prior_source, self.prior_data is not None)
-        parts = graph.layers_of(self.net)
-        choices = selection.choose_weights(
-            self.net, None if self.net.trainable_weights else self.layers
-        )
-        return [is_new(parts[choice.number].layer) for choice in choices]
+        layers = None if self.net.trainable_weights else self.layers
+        return [is_new(choice.layer) for choice in selection.choose_weights(self.net, layers)]
 
     def _loss_and_optimizer(
         self, network: keras.Model, training: prior.Training, rows: Rows

@@ -17,12 +17,12 @@ from keras_pacbayes.conversion.training_signs import (
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.layers.stochastic import Stochastic
-from keras_pacbayes.models.any_model import as_stochastic
 from keras_pacbayes.models.companion import Companion, companion_of
+from keras_pacbayes.models.views import as_stochastic
 from keras_pacbayes.models.wrapper_use import WrapperUse
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.outputs import OutputInfo, describe_outputs, made_up_inputs
-from keras_pacbayes.network.signature import has_signature, signature
+from keras_pacbayes.network.signature import has_signature
 from keras_pacbayes.weights import scales
 
 _CONVERT = "Pass the model through `make_stochastic`"
@@ -31,9 +31,7 @@ _FITTED = (keras.layers.BatchNormalization, keras.layers.Normalization)
 
 def adopted(network: keras.Model) -> Companion:
     """Its companion, which the first call adds. The prior is then recorded as untrained."""
-    parts = graph.layers_of(network)
-    layers = [part.layer for part in parts if isinstance(part.layer, Stochastic)]
-    companion = companion_of(network)
+    layers, companion = graph.layers_in(network, Stochastic), companion_of(network)
     _check_weights(network, layers)
     if companion is not None:
         _check_same_model(network, layers, companion)
@@ -47,21 +45,14 @@ def adopted(network: keras.Model) -> Companion:
         keras_private.add_sublayer(layers[0], "companion", companion)
         for layer in layers:
             companion.join(layer)
-    _start_at_prior(network, layers)
-    seal(as_stochastic(network), "untrained", 1, Footprint.empty())
-    # Unlike a converted copy, this network is the user's to extend or wrap.
-    companion.record.facts.signature = signature(network)
-    companion.record.facts.unseen_training = True  # Keras's own `fit` records no rows.
-    return companion
-
-
-def _start_at_prior(network: keras.Model, layers: Sequence[Stochastic]) -> None:
     choices, is_new = selection.choose_weights(network, None), selection.newness("untrained", False)
-    learnt = selection.choose_learnt(network, choices, None, is_new, has_grid=False)
-    first_scales = selection.choose_scales(network, choices, None, "absolute", is_new, learnt)
+    first_scales, _ = selection.choose_scales(choices, None, "absolute", is_new)
     for layer, scale in zip(layers, first_scales, strict=True):
         each = layer.weight_distribution
         each.start_at_prior(scale, scales.optimizer_gain(scale, False, each.learns_scale))
+    # Keras's own `fit` records no rows.
+    seal(as_stochastic(network), network, Footprint.empty(), "untrained", unseen_training=True)
+    return companion
 
 
 def _check_same_model(

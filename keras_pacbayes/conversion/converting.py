@@ -1,5 +1,6 @@
 """`make_stochastic`."""
 
+import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,12 +18,13 @@ from keras_pacbayes.data.reading.sources import prepare
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models.any_model import attempts_of, candidates_of
-from keras_pacbayes.models.companion import records_of_layers
+from keras_pacbayes.models.companion import inherited_records
 from keras_pacbayes.models.digests import frozen_digests
-from keras_pacbayes.models.exported import exported_record
 from keras_pacbayes.models.hub.preprocessor_digest import preprocessor_digest
 from keras_pacbayes.models.record import Facts
+from keras_pacbayes.models.settings import Settings
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import is_view
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.copying import faithful_copy
 from keras_pacbayes.network.inputs import check_inputs, input_form, without_blanks
@@ -109,45 +111,33 @@ def make_stochastic(
     tfp = tfp_settings(prior, posterior, distribution)
     if tfp and (grid or subspace):
         raise ValueError("`prior` and `posterior` take no `prior_scale_grid` or `subspace`.")
-    dimensions = selection.choose_dimensions(model, choices, subspace)
+    dimensions = selection.choose_dimensions(choices, subspace)
     learnt = prior_data is not None
     is_new = selection.newness(prior_source, learnt)
-    learnt_scales = selection.choose_learnt(model, choices, prior_scale, is_new, bool(grid))
-    prior_scales = selection.choose_scales(
-        model, choices, prior_scale, scale_mode, is_new, learnt_scales
+    prior_scales, learnt_scales = selection.choose_scales(
+        choices, prior_scale, scale_mode, is_new, bool(grid)
     )
-
     prior_rows, sample = read_prior_rows(model, prior_data)
     network = _independent_copy(model, sample)
     compiled = None if prior_source == "untrained" else getattr(model, "loss", None)
     outputs = None if sample is None else describe_outputs(network, sample, compiled)
-    stochastic = StochasticModel(
-        network,
-        choices,
-        distribution,
-        grid,
-        bool(train_batch_norm),
-        outputs,
-        seed,
-        subspace=dimensions,
-        learnt_scales=learnt_scales,
-        tfp=tfp,
-    )
+    form = (distribution, grid, bool(train_batch_norm), dimensions)
+    settings = Settings(choices, outputs, *form, tfp=tfp, learnt_scales=learnt_scales)
+    stochastic = StochasticModel(network, settings, seed)
     for each, scale, choice in zip(stochastic.distributions, prior_scales, choices, strict=True):
         if not choice.positions:  # Built by hand, and perhaps trained since.
             each.recentre()
         if each.scale_grid:
             scale = grid[int(np.argmin(np.abs(np.log(np.array(grid) / scale))))]
         each.start_at_prior(scale, scales.optimizer_gain(scale, learnt, each.learns_scale))
-    tried = candidates * candidates_of(model) * attempts_of(model)
-    seal(stochastic, prior_source, tried, prior_rows, declared)
+    seal(stochastic, model, prior_rows, prior_source, candidates, adapted_elsewhere=declared)
     return stochastic
 
 
 def read_prior_rows(model: keras.Model, prior_data: Any) -> tuple[Footprint, Nest | None]:
     """Their footprint, and a few inputs that the model accepts, real or made up."""
     known = Footprint.empty()
-    for record in filter(None, [exported_record(model), *records_of_layers(model)]):
+    for record in inherited_records(model):
         known = known.merged(record.prior_rows).merged(record.used_rows)
         if record.facts.unseen_training and prior_data is None:
             raise CertificationError(
@@ -165,19 +155,23 @@ def read_prior_rows(model: keras.Model, prior_data: Any) -> tuple[Footprint, Nes
 
 def seal(
     model: StochasticModel,
-    source: str | None,
-    candidates: int,
+    origin: keras.Model,
     rows: Footprint,
-    adapted_elsewhere: Sequence[str] = (),
+    source: str | None,
+    candidates: int = 1,
+    **more: Any,
 ) -> None:
-    """Records the prior, which may not change from here on."""
-    digests = [value for _, value in frozen_digests(model.network, model.distributions)]
-    model.record.facts = Facts(source, candidates, digests)
-    model.record.facts.preprocessor = preprocessor_digest(model.network)
-    model.record.facts.adapted_elsewhere = list(adapted_elsewhere)
-    model.record.prior_rows = rows
-    if graph.has_users_code(model.network):
-        model.record.facts.signature = signature(model.network)
+    """Records the prior, which may not change from here on. `more` are further `Facts`.
+
+    `origin` is the model that it was made from. Whatever that was picked from counts too.
+    """
+    network, tried = model.network, candidates * candidates_of(origin) * attempts_of(origin)
+    digests = [value for _, value in frozen_digests(network, model.distributions)]
+    facts = Facts(source, tried, digests, preprocessor=preprocessor_digest(network), **more)
+    # Unlike a converted copy, the network behind a view is the user's to extend or wrap.
+    if is_view(model) or graph.has_users_code(network):
+        facts.signature = signature(network)
+    model.record.facts, model.record.prior_rows = copy.deepcopy(facts), rows
 
 
 def assign_all(variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
@@ -210,7 +204,7 @@ def _independent_copy(network: keras.Model, sample: Nest | None) -> keras.Model:
     try:
         return faithful_copy(network, sample)
     except ValueError as problem:
-        if any(isinstance(part.layer, Stochastic) for part in graph.layers_of(network)):
+        if graph.layers_in(network, Stochastic):
             raise
         warnings.warn(
             f"{problem} Until then the stochastic model shares the original's layers: do not train "

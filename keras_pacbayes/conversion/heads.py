@@ -1,9 +1,6 @@
 """Finding the new head that `add_lora` trains along with the adapters."""
 
 import contextlib
-import functools
-from collections.abc import Callable
-from typing import Any
 
 import keras
 import numpy as np
@@ -60,15 +57,13 @@ def _typical_inputs(base: keras.Model, layers: list[keras.Layer]) -> dict[int, l
     """By layer id, for a Task that takes text. They come from no data, as a prior's must."""
     found: dict[int, list[float]] = {}
 
-    def noting(layer: keras.Layer, call: Callable[..., Tensor], x: Tensor, **more: Any) -> Tensor:
+    def note(layer: keras.Layer, x: Tensor) -> None:
         rows = np.asarray(x, np.float32).reshape(-1, x.shape[-1])
         found[id(layer)] = np.nan_to_num(rows.mean(axis=0)).tolist()
-        return call(x, **more)
 
     if layers and (preprocessor := tasks.preprocessor_of(base)) is not None:
-        routes = ((layer, functools.partial(noting, layer)) for layer in layers)
         # A Task that takes something else refuses these in its own way.
-        with contextlib.suppress(Exception), keras_private.intercept(routes):
+        with contextlib.suppress(Exception), keras_private.watching(layers, note):
             tokens = to_numpy(tasks.run_preprocessor(preprocessor, _MADE_UP_TEXTS))
             run_with(base, [], to_tensors(tokens))
     return found

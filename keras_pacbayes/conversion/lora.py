@@ -17,7 +17,7 @@ from keras_pacbayes.conversion import converting, requirements, selection
 from keras_pacbayes.conversion.heads import new_heads
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.layers.stochastic import Stochastic
-from keras_pacbayes.models.any_model import attempts_of, candidates_of
+from keras_pacbayes.models.settings import Settings
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.adapting.adapted import Adapted
@@ -104,19 +104,17 @@ def add_lora(
                 "only `prior_data`, `prior_scale`, `prior_candidates` and `seed`."
             )
         prior_source = source if source == "pretrained" else None
-        candidates *= candidates_of(earlier) * attempts_of(earlier)
         declared = earlier.record.facts.adapted_elsewhere
     else:
         base = model
         requirements.check_model(base)
         declared = requirements.checked_declaration(base, prior_data, prior_source, held_out)
-        candidates *= candidates_of(base) * attempts_of(base)
     prior_rows, sample = converting.read_prior_rows(base, prior_data)
     generator = private_generator("adapters", random.getrandbits(63) if seed is None else seed)
 
     if earlier:
         network, outputs = Adapted(base, **earlier.network.settings), earlier.describe_outputs()
-        converting.assign_all(_adapter_weights(network), earlier.means())
+        converting.assign_all(network.adapter_weights(), earlier.means())
         prior_rows = prior_rows.merged(earlier.record.prior_rows).merged(earlier.record.used_rows)
     else:
         rank, alpha = validate.integer("rank", rank), validate.positive("alpha", alpha)
@@ -141,7 +139,9 @@ def add_lora(
     for each, adapter in zip(stochastic.distributions, network.adapters, strict=True):
         scale = prior_scale or _noise(network, adapter, bool(earlier)) * adapter.natural_scale()
         each.start_at_prior(scale, scales.optimizer_gain(scale, bool(earlier)))
-    converting.seal(stochastic, prior_source, candidates, prior_rows, declared)
+    converting.seal(
+        stochastic, model, prior_rows, prior_source, candidates, adapted_elsewhere=declared
+    )
     return stochastic
 
 
@@ -151,9 +151,7 @@ def around(
     """The stochastic model whose drawn weights are the adapters'."""
     choices = selection.choose_weights(network, Update)
     learnt = [learns_scales] * len(choices)
-    return StochasticModel(
-        network, choices, "normal", (), False, outputs, seed, learnt_scales=learnt
-    )
+    return StochasticModel(network, Settings(choices, outputs, learnt_scales=learnt), seed)
 
 
 def _check_continuation(earlier: StochasticModel, prior_data: Any) -> None:
@@ -200,10 +198,6 @@ def _noise(network: Adapted, update: Update, is_trained: bool) -> float:
     if not isinstance(update, HeadUpdate):
         return _NEW_ADAPTER_NOISE
     return learnt_scale.HEAD_SHARE if update is network.adapters[-1] else learnt_scale.BODY_SHARE
-
-
-def _adapter_weights(network: Adapted) -> list[keras.Variable]:
-    return [weight for each in network.adapters for weight in each.weights]
 
 
 def _merging_is_exact(network: Adapted, sample: Nest, generator: np.random.Generator) -> bool:

@@ -27,7 +27,7 @@ def check_model(model: Any) -> None:
             "`model` must be a Keras 3 model. Wrap a single layer in `keras.Sequential`. "
             f"Received: an object of type {type(model).__name__}"
         )
-    if any(isinstance(part.layer, StochasticModel) for part in graph.layers_of(model)):
+    if graph.layers_in(model, StochasticModel):
         raise ValueError("`model` has been through `make_stochastic` already. Use it as it is.")
     if not model.built or not model.weights:
         raise ValueError(

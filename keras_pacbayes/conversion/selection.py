@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -11,18 +11,30 @@ from keras_pacbayes._support import validate
 from keras_pacbayes._support.text import some
 from keras_pacbayes.conversion.training_signs import looks_new
 from keras_pacbayes.layers.stochastic import Stochastic
-from keras_pacbayes.models.settings import ChosenWeights
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.graph import Located
 from keras_pacbayes.weights import learnt_scale, scales
 from keras_pacbayes.weights.subspace import share_dimensions
 
 
+class ChosenWeights(NamedTuple):
+    """Weights of the layer at `number` in `layers_of`, and their positions among its own.
+
+    A hand-built `Stochastic` layer has none of either: it brings its own distribution.
+    """
+
+    number: int
+    path: str
+    positions: list[int]
+    layer: keras.Layer
+    weights: list[keras.Variable]
+
+
 def choose_weights(network: keras.Model, selector: Any) -> list[ChosenWeights]:
     """All trainable weights, or with a selector all parameters in and below the matching layers."""
     found = graph.weights_of(network)
     selected = None if selector is None else selected_weights(graph.layers_of(network), selector)
-    wrappers = [part.layer for part, _ in found if isinstance(part.layer, Stochastic)]
+    wrappers = graph.layers_in(network, Stochastic)
     hand_built = {id(weight) for wrapper in wrappers for weight in wrapper.weights}
     choices = []
     for index, (part, weights) in enumerate(found):
@@ -35,7 +47,8 @@ def choose_weights(network: keras.Model, selector: Any) -> list[ChosenWeights]:
         own = keras_private.own_weights(part.layer)
         positions = [position for position, weight in enumerate(own) if id(weight) in chosen]
         if positions or isinstance(part.layer, Stochastic):
-            choices.append(ChosenWeights(index, part.path, positions))
+            weights = [own[position] for position in positions]
+            choices.append(ChosenWeights(index, part.path, positions, part.layer, weights))
     if not choices:
         raise ValueError(
             "The model would have no stochastic layer: none of the chosen layers has a trainable "
@@ -45,15 +58,14 @@ def choose_weights(network: keras.Model, selector: Any) -> list[ChosenWeights]:
 
 
 def choose_scales(
-    network: keras.Model,
     choices: Sequence[ChosenWeights],
     prior_scale: Any,
     mode: str,
     is_new: Callable[[keras.Layer], bool],
-    learnt: Sequence[bool],
-) -> list[float]:
-    """One prior scale per choice. Those that are `learnt` only start there."""
-    layers = graph.layers_of(network)
+    has_grid: bool = False,
+) -> tuple[list[float], list[bool]]:
+    """Each choice's prior scale, and whether it is learnt and so only starts there."""
+    learnt = [_learns_scale(choice, prior_scale, is_new, has_grid) for choice in choices]
     if isinstance(prior_scale, Mapping):
         for name in prior_scale:
             if not any(_lies_under(choice.path, name) for choice in choices):
@@ -61,20 +73,17 @@ def choose_scales(
                     f"`prior_scale` names {name!r}, which is no stochastic layer. Those are "
                     f"{some([choice.path for choice in choices])}."
                 )
-    new = [layers[choice.number].layer for choice in choices if is_new(layers[choice.number].layer)]
+    new = [choice.layer for choice in choices if is_new(choice.layer)]
     is_lone = len(new) == 1 and isinstance(new[0], keras.layers.Dense)
     chosen = []
-    for number, choice in enumerate(choices):
-        layer = layers[choice.number].layer
+    for number, (_, path, _, layer, weights) in enumerate(choices):
         if isinstance(layer, Stochastic):
             if layer.prior_scale is not None:
                 chosen.append(layer.prior_scale)
                 continue
-            weights, scale, layer = layer.weight_distribution.centres(), None, layer.layer
+            weights, scale, layer = [*layer.weight_distribution.centres()], None, layer.layer
         else:
-            own = keras_private.own_weights(layer)
-            weights = tuple(own[position] for position in choice.positions)
-            scale = _given_scale(prior_scale, choice.path)
+            scale = _given_scale(prior_scale, path)
         if learnt[number]:
             is_head = not any(learnt[number + 1 :])
             share = learnt_scale.HEAD_SHARE if is_head else learnt_scale.BODY_SHARE
@@ -83,42 +92,27 @@ def choose_scales(
             chosen.append(scales.default_scale(weights, is_new(layer), is_lone))
         else:
             chosen.append(scales.resolve_scale(scale, mode, weights))
-    return [check_scale("prior_scale", scale) for scale in chosen]
+    return [check_scale("prior_scale", scale) for scale in chosen], learnt
 
 
-def choose_learnt(
-    network: keras.Model,
-    choices: Sequence[ChosenWeights],
-    prior_scale: Any,
-    is_new: Callable[[keras.Layer], bool],
-    has_grid: bool,
-) -> list[bool]:
-    """For each choice, whether it is a new matrix whose scale is left to training."""
-    layers, learnt = graph.layers_of(network), []
-    for number, path, positions in choices:
-        layer = layers[number].layer
-        if isinstance(layer, Stochastic):
-            learnt.append(layer.prior_scale is None and is_new(layer.layer))
-            continue
-        has_matrix = any(len(keras_private.own_weights(layer)[i].shape) > 1 for i in positions)
-        is_given = has_grid or _given_scale(prior_scale, path) is not None
-        learnt.append(has_matrix and is_new(layer) and not is_given)
-    return learnt
+def _learns_scale(
+    choice: ChosenWeights, prior_scale: Any, is_new: Callable[[keras.Layer], bool], has_grid: bool
+) -> bool:
+    """Whether it is a new matrix whose scale is left to training."""
+    if isinstance(choice.layer, Stochastic):
+        return choice.layer.prior_scale is None and is_new(choice.layer.layer)
+    has_matrix = any(len(weight.shape) > 1 for weight in choice.weights)
+    is_given = has_grid or _given_scale(prior_scale, choice.path) is not None
+    return has_matrix and is_new(choice.layer) and not is_given
 
 
-def choose_dimensions(
-    network: keras.Model, choices: Sequence[ChosenWeights], total: int | None
-) -> list[int]:
+def choose_dimensions(choices: Sequence[ChosenWeights], total: int | None) -> list[int]:
     """The dimension of each choice's subspace."""
     if total is None:
         return []
     if not all(choice.positions for choice in choices):
         raise ValueError("`subspace` does not apply to `kpb.layers`. Use plain Keras layers.")
-    layers = graph.layers_of(network)
-    sizes = [
-        sum(math.prod(keras_private.own_weights(layers[number].layer)[i].shape) for i in positions)
-        for number, _, positions in choices
-    ]
+    sizes = [sum(math.prod(weight.shape) for weight in choice.weights) for choice in choices]
     return share_dimensions(total, sizes)
 
 

@@ -6,13 +6,13 @@ from keras_pacbayes._support import validate
 from keras_pacbayes.conversion import converting
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.layers.stochastic import Stochastic
-from keras_pacbayes.models.any_model import require_stochastic
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import require_stochastic
 from keras_pacbayes.network import graph
-from keras_pacbayes.network.adapting.adapted import Adapted
+from keras_pacbayes.network.adapting.adapted import Adapted, merged_into_base
 from keras_pacbayes.network.copying import faithful_copy
 from keras_pacbayes.network.outputs import made_up_inputs
-from keras_pacbayes.predictors.gibbs import Gibbs
+from keras_pacbayes.network.signature import signature
 from keras_pacbayes.weights.tfp.distribution import TfpDistribution
 
 
@@ -58,17 +58,24 @@ def next_stage(
         each.inherit(earlier)
     source = record.facts.source
     source = None if source == "untrained" and rows.rows else source
-    tried = candidates * record.facts.candidates * record.facts.attempts
-    converting.seal(stage, source, tried, rows, record.facts.adapted_elsewhere)
-    stage.record.facts.parent = model.digest()
-    stage.record.facts.class_names = record.facts.class_names
-    stage.record.facts.parents_tried = candidates
-    stage.record.facts.parent_signature = Gibbs(model).signature()
+    centre = [(variable, variable.value) for variable in model.centres()]
+    converting.seal(
+        stage,
+        model,
+        rows,
+        source,
+        candidates,
+        adapted_elsewhere=record.facts.adapted_elsewhere,
+        class_names=record.facts.class_names,
+        parent=model.digest(),
+        parents_tried=candidates,
+        parent_signature=signature(*merged_into_base(network, centre)),
+    )
     return stage
 
 
 def _check(model: StochasticModel, prior_data: Any) -> None:
-    if any(isinstance(part.layer, Stochastic) for part in graph.layers_of(model.network)):
+    if graph.layers_in(model.network, Stochastic):
         raise ValueError(
             "`next_stage` does not take layers from `kpb.layers`. Build the network from plain "
             "Keras layers, and let `make_stochastic` convert them."

@@ -54,9 +54,7 @@ def adapted_layers(network: keras.Model) -> list[Located]:
             return layer.num_bins is not None
         return graph.is_lookup(layer) and not keras_private.was_given_vocabulary(layer)
 
-    found = [part for part in graph.layers_of(network) if is_adapted(part.layer)]
-    inside = {id(inner.layer) for part in found for inner in graph.layers_of(part.layer)[1:]}
-    return [part for part in found if id(part.layer) not in inside]
+    return graph.outermost([part for part in graph.layers_of(network) if is_adapted(part.layer)])
 
 
 def is_idle(layer: keras.Layer) -> bool:

@@ -1,8 +1,7 @@
 """Whether `prior_data` accounts for a vocabulary, as it cannot if that was adapted on all rows."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -24,10 +23,6 @@ _WITHOUT_LIMIT = {
     "output_mode": "int",
     "sparse": False,
 }
-
-
-class _Done(BaseException):
-    """Stops the network. Keras would rewrite an ordinary exception."""
 
 
 def unexplained_entries(
@@ -66,27 +61,24 @@ def _adapt_twins(
     """Each twin is adapted to all that reaches its layer, which may be called several times."""
     calls, last_call = 0, 0
 
-    def note(twin: keras.Layer, call: Callable[..., Nest], inputs: Nest) -> Nest:
+    def note(layer: keras.Layer, inputs: Nest) -> None:
         nonlocal calls
-        twin.update_state(inputs)
+        twins[layers.index(layer)].update_state(inputs)
         calls += 1
         if calls == last_call:
-            raise _Done
-        return call(inputs)
+            raise keras_private.Stop
 
     def run(x: Nest) -> None:
-        with contextlib.suppress(_Done):
+        with keras_private.watching(layers, note):
             network(to_tensors(x))
 
-    routes = zip(layers, (functools.partial(note, twin) for twin in twins), strict=True)
-    with keras_private.intercept(routes):
-        for x in batches:
-            if not last_call:  # Two rows go all the way, to count the calls.
-                run(keras.tree.map_structure(lambda leaf: leaf[:2], x))
-                last_call = calls
-            if not last_call:
-                return
-            calls = 0
-            run(x)
+    for x in batches:
+        if not last_call:  # Two rows go all the way, to count the calls.
+            run(keras.tree.map_structure(lambda leaf: leaf[:2], x))
+            last_call = calls
+        if not last_call:
+            return
+        calls = 0
+        run(x)
     for twin in twins:
         twin.finalize_state()

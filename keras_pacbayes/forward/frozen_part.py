@@ -42,10 +42,6 @@ class _Value(NamedTuple):
     dtype: str
 
 
-class _FirstDraw(BaseException):
-    """Not an `Exception`, which Keras would catch and reword."""
-
-
 class FrozenPart:
     """Turns rows into the features that `rest` takes. Made by `find_frozen_part`.
 
@@ -165,7 +161,7 @@ def _routed(
         finally:
             stack.pop()
 
-    layers = [part.layer for part in graph.layers_of(network)]
+    layers = graph.layers_in(network)
     with keras_private.intercept((layer, functools.partial(route, layer)) for layer in layers):
         yield
 
@@ -183,9 +179,9 @@ def _frozen_outputs(
 
     def stop_at_draw(variable: keras.Variable) -> None:
         if id(variable) in random:
-            raise _FirstDraw
+            raise keras_private.Stop
 
-    with contextlib.suppress(_FirstDraw), _routed(network, note):
+    with contextlib.suppress(keras_private.Stop), _routed(network, note):
         run_with(network, [], inputs, on_read=stop_at_draw)
     return outputs
 
@@ -194,7 +190,7 @@ def _has_frozen_start(network: keras.Model, drawn: Sequence[keras.Variable], inp
     not_frozen = set(map(id, drawn))
     costly = {
         id(layer)
-        for layer, _, _ in graph.layers_of(network)
+        for layer in graph.layers_in(network)
         if any(id(weight) not in not_frozen for weight in keras_private.own_parameters(layer))
         and not isinstance(layer, keras.layers.Embedding)
     }

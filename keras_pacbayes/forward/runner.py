@@ -118,6 +118,21 @@ class Runner:
         return run_sharded(run, inputs, drawn.log_ratios.shape[0])
 
 
+class TrainingRunners:
+    """Keeps the results of `Runner.for_training` for one network, since tracing it is slow."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Runner] = {}
+
+    def get(
+        self, network: keras.Layer, drawn: Sequence[WeightDistribution], inputs: Nest, *options: Any
+    ) -> Runner:
+        shapes = [static_shape(leaf)[1:] for leaf in keras.tree.flatten(inputs)]
+        if (case := repr((shapes, options))) not in self._known:
+            self._known[case] = Runner.for_training(network, drawn, inputs, *options)
+        return self._known[case]
+
+
 def _owners(network: keras.Layer, distributions: Sequence[WeightDistribution]) -> list[Located]:
     owners = {id(weight): part for part, weights in graph.weights_of(network) for weight in weights}
     return [owners[id(each.centres()[0])] for each in distributions]

@@ -8,11 +8,10 @@ import keras
 
 from keras_pacbayes._backend import bases
 from keras_pacbayes._backend.configs import built_layer
-from keras_pacbayes._backend.tensors import static_shape
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes.forward.rules import SHARDS
-from keras_pacbayes.forward.runner import Runner
+from keras_pacbayes.forward.runner import Runner, TrainingRunners
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.reference import Masked, masked, run_with, substituting
 from keras_pacbayes.weights import scales
@@ -42,7 +41,7 @@ class TrainingState:
     def __init__(self, tfp: dict[str, Any] | None, came_built: bool) -> None:
         self.tfp, self.came_built = tfp, came_built
         self.sampling = SHARDS
-        self.runners: dict[str, Runner] = {}
+        self.runners = TrainingRunners()
         self.last_draw = LastDraw()
         self.team: str | None = None
         self.companion: keras.Layer | None = None
@@ -173,11 +172,7 @@ class Stochastic(ExposesDistributions, bases.Layer):
         state, distributions = self.training_state, [self.weight_distribution]
         if not state.team or isinstance(masked(inputs), Masked):
             return Runner(self.layer, distributions)
-        shapes = [static_shape(leaf)[1:] for leaf in keras.tree.flatten(inputs)]
-        if (case := repr((shapes, state.sampling, self.shards))) not in state.runners:
-            settings = (state.sampling, self.shards)
-            state.runners[case] = Runner.for_training(self.layer, distributions, inputs, *settings)
-        return state.runners[case]
+        return state.runners.get(self.layer, distributions, inputs, state.sampling, self.shards)
 
     def compute_output_spec(self, inputs: Nest, training: bool = False) -> Nest:
         return self.layer.compute_output_spec(inputs)

@@ -2,71 +2,26 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import keras
 import numpy as np
 
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.data.reading.forms import InputForm
-from keras_pacbayes.layers.stochastic import Stochastic
 from keras_pacbayes.models.artefacts.base import Artefact
-from keras_pacbayes.models.companion import companion_of
 from keras_pacbayes.models.digests import digest, saved_digest
 from keras_pacbayes.models.exported import exported_record, is_as_exported, mark_of
 from keras_pacbayes.models.hub.preprocessor_digest import with_preprocessor
 from keras_pacbayes.models.record import Record
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.network import graph
+from keras_pacbayes.models.views import as_stochastic as as_stochastic
+from keras_pacbayes.models.views import is_view as is_view
+from keras_pacbayes.models.views import require_stochastic as require_stochastic
 from keras_pacbayes.network.inputs import input_form
-from keras_pacbayes.network.outputs import describe_outputs, made_up_inputs
 from keras_pacbayes.network.usage import Usage, trace_usage
 
 # A guess at what cannot be traced. It only sets the batch size.
 _ACTIVATIONS_PER_INPUT = 32
-
-
-def as_stochastic(model: Any) -> Any:
-    """For a plain model that trains on a bound, a view that shares all of its state."""
-    if isinstance(model, StochasticModel) or (companion := companion_of(model)) is None:
-        return model
-    parts = graph.layers_of(model)
-    if any(isinstance(part.layer, StochasticModel) for part in parts):
-        return model
-    choices = [
-        (i, part.path, ()) for i, part in enumerate(parts) if isinstance(part.layer, Stochastic)
-    ]
-    # Not the companion's: they are stale if an activation was added since.
-    inputs = made_up_inputs(model)
-    outputs = None if inputs is None else describe_outputs(model, inputs)
-    view = StochasticModel(
-        model, choices, "normal", (), False, outputs, seed=0, companion=companion
-    )
-    view.loss = getattr(model, "loss", None)
-    return view
-
-
-def is_view(model: keras.Model) -> bool:
-    """Whether `as_stochastic` made it, so that the user predicts with its network instead."""
-    if not isinstance(model, StochasticModel):
-        return False
-    companion = companion_of(model.network)
-    return companion is not None and companion.record is model.record
-
-
-def require_stochastic(model: Any, caller: str) -> StochasticModel:
-    if isinstance(model := as_stochastic(model), StochasticModel):
-        return model
-    layers = graph.layers_of(model) if isinstance(model, keras.Layer) else []
-    if any(isinstance(part.layer, Stochastic) for part in layers):
-        state = "has stochastic layers, but has not been given to `PacBayesLoss`"
-    else:
-        state = "has no stochastic layer"
-    raise ValueError(
-        f"`{caller}` needs the model that `make_stochastic` returns, and `model` {state}. Call "
-        '`kpb.make_stochastic(model, prior_source="untrained")`, or with `prior_data=` if it has '
-        f"been trained. Received: an object of type {type(model).__name__}"
-    )
 
 
 def network_of(model: keras.Model) -> keras.Model:

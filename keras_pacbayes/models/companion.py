@@ -1,6 +1,5 @@
 """What lets a plain Keras model of `kpb.layers` train on a bound and keep a record."""
 
-import math
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +13,8 @@ from keras_pacbayes._backend.keras_private import Untracked
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.layers.stochastic import COMPANIONS, Stochastic
 from keras_pacbayes.models.bound_state import BoundState
-from keras_pacbayes.models.objective import Draws
+from keras_pacbayes.models.exported import exported_record
+from keras_pacbayes.models.objective import BoundOwner, Draws
 from keras_pacbayes.models.record import Record
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.outputs import OutputInfo
@@ -23,7 +23,7 @@ from keras_pacbayes.weights.distribution import WeightDistribution
 
 
 @keras.saving.register_keras_serializable("keras_pacbayes")
-class Companion(bases.Layer):
+class Companion(BoundOwner, bases.Layer):
     """Holds what a `StochasticModel` would, inside the model's first stochastic layer.
 
     Only there does Keras train and save it. To `PacBayesLoss` it stands in for the model.
@@ -39,7 +39,7 @@ class Companion(bases.Layer):
         COMPANIONS[self.token] = self
 
     @property
-    def distributions(self) -> tuple[WeightDistribution, ...]:
+    def distributions(self) -> Sequence[WeightDistribution]:  # type: ignore[override]
         return tuple(layer.weight_distribution for layer in self._members.items)
 
     def __dir__(self) -> list[str]:
@@ -56,12 +56,6 @@ class Companion(bases.Layer):
 
     def describe_outputs(self) -> list[OutputInfo]:
         return list(self._outputs.items)
-
-    def stochastic_size(self) -> int:
-        return sum(each.size for each in self.distributions)
-
-    def log_priors(self) -> float:
-        return sum(math.log(each.prior_count) for each in self.distributions)
 
     def draws_for(self, outputs: Nest) -> Draws:
         """Keras evaluates a plain model at its posterior mean, and then nothing was drawn."""
@@ -87,19 +81,17 @@ class Companion(bases.Layer):
 
 
 def companion_of(model: Any) -> Companion | None:
-    layers = graph.layers_of(model) if isinstance(model, keras.Model) else []
-    return next((part.layer for part in layers if isinstance(part.layer, Companion)), None)
+    companions = graph.layers_in(model, Companion) if isinstance(model, keras.Model) else []
+    return companions[0] if companions else None
 
 
-def records_of_layers(model: keras.Model) -> list[Record]:
-    """Those of the plain models in which layers of `model` have trained."""
-    layers = [part.layer for part in graph.layers_of(model) if isinstance(part.layer, Stochastic)]
+def inherited_records(model: keras.Model) -> list[Record]:
+    """Those of the models that layers of `model` were exported from, or have trained in."""
+    layers = graph.layers_in(model, Stochastic)
     moved = [layer for layer in layers if np.any(layer.weight_distribution.standardised()[0])]
-    own, records = companion_of(model), []
+    own, records = companion_of(model), [*filter(None, [exported_record(model)])]
     for team in filter(None, {layer.training_state.team for layer in moved}):
-        if own is not None and own.token == team:
-            records.append(own.record)
-        else:  # Taken out of their model, and away from its record.
-            records.append(Record())
+        # Layers that were taken out of their model have left its record behind.
+        records.append(own.record if own is not None and own.token == team else Record())
         records[-1].facts.unseen_training = True
     return records

@@ -1,17 +1,19 @@
 """What a stochastic model and its loss say to each other."""
 
 import abc
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
-
-import keras
 
 from keras_pacbayes._backend import bases
 from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes.data.census import LabelReader
 from keras_pacbayes.data.reading.arrays import Batch
+from keras_pacbayes.models.bound_state import BoundState
+from keras_pacbayes.models.record import Record
 from keras_pacbayes.network.reference import Result
+from keras_pacbayes.weights.distribution import WeightDistribution
 
 
 class Draws(NamedTuple):
@@ -48,16 +50,43 @@ class Handoff(threading.local):
     evaluating = False
 
 
+class BoundOwner:
+    """What `PacBayesLoss` trains: a `StochasticModel`, or a plain model's `Companion`."""
+
+    distributions: Sequence[WeightDistribution]
+    bound_state: BoundState
+    record: Record
+
+    def kl(self) -> float:
+        """KL(posterior || prior) in nats, summed in float64 over distinct weights."""
+        return math.fsum(each.exact_kl() for each in self.distributions)
+
+    def log_priors(self) -> float:
+        """Log of the number of priors that this one may have been picked from."""
+        grids = (each.prior_count for each in self.distributions)
+        return math.log(self.record.facts.candidates) + sum(map(math.log, grids))
+
+    def stochastic_size(self) -> int:
+        return sum(each.size for each in self.distributions)
+
+    def set_sampling(self, sampling: str, shards: int) -> None:
+        raise NotImplementedError
+
+    def draws_for(self, outputs: Nest) -> Draws | None:
+        """What the forward pass that gave `outputs` left for the loss."""
+        raise NotImplementedError
+
+
 class ModelObjective(bases.Loss, abc.ABC):
     """A loss that is a function of the whole stochastic model."""
 
     @abc.abstractmethod
-    def attach(self, model: keras.Model) -> None:
+    def attach(self, model: BoundOwner) -> None:
         """Called by `compile`, also after loading."""
 
     @abc.abstractmethod
-    def review(self, error: float) -> None:
-        """Called when `fit` ends, with the mean loss of its last epoch."""
+    def review(self) -> None:
+        """Called when `fit` ends."""
 
     @abc.abstractmethod
     def label_check(self, sample: Batch) -> LabelReader:

@@ -1,16 +1,15 @@
 """How a stochastic model was set up."""
 
+import json
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import keras
 
 from keras_pacbayes._backend import keras_private
 from keras_pacbayes.data.reading.forms import InputForm
-from keras_pacbayes.forward.runner import Runner
 from keras_pacbayes.layers.stochastic import Stochastic
-from keras_pacbayes.models.fitting.footprints import RecentFootprints
-from keras_pacbayes.models.hub.generating import TextGenerator
 from keras_pacbayes.models.hub.preprocessor_digest import preprocessor_digest
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.inputs import input_form
@@ -19,55 +18,32 @@ from keras_pacbayes.weights.distribution import WeightDistribution
 from keras_pacbayes.weights.tfp.distribution import TfpDistribution
 
 
-class ChosenWeights(NamedTuple):
-    """Weights of the layer at `number` in `layers_of`, by position among its own weights.
-
-    A hand-built `Stochastic` layer has no positions: it brings its own distribution.
-    """
-
-    number: int
-    path: str
-    positions: Sequence[int]
-
-
+@dataclass
 class Settings:
     """Plain data, kept apart because Keras would track and save a model's lists.
 
     Attributes:
+        choices: for each stochastic layer, its number in `layers_of`, its path, and the positions
+            of the drawn weights among its own. A `Stochastic` layer has no positions.
         subspace: for each choice, its subspace's dimension or 0. Empty stands for all 0.
-        learnt_scales: for each choice, whether its prior's scale trains. Empty stands for none.
-        tfp: the arguments `prior` and `posterior`, as `tfp_settings` gives them.
         inherits: whether the prior is an earlier posterior.
-        runners: those that training has needed so far.
-        footprints: of the arrays that `fit` was given last.
-        generator: what `generate` has needed so far.
+        tfp: the arguments `prior` and `posterior`, as `tfp_settings` gives them.
+        learnt_scales: for each choice, whether its prior's scale trains. Empty stands for none.
     """
 
-    def __init__(
-        self,
-        choices: Sequence[Sequence[Any]],
-        distribution: str,
-        scale_grid: Sequence[float],
-        train_batch_norm: bool,
-        outputs: Sequence[Sequence[Any]] | None,
-        subspace: Sequence[int],
-        inherits: bool,
-        learnt_scales: Sequence[bool],
-        tfp: dict[str, Any] | None,
-    ) -> None:
-        self.choices = [ChosenWeights(*choice) for choice in choices]
-        self.distribution = distribution
-        self.scale_grid = tuple(scale_grid)
-        self.train_batch_norm = train_batch_norm
-        self.outputs = [OutputInfo(*output) for output in outputs] if outputs else None
-        self.subspace = tuple(subspace)
-        self.inherits = inherits
-        self.tfp = tfp
-        self.learnt_scales = tuple(learnt_scales)
-        self.rows_are_recorded = False
-        self.runners: dict[str, Runner] = {}
-        self.footprints = RecentFootprints()
-        self.generator = TextGenerator()
+    choices: Sequence[Sequence[Any]]
+    outputs: list[OutputInfo] | None
+    distribution: str = "normal"
+    scale_grid: Sequence[float] = ()
+    train_batch_norm: bool = False
+    subspace: Sequence[int] = ()
+    inherits: bool = False
+    tfp: dict[str, Any] | None = None
+    learnt_scales: Sequence[bool] = ()
+
+    def __post_init__(self) -> None:
+        self.choices = [choice[:3] for choice in self.choices]
+        self.outputs = [OutputInfo(*output) for output in self.outputs or ()] or None
         self._forms: dict[tuple[bool, str], InputForm] = {}
 
     def input_form(self, network: keras.Model, with_preprocessor: bool) -> InputForm:
@@ -78,18 +54,8 @@ class Settings:
         return self._forms[case]
 
     def config(self) -> dict[str, Any]:
-        """The constructor's arguments."""
-        return {
-            "choices": [[index, path, list(at)] for index, path, at in self.choices],
-            "distribution": self.distribution,
-            "scale_grid": list(self.scale_grid),
-            "train_batch_norm": self.train_batch_norm,
-            "outputs": self.outputs and [list(output) for output in self.outputs],
-            "subspace": list(self.subspace),
-            "inherits": self.inherits,
-            "tfp": self.tfp,
-            "learnt_scales": list(self.learnt_scales),
-        }
+        """The constructor's arguments, with lists for tuples."""
+        return json.loads(json.dumps(asdict(self)))
 
     def distributions_for(self, network: keras.Model) -> list[WeightDistribution]:
         layers = graph.layers_of(network)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,21 +14,20 @@ from rich.console import Console
 
 from keras_pacbayes._backend import backend, keras_private
 from keras_pacbayes._backend.configs import built_layer
-from keras_pacbayes._backend.tensors import static_shape, to_dense
+from keras_pacbayes._backend.tensors import to_dense
 from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes._support.padding_label import PADDING_LABEL
 from keras_pacbayes.data import fingerprints
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.forward.rules import SHARDS
-from keras_pacbayes.forward.runner import Runner
+from keras_pacbayes.forward.runner import Runner, TrainingRunners
 from keras_pacbayes.models import (
     digests,
     record,
     registered,  # noqa: F401
 )
-from keras_pacbayes.models.bound_state import BoundState, mean_of
+from keras_pacbayes.models.bound_state import BoundState
 from keras_pacbayes.models.companion import Companion
-from keras_pacbayes.models.drawing import run_with_draws
 from keras_pacbayes.models.fitting.callbacks import with_our_callbacks
 from keras_pacbayes.models.fitting.compiling import (
     check_loss,
@@ -38,23 +36,25 @@ from keras_pacbayes.models.fitting.compiling import (
 )
 from keras_pacbayes.models.fitting.data import feed_fit_arguments, inspect_training_data
 from keras_pacbayes.models.fitting.fed_model import FedModel
+from keras_pacbayes.models.fitting.footprints import RecentFootprints
+from keras_pacbayes.models.hub.generating import TextGenerator
 from keras_pacbayes.models.hub.preprocessor_digest import preprocessor_digest, with_preprocessor
-from keras_pacbayes.models.objective import Draws, Handoff, ModelObjective
+from keras_pacbayes.models.objective import BoundOwner, Draws, Handoff, ModelObjective
 from keras_pacbayes.models.settings import Settings
 from keras_pacbayes.models.summary import summary_table
 from keras_pacbayes.network import graph, keras_lora, tasks
 from keras_pacbayes.network.adapting.adapted import Adapted
 from keras_pacbayes.network.copying import make_saveable, serialize_network
 from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
-from keras_pacbayes.network.reference import run_with
+from keras_pacbayes.network.reference import Result, run_with
 from keras_pacbayes.network.renumbering import without_helpers
 from keras_pacbayes.network.signature import has_signature
-from keras_pacbayes.weights.distribution import WeightDistribution
+from keras_pacbayes.weights.laws import PriorLaw
 from keras_pacbayes.weights.noise import NoiseStream
 
 
 @keras.saving.register_keras_serializable("keras_pacbayes")
-class StochasticModel(FedModel):
+class StochasticModel(BoundOwner, FedModel):
     """A network with a prior and a posterior over its weights. Create one with `make_stochastic`.
 
     `fit` and `evaluate` draw weights from the posterior. `predict` uses the posterior mean.
@@ -69,34 +69,16 @@ class StochasticModel(FedModel):
     def __init__(
         self,
         network: keras.Model,
-        choices: Sequence[Sequence[Any]],
-        distribution: str,
-        scale_grid: Sequence[float],
-        train_batch_norm: bool,
-        outputs: Sequence[Sequence[Any]] | None,
+        settings: Settings,
         seed: int | None = None,
         name: str | None = None,
-        subspace: Sequence[int] = (),
-        inherits: bool = False,
-        learnt_scales: Sequence[bool] = (),
-        tfp: dict[str, Any] | None = None,
         companion: Companion | None = None,
     ) -> None:
         super().__init__(name=name or f"stochastic_{network.name}", dtype="float32", autocast=False)
-        self._settings = Settings(
-            choices,
-            distribution,
-            scale_grid,
-            train_batch_norm,
-            outputs,
-            subspace,
-            inherits,
-            learnt_scales,
-            tfp,
-        )
+        self._settings = settings
         make_saveable(network)
         self.network = network
-        self.distributions: list[WeightDistribution] = self._settings.distributions_for(network)
+        self.distributions = settings.distributions_for(network)
         self.bound_state = companion.bound_state if companion else BoundState()
         self.noise = NoiseStream(seed)
         self.record = (
@@ -105,7 +87,10 @@ class StochasticModel(FedModel):
         self.handoff = Handoff()
         self.shards = 4
         self.sampling = SHARDS
-        self._optimizer_is_named = False
+        self._runners = TrainingRunners()
+        self._footprints = RecentFootprints()
+        self._generator = TextGenerator()
+        self._optimizer_is_named = self._rows_are_recorded = False
         self.built = True
 
     # The network is frozen by these four, not by its flags, which its owner may reset or share.
@@ -134,18 +119,6 @@ class StochasticModel(FedModel):
     def output_names(self) -> list[str]:
         return self.network.output_names
 
-    def kl(self) -> float:
-        """KL(posterior || prior) in nats, summed in float64 over distinct weights."""
-        return math.fsum(each.exact_kl() for each in self.distributions)
-
-    def log_priors(self) -> float:
-        """Log of the number of priors that this one may have been picked from."""
-        grids = (each.prior_count for each in self.distributions)
-        return math.log(self.record.facts.candidates) + sum(map(math.log, grids))
-
-    def stochastic_size(self) -> int:
-        return sum(each.size for each in self.distributions)
-
     def centres(self) -> list[keras.Variable]:
         """The network's variables that are drawn."""
         return [centre for each in self.distributions for centre in each.centres()]
@@ -172,13 +145,10 @@ class StochasticModel(FedModel):
 
     def live_statistics(self) -> list[keras.Variable]:
         """The BatchNormalization statistics that training updates: none, unless asked for."""
-        return [
-            statistic
-            for layer, _, _ in graph.layers_of(self.network)
-            if self._settings.train_batch_norm
-            and isinstance(layer, keras.layers.BatchNormalization)
-            for statistic in (layer.moving_mean, layer.moving_variance)
-        ]
+        if not self._settings.train_batch_norm:
+            return []
+        norms = graph.layers_in(self.network, keras.layers.BatchNormalization)
+        return [each for norm in norms for each in (norm.moving_mean, norm.moving_variance)]
 
     def describe_outputs(self, sample: Nest | None = None) -> list[OutputInfo] | None:
         """What is known of the outputs. Real inputs settle what made-up ones could not."""
@@ -201,14 +171,12 @@ class StochasticModel(FedModel):
         self.sampling, self.shards = sampling, shards
 
     def draws_for(self, outputs: Nest) -> Draws | None:
-        """What the forward pass that gave `outputs` left for the loss."""
         return self.handoff.draws
 
     def successor(self, network: keras.Model, seed: int | None) -> "StochasticModel":
         """A model of the same form around a copy of the network, ready to inherit a prior."""
-        config: dict[str, Any] = self._settings.config()
-        config |= {"scale_grid": (), "learnt_scales": (), "inherits": True}
-        return StochasticModel(network, **config, seed=seed)
+        form = dataclasses.replace(self._settings, scale_grid=(), learnt_scales=(), inherits=True)
+        return StochasticModel(network, form, seed)
 
     def call(self, inputs: Nest, training: bool = False) -> Nest:
         inputs = to_dense(inputs)
@@ -223,25 +191,36 @@ class StochasticModel(FedModel):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """The `generate` of a keras-hub `CausalLM`, with its sampler, at the posterior mean."""
         means = list(zip(self.centres(), self.means(), strict=True))
-        return self._settings.generator.task_with(self.network, means).generate(*args, **kwargs)
+        return self._generator.task_with(self.network, means).generate(*args, **kwargs)
 
     def _call_with_draws(self, inputs: Nest, training: bool) -> Nest:
-        if training and not self._settings.rows_are_recorded:
+        if training and not self._rows_are_recorded:
             self.record.facts.unseen_training = True
         live = self.live_statistics() if training else []
-        runner = self._runner(inputs, updates_statistics=bool(live))
-        outputs, self.handoff.draws = run_with_draws(
-            runner, inputs, self.noise, self.shards, self.bound_state, training, live
+        network, distributions, shards = self.network, self.distributions, self.shards
+        runner = self._runners.get(
+            network, distributions, inputs, self.sampling, shards, bool(live)
         )
-        return outputs
+        keys = self.noise.next_keys(2 * len(distributions) + 1)
+        prior_keys, network_key = keys[len(distributions) :], keys[-1]
+        posteriors = runner.posteriors()
+        drawn = runner.draw(posteriors, keys, shards)
 
-    def _runner(self, inputs: Nest, updates_statistics: bool) -> Runner:
-        shapes = [static_shape(leaf)[1:] for leaf in keras.tree.flatten(inputs)]
-        settings = (self.sampling, self.shards, updates_statistics)
-        known, case = self._settings.runners, repr((shapes, settings))
-        if case not in known:
-            known[case] = Runner.for_training(self.network, self.distributions, inputs, *settings)
-        return known[case]
+        def run(x: Nest) -> Result:
+            return runner.run_batch(drawn, x, network_key, training=training, updatable=live)
+
+        def run_prior() -> Result:
+            whole, priors = Runner(network, distributions), [*map(PriorLaw, distributions)]
+            return whole.run_batch(whole.draw(priors, prior_keys, shards), inputs, network_key)
+
+        result = run(inputs)
+        for statistic, value in zip(live, result.updates, strict=True):
+            statistic.assign(value)
+        kl, positions = sum(each.kl() for each in posteriors), self.bound_state.positions()
+        self.handoff.draws = Draws(
+            drawn.log_ratios, kl, positions, result.masks, training, run_prior, inputs, run
+        )
+        return result.with_masks()
 
     def compile(
         self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any
@@ -303,7 +282,7 @@ class StochasticModel(FedModel):
             given["callbacks"] = callbacks
             history = super().fit(*call.args, **call.kwargs)
         if isinstance(self.loss, ModelObjective):
-            self.loss.review(mean_of("error", self.bound_state.totals()))
+            self.loss.review()
         return history
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -318,7 +297,7 @@ class StochasticModel(FedModel):
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         # Inside `fit` this restores an epoch. Elsewhere the weights may have trained on anything.
-        self.record.facts.unseen_training |= not self._settings.rows_are_recorded
+        self.record.facts.unseen_training |= not self._rows_are_recorded
         super().set_weights(weights)
 
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
@@ -349,11 +328,11 @@ class StochasticModel(FedModel):
         label_check = loss.label_check if isinstance(loss, ModelObjective) else None
         form = self.input_form()
         sources = [inspect_training_data(self.network, form, x, y, label_check) for x, y in sets]
-        footprints = [self._settings.footprints.of(each) for each in sources if each is not None]
+        footprints = [self._footprints.of(each) for each in sources if each is not None]
         self.record.facts.unseen_training |= None in sources or backend.trains_on_others_rows()
         for footprint in footprints:
             self.record.used_rows = self.record.used_rows.merged(footprint)
-        with keras_private.shadow([(self._settings, "rows_are_recorded", True)]):
+        with keras_private.shadow([(self, "_rows_are_recorded", True)]):
             yield
 
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
@@ -392,7 +371,8 @@ class StochasticModel(FedModel):
         keras_lora.restore(network, config.pop("keras_lora", ()))
         if version == 1:
             config["choices"] = without_helpers(network, config["choices"])
-        return cls(network, **config)
+        name = config.pop("name", None)
+        return cls(network, Settings(**config), name=name)
 
     def get_build_config(self) -> None:
         """The constructor builds everything."""

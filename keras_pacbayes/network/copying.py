@@ -36,7 +36,7 @@ def copy_without_a_file(
     Returns:
         The copy, and its layers by the `id` of their originals.
     """
-    stateless = [part.layer for layer in without for part in graph.layers_of(layer)]
+    stateless = [inner for layer in without for inner in graph.layers_in(layer)]
     # The config of such a layer would fix the size of its empty vocabulary.
     texts = [layer for layer in stateless if isinstance(layer, keras.layers.TextVectorization)]
     with (
@@ -46,7 +46,7 @@ def copy_without_a_file(
         copy = keras.saving.deserialize_keras_object(
             serialize_network(network), _custom_objects(network), safe_mode=False
         )
-    originals, copied = ([part.layer for part in graph.layers_of(n)] for n in (network, copy))
+    originals, copied = graph.layers_in(network), graph.layers_in(copy)
     for original, twin in zip(originals, copied, strict=True):
         if original not in stateless and (original.built or graph.is_lookup(original)):
             _copy_state(original, twin)
@@ -116,10 +116,14 @@ def _through_a_file(network: keras.Model) -> keras.Model:
 
 def make_saveable(network: keras.Model) -> None:
     """Keras cannot save a quantized layer that was loaded, until it has a policy of its own."""
-    for layer, _, _ in graph.layers_of(network):
-        is_quantized = layer.quantization_mode and keras_private.own_weights(layer)
-        if is_quantized and isinstance(layer.dtype_policy, keras.dtype_policies.DTypePolicyMap):
+    for layer in _quantized_layers(network):
+        if isinstance(layer.dtype_policy, keras.dtype_policies.DTypePolicyMap):
             keras_private.set_dtype_policy(layer, layer.dtype_policy[layer.path])
+
+
+def _quantized_layers(network: keras.Layer) -> list[keras.Layer]:
+    layers = graph.layers_in(network)
+    return [each for each in layers if each.quantization_mode and keras_private.own_weights(each)]
 
 
 @contextlib.contextmanager
@@ -153,7 +157,7 @@ class _Holder(bases.Model):
 
 def serialize_network(network: keras.Model) -> dict[str, Any]:
     """The network's config, without what it or any model inside it was compiled with."""
-    models = [part for part, _, _ in graph.layers_of(network) if isinstance(part, keras.Model)]
+    models = graph.layers_in(network, keras.Model)
     tasks = [model for model in models if graph.is_from_keras_hub(model, "Task") and model.backbone]
     with (
         keras_private.shadow((model, "get_compile_config", dict) for model in models),
@@ -167,12 +171,8 @@ def serialize_network(network: keras.Model) -> dict[str, Any]:
 def _backbone_config(task: keras.Model) -> dict[str, Any]:
     """A Task gives its head the backbone's dtypes, among which keras-hub omits a quantized head."""
     config = task.backbone.get_config()
-    layers = [part.layer for part in graph.layers_of(task)]
-    inside = {id(part.layer) for part in graph.layers_of(task.backbone)}
-    quantized = [
-        each for each in layers if each.quantization_mode and keras_private.own_weights(each)
-    ]
-    if inside.issuperset(map(id, quantized)):
+    quantized = _quantized_layers(task)
+    if len(quantized) == len(_quantized_layers(task.backbone)):
         return config
     policies = {layer.path: layer.dtype_policy for layer in quantized}
     dtypes = keras.dtype_policies.DTypePolicyMap(task.backbone.compute_dtype, policies)
@@ -182,7 +182,7 @@ def _backbone_config(task: keras.Model) -> dict[str, Any]:
 def _custom_objects(network: keras.Model) -> dict[str, Any]:
     """The user's classes and functions in the network, so that none needs to be registered."""
     found: dict[str, Any] = {}
-    for layer, _, _ in graph.layers_of(network):
+    for layer in graph.layers_in(network):
         for value in (layer, *vars(layer).values()):
             thing = value if hasattr(value, "__name__") else type(value)
             module = getattr(thing, "__module__", None) or ""

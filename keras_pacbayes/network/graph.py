@@ -1,7 +1,7 @@
 """Finding the layers and weights of a network, and naming them by path."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -19,8 +19,8 @@ class Located(NamedTuple):
     in_graph: bool
 
 
-def layers_of(network: keras.Layer) -> list[Located]:
-    """Every layer once, the root first, in an order that survives saving and loading."""
+def layers_of(network: keras.Layer, kind: Any = keras.Layer) -> list[Located]:
+    """Each layer of that type once, the root first, in an order that saving and loading keep."""
     seen: set[int] = set()
 
     def visit(layer: keras.Layer, path: str, in_graph: bool) -> Iterator[Located]:
@@ -33,7 +33,16 @@ def layers_of(network: keras.Layer) -> list[Located]:
             child_path = f"{path}/{child.name}" if path else child.name
             yield from visit(child, child_path, in_graph and transparent)
 
-    return list(visit(network, "", True))
+    return [part for part in visit(network, "", True) if isinstance(part.layer, kind)]
+
+
+def layers_in(network: keras.Layer, kind: Any = keras.Layer) -> list[Any]:
+    return [part.layer for part in layers_of(network, kind)]
+
+
+def outermost(parts: Sequence[Located]) -> list[Located]:
+    inside = {id(inner) for part in parts for inner in layers_in(part.layer)[1:]}
+    return [part for part in parts if id(part.layer) not in inside]
 
 
 def is_from_keras_hub(layer: keras.Layer, class_name: str) -> bool:
@@ -99,16 +108,16 @@ def only_submodel(model: keras.Model) -> keras.Model | None:
 def users_functions(network: keras.Layer) -> list[Callable[..., Any]]:
     """Those that its layers hold, such as a Lambda's or an activation."""
     values = (value for part in layers_of(network) for value in vars(part.layer).values())
-    return [value for value in values if inspect.isfunction(value) and _is_users(value)]
+    return [value for value in values if inspect.isfunction(value) and is_users_code(value)]
 
 
 def has_users_code(network: keras.Layer) -> bool:
     """Whether it may compute with more than its weights and its config, such as a global."""
-    has_own_layers = any(_is_users(part.layer) for part in layers_of(network))
+    has_own_layers = any(is_users_code(part.layer) for part in layers_of(network))
     return has_own_layers or bool(users_functions(network))
 
 
-def _is_users(code: Any) -> bool:
+def is_users_code(code: Any) -> bool:
     return not (code.__module__ or "").startswith(("keras.", "keras_hub.", "keras_pacbayes."))
 
 
@@ -116,7 +125,7 @@ def runs_in_float32(network: keras.Layer) -> bool:
     precise = ("float32", "float64")
     return all(
         not keras.backend.is_float_dtype(layer.compute_dtype) or layer.compute_dtype in precise
-        for layer, _, _ in layers_of(network)
+        for layer in layers_in(network)
     )
 
 

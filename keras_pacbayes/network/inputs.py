@@ -1,7 +1,6 @@
 """What a network takes, and whether given rows suit it."""
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -134,17 +133,14 @@ def _fills_blanks(network: keras.Model, inputs: Nest) -> bool:
     """Finite outputs are not enough: some hardware turns NaN into 0 in a ReLU, and some not."""
     checked: list[Nest] = []
 
-    def noting(call: Callable[..., Nest], *args: Any, **kwargs: Any) -> Nest:
-        checked.append(args)
-        return call(*args, **kwargs)
-
     weighted = [
         layer
-        for layer, _, _ in graph.layers_of(network)
+        for layer in graph.layers_in(network)
         if keras_private.is_stock(layer) and keras_private.own_parameters(layer)
     ]
+    watched = keras_private.watching(weighted, lambda _, x: checked.append(x))
     # A layer may also refuse the blanks, in whichever way its back end says so.
-    with contextlib.suppress(Exception), keras_private.intercept((a, noting) for a in weighted):
+    with contextlib.suppress(Exception), watched:
         checked.append(run_with(network, [], to_tensors(inputs)).outputs)
         tensors = filter(backend.is_concrete, keras.tree.flatten(checked))
         return all(map(_is_finite, tensors))

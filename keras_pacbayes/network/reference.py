@@ -61,7 +61,7 @@ def run_with(
     inputs: Nest,
     training: bool = False,
     updatable: Sequence[keras.Variable] = (),
-    observe: Callable[[keras_private.Substitution], None] | None = None,
+    on_write: Callable[[keras.Variable], None] | None = None,
     on_read: Callable[[keras.Variable], None] | None = None,
 ) -> Result:
     """Calls `layer` with other values for some variables, and changes none of its state.
@@ -77,14 +77,12 @@ def run_with(
     frozen = _frozen_batch_norms(layer, updatable) if training else []
     _state.depth = getattr(_state, "depth", 0) + 1
     try:
-        with keras_private.Substitution(values.values(), on_read) as scope:
+        with keras_private.Substitution(values.values(), on_read, on_write):
             with keras_private.intercept((norm, _in_inference_mode) for norm in frozen):
                 outputs = layer(inputs, training=training)
             updates = [variable.value for variable in updatable]
     finally:
         _state.depth -= 1
-    if observe:
-        observe(scope)
     return Result(outputs, masks_of(outputs), updates)
 
 
@@ -214,17 +212,13 @@ def _in_inference_mode(call: Callable[..., Tensor], *args: Any, **kwargs: Any) -
 
 def _frozen_batch_norms(layer: keras.Layer, updatable: Iterable[keras.Variable]) -> list[Any]:
     live = set(map(id, updatable))
-    return [
-        located.layer
-        for located in graph.layers_of(layer)
-        if isinstance(located.layer, keras.layers.BatchNormalization)
-        and id(located.layer.moving_mean) not in live
-    ]
+    norms = graph.layers_in(layer, keras.layers.BatchNormalization)
+    return [norm for norm in norms if id(norm.moving_mean) not in live]
 
 
 def _vectorizing_obstacle(network: keras.Layer) -> str | None:
     """None if all operations are known to batch over draws. A loop is right for any layer."""
-    layers = [located.layer for located in graph.layers_of(network)]
+    layers = graph.layers_in(network)
     for layer in layers:
         is_ours = type(layer).__module__.startswith("keras_pacbayes.")
         is_known = is_ours or keras_private.is_stock(layer)

@@ -20,12 +20,10 @@ _VALUES = 24
 def signature(network: keras.Model, weights: Assignments = ()) -> list[float]:
     """Empty for a network that takes no made-up inputs, or is random in inference mode."""
     inputs = made_up_inputs(network)
-    written: list[int] = []
+    written: list[keras.Variable] = []
     if inputs is None:
         return []
-    result = run_with(
-        network, weights, to_tensors(inputs), observe=lambda scope: written.extend(scope.updates)
-    )
+    result = run_with(network, weights, to_tensors(inputs), on_write=written.append)
     values = [value for leaf in keras.tree.flatten(result.outputs) for value in sampled(leaf)]
     return [] if written else [float(f"{value:.6g}") for value in values]
 

@@ -19,10 +19,9 @@ def tokenizer_of(
     if preprocessing and preprocessing.has_preprocessor:
         return lambda x: preprocessing.on_batch(x)[0]
     vectorizers = [
-        part.layer
-        for part in graph.layers_of(network)
-        if isinstance(part.layer, keras.layers.TextVectorization)
-        and part.layer.get_vocabulary(include_special_tokens=False)
+        layer
+        for layer in graph.layers_in(network, keras.layers.TextVectorization)
+        if layer.get_vocabulary(include_special_tokens=False)
     ]
     return functools.partial(_vectorized, vectorizers) if vectorizers else None
 

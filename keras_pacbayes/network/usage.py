@@ -76,7 +76,7 @@ def trace_usage(network: keras.Model, inputs: Nest, training: bool = False) -> U
     return Usage(
         tuple(layer for layer in layers if first.uses_once(layer) and second.uses_once(layer)),
         tuple(layer for layer in layers if first.is_row_wise(layer) and second.is_row_wise(layer)),
-        first.written,
+        tuple(first.written.values()),
         first.shared(),
         tuple(first.foreign),
         first.flops,
@@ -87,7 +87,7 @@ def trace_usage(network: keras.Model, inputs: Nest, training: bool = False) -> U
 
 class _Trace:
     def __init__(self, network: keras.Model, inputs: Nest, rows: int, training: bool) -> None:
-        self.written: tuple[keras.Variable, ...] = ()
+        self.written: dict[int, keras.Variable] = {}
         self.flops = self.activations = 0.0
         self.outputs = 1
         self.foreign: dict[str, None] = {}
@@ -96,12 +96,12 @@ class _Trace:
         self._running: list[keras.Layer] = []
         self._output_shapes: dict[int, list[Sequence[int | None]]] = defaultdict(list)
         self._readers: dict[int, set[int]] = defaultdict(set)
-        layers = [part.layer for part in graph.layers_of(network)]
+        layers = graph.layers_in(network)
 
         def run(tensors: Nest) -> None:
             routes = ((layer, functools.partial(self._call, layer)) for layer in layers)
             with keras_private.intercept(routes):
-                result = run_with(network, [], tensors, training, (), self._observe, self._read)
+                result = run_with(network, [], tensors, training, (), self._write, self._read)
             shapes = map(static_shape, keras.tree.flatten(result.outputs))
             self.outputs = max(sum(math.prod(n or 1 for n in shape[1:]) for shape in shapes), 1)
 
@@ -156,5 +156,5 @@ class _Trace:
         if self._running:
             self._readers[id(variable)].add(id(self._running[-1]))
 
-    def _observe(self, scope: keras_private.Substitution) -> None:
-        self.written = tuple(variable for variable, _ in scope.updates.values())
+    def _write(self, variable: keras.Variable) -> None:
+        self.written[id(variable)] = variable

@@ -18,8 +18,8 @@ from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.forward.runner import Runner
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.losses.unbounded import require_bounded
-from keras_pacbayes.models.any_model import require_stochastic
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import require_stochastic
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
 _FORMULAS: dict[str, Callable[[Terms, paper.Shards, float, float, paper.Grid], paper.Breakdown]] = {

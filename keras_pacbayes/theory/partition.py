@@ -20,8 +20,8 @@ from keras_pacbayes.bounds import paper
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
-from keras_pacbayes.models.any_model import require_stochastic
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import require_stochastic
 from keras_pacbayes.network.reference import flattened, run_draws
 from keras_pacbayes.predictors.exact_draws import exact_draw
 from keras_pacbayes.theory.estimates import Estimate

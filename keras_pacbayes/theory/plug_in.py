@@ -11,8 +11,8 @@ from keras_pacbayes.auditing.reading import Reading, read_labelled
 from keras_pacbayes.bounds import cramer
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS, Terms
 from keras_pacbayes.data.reading.sources import Given
-from keras_pacbayes.models.any_model import as_stochastic, require_stochastic
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import as_stochastic, require_stochastic
 from keras_pacbayes.predictors.fixed import Fixed
 from keras_pacbayes.predictors.gibbs import predictor_of
 from keras_pacbayes.theory.estimates import Estimate

@@ -23,10 +23,10 @@ from keras_pacbayes.losses.binding.model_loss import ModelLoss, with_class_axis
 from keras_pacbayes.losses.binding.resolving import check_loss
 from keras_pacbayes.losses.classification import ZeroOne
 from keras_pacbayes.losses.cumulants import Cumulant, EmpiricalInputGradient
-from keras_pacbayes.models.any_model import require_stochastic
-from keras_pacbayes.models.companion import Companion
-from keras_pacbayes.models.objective import Draws, ModelObjective
+from keras_pacbayes.models.bound_state import mean_of
+from keras_pacbayes.models.objective import BoundOwner, Draws, ModelObjective
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import require_stochastic
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.reference import shard_membership
 from keras_pacbayes.training import cumulant_objective, objectives
@@ -131,7 +131,7 @@ class PacBayesLoss(ModelObjective):
         """The current xi."""
         return self._attached().bound_state.exact_lambda_and_xi(self.grid)[1]
 
-    def attach(self, model: StochasticModel | Companion) -> None:
+    def attach(self, model: BoundOwner) -> None:
         if any(owner is not model for owner in self._owner.items):
             raise ValueError(
                 "This `PacBayesLoss` was made for another model. Create one for each model."
@@ -147,9 +147,11 @@ class PacBayesLoss(ModelObjective):
         checked = checked_loss(self._attached(), self.loss, self.from_logits, sample, soft=True)
         return functools.partial(checked.read_labels, soft=True)
 
-    def review(self, error: float) -> None:
+    def review(self) -> None:
         if self._classes:
-            warn_if_at_chance(error, self._attached().record.used_rows.classes, self._classes)
+            owner = self._attached()
+            error = mean_of("error", owner.bound_state.totals())
+            warn_if_at_chance(error, owner.record.used_rows.classes, self._classes)
 
     def terms(self, risk: Tensor, kl: Tensor) -> Terms:
         return Terms(risk, kl, self.n, self.delta, self._attached().log_priors())
@@ -234,7 +236,7 @@ class PacBayesLoss(ModelObjective):
             loss.attach(COMPANIONS[team])
         return loss
 
-    def _attached(self) -> StochasticModel | Companion:
+    def _attached(self) -> BoundOwner:
         if not self._owner.items:
             raise ValueError("This `PacBayesLoss` has no model yet. Pass it to `model.compile`.")
         return self._owner.items[0]
@@ -270,9 +272,9 @@ class PacBayesLoss(ModelObjective):
         self._attached().bound_state.add_batch(rows, means)
 
 
-def _owner_for(model: Any) -> StochasticModel | Companion:
+def _owner_for(model: Any) -> BoundOwner:
     is_plain = isinstance(model, keras.Model) and not isinstance(model, StochasticModel)
-    if is_plain and any(isinstance(part.layer, Stochastic) for part in graph.layers_of(model)):
+    if is_plain and graph.layers_in(model, Stochastic):
         return adopted(model)
     return require_stochastic(model, "PacBayesLoss")
 

@@ -57,11 +57,11 @@ def test_interception_ends_with_its_block_even_on_an_error():
 
 
 def test_substitution_sees_reads_and_holds_back_writes():
-    variable, reads = keras.Variable(1.0), []
-    with keras_private.Substitution([(variable, 5.0)], reads.append) as scope:
+    variable, reads, writes = keras.Variable(1.0), [], []
+    with keras_private.Substitution([(variable, 5.0)], reads.append, writes.append) as scope:
         variable.assign(variable + 1)
     assert reads[0] is variable
-    assert float(scope.updates[id(variable)][1]) == 6
+    assert (len(writes), float(scope.get_current_value(variable))) == (1, 6)
     assert float(variable.numpy()) == 1
 
 

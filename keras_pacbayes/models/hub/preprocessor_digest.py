@@ -60,7 +60,7 @@ def digest_for(preprocessor: keras.Layer, network: keras.Model) -> str:
     """Of its settings and vocabularies, and of its outputs, which also show users' code."""
     outputs, again = (_trial_outputs(preprocessor, network) for _ in range(2))
     parts = [outputs if outputs == again else "random"]
-    for layer, _, _ in graph.layers_of(preprocessor):
+    for layer in graph.layers_in(preprocessor):
         parts += [type(layer).__name__, json.dumps(_settings(layer), sort_keys=True)]
         if graph.is_from_keras_hub(layer, "Tokenizer"):
             parts += _assets(layer)

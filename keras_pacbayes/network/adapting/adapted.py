@@ -77,6 +77,9 @@ class Adapted(bases.Model):
     def rounds_when_merged(self) -> bool:
         return any(each.target_kernel.is_int8 for each in self.adapters)
 
+    def adapter_weights(self) -> list[keras.Variable]:
+        return [weight for each in self.adapters for weight in each.weights]
+
     def call(self, inputs: Nest, training: bool = False) -> Nest:
         routes = ((each.target, functools.partial(each.route, training)) for each in self.adapters)
         with keras_private.intercept(routes):
@@ -85,7 +88,7 @@ class Adapted(bases.Model):
     def routes_for_draws(self, draws: Assignments) -> Routes | None:
         """Gives the adapters stacked draws, so that `base` runs once on all groups of rows."""
         stacks = {id(variable): values for variable, values in draws}
-        own = {id(weight) for each in self.adapters for weight in each.weights}
+        own = set(map(id, self.adapter_weights()))
         if not self.settings["merges_draws"] or stacks.keys() != own:
             return None
 
