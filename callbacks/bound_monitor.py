@@ -1,15 +1,17 @@
 """`BoundMonitor`."""
 
+import contextlib
 import math
 import os
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from keras_pacbayes._backend import bases
 from keras_pacbayes._support import storage, validate
-from keras_pacbayes._support.text import printable
+from keras_pacbayes._support.text import printable, wrapped
 from keras_pacbayes.bounds import classical, methods, paper
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
 from keras_pacbayes.losses import Unbounded
@@ -18,9 +20,8 @@ from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.models.views import require_stochastic
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
-from .dashboard import Dashboard
-
-RUN = "bound"
+from .dashboard_layout import CURVES, HEADLINE, description, layout
+from .event_files import EventFiles
 
 HEADLINES = {
     "certificate_estimate": "estimate/certificate",
@@ -76,17 +77,18 @@ class BoundMonitor(bases.Callback):
         self._every = (
             None if update_freq == "epoch" else validate.integer("update_freq", update_freq)
         )
-        self._dashboard = Dashboard(log_dir, RUN)
+        self._files = EventFiles(log_dir, "bound")
+        self._is_chernoff, self._epoch = False, 0
         self._written_totals = np.zeros(len(TOTALS))
         self._batches_written = 0
 
     def check_early(self) -> None:
         """`fit_and_certify` calls this before it trains the prior."""
-        self._dashboard.check()
+        self._files.check()
 
     def for_the_prior(self) -> bases.Callback:
         """What stands in for it while `fit_and_certify` trains a network, which has no bound."""
-        return _PriorCurves(self._dashboard)
+        return _PriorCurves(self)
 
     def write_certificate(self, certificate: Certificate) -> None:
         """Shows a certificate in TensorBoard's Text view, at the last epoch that was written.
@@ -94,7 +96,11 @@ class BoundMonitor(bases.Callback):
         Args:
             certificate: the result of `certify`, `fit_and_certify` or `Certificate.load`.
         """
-        self._dashboard.write_certificate(require_certificate(certificate))
+        certificate = require_certificate(certificate)
+        tag = f"certificate/{certificate.predictor}/{certificate.loss}/{certificate.method}"
+        statement, _, details = str(certificate).partition("\n")
+        with contextlib.closing(self._files) as files:
+            files.write_text(printable(tag), f"{wrapped(statement, '')}\n{details}", self._epoch)
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         loss = self._stochastic().loss
@@ -102,36 +108,37 @@ class BoundMonitor(bases.Callback):
             raise ValueError(
                 "`BoundMonitor` needs a model compiled with `loss=kpb.PacBayesLoss(model, n=...)`."
             )
-        self._dashboard.open(
-            is_bounded=not isinstance(loss.loss, Unbounded),
-            is_chernoff=loss.objective == "chernoff",
-        )
+        self._files.close()  # A `fit` that raised has left them open.
+        self._is_chernoff = loss.objective == "chernoff"
+        self._files.write_layout(layout(not isinstance(loss.loss, Unbounded), self._is_chernoff))
         _STARTED.add(self)
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         state = self._stochastic().bound_state
         state.reset_totals()
-        state.reset_validation()
+        state.validation_error = math.nan
         self._written_totals, self._batches_written = np.zeros(len(TOTALS)), 0
 
     def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
         if self._every and batch + 1 >= self._batches_written + self._every:
-            totals = self._stochastic().bound_state.totals()
-            step = int(self.model.optimizer.iterations.numpy())
-            self._dashboard.write_batch(self._scalars(totals - self._written_totals, logs), step)
+            model = self._stochastic()
+            totals, step = model.bound_state.totals(), int(self.model.optimizer.iterations.numpy())
+            scalars = self._scalars(model, totals - self._written_totals, logs)
+            self._files.write(scalars, step, self._describe, "by_batch_")
             self._written_totals, self._batches_written = totals, batch + 1
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         model = self._stochastic()
-        scalars = self._scalars(model.bound_state.totals(), logs)
-        if not math.isnan(error := model.bound_state.validation_error()):
+        scalars = self._scalars(model, model.bound_state.totals(), logs)
+        if not math.isnan(error := model.bound_state.validation_error):
             scalars["risk/validation_error"] = error * model.loss.unit
-        self._dashboard.write_epoch(scalars, model.distributions, epoch + 1)
+        if self.log_dir is not None:
+            self._write_epoch(scalars | self._write_layers(model, epoch + 1), epoch + 1)
         if logs is not None:
             logs.update({name: scalars[tag] for name, tag in HEADLINES.items() if tag in scalars})
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
-        self._dashboard.close()
+        self._files.close()
         if (model := self._stochastic()) is not self.model:  # A plain model's `fit` does not.
             model.loss.review()
 
@@ -139,11 +146,33 @@ class BoundMonitor(bases.Callback):
         # Not kept: on JAX, reading `self.model` is what brings its variables up to date.
         return require_stochastic(self.model, "BoundMonitor")
 
-    def _scalars(self, totals: np.ndarray, logs: dict[str, Any] | None) -> dict[str, float]:
+    def _describe(self, tag: str) -> str:
+        return description(tag, self._is_chernoff)
+
+    def _write_layers(self, model: StochasticModel, epoch: int) -> dict[str, float]:
+        """Writes their histograms, and returns their scalars."""
+        scalars = {}
+        for each in model.distributions:
+            path = printable(each.layer_path)
+            scalars[f"prior_scale_by_layer/{path}"] = each.prior_scale
+            for kind, values in zip(("shift", "scale"), each.standardised(), strict=True):
+                tag = f"posterior_{kind}_by_layer/{path}"
+                self._files.write_histogram(tag, values, epoch, self._describe(tag))
+        return scalars
+
+    def _write_epoch(self, scalars: dict[str, float], epoch: int) -> None:
+        self._epoch = epoch
+        self._files.write(scalars, epoch, self._describe)
+        for tag, run in CURVES.items():
+            if tag in scalars:
+                self._files.write({HEADLINE: scalars[tag]}, epoch, self._describe, inner_run=run)
+
+    def _scalars(
+        self, model: StochasticModel, totals: np.ndarray, logs: dict[str, Any] | None
+    ) -> dict[str, float]:
         """By TensorBoard tag. Risks are means over recent batches; the KL is the current one."""
         if not totals[0] > 0:
             return {}
-        model = self._stochastic()
         loss = model.loss
         mean = dict(zip(TOTALS, totals / totals[0], strict=True))
         per_layer = [(each.layer_path, each.kl_estimate()) for each in model.distributions]
@@ -153,7 +182,7 @@ class BoundMonitor(bases.Callback):
             loss.terms(mean["risk"], kl), mean["log_partition"], lam, xi, loss.grid
         )
         scalars = {
-            "estimate/certificate": self._certificate_estimate(mean["error"], kl),
+            "estimate/certificate": _certificate_estimate(loss, mean["error"], kl),
             "estimate/equation3": equation3.value,
             "estimate/algorithm1": mean["algorithm1"],
             "terms_of_equation3_estimate/fit": equation3.fit,
@@ -177,27 +206,28 @@ class BoundMonitor(bases.Callback):
             for tag, value in scalars.items()
         }
 
-    def _certificate_estimate(self, error: float, kl: float) -> float:
-        if not math.isfinite(error + kl):
-            return math.nan
-        model = self._stochastic()
-        loss = model.loss
-        delta = methods.split_delta(loss.delta)["pac_bayes"]
-        risk = float(np.clip(error, 0, 1))
-        return classical.pac_bayes_kl(classical.Terms(risk, kl, loss.n, delta, model.log_priors()))
+
+def _certificate_estimate(loss: PacBayesLoss, error: float, kl: float) -> float:
+    if not math.isfinite(error + kl):
+        return math.nan
+    terms = loss.terms(float(np.clip(error, 0, 1)), kl)
+    return classical.pac_bayes_kl(
+        replace(terms, delta=methods.split_delta(loss.delta)["pac_bayes"])
+    )
 
 
 class _PriorCurves(bases.Callback):
-    def __init__(self, dashboard: Dashboard) -> None:
+    def __init__(self, monitor: BoundMonitor) -> None:
         super().__init__()
-        self._dashboard = dashboard
+        self._monitor = monitor
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        scalars = {name: float(value) for name, value in (logs or {}).items() if not np.ndim(value)}
-        self._dashboard.write_prior(scalars, epoch + 1)
+        numbers = {name: value for name, value in (logs or {}).items() if not np.ndim(value)}
+        scalars = {f"prior_training/{printable(name)}": float(v) for name, v in numbers.items()}
+        self._monitor._write_epoch(scalars, epoch + 1)
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
-        self._dashboard.close()
+        self._monitor._files.close()
 
 
 def monitors_beside(callback: bases.Callback) -> list[BoundMonitor]:

@@ -5,6 +5,13 @@ from tensorboard.plugins.custom_scalar import layout_pb2
 # The digit sorts it before all other tags, Keras's too.
 HEADLINE = "0_headline/estimates"
 
+# TensorBoard colours a line by its run, so each curve of the headline is copied to its own.
+CURVES = {
+    "estimate/certificate": "bound_estimate",
+    "estimate/equation3": "equation3_on_surrogate",
+    "risk/error": "training_error",
+    "risk/validation_error": "validation_error",
+}
 _ON_SURROGATE = "Computed on the smooth surrogate loss."
 _UNPROVED = f"{_ON_SURROGATE} An estimate, which can fall below the true risk."
 

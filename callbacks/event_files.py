@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,68 +18,60 @@ _HISTOGRAM_SAMPLE = 2**16
 
 
 class EventFiles:
-    """One run in `log_dir`. With None for that, nothing is written.
+    """One run in `log_dir`, and any inside it. With None for that, nothing is written.
 
-    TensorBoard renders a description as Markdown, so none may hold a user's text.
+    A file is opened by the first write, so that no empty run is listed. TensorBoard renders a
+    description as Markdown, so none may hold a user's text.
     """
 
     def __init__(self, log_dir: storage.FilePath | None, run: str) -> None:
         self._folder = None if log_dir is None else os.path.join(log_dir, run)
-        self._writer: Any = None
-
-    @property
-    def is_open(self) -> bool:
-        return self._writer is not None
+        self._writers: dict[str, Any] = {}
 
     def check(self) -> None:
         if self._folder is not None and "://" not in self._folder:
             storage.check_writable(os.path.join(self._folder, "events"), "log_dir")
 
-    def open(self) -> None:
-        self.close()
-        self.check()
-        if self._folder is not None:
-            self._writer = tf.summary.create_file_writer(self._folder)
-
     def write(
         self,
         scalars: Mapping[str, float],
         step: int,
+        describe: Callable[[str], str | None] = lambda _: None,
         prefix: str = "",
-        descriptions: Mapping[str, str] | None = None,
+        inner_run: str = "",
     ) -> None:
-        if not self.is_open:
-            return
-        with self._writer.as_default(step):
-            for tag, value in scalars.items():
-                tf.summary.scalar(prefix + tag, value, description=(descriptions or {}).get(tag))
-        self._writer.flush()
+        for tag, value in scalars.items():
+            text = describe(tag)
+            self._put(inner_run, step, tf.summary.scalar, prefix + tag, value, description=text)
+        for writer in self._writers.values():
+            writer.flush()
 
     def write_histogram(self, tag: str, values: np.ndarray, step: int, description: str) -> None:
         metadata = histogram_metadata.create_summary_metadata(None, description)
-        self._write_tensor(tag, _buckets(values), step, metadata)
+        self._put("", step, tf.summary.write, tag, tf.constant(_buckets(values)), metadata=metadata)
 
     def write_text(self, tag: str, text: str, step: int) -> None:
         """It is shown as it is, whatever Markdown or HTML it holds."""
-        if self.is_open:
-            with self._writer.as_default(step):
-                tf.summary.text(tag, _fenced(text))
-            self._writer.flush()
+        self._put("", step, tf.summary.text, tag, _fenced(text))
 
     def write_layout(self, layout: layout_pb2.Layout) -> None:
-        tag, content = layout_metadata.CONFIG_SUMMARY_TAG, layout.SerializeToString()
-        self._write_tensor(tag, content, 0, layout_metadata.create_summary_metadata())
+        tag, content = layout_metadata.CONFIG_SUMMARY_TAG, tf.constant(layout.SerializeToString())
+        metadata = layout_metadata.create_summary_metadata()
+        self._put("", 0, tf.summary.write, tag, content, metadata=metadata)
 
     def close(self) -> None:
-        if self.is_open:
-            self._writer.close()
-            self._writer = None
+        while self._writers:
+            self._writers.popitem()[1].close()
 
-    def _write_tensor(self, tag: str, value: Any, step: int, metadata: Any) -> None:
+    def _put(self, run: str, step: int, write: Callable[..., Any], *args: Any, **more: Any) -> None:
         """It reaches the disk with the next scalars, at the latest."""
-        if self.is_open:
-            with self._writer.as_default(step):
-                tf.summary.write(tag, tf.constant(value), metadata=metadata)
+        if self._folder is None:
+            return
+        if run not in self._writers:
+            self.check()
+            self._writers[run] = tf.summary.create_file_writer(os.path.join(self._folder, run))
+        with self._writers[run].as_default(step):
+            write(*args, **more)
 
 
 def _buckets(values: np.ndarray) -> np.ndarray:

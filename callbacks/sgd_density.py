@@ -22,7 +22,7 @@ from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.reference import run_with
 from keras_pacbayes.predictors.fixed import Fixed
-from keras_pacbayes.theory.flat import flat_values, unflattened
+from keras_pacbayes.weights.flat import flat_values, unflattened
 
 from .event_files import EventFiles
 
@@ -92,7 +92,7 @@ class SGDDensityMonitor(bases.Callback):
         rows, loss = read_labelled(model, Given(self._rows.x, self._rows.y), self._reading)
         self._meter = Meter.simple(model, rows, loss, self._noise)
         self._curvature = backend.compiled(self._hessian_times, model.variables)
-        self._files.open()
+        self._files.check()
         variables, optimizer = model.trainable_weights, model.optimizer
         decay = optimizer.weight_decay or 0
         rates = [decay if keras_private.is_decayed(optimizer, v) else 0 for v in variables]

@@ -11,8 +11,8 @@ import keras
 
 from keras_pacbayes._backend import bases
 from keras_pacbayes._support.text import some
-from keras_pacbayes.automatic.rates import RATE_CALLBACKS
 from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.models.fitting.settling import RATE_CALLBACKS
 
 _MONITORING = (
     keras.callbacks.EarlyStopping,

@@ -37,7 +37,7 @@ class BoundState(bases.Layer):
         )
         self.prior_risk_totals = self._tally("prior_risk_totals", 2)
         self._totals = self._tally("totals", len(TOTALS))
-        self._validation_error = math.nan
+        self.validation_error = math.nan  # That of the last evaluation.
         self.built = True
 
     def positions(self) -> list[Tensor]:
@@ -68,16 +68,9 @@ class BoundState(bases.Layer):
         self.reset_totals()
         try:
             yield
-            self._validation_error = mean_of("error", self.totals())
+            self.validation_error = mean_of("error", self.totals())
         finally:
             self._totals.assign(training)
-
-    def validation_error(self) -> float:
-        """That of the last evaluation, or NaN."""
-        return self._validation_error
-
-    def reset_validation(self) -> None:
-        self._validation_error = math.nan
 
     def _tally(self, name: str, size: int) -> keras.Variable:
         # Each replica keeps its own, and the first one's is read.

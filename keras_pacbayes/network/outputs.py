@@ -40,12 +40,13 @@ def made_up_inputs(network: keras.Model, dtypes: Sequence[str] = ()) -> Nest | N
 
     `dtypes` are for a subclassed model, which does not know its own.
     """
-    network, generator = base_of(network), np.random.default_rng(0)
+    # Stored signatures rely on these. NumPy keeps a bit generator's stream, but not a sampler's.
+    network, bits = base_of(network), np.random.PCG64(0)
 
     def rows(shape: tuple[Any, ...], dtype: str = "float32") -> np.ndarray:
         full = (_ROWS, *(size or _UNKNOWN_LENGTH for size in shape[1:]))
         # As token ids these are all 1, which is neither padding nor out of range.
-        values = generator.uniform(1, 1.99, full)
+        values = 1 + 0.99 * ((bits.random_raw(full) >> np.uint64(11)) * 2.0**-53)
         return values.astype(str if dtype == "string" else dtype)
 
     symbolic = keras_private.graph_inputs(network)

@@ -25,9 +25,9 @@ from keras_pacbayes.models.views import require_stochastic
 from keras_pacbayes.network.reference import flattened, run_draws
 from keras_pacbayes.predictors.exact_draws import exact_draw
 from keras_pacbayes.theory.estimates import Estimate
-from keras_pacbayes.theory.flat import flat_values, unflattened
+from keras_pacbayes.weights.flat import flat_values, unflattened
 
-_LEAPFROG_STEPS = 7
+_TREE_DEPTH = 4  # At most 15 gradients for each step.
 _MOST_NUMBERS = 2**28
 
 
@@ -48,7 +48,7 @@ def log_partition_estimate(
 ) -> Estimate:
     """Estimates log Z(xi lam) - log Z(lam), where Z(b) is the prior's mean of exp(-b risk).
 
-    Hamiltonian Monte Carlo samples the Gibbs distribution at each temperature, with all rows in
+    The No-U-Turn sampler draws from the Gibbs distribution at each temperature, with all rows in
     every step, so this suits small models. `terms` has the standard error between chains, their
     largest R-hat (above 1.1, raise `steps`), and the paper's biased log-sum-exp estimate.
 
@@ -135,7 +135,7 @@ def _sampled_risks(
     seed: int,
 ) -> np.ndarray:
     """Shaped (steps, temperatures, chains). The chains move in units of the prior's scale."""
-    from tensorflow_probability import mcmc
+    from tensorflow_probability import experimental, mcmc
 
     layers, centre = model.distributions, flat_values(model.centres())
     sizes = [each.size for each in layers]
@@ -151,33 +151,17 @@ def _sampled_risks(
         risks = tensorflow_risks(tf.reshape(centre + scales * state, (-1, len(centre))))
         return -energy(state) - tilt * tf.reshape(risks, shape[:2])
 
-    def sampler(step_size: tf.Tensor) -> Any:
-        return mcmc.HamiltonianMonteCarlo(log_density, step_size, _LEAPFROG_STEPS)
+    def risk(state: tf.Tensor, results: Any) -> tf.Tensor:
+        return -(results.inner_results.target_log_prob + energy(state)) / tilt
 
     @tf.function(autograph=False)
-    def run(state: tf.Tensor) -> tf.Tensor:
-        keys = tf.random.experimental.stateless_split([seed, 0], 3 * steps)
-        first_step = tf.fill((shape[0], 1, 1), 0.05)
-        tuner = mcmc.DualAveragingStepSizeAdaptation(sampler(first_step), steps)
-        state, tuned = tf.foldl(
-            lambda carried, key: tuple(tuner.one_step(*carried, seed=key)),
-            keys[:steps],
-            (state, tuner.bootstrap_results(state)),
-        )
+    def run(start: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+        sampler = mcmc.NoUTurnSampler(log_density, tf.fill((shape[0], 1, 1), 0.05), _TREE_DEPTH)
+        tuned = mcmc.DualAveragingStepSizeAdaptation(sampler, steps)
+        # Unlike `mcmc.sample_chain`, this keeps the risks alone, and not every state.
+        chain = experimental.mcmc.sample_chain(tuned, 2 * steps, start, trace_fn=risk, seed=key)
+        return chain.trace[steps:]
 
-        def advance(i: tf.Tensor, state: tf.Tensor, results: Any, risks: tf.TensorArray) -> Any:
-            # A fixed trajectory length could bring a chain back to where it began.
-            jitter = tf.random.stateless_uniform((*shape[:2], 1), keys[steps + i], 0.2, 1.0)
-            kernel = sampler(tuned.new_step_size * jitter)
-            state, results = kernel.one_step(state, results, seed=keys[2 * steps + i])
-            risk = -(results.accepted_results.target_log_prob + energy(state)) / tilt
-            return i + 1, state, results, risks.write(i, risk)
-
-        first = (0, state, sampler(first_step).bootstrap_results(state))
-        last = tf.while_loop(
-            lambda i, *_: i < steps, advance, (*first, tf.TensorArray("float32", steps))
-        )
-        return last[-1].stack()
-
-    start = np.random.default_rng(seed).normal(size=shape).astype(np.float32)
-    return np.asarray(run(tf.constant(start)), np.float64)
+    noise = np.random.default_rng(seed)
+    start, key = noise.normal(size=shape), noise.integers(2**31, size=2)
+    return np.asarray(run(tf.constant(start, "float32"), tf.constant(key, "int32")), np.float64)

@@ -19,7 +19,7 @@ from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network.reference import run_with
 from keras_pacbayes.theory.estimates import Estimate
-from keras_pacbayes.theory.flat import flat_values, unflattened
+from keras_pacbayes.weights.flat import flat_values, unflattened
 
 _LARGEST_JACOBIAN = 2**28
 

@@ -15,6 +15,7 @@ from keras_pacbayes.weights import learnt_scale
 from keras_pacbayes.weights.families import FAMILIES
 from keras_pacbayes.weights.families.base import Family
 from keras_pacbayes.weights.families.normal import Normal
+from keras_pacbayes.weights.flat import flat_vector
 from keras_pacbayes.weights.subspace import Subspace
 from keras_pacbayes.weights.tfp.live import as_float64, live
 
@@ -365,10 +366,6 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         kls = kl + energy * xp.expm1(-family.power * logs) + dimension * logs
         best = xp.argmin(kls)
         return xp.take(kls, best), xp.take(stretches, best)
-
-
-def flat_vector(parts: Sequence[Tensor], xp: Namespace) -> Tensor:
-    return xp.concatenate([xp.reshape(part, (-1,)) for part in parts])
 
 
 def _flat64(variables: Sequence[keras.Variable]) -> Tensor:

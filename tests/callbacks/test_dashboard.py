@@ -126,7 +126,6 @@ def test_histograms_of_large_constant_and_diverged_layers(tmp_path):
         "lost": np.full(3, np.nan),
     }
     files = EventFiles(tmp_path, "run")
-    files.open()
     for tag, values in cases.items():
         files.write_histogram(tag, values, 1, "")
     files.close()

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_pacbayes.models.bound_state import EpochTotals
-from keras_pacbayes.models.fitting.settling import settling
+from keras_pacbayes.models.fitting.settling import Settling, steer_the_rate
 
 
 @contextlib.contextmanager
@@ -17,11 +17,15 @@ def with_our_callbacks(callbacks: Any, to_settle: keras.Optimizer | None) -> Ite
         yield callbacks
         return
     listed = [EpochTotals(), *sorted(keras.tree.flatten(callbacks or []), key=_rank)]
-    if to_settle is None:
+    rate = getattr(to_settle, "learning_rate", None)  # Under a schedule it is no variable.
+    if not isinstance(rate, keras.Variable) or steer_the_rate(listed):
         yield listed
         return
-    with settling(to_settle, listed) as added:
-        yield [*added, *listed]
+    settling = Settling(rate)
+    try:
+        yield [settling, *listed]
+    finally:  # The next fit starts at the full rate, even after an error.
+        settling.restore()
 
 
 def _rank(callback: Any) -> int:

@@ -5,7 +5,6 @@ from typing import Any
 
 import keras
 
-from keras_pacbayes._backend import keras_private
 from keras_pacbayes.data.census import LabelReader
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.data.reading.forms import InputForm
@@ -35,14 +34,6 @@ def feed_fit_arguments(given: dict[str, Any], form: InputForm) -> list[tuple[Any
         sets.append((validation, None))
         given["validation_data"] = for_keras(validation, form)
     return sets
-
-
-def feed_inference_arguments(given: dict[str, Any], form: InputForm) -> None:
-    """The same for `evaluate` and `predict`."""
-    if not form.preprocessing:
-        given["x"] = for_keras(given.get("x"), form)
-    elif not keras_private.is_validating(given.get("kwargs", {})):
-        preprocess_arguments(given, form)
 
 
 def inspect_training_data(

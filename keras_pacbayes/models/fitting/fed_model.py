@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from keras_pacbayes._backend import bases
+from keras_pacbayes._backend import bases, keras_private
 from keras_pacbayes.data.reading.forms import InputForm
-from keras_pacbayes.models.fitting.data import feed_inference_arguments
-from keras_pacbayes.network.task_feeding import preprocessed_batch
+from keras_pacbayes.network.feeding import for_keras
+from keras_pacbayes.network.task_feeding import preprocess_arguments, preprocessed_batch
 
 
 class FedModel(bases.Model):
@@ -39,5 +39,9 @@ class FedModel(bases.Model):
 
     def _fed(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(method).bind(*args, **kwargs)
-        feed_inference_arguments(call.arguments, self.input_form())
+        given, form = call.arguments, self.input_form()
+        if not form.preprocessing:
+            given["x"] = for_keras(given.get("x"), form)
+        elif not keras_private.is_validating(given.get("kwargs", {})):
+            preprocess_arguments(given, form)
         return method(*call.args, **call.kwargs)

@@ -4,8 +4,7 @@ At a constant rate the weights keep jittering, and the KL pays for every move. A
 of its steps at the full rate, so it is left alone.
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -14,7 +13,7 @@ from keras_pacbayes._backend import bases
 
 STEPS_AT_FULL_RATE = 4000
 
-_SCHEDULERS = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
+RATE_CALLBACKS = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
 
 
 class Settling(bases.Callback):
@@ -45,15 +44,5 @@ class Settling(bases.Callback):
         return self._last_set not in (None, float(self._rate.numpy()))
 
 
-@contextlib.contextmanager
-def settling(optimizer: keras.Optimizer, callbacks: Sequence[Any]) -> Iterator[list[Settling]]:
-    """The callbacks to add to a fit. The next fit starts at the full rate, even after an error."""
-    has_schedule = not isinstance(optimizer.learning_rate, keras.Variable)
-    if has_schedule or any(isinstance(callback, _SCHEDULERS) for callback in callbacks):
-        yield []
-        return
-    callback = Settling(optimizer.learning_rate)
-    try:
-        yield [callback]
-    finally:
-        callback.restore()
+def steer_the_rate(callbacks: Sequence[Any]) -> bool:
+    return any(isinstance(callback, RATE_CALLBACKS) for callback in callbacks)

@@ -10,7 +10,6 @@ import numpy as np
 from keras import ops
 
 from keras_pacbayes._backend import bases, keras_private
-from keras_pacbayes._backend.keras_private import Untracked
 from keras_pacbayes._support.aliases import Namespace, Tensor
 from keras_pacbayes.network.adapting.kernels import Kernel, as_floats, stored_in
 from keras_pacbayes.network.reference import Assignments
@@ -24,11 +23,7 @@ class Update(bases.Layer, abc.ABC):
 
     def __init__(self, target: keras.Layer, path: str, kind: str) -> None:
         super().__init__(name=f"{kind}.{path.replace('/', '.')}", dtype="float32", autocast=False)
-        self._fixed = Untracked([Kernel(target, path)])
-
-    @property
-    def target_kernel(self) -> Kernel:
-        return self._fixed.items[0]
+        self.target_kernel = Kernel(target, path)
 
     @property
     def target(self) -> keras.Layer:

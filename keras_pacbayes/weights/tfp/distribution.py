@@ -1,7 +1,6 @@
 """A prior and a posterior that TensorFlow Probability samples and scores."""
 
 import contextlib
-import functools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +14,8 @@ from keras_pacbayes._backend import backend
 from keras_pacbayes._backend.keras_private import tf
 from keras_pacbayes._support.aliases import Namespace, Tensor
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.weights.distribution import Moments, WeightDistribution, flat_vector
+from keras_pacbayes.weights.distribution import Moments, WeightDistribution
+from keras_pacbayes.weights.flat import cut_like, flat_vector
 from keras_pacbayes.weights.laws import Law
 from keras_pacbayes.weights.tfp.live import live, tfp_distributions
 from keras_pacbayes.weights.tfp.posteriors import POSTERIORS, Uniform, posterior_name
@@ -78,15 +78,13 @@ class TfpDistribution(WeightDistribution):
 
     @property
     def posterior(self) -> Any:
-        def parameter(name: str) -> Tensor:
-            return self._kind.parameters(self._live_scale(), self._scaled_correlations("float64"))[
-                name
-            ]
+        def now() -> dict[str, Tensor]:
+            return self._kind.parameters(self._live_scale(), self._scaled_correlations("float64"))
 
-        names = self._kind.parameters(self._live_scale(), self._scaled_correlations("float64"))
-        parameters = {
-            name: live(functools.partial(parameter, name), self.weights) for name in names
-        }
+        def parameter(name: str) -> Tensor:
+            return live(lambda: now()[name], self.weights)
+
+        parameters = {name: parameter(name) for name in now()}
         return self._kind.build(live(self._live_mean, self.weights), parameters)
 
     @property
@@ -159,7 +157,7 @@ class TfpDistribution(WeightDistribution):
 
     def moments(self, xp: Namespace = ops) -> list[Moments]:
         _, variance = self.mean_and_variance(xp)
-        return list(map(Moments, self.means(xp), self._by_weight(variance, xp)))
+        return list(map(Moments, self.means(xp), cut_like(self.centres(), variance, xp)))
 
     def mean_and_variance(self, xp: Namespace) -> tuple[Tensor, Tensor]:
         variance = self._standard_posterior("float64" if xp is np else "float32").variance()
@@ -186,13 +184,7 @@ class TfpDistribution(WeightDistribution):
         return posterior.log_prob(draws) - prior
 
     def _weights_of(self, flat: Tensor, xp: Namespace) -> list[Tensor]:
-        return self._to_weights(self._by_weight(flat, xp), xp)
-
-    def _by_weight(self, flat: Tensor, xp: Namespace) -> list[Tensor]:
-        shapes = [tuple(centre.shape) for centre in self.centres()]
-        cuts = np.cumsum([math.prod(shape) for shape in shapes])[:-1].tolist()
-        pairs = zip(xp.split(flat, cuts, axis=-1) if cuts else [flat], shapes, strict=True)
-        return [xp.reshape(part, (*flat.shape[:-1], *shape)) for part, shape in pairs]
+        return self._to_weights(cut_like(self.centres(), flat, xp), xp)
 
 
 class _TfpStep:
