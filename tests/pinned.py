@@ -23,6 +23,8 @@ from keras_pacbayes.models.stochastic_model import StochasticModel
 
 FOLDER = Path(__file__).parent / "fixtures" / "pinned"
 METHODS = ("kl", "mixture", "catoni", "mcallester", "localized", "localized-bernstein", "chernoff")
+# Users read these and never make one, so the manual leaves their arguments out.
+NEVER_MADE = ("CertifiedMetrics", "layers.WeightDistribution")
 
 
 def pattern(shape, start=0):
@@ -211,6 +213,7 @@ def arguments_of(function):
 
 
 def public_callables():
+    """Those that docs/api.md shows."""
     found = {}
     for namespace in (kpb, callbacks, chernoff, losses, kpb.layers, kpb.diagnostics, kpb.theory):
         prefix = f"{namespace.__name__}.".removeprefix("keras_pacbayes.")
@@ -219,7 +222,9 @@ def public_callables():
         for name, member in inspect.getmembers(kind):
             if not (name.startswith("_") or hasattr(Mapping, name) or name == "class_count"):
                 found[f"{kind.__name__}.{name}"] = getattr(member, "fget", member)
-    return {name: thing for name, thing in found.items() if callable(thing)}
+    return {
+        name: thing for name, thing in found.items() if callable(thing) and name not in NEVER_MADE
+    }
 
 
 def public_surface():

@@ -100,9 +100,7 @@ def test_public_functions_document_their_arguments():
         text = "".join(each.__doc__ or "" for each in owners if "pacbayes" in each.__module__)
         arguments = set(inspect.signature(thing).parameters) - {"self", "args", "kwargs"}
         missing += [(name, each) for each in arguments if not re.search(rf"[ *]{each}: ", text)]
-    # Users read those, and never make one.
-    results = ("layers.WeightDistribution", "CertifiedMetrics")
-    assert [pair for pair in missing if pair[0] not in results] == []
+    assert missing == []
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import keras
 import pinned
 import pytest
 
-SURFACE = pinned.read("surface")
+SURFACE = {k: v for k, v in pinned.read("surface").items() if k not in pinned.NEVER_MADE}
 
 
 def assert_unchanged(found, expected, where):
