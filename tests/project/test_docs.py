@@ -88,7 +88,9 @@ def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch, capsys):
         found = re.search(r"([\d.]+)%".join(map(re.escape, parts[::2])), " ".join(printed.split()))
         assert found, line
         shown = list(map(float, parts[1::2]))
-        assert list(map(float, found.groups())) == pytest.approx(shown, abs=3), line
+        # One more error among its 204 rows moves a bound by 0.7.
+        expected = pytest.approx(shown, rel=TOLERANCE, abs=0.75)
+        assert list(map(float, found.groups())) == expected, line
     assert "sensitivity[malignant]&gt;=0.8" in (tmp_path / "report.html").read_text()
 
 
