@@ -5,10 +5,9 @@ from typing import Any
 
 from keras_pacbayes._backend import bases
 from keras_pacbayes._support import storage
-from keras_pacbayes.auditing.auditor import audit
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certification.certifying import certify, checked_proof
-from keras_pacbayes.proofs.options import Options
+from keras_pacbayes.models.certifying import audit, certify
+from keras_pacbayes.models.options import Options
 
 from .bound_monitor import monitors_beside
 
@@ -45,7 +44,7 @@ class CertifyOnEnd(bases.Callback):
         **options: Any,
     ) -> None:
         super().__init__()
-        checked_proof(Options(**options).checked())
+        Options(**options).checked().theorem()
         if path is not None:
             storage.check_writable(path, "path")
         self.certificate: Certificate | None = None

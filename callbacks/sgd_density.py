@@ -11,17 +11,17 @@ from keras_pacbayes._backend import backend, bases, keras_private
 from keras_pacbayes._backend.tensors import to_tensors
 from keras_pacbayes._support import storage, validate
 from keras_pacbayes._support.aliases import Nest, Tensor
-from keras_pacbayes.auditing.reading import Reading, read_labelled
 from keras_pacbayes.bounds import predictors
 from keras_pacbayes.bounds.classical import Terms
 from keras_pacbayes.data.reading.arrays import to_batch
 from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.guarantees.measuring import Effort
+from keras_pacbayes.guarantees.reading import Reading, read_labelled
 from keras_pacbayes.losses.unbounded import require_bounded
-from keras_pacbayes.measuring.meter import Meter
+from keras_pacbayes.models.predictors import Fixed
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.reference import run_with
-from keras_pacbayes.predictors.fixed import Fixed
 from keras_pacbayes.weights.flat import flat_values, unflattened
 
 from .event_files import EventFiles
@@ -89,8 +89,9 @@ class SGDDensityMonitor(bases.Callback):
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         model = self.model
         self._check_model(model)
-        rows, loss = read_labelled(model, Given(self._rows.x, self._rows.y), self._reading)
-        self._meter = Meter.simple(model, rows, loss, self._noise)
+        network = Fixed(model)
+        rows, loss = read_labelled(network, Given(self._rows.x, self._rows.y), self._reading)
+        self._meter = network.meter(rows, loss, Effort())
         self._curvature = backend.compiled(self._hessian_times, model.variables)
         self._files.check()
         variables, optimizer = model.trainable_weights, model.optimizer
@@ -121,7 +122,7 @@ class SGDDensityMonitor(bases.Callback):
         meter, log_ratio = self._meter, self._gain + self._energy() - self._first_energy
         bound = math.nan
         if math.isfinite(log_ratio):
-            risk = meter.fixed_risk(Fixed(self.model))
+            risk = max(meter.risks(meter.predictor))
             bound = predictors.single_draw(Terms(risk, log_ratio, meter.rows.n, self._delta))
         scalars = {
             "log_density_gain": float(self._gain),

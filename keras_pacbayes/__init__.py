@@ -16,18 +16,10 @@ wrapt.register_post_import_hook(_registry.add_stand_ins, "keras")
 if TYPE_CHECKING:
     from keras_pacbayes import callbacks as callbacks
     from keras_pacbayes import chernoff, diagnostics, layers, losses, theory
-    from keras_pacbayes.auditing.auditor import audit
     from keras_pacbayes.automatic.fitting import fit_and_certify
     from keras_pacbayes.automatic.planning import rows_needed
     from keras_pacbayes.certificates.certificate import Certificate
     from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
-    from keras_pacbayes.certification.certifying import certify
-    from keras_pacbayes.certification.exporting import export
-    from keras_pacbayes.certification.holdout import holdout_bound
-    from keras_pacbayes.certification.metrics.certifying import certify_metrics
-    from keras_pacbayes.certification.per_class import certify_per_class
-    from keras_pacbayes.certification.transferring import transfer
-    from keras_pacbayes.certification.verifying import verify
     from keras_pacbayes.conversion.adapter_files import load_adapters, save_adapters
     from keras_pacbayes.conversion.converting import make_stochastic
     from keras_pacbayes.conversion.lora import add_lora
@@ -36,6 +28,12 @@ if TYPE_CHECKING:
     from keras_pacbayes.diagnostics.report import write_report
     from keras_pacbayes.errors import CertificationError
     from keras_pacbayes.forward.attack import PGD
+    from keras_pacbayes.guarantees.holdout import holdout_bound
+    from keras_pacbayes.guarantees.metrics import certify_metrics
+    from keras_pacbayes.guarantees.transferring import transfer
+    from keras_pacbayes.guarantees.verifying import verify
+    from keras_pacbayes.models.certifying import audit, certify, certify_per_class
+    from keras_pacbayes.models.exporting import export
     from keras_pacbayes.prediction.classifier import SelectiveClassifier
     from keras_pacbayes.prediction.monitor import DriftMonitor
     from keras_pacbayes.prediction.sampling import sample_predictions

@@ -33,6 +33,5 @@ def add_stand_ins(keras: ModuleType) -> None:
 def import_classes() -> None:
     """Between them, these import every module that registers a class."""
     from keras_pacbayes import layers  # noqa: F401
-    from keras_pacbayes.certification.exporting import export  # noqa: F401
     from keras_pacbayes.conversion.converting import make_stochastic  # noqa: F401
     from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss  # noqa: F401

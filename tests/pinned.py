@@ -67,7 +67,8 @@ def convolution():
 
 
 def certified(stochastic=None, x=X, y=Y, **options):
-    return kpb.certify(stochastic or model(), x, y, **{"passes": 3, "verbose": False, **options})
+    passes = None if options.get("predictor") == "draw" else 3
+    return kpb.certify(stochastic or model(), x, y, passes=passes, verbose=False, **options)
 
 
 def regression(**options):

@@ -13,9 +13,9 @@ import numpy as np
 from support import certify, compiled, mlp, move_posterior, untrained
 
 import keras_pacbayes as kpb
+from keras_pacbayes._support.hashing import digest
+from keras_pacbayes.certificates.evidence import with_files
 from keras_pacbayes.certificates.metrics.requirements import max_risk, with_requirements
-from keras_pacbayes.certificates.record import with_files
-from keras_pacbayes.models.digests import digest
 
 
 def _rows(first):

@@ -15,17 +15,17 @@ import keras_pacbayes as kpb
 from keras_pacbayes._backend import backend
 from keras_pacbayes._backend.keras_private import tf
 from keras_pacbayes._backend.tensors import to_tensors
-from keras_pacbayes.auditing.reading import read_unlabelled
 from keras_pacbayes.bounds import localized
 from keras_pacbayes.bounds.methods import FORMULAS
-from keras_pacbayes.certificates.arithmetic import recorded_measurement
+from keras_pacbayes.bounds.pac_bayes import THEOREMS
+from keras_pacbayes.certificates.arithmetic import recorded_measurement, recorded_theorem
+from keras_pacbayes.certificates.evidence import loss_scale
 from keras_pacbayes.data.reading.sources import Given
-from keras_pacbayes.measuring.monte_carlo import MonteCarlo
+from keras_pacbayes.guarantees.reading import Reading, read_unlabelled
+from keras_pacbayes.models.monte_carlo import MonteCarlo
+from keras_pacbayes.models.predictors import Posterior
 from keras_pacbayes.network.reference import run_draws, run_sharded
 from keras_pacbayes.network.usage import trace_usage
-from keras_pacbayes.proofs.claim import loss_scale
-from keras_pacbayes.proofs.gibbs import GibbsProof
-from keras_pacbayes.proofs.table import PROOFS, recorded_proof
 
 tensorflow_only = pytest.mark.skipif(
     keras.backend.backend() != "tensorflow", reason="specific to the TensorFlow back end"
@@ -48,7 +48,8 @@ def compiled(model, n, rate=0.01, metrics=None, jit_compile="auto", **options):
 
 
 def certify(model, x, y=None, **options):
-    return kpb.certify(model, x, y, **{"passes": 2, "verbose": False, **options})
+    passes = {} if options.get("predictor") == "draw" else {"passes": 2}
+    return kpb.certify(model, x, y, **{**passes, "verbose": False, **options})
 
 
 def move_posterior(model, size=0.3, seed=0):
@@ -90,7 +91,7 @@ def write_tflite(path, kernel, calibration=None):
     Path(path).write_bytes(converter.convert())
 
 
-GIBBS_PROOFS = {proof.method: proof for proof in PROOFS if isinstance(proof, GibbsProof)}
+GIBBS_PROOFS = {name: each for name, each in THEOREMS["gibbs"].items() if name != "chernoff"}
 
 
 def gibbs_bound(method, terms, log_partitions):
@@ -102,7 +103,7 @@ def gibbs_bound(method, terms, log_partitions):
 
 def with_matching_bound(certificate):
     """A forgery whose arithmetic is right."""
-    bound = recorded_proof(certificate).bound(recorded_measurement(certificate))
+    bound = recorded_theorem(certificate).bound(recorded_measurement(certificate))
     return dataclasses.replace(certificate, bound=loss_scale(certificate) * bound.value)
 
 
@@ -119,5 +120,5 @@ def run_shards(model, draws, x, key):
 
 
 def monte_carlo(model, x, **options):
-    rows = read_unlabelled(model, Given(x), "natural")
+    rows = read_unlabelled(Posterior(model), Given(x), Reading(duplicates="natural"))
     return MonteCarlo(model, rows, trace_usage(model.network, x), scheduler=None, **options)

@@ -14,13 +14,13 @@ from keras_pacbayes._backend.keras_private import tf
 from keras_pacbayes._backend.tensors import to_numpy, to_tensors
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes._support.text import first_cause, some
-from keras_pacbayes.auditing.reading import Reading
 from keras_pacbayes.conversion.requirements import non_finite_weights
 from keras_pacbayes.conversion.training_signs import is_idle, is_unadapted
 from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.reading.sources import Given, Source, open_source
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.splitting import SplitRule, divide, part_of, split_size
+from keras_pacbayes.guarantees.reading import Reading
 from keras_pacbayes.models.companion import inherited_records
 from keras_pacbayes.models.exported import note_export
 from keras_pacbayes.models.record import joint_record

@@ -6,22 +6,26 @@ from typing import Any
 import keras
 
 from keras_pacbayes._support import validate
-from keras_pacbayes.auditing.auditor import Auditor
-from keras_pacbayes.auditing.classes import declared_names, names_to_learn
-from keras_pacbayes.auditing.freshness import Role
 from keras_pacbayes.automatic import adapting, early_checks, on_all_rows, routes, shares
 from keras_pacbayes.automatic.recipe import Recipe
 from keras_pacbayes.automatic.watching import Watchers
+from keras_pacbayes.certificates.breakdown import ONE_CALL
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.remedies import ONE_CALL
+from keras_pacbayes.certificates.scope import KINDS
 from keras_pacbayes.conversion import requirements, selection
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.splitting import SplitRule, split_digest, split_rows, split_size
+from keras_pacbayes.guarantees.auditing import check
+from keras_pacbayes.guarantees.classes import declared_names, names_to_learn
+from keras_pacbayes.guarantees.predictor import Role
+from keras_pacbayes.guarantees.reading import read_sample
 from keras_pacbayes.losses.unbounded import require_bounded
+from keras_pacbayes.models.any_model import form_of
+from keras_pacbayes.models.options import Options
+from keras_pacbayes.models.predictors import Posterior
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network.copying import faithful_copy
-from keras_pacbayes.proofs.options import Options
 
 _PREDICTORS = ("gibbs", "draw", "mean", "vote")
 
@@ -133,7 +137,7 @@ def fit_and_certify(
     watchers = Watchers(callbacks)
     declared = early_checks.check_network(net, prior_data, prior_source, held_out)
     given = Given.of(x, y, groups)
-    names = declared_names(net, class_names)
+    names = declared_names(form_of(net), class_names)
     if not names and prior_data is None:
         names = names_to_learn(given)
     reading = options.reading._replace(class_names=names)
@@ -164,44 +168,47 @@ def fit_and_certify(
     requirements.check_model(start)
     if prior_fraction != 0:  # Where the conversion would only warn.
         faithful_copy(start, None)
-    auditor = Auditor(recipe.converted, Role.PAC_BAYES, options.declared)
-    rows, scoring = auditor.read_labelled(given, reading)
-    audit, rule = auditor.check(rows, scoring), rule_for(split_size(rows))
+    converted = Posterior(recipe.converted)
+    sample = read_sample(converted, given, reading, options.declared, Role.PAC_BAYES)
+    audit, rows = check(converted, sample, options.declared, Role.PAC_BAYES), sample.rows
+    rule = rule_for(split_size(rows))
     learns_all = not rule.prior_fraction and (prior_fraction == 0 or recipe.has_new_layers)
-    early_checks.check_predictor(audit, scoring, options, learns_all)
+    early_checks.check_predictor(audit, recipe.converted, options, learns_all)
     watchers.check(bool(rule.prior_fraction), learns_all)
-    early_checks.check_scoring(recipe.converted, rows, scoring)
+    early_checks.check_scoring(audit)
     if rule.prior_fraction and start is net:
         early_checks.check_compiled_loss(net, rows, options)
     if fresh:
-        on_all_rows.check_early(recipe.converted, rows, scoring, fresh, rule)
+        on_all_rows.check_early(audit, fresh, rule)
 
+    # The audit has asked about the class frequencies, and our split changes them only by chance.
+    # The record pays for the attempts from here on.
+    attempts, options = (
+        options.attempts,
+        dataclasses.replace(options, attempts=1, prevalence="rows"),
+    )
     if rule.prior_fraction:
         may_be_ready = prior_fraction is None and not fresh and recipe.is_ready
-        model, certified = _after_a_split(recipe, rows, rule, epochs, may_be_ready)
+        model, certified = _after_a_split(recipe, rows, rule, epochs, may_be_ready, options)
     else:
         model, certified = recipe.unsplit() if learns_all else recipe.as_it_is(rows), rows
     route = {ONE_CALL: 1} if certified is rows else rule._asdict()
     facts = model.record.facts
     facts.class_names, facts.predictor = list(rows.source.form.classes), options.predictor
-    facts.attempts, facts.duplicates = options.attempts, duplicates
-    # Every bound now pays the record's attempts. The audit above has asked about the class
-    # frequencies, and our own split changes them only by chance.
-    options = dataclasses.replace(options, attempts=1, prevalence="rows")
+    facts.attempts, facts.duplicates = attempts, duplicates
     if certified is not rows:
         facts.split, facts.split_rows = rule._asdict(), split_digest(rows)
 
     if fresh:
-        first = routes.by_holding_out(model, certified, on_all_rows.first_options(options))
+        first = routes.by_holding_out(model, certified, on_all_rows.first_options(options), {})
         plain, found = on_all_rows.retrained(recipe, model, first, rows, fresh, options, epochs)
         watchers.show(found)
         return plain, found
-    if not learns_all and routes.can_hold_out(model, options.predictor):
-        found = routes.by_holding_out(model, certified, options)
+    if not learns_all and Posterior(model).route(KINDS[options.predictor]).is_held_out:
+        found = routes.by_holding_out(model, certified, options, route)
         model.record.facts.draw_seed = found.digests.get("draw_seed", "")
     else:
-        found = routes.by_training(recipe, model, certified, options, learns_all, epochs)
-    found = dataclasses.replace(found, terms={**found.terms, **route})
+        found = routes.by_training(recipe, model, certified, options, learns_all, epochs, route)
     watchers.show(found)
     return model, found
 
@@ -217,15 +224,20 @@ def _predictor_to_certify(predictor: str, unlabelled: Given | None, unlabelled_g
 
 
 def _after_a_split(
-    recipe: Recipe, rows: Rows, rule: SplitRule, epochs: int | None, may_be_ready: bool
+    recipe: Recipe,
+    rows: Rows,
+    rule: SplitRule,
+    epochs: int | None,
+    may_be_ready: bool,
+    options: Options,
 ) -> tuple[StochasticModel, Rows]:
     """The model to certify, and the rows that are held out from it."""
     first, second = split_rows(rows, rule)
     early_checks.check_split(recipe.converted, first, second, recipe.adapted_on)
     model = recipe.learnt(first, epochs, candidates=2 if may_be_ready else 1)
     # Both networks were fixed without their own rows, and each pays for the other.
-    if may_be_ready and recipe.held_out(recipe.converted, rows, 2) <= recipe.held_out(
-        model, second
-    ):
-        return recipe.as_it_is(rows, candidates=2), rows
+    if may_be_ready:
+        as_it_is = routes.bound_on_the_prior(recipe.converted, rows, options, tried=2)
+        if as_it_is <= routes.bound_on_the_prior(model, second, options, tried=1):
+            return recipe.as_it_is(rows, candidates=2), rows
     return model, second

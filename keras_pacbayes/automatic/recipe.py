@@ -11,10 +11,8 @@ import numpy as np
 
 from keras_pacbayes._backend import keras_private
 from keras_pacbayes._backend.tensors import to_tensors
-from keras_pacbayes.auditing.reading import Reading
 from keras_pacbayes.automatic import prior, rates
 from keras_pacbayes.automatic.watching import Watchers
-from keras_pacbayes.certification.holdout import holdout_bound
 from keras_pacbayes.conversion import selection
 from keras_pacbayes.conversion.converting import make_stochastic
 from keras_pacbayes.data.census import Census
@@ -22,14 +20,15 @@ from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.data.reading.sources import is_dataset
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.splitting import SplitRule, part_of, split_rows
+from keras_pacbayes.guarantees.reading import Reading
 from keras_pacbayes.losses import ZeroOne
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
+from keras_pacbayes.models.output_losses import resolved_loss
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network import graph, tasks
 from keras_pacbayes.network.copying import assign_to_copy, faithful_copy
 from keras_pacbayes.network.graph import has_own_training
 from keras_pacbayes.network.reference import run_with
-from keras_pacbayes.training.loss_setup import resolved_loss
 
 _FEWEST_STEPS = 1500
 _FEWEST_FOR_LARGE_BATCHES = 5000
@@ -143,12 +142,6 @@ class Recipe:
         earlier = self.converted.record.prior_rows
         model.record.prior_rows = model.record.prior_rows.merged(earlier, other_rows=True)
         return model
-
-    def held_out(self, model: StochasticModel, rows: Rows, attempts: int = 1) -> float:
-        loss, duplicates, from_logits, _ = self.reading
-        scoring = {"loss": loss, "duplicates": duplicates, "from_logits": from_logits}
-        # The audit of all rows has asked about the class frequencies.
-        return holdout_bound(model, rows, attempts=attempts, prevalence="rows", **scoring).bound
 
     def _noisy_layers(self, network: keras.Model, rows: Rows) -> Any:
         """In `net` or a copy of it. With several outputs no one layer is the last, so all are."""

@@ -1,41 +1,48 @@
 """From a model at its prior to a certificate: by holding the rows out, or by training on them."""
 
 import warnings
+from collections.abc import Mapping
 
 import keras
 
-from keras_pacbayes.auditing.auditor import Auditor
-from keras_pacbayes.auditing.freshness import Role
 from keras_pacbayes.automatic.recipe import Recipe
+from keras_pacbayes.bounds.budget import Budget
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certification.issuing import prove
-from keras_pacbayes.certification.meters import shared_meter
-from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.certificates.scope import KINDS, PRIOR
 from keras_pacbayes.data.rows import Rows
-from keras_pacbayes.models.any_model import is_at_its_prior
+from keras_pacbayes.guarantees.auditing import Audit, check
+from keras_pacbayes.guarantees.holdout import held_out_method
+from keras_pacbayes.guarantees.issuing import issue
+from keras_pacbayes.guarantees.predictor import Role
+from keras_pacbayes.guarantees.reading import Sample
+from keras_pacbayes.guarantees.scoring import checked_loss
+from keras_pacbayes.models.certifying import chosen_method
+from keras_pacbayes.models.options import Options
+from keras_pacbayes.models.predictors import Posterior
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network.graph import has_own_training
-from keras_pacbayes.predictors.fixed import Mean, OneDraw
-from keras_pacbayes.predictors.gibbs import Gibbs
-from keras_pacbayes.proofs.base import Proof
-from keras_pacbayes.proofs.held_out.direct import holdout_proof
-from keras_pacbayes.proofs.options import Options
-from keras_pacbayes.proofs.table import PREDICTORS, requested_proof
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
 _POSTERIOR_EPOCHS = 2
 _POSTERIOR_RATE, _UNSPLIT_RATE = 1e-3, 5e-3
 
 
-def can_hold_out(model: StochasticModel, predictor: str) -> bool:
-    """From a good prior, a posterior gains less than PAC-Bayes costs. A vote has no other bound."""
-    return PREDICTORS[predictor] in (Gibbs, OneDraw, Mean) and is_at_its_prior(model)
-
-
-def by_holding_out(model: StochasticModel, rows: Rows, options: Options) -> Certificate:
+def by_holding_out(
+    model: StochasticModel, rows: Rows, options: Options, terms: Mapping[str, float]
+) -> Certificate:
     """The posterior stays at the prior, for which the rows are held out."""
     _compile(model, rows, options, keras.optimizers.Adam(_POSTERIOR_RATE))
-    return _certify(model, rows, options, None)
+    audit = _audit(model, rows, options, Role.PAC_BAYES)
+    budget = Budget.of(options.delta).among(attempts=audit.attempts, candidates=audit.candidates)
+    method = held_out_method(KINDS[options.predictor], audit)
+    return issue(method, audit, audit.meter(options.effort), budget, terms)
+
+
+def bound_on_the_prior(model: StochasticModel, rows: Rows, options: Options, tried: int) -> float:
+    """To choose between two networks. `tried` are those that its own record does not count."""
+    audit = _audit(model, rows, options, Role.HELD_FROM_PRIOR)
+    budget = Budget.of(0.05).among(attempts=tried, candidates=audit.candidates)
+    return issue(held_out_method(PRIOR, audit), audit, audit.meter(), budget).bound
 
 
 def by_training(
@@ -45,6 +52,7 @@ def by_training(
     options: Options,
     learns_all: bool,
     epochs: int | None,
+    terms: Mapping[str, float],
 ) -> Certificate:
     """`learns_all`: whether the posterior has everything still to learn."""
     if learns_all and has_own_training(recipe.net):
@@ -59,7 +67,10 @@ def by_training(
         warnings.filterwarnings("ignore", "The posterior has not learnt")
         _compile(model, rows, options, training.adam(rate))
         training.with_decay().run(model, recipe.verbose)
-    return _certify(model, rows, options, requested_proof(options))
+    audit = _audit(model, rows, options, Role.PAC_BAYES)
+    method = chosen_method(options.theorem(), audit, options)
+    budget = Budget.of(options.delta).among(attempts=audit.attempts)
+    return issue(method, audit, audit.meter(options.effort), budget, terms)
 
 
 def _compile(
@@ -72,12 +83,7 @@ def _compile(
         model.compile(optimizer, objective)
 
 
-def _certify(
-    model: StochasticModel, rows: Rows, options: Options, proof: Proof | None
-) -> Certificate:
-    """Without a `proof`, by the hold-out bound that suits the rows and the loss."""
-    auditor = Auditor(model, Role.PAC_BAYES, options.declared)
-    rows, loss = auditor.read_labelled(Given(rows), options.reading)
-    audit = auditor.check(rows, loss)
-    proof = proof or holdout_proof(PREDICTORS[options.predictor], audit.rows, loss)
-    return prove(proof, audit, shared_meter(audit, loss, options), options)
+def _audit(model: StochasticModel, rows: Rows, options: Options, role: Role) -> Audit:
+    posterior = Posterior(model)
+    loss = checked_loss(posterior, options.loss, options.from_logits, rows.probe)
+    return check(posterior, Sample(rows, loss), options.declared, role)

@@ -39,13 +39,6 @@ def fixed_bets(
     return largest_risk(is_plausible)
 
 
-def ratio_bound(values: np.ndarray, exposures: np.ndarray, delta: float, binary: bool) -> float:
-    """Bounds E[value] / E[exposure] from i.i.d. pairs. `binary`: both can only be 0 or 1."""
-    if binary:
-        return clopper_pearson(round(values.sum()), round(exposures.sum()), delta)
-    return fixed_bets(values, delta, exposures)
-
-
 def clopper_pearson(errors: float, count: int, delta: float) -> float:
     """The exact bound for identically distributed variables that are 0 or 1."""
     if errors == count:

@@ -1,22 +1,18 @@
 """`Certificate` and its file format."""
 
 from dataclasses import dataclass
-from importlib import metadata
 from typing import Any
 
-import keras
-
 from keras_pacbayes._support import documents, storage
-from keras_pacbayes._version import __version__
-from keras_pacbayes.auditing.scope import from_format_1
-from keras_pacbayes.certificates import breakdown, record, statement
-from keras_pacbayes.proofs.claim import Claim
+from keras_pacbayes._support.documents import NotNegative
+from keras_pacbayes.certificates import breakdown, migrations, statement
+from keras_pacbayes.certificates.evidence import Evidence, content_of
 
 FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Certificate(Claim):
+class Certificate(Evidence):
     """With probability 1 - `delta`, the predictor's mean loss on new data is at most `bound`.
 
     Printing it gives that statement, its terms and its assumptions.
@@ -62,6 +58,12 @@ class Certificate(Claim):
         checksum: that of the file that it was loaded from, by which `verify` notices an edit.
     """
 
+    bound: NotNegative
+    empirical_risk: NotNegative
+    loss: str
+    quantity: str
+    attack: str
+
     def __str__(self) -> str:
         return statement.full_text(self)
 
@@ -82,7 +84,7 @@ class Certificate(Claim):
         Args:
             path: the file.
         """
-        documents.write_json(path, "certificate", FORMAT_VERSION, record.content_of(self, "bound"))
+        documents.write_json(path, "certificate", FORMAT_VERSION, content_of(self, "bound"))
 
     @classmethod
     def load(cls, path: storage.FilePath) -> "Certificate":
@@ -92,13 +94,12 @@ class Certificate(Claim):
             path: the file.
         """
         content, version = documents.read_json(path, "certificate", FORMAT_VERSION)
-        if version == 1:
-            content = {"input_dtypes": [], **from_format_1(content)}
-        content = record.upgraded({"class_names": [], **content}, version >= 3, path)
-        certificate = documents.checked_record(cls, content, path)
+        certificate = documents.checked_record(cls, migrations.certificate(content, version), path)
         if certificate.n > certificate.rows:
             raise documents.invalid_entry(path, "n")
-        return certificate if version >= 3 else record.with_its_declaration(certificate)
+        if version >= 3 and not certificate.checksum:
+            raise documents.invalid_entry(path, "checksum")
+        return certificate
 
 
 def require_certificate(certificate: Any, argument: str = "certificate") -> Certificate:
@@ -108,13 +109,3 @@ def require_certificate(certificate: Any, argument: str = "certificate") -> Cert
             f"Received: an object of type {type(certificate).__name__}"
         )
     return certificate
-
-
-def software_versions() -> dict[str, str]:
-    return {
-        "keras-pacbayes": __version__,
-        "keras": keras.__version__,
-        "backend": keras.backend.backend(),
-        "numpy": metadata.version("numpy"),
-        "scipy": metadata.version("scipy"),
-    }

@@ -4,14 +4,14 @@ import math
 import re
 
 from keras_pacbayes._support.text import some
-from keras_pacbayes.auditing.scope import COPIES, DECLARED_TAILS, Scope
-from keras_pacbayes.certificates import record
+from keras_pacbayes.bounds.held_out import TRANSFERS
+from keras_pacbayes.bounds.theorem import InconsistentError
+from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.certificates.evidence import Evidence, checksum_of, loss_scale
+from keras_pacbayes.certificates.scope import COPIES, DECLARED_TAILS, Scope
 from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.binding.loss_record import recorded_loss
 from keras_pacbayes.losses.classification import ZeroOne
-from keras_pacbayes.proofs.base import InconsistentError
-from keras_pacbayes.proofs.claim import Claim, Evidence, loss_scale
-from keras_pacbayes.proofs.held_out import transfer
 
 _NUMBER = r"(\d[\d.]*(?:e-?\d+)?)(?<!\.)"
 _SETTING = (
@@ -31,7 +31,7 @@ def check_descriptions(c: Evidence) -> None:
     except ValueError:
         raise InconsistentError("`loss_config` is not that of a loss") from None
     _check_definition(c)
-    if isinstance(c, Claim):
+    if isinstance(c, Certificate):
         _check_loss(c, losses)
         _check_quantity(c, losses)
     else:
@@ -39,7 +39,7 @@ def check_descriptions(c: Evidence) -> None:
 
 
 def check_checksum(c: Evidence) -> None:
-    if c.checksum and c.checksum != record.checksum_of(c):
+    if c.checksum and c.checksum != checksum_of(c):
         raise InconsistentError("it was edited after it was saved, since its checksum differs")
 
 
@@ -52,7 +52,7 @@ def _check_counts(c: Evidence) -> None:
     _agree(c.duplicates in ("unknown", "copies", "natural"), "duplicates", "n")
     _agree(c.unit in ("example", "distinct input", "group"), "unit", "n")
     # A transfer has the smaller n of two models' readings of its rows.
-    counts_every_row = c.unit == "example" and c.method not in transfer.TITLES
+    counts_every_row = c.unit == "example" and c.method not in TRANSFERS
     _agree(c.n == c.rows if counts_every_row else c.n <= c.rows, "rows", "n")
     if c.unit == "distinct input":
         _agree(c.duplicates != "natural" and c.n < c.rows, "unit", "n")
@@ -100,7 +100,7 @@ def _check_definition(c: Evidence) -> None:
     _agree(worded <= readings, "loss_config", "loss_definition")
 
 
-def _check_loss(c: Claim, losses: dict[str, BoundedLoss]) -> None:
+def _check_loss(c: Certificate, losses: dict[str, BoundedLoss]) -> None:
     if not losses:
         return
     name = "+".join(dict.fromkeys(loss.name for loss in losses.values()))
@@ -110,7 +110,7 @@ def _check_loss(c: Claim, losses: dict[str, BoundedLoss]) -> None:
         _agree(math.isclose(scale, loss_scale(c)), "loss_config", "terms")
 
 
-def _check_quantity(c: Claim, losses: dict[str, BoundedLoss]) -> None:
+def _check_quantity(c: Certificate, losses: dict[str, BoundedLoss]) -> None:
     rest = c.quantity.removeprefix("next-token ")
     if c.attack:
         # Format 1 did not say which attack.

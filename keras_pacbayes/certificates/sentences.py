@@ -5,27 +5,17 @@ People quote such a sentence alone, so it names all that it would be false witho
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
 
 from keras_pacbayes._support.text import confidence
+from keras_pacbayes.certificates.evidence import Evidence, Statement
 from keras_pacbayes.data.reading.class_names import positive_class
-from keras_pacbayes.proofs.claim import Evidence
 
 NEW_DATA = "new data"
 
 
-class Stated(Protocol):
-    """A result that rests on independent units."""
-
-    @property
-    def delta(self) -> float: ...
-    @property
-    def unit(self) -> str: ...
-    @property
-    def provisos(self) -> Sequence[str]: ...
-
-
-def whole(result: Stated, claim: str, first: Sequence[str] = (), last: Sequence[str] = ()) -> str:
+def whole(
+    result: Statement, claim: str, first: Sequence[str] = (), last: Sequence[str] = ()
+) -> str:
     """`claim`, between its confidence and its conditions. `first` and `last` are more provisos."""
     provisos = [*first, *result.provisos, *last]
     conditions = f", provided that {', and that '.join(provisos)}" if provisos else ""

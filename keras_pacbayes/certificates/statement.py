@@ -1,20 +1,24 @@
 """A certificate in words."""
 
+from __future__ import annotations
+
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from keras_pacbayes._support.text import printable, rounded_up, wrapped
 from keras_pacbayes.bounds.inversion import inflate
-from keras_pacbayes.certificates import breakdown, remedies, sentences
-from keras_pacbayes.certificates.arithmetic import unsoundness
+from keras_pacbayes.bounds.theorem import Wording
+from keras_pacbayes.certificates import breakdown, sentences
+from keras_pacbayes.certificates.arithmetic import recorded_theorem, unsoundness
+from keras_pacbayes.certificates.evidence import Evidence, loss_scale
+from keras_pacbayes.certificates.scope import kind_named
 from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.binding.resolving import BY_NAME
-from keras_pacbayes.predictors.base import Predictor
-from keras_pacbayes.proofs.base import Proof
-from keras_pacbayes.proofs.claim import Claim, Evidence, loss_scale
-from keras_pacbayes.proofs.table import PREDICTORS, recorded_proof
+
+if TYPE_CHECKING:
+    from keras_pacbayes.certificates.certificate import Certificate
 
 Table = list[tuple[str, str]]
 
@@ -25,7 +29,7 @@ class Milestone(NamedTuple):
     text: str
 
 
-# A proof adds the words for what is its own.
+# A theorem adds the words for what is its own.
 TERM_LABELS = {
     "risk_bound": "With Monte Carlo error",
     "draws": "Independent draws",
@@ -38,35 +42,35 @@ TERM_LABELS = {
 SHARE_LABELS = {
     "pac_bayes": "The PAC-Bayes inequality",
     "monte_carlo": "The Monte Carlo step",
+    "other_candidates": "The other networks tried",
     "other_classes": "The other classes",
     "other_attempts": "The other attempts",
 }
-
 _SAME_DATA = "the earlier certificate's rows were drawn alike"
 
 
-def headline(certificate: Claim) -> str:
+def headline(certificate: Certificate) -> str:
     c = certificate
     if reason := unsoundness(c):
         return sentences.unsound(reason)
-    predictor = PREDICTORS.get(c.predictor, Predictor)
+    predictor = kind_named(c.predictor)
     limit = _risk(c, c.bound)
     if c.loss.endswith("squared_error") and "+" not in c.loss and "custom:" not in c.loss:
         limit += f", and its root (RMSE) at most {rounded_up(inflate(math.sqrt(c.bound)))}"
     data = sentences.data(c.population, sentences.sample_of(c), c.unit)
     claim = f"{predictor.subject} {_quantity(c)} on {data} is at most {limit}"
     earlier = [_SAME_DATA] if "previous" in c.delta_spent else []
-    return sentences.whole(c, claim + predictor.condition(c.terms), _ranges(c), earlier)
+    return sentences.whole(c, claim + predictor.when(c.terms), _ranges(c), earlier)
 
 
-def _quantity(c: Claim) -> str:
+def _quantity(c: Certificate) -> str:
     """`quantity` names a threshold only if it is not the default, and not its class."""
     if not (threshold := sentences.at_threshold(c, sentences.thresholds(c))):
         return c.quantity
     return f"{re.sub(', at a threshold of [^,]+', '', c.quantity).rstrip(',')}, {threshold},"
 
 
-def _ranges(c: Claim) -> list[str]:
+def _ranges(c: Certificate) -> list[str]:
     """A bounded loss is only so if new data stay within what the user declared."""
     if c.loss.startswith("custom:") and "unbounded" not in c.terms:
         return ["that loss always lies between 0 and 1"]
@@ -74,19 +78,14 @@ def _ranges(c: Claim) -> list[str]:
     return list(dict.fromkeys(f"all targets lie between {low} and {high}" for low, high in ends))
 
 
-def covered(certificate: Evidence) -> str:
-    predictor = PREDICTORS.get(certificate.predictor)
-    return predictor.description if predictor else certificate.predictor
-
-
-def warnings(certificate: Claim) -> list[str]:
+def warnings(certificate: Certificate) -> list[str]:
     """What a reader should know before relying on the headline."""
     verdict = _verdict(certificate)
-    advice = [f"{verdict} {remedies.for_weak_bound(certificate)}"] if verdict else []
+    advice = [f"{verdict} {breakdown.for_weak_bound(certificate)}"] if verdict else []
     return [*certificate.cautions, *advice]
 
 
-def _verdict(c: Claim) -> str | None:
+def _verdict(c: Certificate) -> str | None:
     """For a bound that a prediction which ignores its input would meet."""
     largest = math.inf if "unbounded" in c.terms else loss_scale(c)
     found = []
@@ -103,14 +102,14 @@ def _verdict(c: Claim) -> str | None:
     return " ".join(found) or None
 
 
-def is_rate(certificate: Claim) -> bool:
+def is_rate(certificate: Certificate) -> bool:
     return BY_NAME.get(certificate.loss, BoundedLoss).is_rate
 
 
-def steps(certificate: Claim) -> list[Milestone]:
+def steps(certificate: Certificate) -> list[Milestone]:
     """From the measured loss, through the bounds on the way, to the certified one."""
     c = certificate
-    label = (recorded_proof(c) or Proof).measured_label
+    label = _wording(c).measured
     labels = _labels(c)
     names = [name for name in ("risk_bound", "gibbs_bound") if name in c.terms]
     bounds = [(labels.get(name, name), c.terms[name] * loss_scale(c)) for name in names]
@@ -123,7 +122,7 @@ def steps(certificate: Claim) -> list[Milestone]:
     ]
 
 
-def sections(certificate: Claim) -> dict[str, Table]:
+def sections(certificate: Certificate) -> dict[str, Table]:
     """Labels and values, as plain text."""
     c = certificate
     measured = steps(c)[0]
@@ -137,16 +136,15 @@ def sections(certificate: Claim) -> dict[str, Table]:
             is_risk = name.endswith(("_bound", "distance"))
             row = (label, _risk(c, value * loss_scale(c)) if is_risk else f"{value:,.6g}")
             terms.insert(1 if name == "risk_bound" else len(terms), row)
-    proof = recorded_proof(c)
-    share_labels = {**SHARE_LABELS, **(proof.share_labels if proof else {})}
+    share_labels = {**SHARE_LABELS, **_wording(c).shares}
     return {
         "What is covered": [
-            ("Predictor", covered(c)),
+            ("Predictor", kind_named(c.predictor).description),
             ("Loss", f"The {c.quantity.rstrip(',')}. {c.loss_definition}"),
             ("Output", sentences.logit_reading(c)),
             ("Attack", c.attack and f"{c.attack}. It sees the weights and the true label."),
             ("Prior", c.prior),
-            ("Method", proof.title if proof else c.method),
+            ("Method", _wording(c).title),
         ],
         "Terms": terms,
         "Where the bound comes from": [
@@ -167,7 +165,7 @@ def counted(c: Evidence) -> str:
     return f"{c.n:,} {c.unit}s" + (f" in {c.rows:,} rows" if c.rows != c.n else "")
 
 
-def summary(certificate: Claim) -> str:
+def summary(certificate: Certificate) -> str:
     if unsoundness(certificate):
         return headline(certificate)
     paragraphs = (wrapped(text, "") for text in warnings(certificate))
@@ -190,7 +188,7 @@ def details(tables: Mapping[str, Table], assumptions: Sequence[str]) -> list[str
     return [*lines, "", "Assumptions", *(wrapped(text, "  - ") for text in assumptions)]
 
 
-def full_text(certificate: Claim) -> str:
+def full_text(certificate: Certificate) -> str:
     if unsoundness(certificate):
         return headline(certificate)
     tables = {**stored_verdicts(certificate), **sections(certificate)}
@@ -198,17 +196,21 @@ def full_text(certificate: Claim) -> str:
     return "\n".join([summary(certificate), *rest])
 
 
-def _labels(certificate: Claim) -> dict[str, str]:
-    proof = recorded_proof(certificate)
-    return {**TERM_LABELS, **(proof.term_labels if proof else {})}
+def _wording(certificate: Certificate) -> Wording:
+    theorem = recorded_theorem(certificate)
+    return theorem.wording if theorem else Wording(certificate.method)
 
 
-def _blame(certificate: Claim) -> str:
+def _labels(certificate: Certificate) -> dict[str, str]:
+    return {**TERM_LABELS, **_wording(certificate).terms}
+
+
+def _blame(certificate: Certificate) -> str:
     part = breakdown.most_to_blame(certificate)
-    return f"{breakdown.LABELS[part]}. {remedies.for_part(certificate, part)}" if part else ""
+    return f"{breakdown.LABELS[part]}. {breakdown.for_part(certificate, part)}" if part else ""
 
 
-def _risk(certificate: Claim, value: float, nearest: bool = False) -> str:
+def _risk(certificate: Certificate, value: float, nearest: bool = False) -> str:
     """To three digits, and rounded up unless `nearest`."""
     scale, suffix = (100, "%") if is_rate(certificate) else (1, "")
     return rounded_up(float(f"{value:.3g}") if nearest else value, scale) + suffix

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import keras_pacbayes as kpb
 from keras_pacbayes._support import storage
-from keras_pacbayes.auditing.classes import declared_names
+from keras_pacbayes.certificates.evidence import with_files
 from keras_pacbayes.certificates.metrics.requirements import max_risk, parse_all, with_requirements
 from keras_pacbayes.certificates.metrics.result import Result
-from keras_pacbayes.certificates.record import with_files
 from keras_pacbayes.cli import arguments, files, messages, outcomes, table_data, table_files
 from keras_pacbayes.cli.data import ID_REMEDY, Data, Wanted
 from keras_pacbayes.data.identifiers import refuse_shared_sources
+from keras_pacbayes.guarantees.classes import declared_names
 from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.binding.resolving import BY_NAME
 from keras_pacbayes.losses.classification import ZeroOne
@@ -128,7 +128,7 @@ def _read(options: argparse.Namespace, slices: list[str], wants_metrics: bool) -
     arguments.reject(options, ["predictions"], "is for a table without a model")
     model = files.open_model(options.model, options)
     baseline = files.open_model(Path(options.baseline), options) if options.baseline else None
-    wanted = Wanted.of(options, slices, declared_names(model.model, options.class_names))
+    wanted = Wanted.of(options, slices, declared_names(model.form, options.class_names))
     if model.is_stochastic and not (wants_metrics or model.form.classes):
         wanted = wanted._replace(as_positions=bool(wanted.class_names))
 

@@ -10,7 +10,7 @@ from numpy.lib.npyio import NpzFile
 from keras_pacbayes._support.text import first_cause, some
 from keras_pacbayes.cli import limits, messages, table_data, table_files
 from keras_pacbayes.cli.data import Data, Opened, Wanted, one_or_all
-from keras_pacbayes.models.artefacts.tflite import TFLiteFile
+from keras_pacbayes.guarantees.tflite import TFLiteFile
 
 
 def open_model(path: Path, options: argparse.Namespace) -> Opened:

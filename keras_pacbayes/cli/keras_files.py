@@ -9,8 +9,9 @@ import keras
 from keras_pacbayes._backend import keras_private
 from keras_pacbayes._support.text import first_cause
 from keras_pacbayes.cli.data import Opened
-from keras_pacbayes.models.any_model import as_stochastic, form_of, network_of
+from keras_pacbayes.models.any_model import form_of, network_of
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import as_stochastic
 from keras_pacbayes.network.adapting.adapted import base_of
 
 

@@ -16,7 +16,7 @@ from keras_pacbayes.cli.tables import Table, is_index
 from keras_pacbayes.data.identifiers import is_an_id
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.data.spelling import as_text
-from keras_pacbayes.models.artefacts.stored import StoredPredictions
+from keras_pacbayes.guarantees.outside import StoredPredictions
 
 
 def read_rows(path: Path, model: Opened, wanted: Wanted) -> Data:

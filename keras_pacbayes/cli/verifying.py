@@ -7,23 +7,23 @@ from typing import Any
 import keras_pacbayes as kpb
 from keras_pacbayes._support import storage
 from keras_pacbayes._support.text import wrapped
+from keras_pacbayes.bounds.held_out import TRANSFERS
 from keras_pacbayes.certificates import statement
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.metrics import wording
 from keras_pacbayes.certificates.metrics.result import load_result
-from keras_pacbayes.certification.verification import Verification
-from keras_pacbayes.certification.verifying import check_files, verify
+from keras_pacbayes.certificates.scope import PREDICTIONS, kind_named
+from keras_pacbayes.certificates.verification import Verification
 from keras_pacbayes.cli import files, messages, outcomes, table_data
 from keras_pacbayes.cli.data import Data, Wanted
-from keras_pacbayes.models.artefacts.stored import StoredPredictions
-from keras_pacbayes.proofs.held_out import transfer
+from keras_pacbayes.guarantees.verifying import check_files, verify
 
 
 def run(options: argparse.Namespace) -> None:
     found = _verified(options)
     result = found.certificate
     print(statement.summary(result) if isinstance(result, Certificate) else wording.summary(result))
-    print(wrapped(statement.covered(result), "Predictor: "), found, sep="\n\n")
+    print(wrapped(kind_named(result.predictor).description, "Predictor: "), found, sep="\n\n")
     outcomes.enforce(result, options.require or ())
 
 
@@ -56,14 +56,14 @@ def _verified(options: argparse.Namespace) -> Verification:
     answers = () if isinstance(result, Certificate) else result.answers
     slices = list(dict.fromkeys(answer.column for answer in answers if answer.column))
     wanted = Wanted.of(options, slices, result.class_names)
-    if result.method in transfer.TITLES:
+    if result.method in TRANSFERS:
         wanted = wanted.without_labels()
 
     paths: dict[str, Path | None]
     model: Any = None
     baseline: Any = None
     data = Data()
-    if result.predictor == StoredPredictions.kind and options.model:
+    if result.predictor == PREDICTIONS.name and options.model:
         if options.data:
             raise ValueError("The certificate is for stored predictions. Pass only their table.")
         paths = {"data": options.model}

@@ -12,6 +12,7 @@ from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes.conversion import selection
 from keras_pacbayes.conversion.requirements import check_model, checked_declaration
+from keras_pacbayes.data.blanks import without_blanks
 from keras_pacbayes.data.declared import footprint_of, read_declared
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.data.reading.sources import prepare
@@ -27,7 +28,7 @@ from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.models.views import is_view
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.copying import faithful_copy
-from keras_pacbayes.network.inputs import check_inputs, input_form, without_blanks
+from keras_pacbayes.network.inputs import check_inputs, input_form
 from keras_pacbayes.network.outputs import describe_outputs, made_up_inputs
 from keras_pacbayes.network.signature import signature
 from keras_pacbayes.weights import scales

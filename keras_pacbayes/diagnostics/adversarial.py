@@ -8,14 +8,13 @@ import numpy as np
 
 from keras_pacbayes._backend import backend
 from keras_pacbayes._support import validate
-from keras_pacbayes.auditing.preprocessor_checks import reject_attack
-from keras_pacbayes.auditing.reading import Reading, open_labelled
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.forward.attack import PGD, Threat, check_attack, perturbed
-from keras_pacbayes.models.any_model import as_stochastic, network_of
+from keras_pacbayes.guarantees.reading import Reading, open_labelled
+from keras_pacbayes.models.any_model import network_of
+from keras_pacbayes.models.predictors import Fixed, keras_predictor
+from keras_pacbayes.models.preprocessor_checks import reject_attack
 from keras_pacbayes.network.inputs import check_values
-from keras_pacbayes.predictors.fixed import Fixed
-from keras_pacbayes.predictors.gibbs import predictor_of
 
 
 def adversarial_examples(
@@ -55,10 +54,10 @@ def adversarial_examples(
     draws = validate.integer("draws", draws)
     batch_size = validate.integer("batch_size", batch_size)
     noise = np.random.default_rng(validate.integer("seed", seed, minimum=0))
-    model = as_stochastic(model)
-    source, scoring = open_labelled(model, Given(x, y), Reading(loss, from_logits=from_logits))
+    predictor = keras_predictor(model)
+    source, scoring = open_labelled(predictor, Given(x, y), Reading(loss, from_logits=from_logits))
     reject_attack(source)
-    threat, predictor = Threat(attack, scoring, "`adversarial_examples`"), predictor_of(model)
+    threat = Threat(attack, scoring, "`adversarial_examples`")
     evaluator = predictor.evaluator(threat)
 
     def gradient(classes: np.ndarray, inputs: np.ndarray) -> np.ndarray:

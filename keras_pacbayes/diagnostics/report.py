@@ -19,10 +19,10 @@ from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.metrics import wording
 from keras_pacbayes.certificates.metrics.requirements import judge
 from keras_pacbayes.certificates.metrics.result import Result
-from keras_pacbayes.certification.verification import Verification
-from keras_pacbayes.certification.verifying import verify
+from keras_pacbayes.certificates.verification import Verification
 from keras_pacbayes.diagnostics import report_charts
 from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.guarantees.verifying import verify
 
 # Most are of contents, however those are stored, and so no file has them as its SHA-256.
 _DIGESTS = {

@@ -9,7 +9,7 @@ from keras_pacbayes._support.text import printable
 from keras_pacbayes.certificates import statement
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.metrics import wording
-from keras_pacbayes.proofs.metrics.claim import MetricsClaim
+from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
 
 MOST_METRICS = 80
 
@@ -32,7 +32,7 @@ def steps_chart(certificate: Certificate) -> Figure:
     return figure
 
 
-def metrics_chart(claim: MetricsClaim) -> Figure:
+def metrics_chart(claim: CertifiedMetrics) -> Figure:
     answers, lines = claim.answers[:MOST_METRICS], wording.lines(claim)[:MOST_METRICS]
     figure = Figure(figsize=(8, 1 + 0.26 * len(answers)), layout="constrained")
     axes, places = figure.subplots(), range(len(answers))

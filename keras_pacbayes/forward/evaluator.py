@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -14,15 +13,9 @@ from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.forward.attack import Threat, perturbed
 from keras_pacbayes.forward.runner import Runner
+from keras_pacbayes.guarantees.predictor import Outputs
 from keras_pacbayes.network.reference import flattened
 from keras_pacbayes.weights.laws import Law
-
-
-class Outputs(NamedTuple):
-    """A network's outputs, and their Keras masks by flat position, as NumPy arrays."""
-
-    values: Nest
-    masks: dict[int, np.ndarray]
 
 
 class Evaluator:

@@ -1,12 +1,12 @@
 """Digests of weights, which stored files rely on."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 
 import keras
 import numpy as np
 
+from keras_pacbayes._support.hashing import digest
 from keras_pacbayes.models.bound_state import BoundState
 from keras_pacbayes.network import graph, keras_lora
 from keras_pacbayes.network.adapting.adapter import Adapter, HeadUpdate
@@ -51,18 +51,3 @@ def frozen_digests(
         prior: list[np.ndarray | str] = [each.family_name, scales, *each.prior_shape()]
         found.append((f"{each.layer_path}/prior_scale", digest(prior)))
     return found
-
-
-def digest(parts: Sequence[np.ndarray | str]) -> str:
-    """SHA-256 of texts and arrays, the same on every back end."""
-    hasher = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, str):
-            hasher.update(f"{len(part)}:{part}".encode("utf-8", "surrogatepass"))
-            continue
-        array = np.asarray(part)
-        if array.dtype.kind in "iub":  # JAX holds 64-bit integers in 32 bits.
-            array = array.astype("<i8")
-        hasher.update(f"{array.shape}:".encode())
-        hasher.update(array.tobytes())
-    return hasher.hexdigest()

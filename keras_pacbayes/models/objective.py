@@ -80,6 +80,8 @@ class BoundOwner:
 class ModelObjective(bases.Loss, abc.ABC):
     """A loss that is a function of the whole stochastic model."""
 
+    from_logits: bool | None
+
     @abc.abstractmethod
     def attach(self, model: BoundOwner) -> None:
         """Called by `compile`, also after loading."""

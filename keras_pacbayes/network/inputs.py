@@ -11,6 +11,7 @@ from keras_pacbayes._backend import backend, keras_private
 from keras_pacbayes._backend.tensors import to_tensors
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes._support.text import first_cause
+from keras_pacbayes.data.blanks import check_labels, rows_with_blanks
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.data.reading.forms import UNKNOWN_FORM, InputForm
 from keras_pacbayes.network import graph, tasks
@@ -84,18 +85,10 @@ def takes_other_lengths(network: keras.Model, rows: Nest, axis: int) -> bool:
     return False
 
 
-def check_labels(rows: Batch, first_row: int = 0) -> None:
-    if blanks := _rows_with_blanks(rows.y):
-        raise ValueError(
-            f"`y` holds NaN or infinity, first in row {first_row + blanks[0]}. Label such rows, "
-            "or drop them by a rule that does not look at the model's errors."
-        )
-
-
 def check_values(network: keras.Model, rows: Batch, first_row: int = 0) -> None:
     """Refuses NaN and infinity in the labels, and in the inputs unless the network fills them."""
     check_labels(rows, first_row)
-    blanks = _rows_with_blanks(rows.x)[:_MOST_BLANK_ROWS]
+    blanks = rows_with_blanks(rows.x)[:_MOST_BLANK_ROWS]
     if not blanks or _fills_blanks(network, rows.take(blanks).x):
         return
     unfilled = (row for row in blanks if not _fills_blanks(network, rows.take([row]).x))
@@ -104,29 +97,6 @@ def check_values(network: keras.Model, rows: Batch, first_row: int = 0) -> None:
         f"{first_row + next(unfilled, blanks[0])}. Fill it in, in the rows or in the model's first "
         "layer, or drop such rows by a rule that does not look at the model's errors."
     )
-
-
-def without_blanks(rows: Batch) -> Batch:
-    """For a trial before `check_values`, which can name the row."""
-
-    def filled(leaf: np.ndarray | None) -> np.ndarray | None:
-        if leaf is None or leaf.dtype.kind != "f":
-            return leaf
-        return np.nan_to_num(leaf, posinf=0, neginf=0)
-
-    return Batch(*keras.tree.map_structure(filled, (*rows,)))
-
-
-def _rows_with_blanks(arrays: Nest) -> list[int]:
-    """For each column and each kind of blank, the first row that has it."""
-    found: set[int] = set()
-    for leaf in keras.tree.flatten(arrays):
-        if leaf is None or leaf.dtype.kind != "f" or np.isfinite(leaf).all():
-            continue
-        flat = leaf.reshape(len(leaf), -1)
-        for blank in (np.isnan(flat), np.isinf(flat)):
-            found.update(blank.argmax(axis=0)[blank.any(axis=0)].tolist())
-    return sorted(found)
 
 
 def _fills_blanks(network: keras.Model, inputs: Nest) -> bool:

@@ -6,25 +6,20 @@ import keras
 import numpy as np
 
 from keras_pacbayes._support import documents, storage, validate
-from keras_pacbayes.auditing import assumptions
-from keras_pacbayes.auditing.auditor import Audit, Auditor
-from keras_pacbayes.auditing.classes import declared_names
-from keras_pacbayes.auditing.freshness import Declared, Role
-from keras_pacbayes.auditing.reading import Reading
 from keras_pacbayes.bounds import predictors
+from keras_pacbayes.bounds.budget import Budget
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.data.reading.forms import column_problem
 from keras_pacbayes.data.reading.sources import Given, open_source
 from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.guarantees import assumptions
+from keras_pacbayes.guarantees.auditing import Audit, check
+from keras_pacbayes.guarantees.classes import declared_names
+from keras_pacbayes.guarantees.reading import Declared, Reading, read_sample
 from keras_pacbayes.losses.binding.loss_record import recorded_loss
-from keras_pacbayes.models.any_model import (
-    as_stochastic,
-    candidates_of,
-    form_of,
-    network_of,
-    record_of,
-)
+from keras_pacbayes.models.any_model import network_of, record_of
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import as_stochastic
 from keras_pacbayes.network.inputs import check_values
 from keras_pacbayes.network.signature import signature
 from keras_pacbayes.prediction import markov, rule_files, thresholds
@@ -81,7 +76,7 @@ class SelectiveClassifier:
         self._threshold = validate.probability("threshold", threshold)
         self._scorer = Scorer(model, score, draws, seed, loss, from_logits)
         self._model = model
-        self._form = form_of(model)  # It keeps a Task's traced preprocessor.
+        self._form = self._scorer.predictor.form  # It keeps a Task's traced preprocessor.
         self._columns: tuple[str, ...] = ()
         self._guarantee: Guarantee | None = None
 
@@ -132,16 +127,15 @@ class SelectiveClassifier:
             CertificationError: if no threshold certifies `error`, or the rows are not fresh.
         """
         error = validate.fraction("error", error, 0.01)
-        delta = validate.fraction("delta", delta, 0.05)
-        new = cls._with_fixed_draws(model, options)
-        auditor = Auditor(new._model, Role.HELD_OUT, Declared(trained_on, held_out, prevalence))
-        given = Given.of(x, y, groups)
-        names = declared_names(new._model, class_names)
+        budget, new = Budget.of(delta), cls._with_fixed_draws(model, options)
+        predictor, declared = new._scorer.predictor, Declared(trained_on, held_out, prevalence)
+        names = declared_names(new._form, class_names)
         reading = Reading(new._scorer.loss, duplicates, new._scorer.from_logits, names)
-        audit = auditor.check(*auditor.read_labelled(given, reading))
-        counts = new._scorer.tally(audit.rows)
-        choice = thresholds.for_error(counts, error, delta / _tries(audit))
-        return new._adopt(choice, audit, delta)
+        sample = read_sample(predictor, Given.of(x, y, groups), reading, declared)
+        audit = check(predictor, sample, declared)
+        budget = budget.among(attempts=audit.attempts, candidates=audit.candidates)
+        choice = thresholds.for_error(new._scorer.tally(audit.rows), error, budget)
+        return new._adopt(choice, audit, budget.total)
 
     @classmethod
     def for_rejection_rate(
@@ -173,13 +167,14 @@ class SelectiveClassifier:
             **options: those of the constructor, except `threshold`.
         """
         rate = validate.fraction("rejection_rate", rejection_rate, 0.1)
-        delta = validate.fraction("delta", delta, 0.05)
-        new = cls._with_fixed_draws(model, options)
-        auditor = Auditor(new._model, Role.HELD_OUT, Declared(trained_on, held_out))
-        audit = auditor.check(auditor.read_unlabelled(Given.of(x, None, groups), duplicates))
-        counts = new._scorer.tally(audit.rows)
-        choice = thresholds.for_rejection_rate(counts, rate, delta / _tries(audit))
-        return new._adopt(choice, audit, delta)
+        budget, new = Budget.of(delta), cls._with_fixed_draws(model, options)
+        predictor, declared = new._scorer.predictor, Declared(trained_on, held_out)
+        given, reading = Given.of(x, None, groups), Reading(duplicates=duplicates)
+        sample = read_sample(predictor, given, reading, declared, unlabelled="x")
+        audit = check(predictor, sample, declared)
+        budget = budget.among(attempts=audit.attempts, candidates=audit.candidates)
+        choice = thresholds.for_rejection_rate(new._scorer.tally(audit.rows), rate, budget)
+        return new._adopt(choice, audit, budget.total)
 
     @classmethod
     def from_certificate(
@@ -204,7 +199,7 @@ class SelectiveClassifier:
         bound, options = markov.read_certificate(model, certificate, rate)
         threshold = predictors.markov_threshold(bound, rate)
         new = cls(model, draws=draws, threshold=threshold, seed=None, **options)
-        new._guarantee = markov.guarantee(model, certificate, bound, threshold, rate)
+        new._guarantee = markov.guarantee(new._model, certificate, bound, threshold, rate)
         return new
 
     def predict(self, x: Any, batch_size: int | None = None) -> Predictions:
@@ -293,8 +288,8 @@ class SelectiveClassifier:
             unit=rows.unit,
             assumptions=[
                 *assumptions.about_rows(rows),
-                *assumptions.about_candidates(_tries(audit)),
-                *audit.not_checked,
+                *assumptions.about_candidates(audit.attempts * audit.candidates),
+                *audit.assumptions,
                 _ONE_RULE,
             ],
         )
@@ -335,7 +330,3 @@ class SelectiveClassifier:
         new._scorer.loss_config = rule.loss_config
         new._columns, new._guarantee = tuple(rule.columns), proved
         return new
-
-
-def _tries(audit: Audit) -> int:
-    return candidates_of(audit.model) * audit.attempts

@@ -12,7 +12,7 @@ from keras import ops
 from keras_pacbayes._support.aliases import Tensor
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.losses.binding.decisions import DecisionRule, Decisions
-from keras_pacbayes.predictors.base import Predictor
+from keras_pacbayes.models.predictors import KerasPredictor
 
 SCORES = ("confidence", "vote", "importance")
 
@@ -52,7 +52,7 @@ class Scored(NamedTuple):
 class Ensemble:
     """Draws of a predictor, fixed by `seed` or else new at each use."""
 
-    def __init__(self, predictor: Predictor, score: str, draws: int, seed: int | None) -> None:
+    def __init__(self, predictor: KerasPredictor, score: str, draws: int, seed: int | None) -> None:
         self._predictor, self._score, self._draws, self._seed = predictor, score, draws, seed
         self._evaluator = predictor.evaluator()
         self._kept: list[Member] = []

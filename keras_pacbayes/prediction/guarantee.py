@@ -6,17 +6,18 @@ from typing import Annotated
 import keras
 import msgspec
 
-from keras_pacbayes._support.documents import Fraction, Probability
+from keras_pacbayes._support.documents import Probability
 from keras_pacbayes._support.padding_label import label_in_words
 from keras_pacbayes._support.text import printable, rounded_up, wrapped
 from keras_pacbayes.certificates import sentences
+from keras_pacbayes.certificates.evidence import Statement
 from keras_pacbayes.losses.binding.loss_record import LossConfig
 from keras_pacbayes.models.any_model import network_of
 from keras_pacbayes.network.outputs import output_ranks
 
 
 @dataclass(frozen=True, kw_only=True)
-class Guarantee:
+class Guarantee(Statement):
     """With probability 1 - `delta`, both bounds hold on new data. Neither is about any one input.
 
     Attributes:
@@ -37,17 +38,9 @@ class Guarantee:
 
     rejection_rate: Annotated[float, msgspec.Meta(gt=0, le=1)]
     error: Probability | None
-    delta: Fraction
-    method: str
-    n: int
-    population: str
     counting: list[str] = field(default_factory=list)
-    provisos: list[str] = field(default_factory=list)
-    cautions: list[str] = field(default_factory=list)
     omits_common_input: bool = False
     only_labelled: bool = False
-    unit: str
-    assumptions: list[str]
 
     def __str__(self) -> str:
         sample = f"{self.n:,} {'row' if self.unit == 'example' else self.unit}s"

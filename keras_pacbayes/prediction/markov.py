@@ -2,21 +2,20 @@
 
 from typing import Any
 
-from keras_pacbayes.auditing.scope import omits_common_input
 from keras_pacbayes.bounds import predictors
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
-from keras_pacbayes.certification.verifying import verify
+from keras_pacbayes.certificates.migrations import ONLY_LABELLED
+from keras_pacbayes.certificates.scope import GIBBS, omits_common_input
 from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.guarantees.verifying import verify
 from keras_pacbayes.losses import ExpectedError, ZeroOne
 from keras_pacbayes.losses.binding.loss_record import recorded_loss
-from keras_pacbayes.models.any_model import require_stochastic
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import require_stochastic
 from keras_pacbayes.prediction.guarantee import Guarantee, counting
-from keras_pacbayes.predictors.gibbs import Gibbs
 
 METHOD = "markov"
 
-ONLY_LABELLED = "Positions that would carry the ignored label are outside both bounds."
 _NEW_DRAWS = "Both bounds average over new draws. They do not cover one frozen set of draws."
 
 
@@ -25,7 +24,7 @@ def read_certificate(
 ) -> tuple[float, dict[str, Any]]:
     """The bound for a new draw, and the classifier's options that it speaks for."""
     model, c = require_stochastic(model, "from_certificate"), require_certificate(certificate)
-    bounds_new_draws = c.predictor == Gibbs.name or "risk_bound" in c.terms
+    bounds_new_draws = c.predictor == GIBBS.name or "risk_bound" in c.terms
     if not bounds_new_draws or c.attack or "class" in c.terms:
         raise CertificationError(
             'Eq. 4 needs a certificate on all classes with `predictor="gibbs"` and no attack. For '
@@ -64,7 +63,7 @@ def guarantee(
         population=certificate.population,
         provisos=certificate.provisos,
         cautions=certificate.cautions,
-        omits_common_input=omits_common_input(model, certificate.leaves_out),
+        omits_common_input=omits_common_input(model.record.prior_rows, certificate.leaves_out),
         only_labelled=ignores,
         counting=counting(model, certificate.loss_config, only_labelled=True),
         unit=certificate.unit,

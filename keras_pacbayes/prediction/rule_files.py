@@ -7,10 +7,10 @@ import keras
 
 from keras_pacbayes._support import documents, storage
 from keras_pacbayes._support.documents import Finite
-from keras_pacbayes.auditing import scope
+from keras_pacbayes.certificates import migrations
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.binding.loss_record import LossConfig, recorded_loss
-from keras_pacbayes.models.any_model import network_of
+from keras_pacbayes.models.any_model import history_of, network_of
 from keras_pacbayes.models.digests import weights_digest
 from keras_pacbayes.models.hub.preprocessor_digest import with_preprocessor
 from keras_pacbayes.models.stochastic_model import StochasticModel
@@ -41,19 +41,12 @@ def content_of(rule: StoredRule, guarantee: Guarantee | None) -> dict[str, Any]:
 def read_content(
     content: dict[str, Any], version: int, path: storage.FilePath, model: keras.Model
 ) -> tuple[StoredRule, Guarantee | None]:
-    rule, proved = content.get("rule"), content.get("guarantee")
-    if version == 1 and isinstance(rule, dict):
-        rule = {"columns": [], **rule}
+    rule, proved = migrations.rule(content.get("rule"), version), content.get("guarantee")
     stored = documents.checked_record(StoredRule, rule, path)
     if version == 1 and isinstance(proved, dict):
-        proved = scope.from_format_1(proved)
-        proved["omits_common_input"] = scope.omits_common_input(model, proved.pop("leaves_out"))
-        assumed = proved.get("assumptions")
-        proved["only_labelled"] = isinstance(assumed, list) and markov.ONLY_LABELLED in assumed
         recorded_loss(stored.loss_config)  # Refuses one that is damaged.
-        proved["counting"] = counting(
-            model, stored.loss_config, proved.get("method") == markov.METHOD
-        )
+        counted = counting(model, stored.loss_config, proved.get("method") == markov.METHOD)
+        proved = migrations.guarantee_of_format_1(proved, history_of(model).prior_rows, counted)
     if proved is None:
         return stored, None
     return stored, documents.checked_record(Guarantee, proved, path)

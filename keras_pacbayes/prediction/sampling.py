@@ -7,11 +7,12 @@ import numpy as np
 
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Nest
-from keras_pacbayes.auditing.reading import open_inputs
-from keras_pacbayes.models.any_model import require_stochastic
+from keras_pacbayes.data.blanks import without_blanks
+from keras_pacbayes.data.reading.sources import open_source
+from keras_pacbayes.models.predictors import Posterior
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import require_stochastic
 from keras_pacbayes.network.inputs import check_values
-from keras_pacbayes.predictors.gibbs import Gibbs
 
 
 def sample_predictions(
@@ -45,8 +46,9 @@ def sample_predictions(
     draws = validate.integer("draws", draws)
     batch_size = validate.integer("batch_size", batch_size)
     seeds = np.random.SeedSequence(validate.optional_integer("seed", seed, minimum=0))
-    source = open_inputs(model, x)
-    gibbs = Gibbs(model)
+    gibbs = Posterior(model)
+    source = open_source(x, None, gibbs.form, needs_labels=False)
+    gibbs.trial(without_blanks(source.trial_rows(2)).x)
     evaluator = gibbs.evaluator()
     weight_seeds, noise = seeds.spawn(draws), np.random.default_rng(seeds)
     parts: list[list[Nest]] = [[] for _ in range(draws)]

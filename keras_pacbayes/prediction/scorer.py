@@ -9,7 +9,7 @@ import numpy as np
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes._support.streams import private_generator, private_seed
-from keras_pacbayes.auditing.reading import declared_from_logits
+from keras_pacbayes.data.blanks import without_blanks
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.errors import CertificationError
@@ -17,15 +17,14 @@ from keras_pacbayes.losses.binding.decisions import DecisionRule
 from keras_pacbayes.losses.binding.loss_record import LossConfig, loss_config
 from keras_pacbayes.losses.binding.resolving import check_loss
 from keras_pacbayes.models.any_model import digest_of, network_of
+from keras_pacbayes.models.output_losses import declared_from_logits, resolved_loss
+from keras_pacbayes.models.predictors import keras_predictor
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.network.inputs import check_inputs, without_blanks
 from keras_pacbayes.network.outputs import made_up_inputs
-from keras_pacbayes.network.usage import Usage, trace_usage
+from keras_pacbayes.network.usage import Usage
 from keras_pacbayes.prediction import thresholds
 from keras_pacbayes.prediction.ensemble import SCORES, Ensemble, Scored
 from keras_pacbayes.prediction.snapshot import Snapshot
-from keras_pacbayes.predictors.gibbs import predictor_of
-from keras_pacbayes.training.loss_setup import resolved_loss
 
 # A piece's probabilities are held several times over, in float64.
 _OUTPUTS_PER_PIECE = 2**19
@@ -57,7 +56,8 @@ class Scorer:
                 raise ValueError('A plain model has no draws to count. Use `score="confidence"`.')
             self.draws, seed = 1, 0
         check_loss(loss)
-        self.model, self.digest = model, digest_of(model)
+        self.model, self.predictor = model, keras_predictor(model)
+        self.digest = self.predictor.digest
         self.loss, self.from_logits = loss, declared_from_logits(model, from_logits)
         self.loss_config: LossConfig = []
         self._snapshot: Snapshot | None = None
@@ -67,7 +67,7 @@ class Scorer:
 
     def fix_draws(self, seed: int | None) -> None:
         self.seed = seed
-        self._ensemble = Ensemble(predictor_of(self.model), self.score, self.draws, seed)
+        self._ensemble = Ensemble(self.predictor, self.score, self.draws, seed)
 
     def check_unchanged(self) -> None:
         if self._snapshot and self._snapshot.is_current():
@@ -82,12 +82,12 @@ class Scorer:
         """Checks and traces the model, once for each shape of rows."""
         shapes = repr(keras.tree.map_structure(lambda leaf: str(leaf.shape[1:]), rows.x))
         if shapes not in self._prepared:
-            network, sample = network_of(self.model), _trial_inputs(rows)
-            check_inputs(network, sample, "x")
+            sample = _trial_inputs(rows)
+            self.predictor.trial(sample)
             loss = resolved_loss(self.model, self.loss, self.from_logits, sample)
             rule = DecisionRule.of(loss, "`SelectiveClassifier`")
             self.loss_config = loss_config(loss)
-            self._prepared[shapes] = (rule, trace_usage(network, sample))
+            self._prepared[shapes] = (rule, self.predictor.usage(sample))
         return self._prepared[shapes]
 
     def known_loss_config(self) -> LossConfig:

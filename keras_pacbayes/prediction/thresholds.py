@@ -7,14 +7,14 @@ import numpy as np
 from scipy import sparse
 
 from keras_pacbayes._support.text import rounded_up
-from keras_pacbayes.bounds import sampling
+from keras_pacbayes.bounds.budget import Budget, divided
+from keras_pacbayes.bounds.held_out import BETS, CLOPPER_PEARSON
+from keras_pacbayes.bounds.theorem import Measurement
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.binding.decisions import DecisionRule
 from keras_pacbayes.prediction.ensemble import Scored
-
-_REJECTION_SHARE = 0.1
 
 # Fine where thresholds usually land, and reaching down to very confident networks.
 _CONTINUOUS_GRID = np.concatenate(
@@ -73,12 +73,16 @@ class Tally(NamedTuple):
         return self._bound(wrong, accepted, delta)
 
     def _bound(self, values: np.ndarray, exposures: np.ndarray, delta: float) -> float:
-        bounds, share = [], delta / len(self.thresholds)
+        bounds = []
         for reading in self.rows.readings:
             is_whole = self.rows.census.groups is None and np.isin(reading.weights, (0, 1)).all()
-            top, bottom = reading.means(values), reading.means(exposures)
-            binary = bool(self.whole_rows and is_whole)
-            bounds.append(sampling.ratio_bound(top, bottom, share, binary))
+            theorem = CLOPPER_PEARSON if self.whole_rows and is_whole else BETS
+            units = reading.means(values), reading.means(exposures)
+            n = round(units[1].sum())
+            found = Measurement(
+                units[0].sum() / max(n, 1), None, n, {}, theorem.shares(delta), units=units
+            )
+            bounds.append(theorem.bound(found).value)
         return max(bounds)
 
 
@@ -142,13 +146,14 @@ def tally(
     return Tally(rows, thresholds, whole_rows, unmasked.counts(), labelled.counts(), wrong.counts())
 
 
-def for_error(counts: Tally, target: float, delta: float) -> Choice:
+def for_error(counts: Tally, target: float, budget: Budget) -> Choice:
     """The highest threshold, and so the largest coverage, that certifies `target`."""
-    spare, best = _REJECTION_SHARE * delta, 1.0
+    each = budget.among(thresholds=len(counts.thresholds)).left
+    shares, best = divided(each, error=9, rejection=1), 1.0
     for index in reversed(range(len(counts.thresholds))):
-        error = counts.error_bound(index, delta - spare)
+        error = counts.error_bound(index, shares["error"])
         if error <= target:
-            rejection_rate = counts.rejection_bound(index, spare)
+            rejection_rate = counts.rejection_bound(index, shares["rejection"])
             return Choice(float(counts.thresholds[index]), rejection_rate, error)
         best = min(best, error)
     raise CertificationError(
@@ -158,13 +163,14 @@ def for_error(counts: Tally, target: float, delta: float) -> Choice:
     )
 
 
-def for_rejection_rate(counts: Tally, rate: float, delta: float) -> Choice:
+def for_rejection_rate(counts: Tally, rate: float, budget: Budget) -> Choice:
     """The lowest threshold that is proved to withhold at most `rate`."""
     if len(counts.thresholds) == 1:
         raise CertificationError(
             "A vote of one draw is always unanimous, so no rule would withhold anything. Raise "
             '`draws`, or use `score="confidence"`.'
         )
+    delta = budget.among(thresholds=len(counts.thresholds)).left
     # The risk of a prediction is below 1, so a rule with the last threshold would never abstain.
     for index in range(len(counts.thresholds) - 1):
         if counts.unmasked.rejected_share(index).mean() > 2 * rate:

@@ -10,14 +10,15 @@ from keras_pacbayes._backend import backend
 from keras_pacbayes._backend.tensors import to_numpy, to_tensors
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Nest, Tensor
-from keras_pacbayes.auditing.reading import Reading, read_labelled
 from keras_pacbayes.bounds import paper
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS, Terms
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.forward.runner import Runner
+from keras_pacbayes.guarantees.reading import Reading, read_labelled
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
 from keras_pacbayes.losses.unbounded import require_bounded
+from keras_pacbayes.models.predictors import Posterior
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.models.views import require_stochastic
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
@@ -95,7 +96,9 @@ def estimate(
     count = validate.optional_integer("shards", shards) or model.shards
     batch_size = validate.integer("batch_size", batch_size)
     noise = np.random.default_rng(validate.integer("seed", seed, minimum=0))
-    rows, scoring = read_labelled(model, Given(x, y), Reading(loss, "natural", from_logits))
+    rows, scoring = read_labelled(
+        Posterior(model), Given(x, y), Reading(loss, "natural", from_logits)
+    )
     if rows.n < MINIMUM_ROWS:
         raise ValueError(f"`x` must have at least {MINIMUM_ROWS} rows. It has {rows.n}.")
     grid = paper.Grid(rows.n)

@@ -15,15 +15,16 @@ from keras_pacbayes._backend.keras_private import tf
 from keras_pacbayes._backend.tensors import to_tensors
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Tensor
-from keras_pacbayes.auditing.reading import Reading, read_labelled
 from keras_pacbayes.bounds import paper
 from keras_pacbayes.data.reading.sources import Given
 from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.guarantees.reading import Reading, read_labelled
 from keras_pacbayes.losses.binding.model_loss import ModelLoss
+from keras_pacbayes.models.exact_draws import exact_draw
+from keras_pacbayes.models.predictors import Posterior
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.models.views import require_stochastic
 from keras_pacbayes.network.reference import flattened, run_draws
-from keras_pacbayes.predictors.exact_draws import exact_draw
 from keras_pacbayes.theory.estimates import Estimate
 from keras_pacbayes.weights.flat import flat_values, unflattened
 
@@ -73,7 +74,9 @@ def log_partition_estimate(
     nodes, weights = np.polynomial.legendre.leggauss(validate.integer("temperatures", temperatures))
     chains, steps = validate.integer("chains", chains, 2), validate.integer("steps", steps, 10)
     draws, seed = validate.integer("draws", draws), validate.integer("seed", seed, minimum=0)
-    rows, scoring = read_labelled(model, Given(x, y), Reading(loss, "natural", from_logits))
+    rows, scoring = read_labelled(
+        Posterior(model), Given(x, y), Reading(loss, "natural", from_logits)
+    )
     risks_of = _risk_function(model, rows, scoring, temperatures * chains)
     tilts = lam * xi ** ((1 - nodes) / 2)
 

@@ -7,14 +7,13 @@ import keras
 import numpy as np
 
 from keras_pacbayes._support import validate
-from keras_pacbayes.auditing.reading import Reading, read_labelled
 from keras_pacbayes.bounds import cramer
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS, Terms
 from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.guarantees.reading import Reading, read_labelled
+from keras_pacbayes.models.predictors import Fixed, keras_predictor
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.models.views import as_stochastic, require_stochastic
-from keras_pacbayes.predictors.fixed import Fixed
-from keras_pacbayes.predictors.gibbs import predictor_of
 from keras_pacbayes.theory.estimates import Estimate
 
 
@@ -73,9 +72,9 @@ def estimate_cumulant(
     0.01
     """
     model = as_stochastic(model)
-    predictor, draws = predictor_of(model), validate.integer("draws", draws)
+    predictor, draws = keras_predictor(model), validate.integer("draws", draws)
     noise = np.random.default_rng(validate.integer("seed", seed, minimum=0))
-    rows, scoring = read_labelled(model, Given(x, y), Reading(loss, "natural", from_logits))
+    rows, scoring = read_labelled(predictor, Given(x, y), Reading(loss, "natural", from_logits))
     evaluator = predictor.evaluator()
     losses = np.empty((1 if isinstance(predictor, Fixed) else draws, rows.census.rows))
     for of_draw in losses:

@@ -13,9 +13,10 @@ from keras_pacbayes._backend import backend
 from keras_pacbayes._backend.tensors import to_tensors
 from keras_pacbayes._support import validate
 from keras_pacbayes._support.aliases import Tensor
-from keras_pacbayes.auditing.reading import read_unlabelled
 from keras_pacbayes.bounds import paper
 from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.guarantees.reading import Reading, read_unlabelled
+from keras_pacbayes.models.predictors import Fixed
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.network.reference import run_with
 from keras_pacbayes.theory.estimates import Estimate
@@ -102,7 +103,10 @@ def ntk_diagnostics(
         raise ValueError(
             "`initial_weights` must be what `model.get_weights()` gave before training."
         )
-    rows, variables = read_unlabelled(model, Given(x), "natural"), model.trainable_weights
+    rows, variables = (
+        read_unlabelled(Fixed(model), Given(x), Reading(duplicates="natural")),
+        model.trainable_weights,
+    )
     inputs = to_tensors(rows.source.prepared().first_rows(rows.census.rows).x)
     by_id = dict(zip(map(id, model.weights), initial_weights, strict=True))
     start = np.concatenate([np.ravel(by_id[id(v)]) for v in variables]).astype(np.float32)

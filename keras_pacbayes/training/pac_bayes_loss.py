@@ -17,6 +17,7 @@ from keras_pacbayes.data.census import LabelReader
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.forward.attack import squared_gradient_norms
 from keras_pacbayes.forward.rules import WEIGHTS
+from keras_pacbayes.guarantees.scoring import check_from_logits, checked_loss
 from keras_pacbayes.layers.stochastic import COMPANIONS, Stochastic
 from keras_pacbayes.losses.base import RowValues
 from keras_pacbayes.losses.binding.model_loss import ModelLoss, with_class_axis
@@ -25,13 +26,14 @@ from keras_pacbayes.losses.classification import ZeroOne
 from keras_pacbayes.losses.cumulants import Cumulant, EmpiricalInputGradient
 from keras_pacbayes.models.bound_state import mean_of
 from keras_pacbayes.models.objective import BoundOwner, Draws, ModelObjective
+from keras_pacbayes.models.output_losses import resolved_loss
+from keras_pacbayes.models.predictors import keras_predictor
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.models.views import require_stochastic
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.reference import shard_membership
 from keras_pacbayes.training import cumulant_objective, objectives
 from keras_pacbayes.training.chance import warn_if_at_chance
-from keras_pacbayes.training.loss_setup import check_from_logits, checked_loss, resolved_loss
 
 # The prior's risk is measured on this many rows at the start of training, and then kept.
 _PRIOR_RISK_ROWS = 2048
@@ -144,7 +146,8 @@ class PacBayesLoss(ModelObjective):
         model.set_sampling(WEIGHTS if is_whole else self.sampling, self.shards)
 
     def label_check(self, sample: Batch) -> LabelReader:
-        checked = checked_loss(self._attached(), self.loss, self.from_logits, sample, soft=True)
+        posterior = keras_predictor(self._attached())
+        checked = checked_loss(posterior, self.loss, self.from_logits, sample, soft=True)
         return functools.partial(checked.read_labels, soft=True)
 
     def review(self) -> None:

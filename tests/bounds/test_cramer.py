@@ -10,10 +10,8 @@ from support_numpy import inverse_kl
 
 from keras_pacbayes.bounds import cramer, sampling
 from keras_pacbayes.bounds.classical import Terms
-from keras_pacbayes.predictors.fixed import OneDraw
-from keras_pacbayes.predictors.gibbs import Gibbs
-from keras_pacbayes.proofs.base import Measurement
-from keras_pacbayes.proofs.cumulant import CumulantProof
+from keras_pacbayes.bounds.pac_bayes import CumulantBound
+from keras_pacbayes.bounds.theorem import Measurement
 
 sizes = st.floats(-12, 12).map(math.exp)
 
@@ -71,7 +69,7 @@ def assert_coverage(found, risk):
 
 
 def bound_of(risk, terms, kl, n, spent):
-    proof = CumulantProof(OneDraw if kl is None else Gibbs)
+    proof = CumulantBound(is_gibbs=kl is not None)
     return proof.bound(Measurement(risk, kl, n, terms, spent, is_bounded=False)).value
 
 

@@ -12,11 +12,10 @@ from scipy import stats
 from support import ROOT, noisy_signs
 
 import keras_pacbayes as kpb
+from keras_pacbayes.certificates.evidence import claim_digest, with_files
 from keras_pacbayes.certificates.metrics.requirements import judge, max_risk, with_requirements
 from keras_pacbayes.certificates.metrics.result import load_result
-from keras_pacbayes.certificates.record import with_files
-from keras_pacbayes.certification.verifying import check_files
-from keras_pacbayes.proofs.claim import claim_digest
+from keras_pacbayes.guarantees.verifying import check_files
 
 X, Y = noisy_signs(600, noise=0.1)
 SLICES = {"ward": np.tile([1.0, 2.0, np.nan], 200)}

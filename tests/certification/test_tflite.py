@@ -8,7 +8,7 @@ import tf_keras
 from support import blobs, mlp, tensorflow_only
 
 import keras_pacbayes as kpb
-from keras_pacbayes.models.artefacts.tflite import TFLiteFile
+from keras_pacbayes.guarantees.tflite import TFLiteFile
 
 X, _ = blobs(100)
 FIRST = np.random.default_rng(0).permutation(256)[:100].astype("uint8")

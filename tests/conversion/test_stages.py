@@ -26,8 +26,8 @@ from tensorflow_probability import distributions as tfd
 
 import keras_pacbayes as kpb
 from keras_pacbayes.bounds.classical import Terms, mixture
-from keras_pacbayes.predictors.exact_draws import exact_draw
-from keras_pacbayes.predictors.gibbs import Gibbs
+from keras_pacbayes.models.exact_draws import exact_draw
+from keras_pacbayes.models.predictors import Posterior
 from keras_pacbayes.weights.subspace import Subspace, share_dimensions
 
 
@@ -189,7 +189,7 @@ def test_a_subspace_draws_along_its_own_directions_only():
         np.testing.assert_allclose(found @ basis, change, atol=1e-6)
         return found
 
-    drawn = np.array([coordinates(Gibbs(model).draw(generator)) for _ in range(400)])
+    drawn = np.array([coordinates(Posterior(model).draw(generator)) for _ in range(400)])
     standard = (drawn - each.posterior.mean().numpy()) / each.posterior.stddev().numpy()
     assert stats.kstest(standard.ravel(), "norm").pvalue > 0.01
     exact = exact_draw(model, 0)

@@ -8,9 +8,9 @@ from support import blobs, certify, mlp, monte_carlo, move_posterior, tensorflow
 import keras_pacbayes as kpb
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.forward.frozen_part import find_frozen_part
-from keras_pacbayes.measuring import meter
+from keras_pacbayes.models import meters
+from keras_pacbayes.models.predictors import Posterior
 from keras_pacbayes.network.usage import trace_usage
-from keras_pacbayes.predictors.gibbs import Gibbs
 
 
 def residual():
@@ -53,7 +53,7 @@ class Smuggling(Looped):
 
 def part_of(model, x):
     usage = trace_usage(model.network, x)
-    return find_frozen_part(model.network, Gibbs(model).probing_weights(), x, usage), usage
+    return find_frozen_part(model.network, Posterior(model).probing_weights(), x, usage), usage
 
 
 def built(network):
@@ -119,7 +119,7 @@ def test_the_certificate_is_that_of_the_whole_network(monkeypatch):
     x, y = blobs(300)
     model = move_posterior(untrained(mlp(layers.Dense(6, "relu")), layers="head"))
     fast = certify(model, x, y, passes=7, batch_size=64)
-    monkeypatch.setattr(meter, "find_frozen_part", lambda *_: None)
+    monkeypatch.setattr(meters, "find_frozen_part", lambda *_: None)
     assert certify(model, x, y, passes=7, batch_size=64) == fast
 
 

@@ -13,7 +13,7 @@ from support import ROOT, blobs, certify, linear, mlp, move_posterior, run_pytho
 
 import keras_pacbayes as kpb
 from keras_pacbayes.forward.evaluator import Evaluator
-from keras_pacbayes.measuring.monte_carlo import MonteCarlo
+from keras_pacbayes.models.monte_carlo import MonteCarlo
 
 _OWN_NETWORK = ["unshare", "--map-root-user", "--net", "--uts"]
 

@@ -14,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 import keras_pacbayes as kpb
-from keras_pacbayes.models.artefacts.stored import StoredPredictions
+from keras_pacbayes.guarantees.outside import StoredPredictions
 
 RNG = np.random.default_rng(0)
 TRUE = RNG.integers(3, size=600)

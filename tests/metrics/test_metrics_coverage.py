@@ -9,11 +9,14 @@ from scipy import stats
 from support import linear, set_posterior_mean
 
 import keras_pacbayes as kpb
-from keras_pacbayes.certification.metrics import asking
+from keras_pacbayes.bounds.budget import Budget
+from keras_pacbayes.bounds.held_out import CLOPPER_PEARSON
+from keras_pacbayes.certificates.metrics import table
+from keras_pacbayes.certificates.metrics.table import RateBound
 from keras_pacbayes.data.reading.sources import Given, open_source
 from keras_pacbayes.data.rows import Rows
-from keras_pacbayes.proofs.metrics import table, theorems
-from keras_pacbayes.proofs.metrics.events import Observations
+from keras_pacbayes.guarantees.counting import Observations, tally
+from keras_pacbayes.guarantees.metrics import questions, shares_of_delta
 
 DELTA, PREVALENCE, GAP, CUT, OLD_CUT = 0.2, 0.3, 1.5, 0.7, 1.6
 
@@ -61,40 +64,40 @@ def is_false(answer, true_value):
 
 def failure_rate(name, theorem, rows, copies=1, trials=600):
     random, failures, n = np.random.default_rng(0), 0, rows.census.rows
-    (question,) = asking.questions([name], [1], 2, {})
-    shares = asking.shares_of_delta([question], 2, DELTA)
+    (question,) = questions([name], [1], 2, {})
+    shares = shares_of_delta([question], 2, Budget.of(DELTA))
     for _ in range(trials):
         score, y = (np.repeat(each, copies) for each in sample(random, n // copies))
         predicted, scores = (score > CUT)[None].astype(int), np.stack([-score, score], 1)
         seen = Observations(
             y, predicted, 1 + (predicted != y), scores, (score > OLD_CUT).astype(int)
         )
-        tallies = [theorem.tally(r, d, seen, rows, np.ones(n, bool)) for r, d in shares.items()]
+        tallies = [tally(theorem, r, d, seen, rows, np.ones(n, bool)) for r, d in shares.items()]
         failures += is_false(table.answer(question, tallies), TRUTH[name])
     return failures / trials
 
 
-class Overcounting(theorems.HeldOutExamples):
+class Overcounting(RateBound):
     """Takes a rate within a subset to rest on far more rows than it does, as if on pairs."""
 
-    def bound(self, event, measured, n, delta):
-        return super().bound(event, measured, 25 * n, delta)
+    def __call__(self, event, measured, n, delta, units):
+        return super().__call__(event, measured, 25 * n, delta)
 
 
 @pytest.mark.parametrize("name", TRUTH)
 def test_held_out_examples(name):
     rows = rows_of(150)
     by_chance = stats.binom.ppf(0.99, 600, DELTA) / 600  # An exact bound fails almost that often.
-    assert failure_rate(name, theorems.HeldOutExamples({}, None, 150), rows) <= by_chance
-    assert failure_rate(name, Overcounting({}, None, 150), rows) > by_chance
+    assert failure_rate(name, RateBound("clopper-pearson", {}, None, 150), rows) <= by_chance
+    assert failure_rate(name, Overcounting("clopper-pearson", {}, None, 150), rows) > by_chance
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["sensitivity", "precision", "f1", "error_increase"])
 def test_groups_of_rows_that_are_alike(name):
     rows = rows_of(2000, np.arange(2000) // 20)
-    assert failure_rate(name, theorems.HeldOutGroups({}, None, 2000), rows, 20, 200) <= DELTA
-    assert failure_rate(name, theorems.HeldOutExamples({}, None, 2000), rows, 20, 200) > DELTA
+    assert failure_rate(name, RateBound("bets", {}, None, 2000), rows, 20, 200) <= DELTA
+    assert failure_rate(name, RateBound("clopper-pearson", {}, None, 2000), rows, 20, 200) > DELTA
 
 
 @pytest.mark.slow
@@ -116,13 +119,13 @@ def test_all_bounds_hold_together_through_the_public_call(monkeypatch):
         return failures / trials
 
     assert joint_failure_rate(150) <= DELTA
-    shares = asking.shares_of_delta
-    monkeypatch.setattr(asking, "shares_of_delta", lambda *a: dict.fromkeys(shares(*a), DELTA))
+    monkeypatch.setattr(Budget, "among", lambda budget, **_: budget)
+    monkeypatch.setattr(Budget, "spent_on", lambda _, shares: shares)
     assert joint_failure_rate(30) > 2 * DELTA
 
 
-@pytest.mark.parametrize("kind", [theorems.TrainedDraw, theorems.TrainedGibbs])
-def test_a_posterior_that_picks_the_luckiest_of_many_predictors(kind):
+@pytest.mark.parametrize("method", ["single-draw", "kl"])
+def test_a_posterior_that_picks_the_luckiest_of_many_predictors(method):
     """Each of 1,000 predictors misses 30% of a class. The posterior is the best one on the rows."""
     random, price = np.random.default_rng(0), np.log(1000)
 
@@ -130,7 +133,7 @@ def test_a_posterior_that_picks_the_luckiest_of_many_predictors(kind):
         terms, failures = {"log_ratio": price, "log_priors": 0.0, "passes": 10**9}, 0
         for count in random.binomial(200, 0.4, 300):
             missed = random.binomial(count, 0.3, 1000).min() / count
-            failures += kind(terms, price, 200).bound("missed", missed, count, DELTA) < 0.3
+            failures += RateBound(method, terms, price, 200)("missed", missed, count, DELTA) < 0.3
         return failures / 300
 
     assert failure_rate(price) <= DELTA
@@ -154,9 +157,8 @@ def test_a_posterior_that_memorises_through_the_public_call(predictor, monkeypat
         return count
 
     assert failures(8) == 0
-    held_out = theorems.HeldOutExamples({}, None, 200)
-    for kind in (theorems.TrainedDraw, theorems.TrainedGibbs):
-        monkeypatch.setattr(kind, "bound", held_out.bound)
+    for method in ("single-draw", "kl"):
+        monkeypatch.setitem(table.RATE_THEOREMS, method, CLOPPER_PEARSON)
     assert failures(3) >= 2
 
 

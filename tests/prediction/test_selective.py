@@ -25,7 +25,7 @@ import keras_pacbayes as kpb
 from keras_pacbayes import DriftMonitor, SelectiveClassifier
 from keras_pacbayes._support.streams import private_seed
 from keras_pacbayes.bounds import sequential
-from keras_pacbayes.predictors.exact_draws import exact_draw
+from keras_pacbayes.models.exact_draws import exact_draw
 
 
 @pytest.fixture(autouse=True)

@@ -109,7 +109,7 @@ def test_mypy_catches_a_misspelt_attribute(tmp_path, monkeypatch):
     program = [
         "from keras_pacbayes import PacBayesLoss",
         "from keras_pacbayes.models.stochastic_model import StochasticModel",
-        "from keras_pacbayes.proofs.options import Options",
+        "from keras_pacbayes.models.options import Options",
         "def f(model: StochasticModel, loss: PacBayesLoss, options: Options) -> None:",
         *(f"    {line}" for line in ["model.kl()", *mistakes]),
     ]

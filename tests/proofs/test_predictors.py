@@ -23,8 +23,8 @@ from support import (
 )
 
 import keras_pacbayes as kpb
-from keras_pacbayes.models.digests import digest
-from keras_pacbayes.predictors.exact_draws import exact_draw
+from keras_pacbayes._support.hashing import digest
+from keras_pacbayes.models.exact_draws import exact_draw
 
 
 def errors(network, x, y):

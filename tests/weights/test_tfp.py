@@ -19,7 +19,7 @@ from tensorflow_probability import distributions as tfd
 
 import keras_pacbayes as kpb
 from keras_pacbayes._backend import backend
-from keras_pacbayes.predictors.exact_draws import exact_draw
+from keras_pacbayes.models.exact_draws import exact_draw
 
 X, Y = blobs(200)
 STUDENT = tfd.StudentT(4.0, 0.0, 1.0)

@@ -1,34 +1,46 @@
 """Working out the bounds on metrics again from the numbers that a result records."""
 
+from __future__ import annotations
+
 import bisect
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from keras_pacbayes.certificates.arithmetic import MISCOUNTED_ERRORS, adds_up, by_scipy, is_below
-from keras_pacbayes.proofs.base import InconsistentError, expect
-from keras_pacbayes.proofs.metrics import table
-from keras_pacbayes.proofs.metrics.claim import Answer, MetricsClaim, RateTally, Subset
-from keras_pacbayes.proofs.metrics.theorems import THEOREMS, HeldOutExamples, Theorem
-from keras_pacbayes.proofs.table import PREDICTORS
+from keras_pacbayes.bounds.budget import adds_up
+from keras_pacbayes.bounds.held_out import BETS, CHERNOFF, CLOPPER_PEARSON
+from keras_pacbayes.bounds.theorem import TOLERANCE, InconsistentError, expect
+from keras_pacbayes.certificates.arithmetic import MISCOUNTED_ERRORS, by_scipy, is_below
+from keras_pacbayes.certificates.metrics import table
+from keras_pacbayes.certificates.metrics.table import (
+    NOT_COVERED,
+    Answer,
+    RateBound,
+    RateTally,
+    Subset,
+)
+from keras_pacbayes.certificates.scope import KINDS
+
+if TYPE_CHECKING:
+    from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
 
 WIDEST_MARGIN = 0.1
 """A bound further than this from the measured value has too few rows."""
-
 _FEWEST_TO_JUDGE, _MOST_ROWS = 10, 10**9
 
 
-def theorem_of(claim: MetricsClaim) -> Theorem:
-    return THEOREMS[claim.method](claim.terms, claim.kl, claim.rows)
+def rate_bound_of(claim: CertifiedMetrics) -> RateBound:
+    return RateBound(claim.method, claim.terms, claim.kl, claim.rows)
 
 
-def tallies_for(claim: MetricsClaim, answer: Answer) -> list[RateTally]:
+def tallies_for(claim: CertifiedMetrics, answer: Answer) -> list[RateTally]:
     return [claim.tally_of[rate] for rate in table.rates_for(answer, claim.class_count)]
 
 
-def check_metrics(claim: MetricsClaim) -> None:
+def check_metrics(claim: CertifiedMetrics) -> None:
     """Raises `InconsistentError` unless every bound follows from the tallies."""
-    if claim.method not in THEOREMS or claim.predictor not in PREDICTORS:
+    if claim.method not in NOT_COVERED or claim.predictor not in KINDS:
         raise InconsistentError("its method is not one that this version of keras-pacbayes issues")
     if not adds_up(claim.delta_spent, claim.delta):
         raise InconsistentError("the parts of delta do not add up to delta")
@@ -56,7 +68,7 @@ def unsoundness(tallies: Iterable[RateTally]) -> str | None:
     return None
 
 
-def _check_questions(claim: MetricsClaim) -> None:
+def _check_questions(claim: CertifiedMetrics) -> None:
     """Each question is answered once in each subset, and each tally serves an answer."""
     count = claim.class_count
     if not claim.answers:
@@ -87,38 +99,43 @@ def _check_questions(claim: MetricsClaim) -> None:
         raise InconsistentError("its answers contradict whether it has a baseline")
 
 
-def _check_tallies(claim: MetricsClaim) -> None:
-    theorem = theorem_of(claim)
+def _check_tallies(claim: CertifiedMetrics) -> None:
     expect("delta_spent", claim.delta_spent["metrics"], math.fsum(t.delta for t in claim.tallies))
     if claim.terms.get("log_priors", 0) < 0:
         raise InconsistentError("`log_priors` is negative")
     for tally in claim.tallies:
-        follows = theorem.follows(tally) or _is_loose(theorem, tally)
-        if tally.n > claim.rows or tally.event in theorem.not_covered or not follows:
+        follows = _follows(claim, tally)
+        if tally.n > claim.rows or tally.event in NOT_COVERED[claim.method][0] or not follows:
             raise InconsistentError(
                 f"a bound on {tally.event[:40]!r} does not follow from its count"
             )
 
 
-def _is_loose(theorem: Theorem, t: RateTally) -> bool:
-    """See `MISCOUNTED_ERRORS`."""
-    if not isinstance(theorem, HeldOutExamples) or round(t.measured * t.n) != MISCOUNTED_ERRORS:
-        return False
-    return t.bound >= theorem.bound(t.event, t.measured, t.n, t.delta)
+def _follows(claim: CertifiedMetrics, tally: RateTally) -> bool:
+    expected = rate_bound_of(claim)(tally.event, tally.measured, tally.n, tally.delta)
+    # The groups' values are not recorded, and a bound that SciPy got too high still holds.
+    is_miscounted = round(tally.measured * tally.n) == MISCOUNTED_ERRORS
+    may_be_higher = claim.method == BETS.name or (
+        claim.method == CLOPPER_PEARSON.name and is_miscounted
+    )
+    is_higher = may_be_higher and tally.bound > expected
+    return is_higher or math.isclose(tally.bound, expected, rel_tol=TOLERANCE)
 
 
-def rows_for_a_close_bound(claim: MetricsClaim, answer: Answer) -> int | None:
+def rows_for_a_close_bound(claim: CertifiedMetrics, answer: Answer) -> int | None:
     """An estimate of the `n` that it would take, or None if the bound is close already."""
     if _is_close(answer):
         return None
-    theorem, tallies = theorem_of(claim), tallies_for(claim, answer)
+    tallies, rate_bound = tallies_for(claim, answer), rate_bound_of(claim)
+    if claim.method == BETS.name:  # New groups' values are not known.
+        rate_bound = rate_bound._replace(method=CHERNOFF.name)
 
     def grown(tally: RateTally, n: int) -> RateTally:
         if tally.n >= n:
             return tally
         # The widest case, where next to nothing is known.
         measured = tally.measured if tally.n >= _FEWEST_TO_JUDGE else 0.5
-        bound = theorem.bound(tally.event, measured, n, tally.delta)
+        bound = rate_bound(tally.event, measured, n, tally.delta)
         return replace(tally, n=n, measured=measured, bound=bound)
 
     def is_enough(n: int) -> bool:

@@ -6,15 +6,19 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 from keras_pacbayes._support.text import some
+from keras_pacbayes.bounds.theorem import InconsistentError
 from keras_pacbayes.certificates import statement
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.metrics import wording
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, Result
+from keras_pacbayes.certificates.metrics.table import (
+    ERROR_INCREASE,
+    Answer,
+    canonical_name,
+    metric_named,
+)
 from keras_pacbayes.data.reading.class_names import class_number, positive_class
 from keras_pacbayes.data.spelling import canonical, position_of
-from keras_pacbayes.proofs.base import InconsistentError
-from keras_pacbayes.proofs.metrics.claim import Answer
-from keras_pacbayes.proofs.metrics.table import ERROR_INCREASE, canonical_name, metric_named
 
 MEAN = "mean"
 """In place of a class, it asks for the mean over all classes."""

@@ -1,7 +1,6 @@
 """`CertifiedMetrics` and its file format."""
 
 import dataclasses
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,14 +10,20 @@ import msgspec
 
 from keras_pacbayes._support import documents, storage
 from keras_pacbayes._support.text import some
-from keras_pacbayes.certificates import record
+from keras_pacbayes.certificates import migrations
 from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.certificates.evidence import Evidence, content_of
 from keras_pacbayes.certificates.metrics import wording
 from keras_pacbayes.certificates.metrics.arithmetic import rows_for_a_close_bound
+from keras_pacbayes.certificates.metrics.table import (
+    Answer,
+    Rate,
+    RateTally,
+    canonical_name,
+    metric_named,
+)
 from keras_pacbayes.data.reading.class_names import class_number
 from keras_pacbayes.data.spelling import position_of
-from keras_pacbayes.proofs.metrics.claim import Answer, MetricsClaim, RateTally
-from keras_pacbayes.proofs.metrics.table import canonical_name, metric_named
 
 KIND, FORMAT_VERSION = "set of metrics", 2
 
@@ -49,7 +54,7 @@ class MetricBound(Answer):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class CertifiedMetrics(MetricsClaim, Mapping[Any, MetricBound]):
+class CertifiedMetrics(Evidence, Mapping[Any, MetricBound]):
     """With probability 1 - `delta`, all of its bounds hold on new data.
 
     Printing it gives a table. It maps these keys to a `MetricBound`:
@@ -65,6 +70,9 @@ class CertifiedMetrics(MetricsClaim, Mapping[Any, MetricBound]):
         answers: the numbers of each line.
         tallies: the counts that those follow from.
     """
+
+    answers: list[Answer]
+    tallies: list[RateTally]
 
     def __getitem__(self, key: Any) -> MetricBound:
         if (answer := self._answer_to(key)) is None:
@@ -96,7 +104,7 @@ class CertifiedMetrics(MetricsClaim, Mapping[Any, MetricBound]):
         Args:
             path: the file.
         """
-        documents.write_json(path, KIND, FORMAT_VERSION, record.content_of(self, "answers"))
+        documents.write_json(path, KIND, FORMAT_VERSION, content_of(self, "answers"))
 
     @classmethod
     def load(cls, path: storage.FilePath) -> "CertifiedMetrics":
@@ -106,15 +114,22 @@ class CertifiedMetrics(MetricsClaim, Mapping[Any, MetricBound]):
             path: the file.
         """
         content, version = documents.read_json(path, KIND, FORMAT_VERSION)
-        found = documents.checked_record(cls, record.upgraded(content, version >= 2, path), path)
-        if version == 1:
-            found = dataclasses.replace(found, terms={**_baseline_terms(found), **found.terms})
-            found = record.with_its_declaration(found)
+        found = documents.checked_record(cls, migrations.metrics(content, version), path)
+        if version >= 2 and not found.checksum:
+            raise documents.invalid_entry(path, "checksum")
         return dataclasses.replace(
             found,
             answers=msgspec.convert(found.answers, list[Answer]),
             tallies=msgspec.convert(found.tallies, list[RateTally]),
         )
+
+    @property
+    def class_count(self) -> int:
+        return int(self.terms["classes"])
+
+    @cached_property
+    def tally_of(self) -> dict[Rate, RateTally]:
+        return {tally.rate: tally for tally in self.tallies}
 
     def _answer_to(self, key: Any) -> Answer | None:
         """Classes and values are found however they are spelt."""
@@ -154,13 +169,6 @@ class CertifiedMetrics(MetricsClaim, Mapping[Any, MetricBound]):
         if not (metric_named(answer.metric).per_class and len(labels) == 1):
             return [short]
         return [short, full] if self._has_one_class else [full]
-
-
-def _baseline_terms(found: MetricsClaim) -> dict[str, float]:
-    """Format 1 had the baseline's threshold only in words."""
-    pattern = r"The baseline was fixed .* exceeds (\d[\d.e-]*)\."
-    match = re.search(pattern, "\n".join(found.assumptions))
-    return {"baseline_threshold": float(match[1])} if match else {}
 
 
 Result = Certificate | CertifiedMetrics

@@ -1,7 +1,9 @@
 """Certified metrics in words."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from keras_pacbayes._support.text import printable, rounded_down, rounded_up, wrapped
 from keras_pacbayes.certificates import sentences, statement
@@ -11,12 +13,21 @@ from keras_pacbayes.certificates.metrics.arithmetic import (
     tallies_for,
     unsoundness,
 )
-from keras_pacbayes.predictors.base import Predictor
-from keras_pacbayes.proofs.metrics import events
-from keras_pacbayes.proofs.metrics.claim import Answer, MetricsClaim, Rate, Subset
-from keras_pacbayes.proofs.metrics.table import ERROR_INCREASE, metric_named
-from keras_pacbayes.proofs.metrics.theorems import THEOREMS
-from keras_pacbayes.proofs.table import PREDICTORS
+from keras_pacbayes.certificates.metrics.table import (
+    ERROR,
+    ERROR_INCREASE,
+    MISORDERED,
+    NEED_SCORES,
+    RATE_THEOREMS,
+    Answer,
+    Rate,
+    Subset,
+    metric_named,
+)
+from keras_pacbayes.certificates.scope import kind_named
+
+if TYPE_CHECKING:
+    from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
 
 _MOST_CLASSES = 5
 _LABELS = {
@@ -24,7 +35,6 @@ _LABELS = {
     **statement.SHARE_LABELS,
     "passes": "Draws for each row",
     "metrics": "These bounds",
-    "other_candidates": "The other networks tried",
 }
 
 
@@ -42,25 +52,25 @@ class Line(NamedTuple):
 HEADINGS = Line("Metric", "Data", "n", "Measured", "Certified", "Too few rows")
 
 
-def headline(claim: MetricsClaim) -> str:
+def headline(claim: CertifiedMetrics) -> str:
     if reason := unsoundness(claim.tallies):
         return sentences.unsound(reason)
     count = len(claim.answers)
     bounds = f"all {count:,} bounds below hold together" if count > 1 else "the bound below holds"
-    predictor = PREDICTORS.get(claim.predictor, Predictor)
+    predictor = kind_named(claim.predictor)
     rule = _thresholds(claim, with_baseline=True)
     data = _data(claim, claim.population, claim.answers).rstrip(",")
     text = f"{bounds} for {predictor.subject} predictions{rule} on {data}"
-    return sentences.whole(claim, text + predictor.condition(claim.terms))
+    return sentences.whole(claim, text + predictor.when(claim.terms))
 
 
-def sentence(claim: MetricsClaim, answer: Answer) -> str:
+def sentence(claim: CertifiedMetrics, answer: Answer) -> str:
     if reason := unsoundness(tallies_for(claim, answer)):
         return sentences.unsound(reason)
-    predictor, population = PREDICTORS.get(claim.predictor, Predictor), claim.population
+    predictor, population = kind_named(claim.predictor), claim.population
     if answer.column:
         population = population.replace("new data", f"new data where {subset_in_words(answer)}", 1)
-    if events.NEED_SCORES.intersection(metric_named(answer.metric).events):
+    if NEED_SCORES.intersection(metric_named(answer.metric).events):
         rule = _ranking(claim, answer)
     else:
         rule = _thresholds(claim, with_baseline=answer.metric == ERROR_INCREASE)
@@ -68,12 +78,12 @@ def sentence(claim: MetricsClaim, answer: Answer) -> str:
         f"{predictor.subject} {metric_in_words(claim, answer)}{rule} on "
         f"{_data(claim, population, [answer])} is {bound_in_words(answer)}"
     )
-    return sentences.whole(claim, text + predictor.condition(claim.terms))
+    return sentences.whole(claim, text + predictor.when(claim.terms))
 
 
-def warnings(claim: MetricsClaim) -> list[str]:
+def warnings(claim: CertifiedMetrics) -> list[str]:
     """What a reader should know before relying on the headline."""
-    error, constant = claim.tally_of.get(Rate(events.ERROR, 0, Subset())), _constant(claim)
+    error, constant = claim.tally_of.get(Rate(ERROR, 0, Subset())), _constant(claim)
     if not (error and constant and error.bound >= claim.terms["constant_risk"]):
         return claim.cautions
     verdict = (
@@ -83,7 +93,7 @@ def warnings(claim: MetricsClaim) -> list[str]:
     return [*claim.cautions, verdict]
 
 
-def metric_in_words(claim: MetricsClaim, answer: Answer) -> str:
+def metric_in_words(claim: CertifiedMetrics, answer: Answer) -> str:
     metric = metric_named(answer.metric)
     if not answer.classes:
         return metric.noun
@@ -96,7 +106,7 @@ def metric_in_words(claim: MetricsClaim, answer: Answer) -> str:
     return f"{metric.noun} for class {listed}"
 
 
-def class_key(claim: MetricsClaim, label: int) -> int | str:
+def class_key(claim: CertifiedMetrics, label: int) -> int | str:
     names = claim.class_names
     return names[label] if label < len(names) and names[label] != str(label) else label
 
@@ -113,7 +123,7 @@ def bound_in_words(answer: Answer) -> str:
     return f"at least {_figure(answer, rounded_down(answer.bound, 100), answer.bound)}"
 
 
-def lines(claim: MetricsClaim) -> list[Line]:
+def lines(claim: CertifiedMetrics) -> list[Line]:
     def line(answer: Answer) -> Line:
         name, needed = metric_in_words(claim, answer), rows_for_a_close_bound(claim, answer)
         value = answer.measured
@@ -129,7 +139,7 @@ def lines(claim: MetricsClaim) -> list[Line]:
     return list(map(line, claim.answers))
 
 
-def table_notes(claim: MetricsClaim, table: Sequence[Line]) -> list[str]:
+def table_notes(claim: CertifiedMetrics, table: Sequence[Line]) -> list[str]:
     notes = [
         f"n counts the {claim.unit}s that a bound rests on, such as those of one class. Where it "
         "rests on several sets, n is the smallest."
@@ -142,7 +152,7 @@ def table_notes(claim: MetricsClaim, table: Sequence[Line]) -> list[str]:
     return notes
 
 
-def sections(claim: MetricsClaim) -> dict[str, statement.Table]:
+def sections(claim: CertifiedMetrics) -> dict[str, statement.Table]:
     c = claim
     metrics = dict.fromkeys(metric_named(answer.metric) for answer in c.answers)
     kl = [("KL (nats)", f"{c.kl:,.2f}")] if c.kl else []
@@ -151,7 +161,7 @@ def sections(claim: MetricsClaim) -> dict[str, statement.Table]:
     ]
     return {
         "What is covered": [
-            ("Predictor", statement.covered(c)),
+            ("Predictor", kind_named(c.predictor).description),
             ("Decision", c.loss_definition),
             ("Output", sentences.logit_reading(c)),
             ("Baseline", _baseline(c)),
@@ -169,7 +179,7 @@ def sections(claim: MetricsClaim) -> dict[str, statement.Table]:
     }
 
 
-def summary(claim: MetricsClaim) -> str:
+def summary(claim: CertifiedMetrics) -> str:
     """The headline and the table."""
     if unsoundness(claim.tallies):
         return headline(claim)
@@ -184,19 +194,19 @@ def summary(claim: MetricsClaim) -> str:
     return "\n".join([*text, "", wrapped(" ".join(table_notes(claim, table)), "")])
 
 
-def full_text(claim: MetricsClaim) -> str:
+def full_text(claim: CertifiedMetrics) -> str:
     if unsoundness(claim.tallies):
         return headline(claim)
     tables = {**statement.stored_verdicts(claim), **sections(claim)}
     return "\n".join([summary(claim), *statement.details(tables, claim.assumptions)])
 
 
-def _data(claim: MetricsClaim, population: str, answers: Sequence[Answer]) -> str:
+def _data(claim: CertifiedMetrics, population: str, answers: Sequence[Answer]) -> str:
     is_within_class = any(answer.classes for answer in answers)
     return sentences.data(population, sentences.sample_of(claim), claim.unit, is_within_class)
 
 
-def _constant(claim: MetricsClaim) -> str:
+def _constant(claim: CertifiedMetrics) -> str:
     return _percentage(claim.terms.get("constant_risk"))
 
 
@@ -204,13 +214,15 @@ def _percentage(rate: float | None) -> str:
     return "" if rate is None else f"{100 * rate:.3g}%"
 
 
-def _method(claim: MetricsClaim) -> str:
-    title = THEOREMS[claim.method].title if claim.method in THEOREMS else claim.method
-    has_auc = any(tally.event == events.MISORDERED for tally in claim.tallies)
+def _method(claim: CertifiedMetrics) -> str:
+    title = claim.method
+    if title in RATE_THEOREMS:
+        title = RATE_THEOREMS[title].wording.title.replace("Hold-out bound", "Hold-out bounds")
+    has_auc = any(tally.event == MISORDERED for tally in claim.tallies)
     return f"{title}, and Hoeffding's for an AUC" if has_auc else title
 
 
-def _baseline(claim: MetricsClaim) -> str:
+def _baseline(claim: CertifiedMetrics) -> str:
     if not (error := _percentage(claim.terms.get("baseline_error"))):
         return ""
     text = f"Its error rate on these rows is {error}"
@@ -220,7 +232,7 @@ def _baseline(claim: MetricsClaim) -> str:
     return text + " Its outputs are read as logits." * bool(claim.terms.get("baseline_from_logits"))
 
 
-def _ranking(claim: MetricsClaim, answer: Answer) -> str:
+def _ranking(claim: CertifiedMetrics, answer: Answer) -> str:
     by_softmax = answer.classes and claim.terms.get("softmax")
     return ", ranked by the softmax of its outputs," if by_softmax else ""
 
@@ -231,7 +243,7 @@ def _figure(answer: Answer, percentage: str, value: float) -> str:
     return percentage + (" percentage points" if answer.metric == ERROR_INCREASE else "%")
 
 
-def _thresholds(claim: MetricsClaim, with_baseline: bool) -> str:
+def _thresholds(claim: CertifiedMetrics, with_baseline: bool) -> str:
     own = sentences.at_threshold(claim, sentences.thresholds(claim))
     if not (with_baseline and "baseline_threshold" in claim.terms):
         return own and f" {own}"

@@ -5,12 +5,13 @@ from typing import Any
 
 import keras
 
+from keras_pacbayes.data.blanks import without_blanks
 from keras_pacbayes.data.census import LabelReader
 from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.data.reading.sources import Source, is_dataset, open_source
 from keras_pacbayes.network.feeding import for_keras, peek
-from keras_pacbayes.network.inputs import check_values, without_blanks
+from keras_pacbayes.network.inputs import check_values
 from keras_pacbayes.network.task_feeding import parts_of, preprocess_arguments
 
 SAMPLE_ROWS = 64

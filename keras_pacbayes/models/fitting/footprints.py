@@ -3,11 +3,11 @@
 import keras
 import numpy as np
 
+from keras_pacbayes._support.hashing import digest
 from keras_pacbayes.data import fingerprints
 from keras_pacbayes.data.census import no_labels, take_census
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.data.reading.sources import Source
-from keras_pacbayes.models.digests import digest
 
 # A fit has a training set and a validation set.
 _MOST_KEPT = 2

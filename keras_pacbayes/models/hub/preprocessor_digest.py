@@ -15,7 +15,7 @@ import numpy as np
 
 from keras_pacbayes._backend import keras_private
 from keras_pacbayes._support.aliases import Nest
-from keras_pacbayes.models.digests import digest
+from keras_pacbayes._support.hashing import digest
 from keras_pacbayes.network import graph, tasks
 from keras_pacbayes.network.adapting.adapted import base_of
 

@@ -1,1 +1,0 @@
-"""The calls that issue, verify and export certificates."""

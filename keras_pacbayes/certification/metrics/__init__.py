@@ -1,1 +1,0 @@
-"""`certify_metrics`, and what only it needs."""

@@ -1,0 +1,1 @@
+"""From a predictor and rows to a result. None of it needs Keras."""

@@ -1,0 +1,377 @@
+"""Models that run outside Keras: any function, and predictions that were made elsewhere."""
+
+import abc
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from keras_pacbayes._support import trees
+from keras_pacbayes._support.aliases import Nest
+from keras_pacbayes._support.hashing import digest
+from keras_pacbayes._support.text import first_cause, printable, some
+from keras_pacbayes.certificates.evidence import Evidence
+from keras_pacbayes.certificates.scope import FUNCTION, KINDS, PREDICTIONS
+from keras_pacbayes.certificates.verification import OTHER_KIND, Verification
+from keras_pacbayes.data import spelling
+from keras_pacbayes.data.blanks import without_blanks
+from keras_pacbayes.data.identifiers import named_as_ids
+from keras_pacbayes.data.reading import class_names
+from keras_pacbayes.data.reading.arrays import to_array
+from keras_pacbayes.data.reading.class_names import class_numbers
+from keras_pacbayes.data.reading.forms import UNKNOWN_FORM, InputForm, is_table
+from keras_pacbayes.data.reading.sources import Source
+from keras_pacbayes.data.rows import TRIAL_ROWS, Rows
+from keras_pacbayes.guarantees.matching import match_outputs
+from keras_pacbayes.guarantees.measuring import Effort, Meter, Run, noise_for
+from keras_pacbayes.guarantees.predictor import History, Identity, Outputs, Predictor, Review, Role
+from keras_pacbayes.guarantees.probing import BatchProbe
+from keras_pacbayes.guarantees.scoring import check_is_not_squashed_twice, reads_the_size
+from keras_pacbayes.losses.binding.model_loss import ModelLoss
+from keras_pacbayes.losses.binding.resolving import resolve_loss
+from keras_pacbayes.losses.classification import DecisionLoss
+
+# A guess at what cannot be traced. It only sets the batch size.
+_INPUTS_PER_BATCH, _LARGEST_BATCH = 2**20, 4096
+_ROWS_TO_SWAP = 256
+# A linear output that was trained towards 0 and 1 overshoots by less.
+_FAR_FROM_PROBABILITIES = 2
+
+_PADDED_BY_BATCH = (
+    "The batches are padded to different lengths, and whether that changes a row's result cannot "
+    "be checked outside Keras. Pad all rows to one fixed length, or pass batches of one row."
+)
+
+
+class Outside(Predictor):
+    """Maps NumPy rows to NumPy outputs. A subclass with a `kind` is offered by `open_predictor`.
+
+    Attributes:
+        not_checked: the checks of a Keras model that it does not allow, in words.
+        columns: the names of its output's columns, if it has run and they have any.
+    """
+
+    not_checked: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        KINDS[cls.kind.name] = cls.kind
+
+    def __init__(self, form: InputForm = UNKNOWN_FORM) -> None:
+        self._form = form
+        self.columns: tuple[str, ...] = ()
+        self.read_as()
+
+    @property
+    def form(self) -> InputForm:
+        return self._form
+
+    @classmethod
+    def open(cls, model: Any, x: Any) -> "Outside | None":
+        """None unless a user's `model=` is of its kind. `x` are the rows that it will get."""
+        return None
+
+    @abc.abstractmethod
+    def run(self, x: Nest) -> Nest:
+        """One array, or a dict of them."""
+
+    @abc.abstractmethod
+    def assumptions(self) -> list[str]: ...
+
+    def digests(self) -> dict[str, str]:
+        """Whatever identifies it, as a certificate records it."""
+        return {}
+
+    def read_as(self, classes: Sequence[str] = (), columns: Sequence[str] = ()) -> None:
+        """From here on, `outputs_for` gives one of `classes` as a one-hot row, or `columns`."""
+        self._classes, self._wanted_columns = tuple(classes), tuple(columns)
+        self.has_scores = not classes
+
+    def outputs_for(self, x: Nest) -> Nest:
+        """Floats, with at least two axes."""
+        outputs = self.raw_outputs(x)
+        if self._classes:
+            return self._one_hot(outputs[:, 0])
+        if self._wanted_columns:
+            outputs = outputs[:, [self.columns.index(name) for name in self._wanted_columns]]
+        if any(map(class_names.is_text, trees.flatten(outputs))):
+            raise ValueError(
+                f"The {self.kind.name} returns text, and the loss needs numbers. Return scores, or "
+                "certify the error rate."
+            )
+        return trees.map_structure(_as_floats, outputs)
+
+    def raw_outputs(self, x: Nest) -> Nest:
+        """As it returns them, with at least two axes."""
+        rows = len(trees.flatten(x)[0])
+        try:
+            outputs = self.run(x)
+        except Exception as error:  # A user's code can fail in any way.
+            shapes = trees.map_structure(lambda leaf: str(leaf.shape[1:]), x)
+            raise ValueError(
+                f"The {self.kind.name} cannot run on rows of shape {shapes}: "
+                f"{first_cause(error)} Pass the rows in the form that it takes."
+            ) from error
+        shapes = [leaf.shape for leaf in trees.flatten(outputs)]
+        if any(shape[:1] != (rows,) for shape in shapes):
+            raise ValueError(
+                f"The {self.kind.name} must return one array with a row for each example, or a "
+                f"dict of those, but {rows} examples gave the shapes {shapes}."
+            )
+        return trees.map_structure(lambda a: a[:, None] if a.ndim == 1 else a, outputs)
+
+    def trial(self, x: Nest, argument: str = "x") -> Outputs:
+        return Outputs(self.outputs_for(x), {})
+
+    def resolve(self, loss: Any, from_logits: bool | None, x: Nest, tried: Outputs) -> ModelLoss:
+        """Outputs are probabilities, unless the user says otherwise or only their order matters."""
+        declared = from_logits if self.has_scores else False
+        names = sorted(tried.values) if isinstance(tried.values, dict) else ["output_0"]
+        scores, flags = trees.flatten(tried.values), [bool(declared)] * len(names)
+        for part in resolve_loss(loss, names, lambda: [*flags]).parts():
+            values = scores[part.position]
+            if _look_like_probabilities(values):
+                check_is_not_squashed_twice(part, values.shape)
+            elif reads_the_size(part.loss, values.shape):
+                _refuse_percentages(values)
+            elif declared is None:
+                flags[part.position] = isinstance(part.loss, DecisionLoss)
+        resolved = resolve_loss(loss, names, lambda: flags)
+        resolved.cuts_any_score = from_logits is False
+        return resolved
+
+    def returns_logits(self, x: Nest) -> bool | None:
+        floats = [each for each in trees.flatten(self.raw_outputs(x)) if each.dtype.kind == "f"]
+        return False if all(map(_look_like_probabilities, floats)) else None
+
+    def match_classes(
+        self, source: Source, loss: Any, known: Sequence[str], ordered: Sequence[str] = ()
+    ) -> tuple[str, ...]:
+        names = match_outputs(self, source, loss, known or ordered) or tuple(known)
+        trial = without_blanks(source.trial_rows(TRIAL_ROWS))
+        _require_names(self.outputs_for(trial.x), y=trial.y, loss=loss)
+        return names
+
+    def review(
+        self, rows: Rows | None, loss: ModelLoss | None, role: Role, has_trained_on: bool
+    ) -> Review:
+        checks = [
+            "The rows are one finite set, the same on every pass, with valid labels.",
+            "On rows from across the data, no output depended on batch mates or earlier calls.",
+        ]
+        problems = self._problems(rows) if rows else []
+        return Review(problems, (), checks, self.assumptions(), [self.not_checked])
+
+    def meter(self, rows: Rows, loss: ModelLoss, effort: Effort) -> Meter:
+        if effort.attack is not None:
+            raise ValueError("An attack needs the gradients of a Keras model. Leave `attack` out.")
+        return _OutsideMeter(self, rows, loss, effort, noise_for(self, rows, effort.seed))
+
+    @property
+    def digest(self) -> str:
+        return digest([self.kind.name, *self.digests().values()])
+
+    def identity(self, rows: Rows) -> Identity:
+        return Identity(self.digests())
+
+    def check_identity(self, result: Evidence, found: Verification) -> Predictor:
+        if result.predictor != (name := self.kind.name):
+            found.problems.append(OTHER_KIND)
+        elif digests := self.digests():
+            found.note(
+                digests.items() <= result.digests.items(),
+                f"The SHA-256 of the {name} is as recorded.",
+                f"The SHA-256 of the {name} is not the one that was certified.",
+            )
+        else:
+            found.not_checked.append(f"Whether this is the certified {name}: it has no digest.")
+        return self
+
+    def _problems(self, rows: Rows) -> list[str]:
+        if not rows.census.one_shape and rows.source.has_batch_mates:
+            return [_PADDED_BY_BATCH]
+        name = self.kind.name
+        probe = BatchProbe(name, lambda x: (trees.flatten(self.outputs_for(x)), []), rows.probe.x)
+        if probe.randomness():
+            return [
+                f"The {name} gives the same rows other outputs on a second call, so it is random "
+                "or keeps state. Put it into inference mode, as with `eval()` in PyTorch."
+            ]
+        block, _ = next(rows.blocks(_batch_size(rows)))
+        if probe.batch_dependence(is_random=False) or probe.differs_alone(block.x):
+            return [
+                f"What the {name} gives one example depends on the rest of its batch, or on its "
+                "place there, so examples are not scored independently. Fix any scaler beforehand, "
+                "and put the model into inference mode."
+            ]
+        return []
+
+    def _one_hot(self, classes: np.ndarray) -> np.ndarray:
+        """An unknown class gives NaN, which counts as an error."""
+        places = class_names.positions_of(classes, self._classes)
+        one_hot = places[:, None] == np.arange(len(self._classes))
+        return np.where(one_hot.any(axis=1, keepdims=True), one_hot, np.nan)
+
+
+class _OutsideMeter(Meter):
+    def batch_size(self, wanted: int | None = None) -> int:
+        return wanted or _batch_size(self.rows)
+
+    def runner(self, fixed: Predictor) -> Run:
+        return lambda batch, noise: fixed.trial(batch.x)
+
+
+class UsersFunction(Outside):
+    """It is given arrays of the rows' own dtypes, or tables where `x` is one."""
+
+    kind = FUNCTION
+    not_checked = (
+        "A function has no digest, so nothing ties this result to a file. Its weights, its "
+        "handling of blanks and padding, and which columns it reads could not "
+        "be inspected."
+    )
+
+    def __init__(self, function: Callable[[Any], Any], x: Any) -> None:
+        super().__init__(InputForm(tuple(x.columns)) if is_table(x) else InputForm())
+        self._empty_table = x.iloc[:0] if is_table(x) else None
+        self._function = function
+        self._classes_of_owner = getattr(getattr(function, "__self__", None), "classes_", ())
+        self._title = printable(getattr(function, "__qualname__", type(function).__name__))
+
+    def spare_columns(self, x: Any) -> dict[Any, Any]:
+        """It is given every column, so those that name a source are tried."""
+        if not is_table(x):
+            return {}
+        return {name: x[name] for name in named_as_ids(x) if not self._reads(x, name)}
+
+    def run(self, x: Nest) -> Nest:
+        batch = trees.map_structure(np.copy, x)  # The function may write to it.
+        if (table := self._empty_table) is not None:
+            batch = pd.DataFrame({name: _column(batch[name], table[name].dtype) for name in table})
+        outputs = self._function(batch)
+        if isinstance(outputs, dict):
+            return {str(name): _copied(each) for name, each in outputs.items()}
+        if isinstance(outputs, list | tuple) and len(outputs) == 1 and _is_array(outputs[0]):
+            (outputs,) = outputs  # As ONNX Runtime returns it.
+        values = _copied(outputs)
+        self.columns = tuple(map(spelling.as_text, self._column_names(outputs, values)))
+        return values
+
+    def _reads(self, table: Any, column: Any) -> bool:
+        """Whether its outputs change when some rows swap their values of `column`."""
+        rows = table.iloc[:: max(1, len(table) // _ROWS_TO_SWAP)]
+        x = {name: to_array(rows[name], "x", may_mix=True) for name in rows}
+        swapped = {**x, column: np.roll(x[column], len(rows) // 2)}
+        before, after = (trees.flatten(self.raw_outputs(each)) for each in (x, swapped))
+        return any(((a != b) & (a == a)).any() for a, b in zip(before, after, strict=True))
+
+    def _column_names(self, outputs: Any, values: np.ndarray) -> Iterable[Any]:
+        if is_table(outputs):
+            return () if isinstance(outputs.columns, pd.RangeIndex) else outputs.columns
+        if isinstance(outputs, pd.Series):
+            return [outputs.name] if isinstance(outputs.name, str) else ()
+        # Those of scikit-learn's `predict_proba`.
+        classes = self._classes_of_owner
+        return classes if values.shape[1:] == getattr(classes, "shape", None) else ()
+
+    def assumptions(self) -> list[str]:
+        return [
+            f"The deployed model computes what the function {self._title!r} did here, from each "
+            "row alone."
+        ]
+
+
+class StoredPredictions(Outside):
+    """Classes or scores, as numbers or text, in an array or a table. It takes `row_numbers`."""
+
+    kind = PREDICTIONS
+    not_checked = (
+        "Only labels and predictions were given. Nothing about the model was checked, and neither "
+        "copied rows nor rows that it trained on could be detected."
+    )
+
+    def __init__(self, predictions: Any) -> None:
+        super().__init__()
+        if is_table(predictions):
+            self.columns = tuple(map(spelling.as_text, predictions.columns))
+        self._cells = to_array(predictions, "predictions", may_mix=True)
+        self._predictions = class_numbers(self._cells, ())
+
+    @property
+    def history(self) -> History:
+        return History(is_vouched_for=True)
+
+    def row_numbers(self) -> np.ndarray:
+        return np.arange(len(self._predictions))[:, None]
+
+    def run(self, x: Nest) -> Nest:
+        return (self._predictions if self.has_scores else self._cells)[x[:, 0]]
+
+    def digests(self) -> dict[str, str]:
+        """The same for a class that was read as a number or as its name."""
+        values = self._predictions
+        parts = [values] if values.dtype.kind == "f" else list(map(spelling.as_text, values.flat))
+        return {"predictions": digest(parts)}
+
+    def review(
+        self, rows: Rows | None, loss: ModelLoss | None, role: Role, has_trained_on: bool
+    ) -> Review:
+        return Review((), (), ["The labels are valid."], self.assumptions(), [self.not_checked])
+
+    def assumptions(self) -> list[str]:
+        return ["One fixed model made each prediction from that row's input alone."]
+
+
+def _batch_size(rows: Rows) -> int:
+    size = sum(math.prod(leaf.shape[1:]) for leaf in trees.flatten(rows.probe.x))
+    return int(np.clip(_INPUTS_PER_BATCH // max(size, 1), 1, _LARGEST_BATCH))
+
+
+def _look_like_probabilities(values: np.ndarray) -> bool:
+    return bool(np.all(np.abs(np.nan_to_num(values) - 0.5) <= 0.5))
+
+
+def _refuse_percentages(values: np.ndarray) -> None:
+    if np.nanmin(values) >= 0 and np.nanmax(values) > _FAR_FROM_PROBABILITIES:
+        raise ValueError(
+            f"The scores reach {np.nanmax(values):.3g} and none is negative, so they seem to be "
+            "neither probabilities nor logits. Give them as probabilities: divide percentages by "
+            "100."
+        )
+
+
+def _require_names(outputs: Nest, **arguments: Any) -> None:
+    """Refuses a list with an entry for each output, unless the names say which is which."""
+    if not isinstance(outputs, dict) or len(outputs) < 2:
+        return
+    if sorted(outputs) == [f"output_{number}" for number in range(len(outputs))]:
+        return  # Keras 3 numbers a list of outputs so.
+    for argument, given in arguments.items():
+        if isinstance(given, list | tuple):
+            raise ValueError(
+                f"The model's outputs come by name and in no order, so `{argument}` must be a "
+                f"dict with the entries {some(sorted(outputs))}."
+            )
+
+
+def _as_floats(values: np.ndarray) -> np.ndarray:
+    """A threshold is compared in the outputs' own precision, as it is in use."""
+    return values if values.dtype == np.float32 else values.astype(np.float64)
+
+
+def _column(values: np.ndarray, dtype: Any) -> pd.Series:
+    """Left to itself, pandas would infer a type for objects, and so change their blanks."""
+    return pd.Series(values, dtype=values.dtype).astype(dtype)
+
+
+def _copied(outputs: Any) -> np.ndarray:
+    """The function may reuse its buffer."""
+    array = np.asarray(outputs)
+    if array.ndim and array.dtype.kind in "OV":
+        array = to_array(outputs, "its output", may_mix=True)
+    return np.array(array)
+
+
+def _is_array(value: Any) -> bool:
+    return len(getattr(value, "shape", ())) > 0

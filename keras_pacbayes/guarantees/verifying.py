@@ -1,0 +1,335 @@
+"""`verify`."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_pacbayes.bounds.held_out import TRANSFERS
+from keras_pacbayes.bounds.theorem import InconsistentError
+from keras_pacbayes.certificates import consistency
+from keras_pacbayes.certificates.arithmetic import check_arithmetic
+from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.certificates.evidence import Paths, describe_files, loss_scale
+from keras_pacbayes.certificates.metrics.arithmetic import check_metrics, rate_bound_of
+from keras_pacbayes.certificates.metrics.requirements import check_verdicts
+from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, Result, require_result
+from keras_pacbayes.certificates.metrics.table import NEED_A_BASELINE
+from keras_pacbayes.certificates.scope import kind_named
+from keras_pacbayes.certificates.verification import Verification
+from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes.data.reading.forms import InputForm
+from keras_pacbayes.data.reading.sources import Given, open_source
+from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.data.slices import Slices, read_slices
+from keras_pacbayes.data.spelling import position_of
+from keras_pacbayes.data.splitting import SplitRule, divide
+from keras_pacbayes.guarantees import counting
+from keras_pacbayes.guarantees.comparing import Baseline, audit_baseline, recorded_reading
+from keras_pacbayes.guarantees.counting import observe
+from keras_pacbayes.guarantees.measuring import Effort, Meter
+from keras_pacbayes.guarantees.opening import open_predictor
+from keras_pacbayes.guarantees.predictor import Predictor
+from keras_pacbayes.guarantees.reading import Declared, Reading, Sample, read_labelled
+from keras_pacbayes.guarantees.row_checks import class_shift
+from keras_pacbayes.losses.binding.loss_record import recorded_loss
+
+# As a share of the loss. A larger difference must be one that rounding can explain.
+_SAME_RISK = 1e-4
+_SAME_BOUND = 1e-4
+_SAME_BASELINE_ERROR = 1e-3  # It proves nothing, and other hardware may move a few rows.
+
+_UNFAIR_SPLIT = (
+    "The label frequencies differ far beyond chance between the two sides of the split, so it was "
+    "not random, and the certificate may be false. Train and certify again."
+)
+
+
+class _Again(NamedTuple):
+    """What `verify` was given. `kept` marks the certified rows among all of those."""
+
+    given: Given
+    sample: Sample
+    kept: np.ndarray
+    slices: Slices
+    baseline: Any
+
+
+def verify(
+    certificate: Result,
+    model: Any = None,
+    x: Any = None,
+    y: Any = None,
+    *,
+    groups: Any = None,
+    loss: Any = None,
+    slices: Any = None,
+    baseline: Any = None,
+) -> Verification:
+    """Recomputes a certificate's bound from its terms, and compares it with a model and rows.
+
+    Args:
+        certificate: a `Certificate` or `CertifiedMetrics`.
+        model: the stochastic model that was certified, the exported network, or a file or function.
+        x: the rows that were certified, as for `certify`, or all that `fit_and_certify` had. For
+            `transfer`, the unlabelled ones. They need `model`.
+        y: their labels.
+        groups: their group ids.
+        loss: the function, or the `Unbounded`, if the certificate is for one of those.
+        slices: for metrics, as they were given to `certify_metrics`, to count within them again.
+        baseline: likewise the model that was compared with.
+
+    Example:
+
+    >>> x = np.random.default_rng(0).normal(size=(100, 4))
+    >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    >>> bool(verify(kpb.holdout_bound(net, x, x[:, 0] > 0), net, x, x[:, 0] > 0))
+    True
+    """
+    found, given = Verification(require_result(certificate)), Given.of(x, y, groups)
+    if x is not None and model is None:
+        raise ValueError("The rows can only be checked with the model. Pass that too.")
+    if x is None and (slices is not None or baseline is not None):
+        raise ValueError("`slices` and `baseline` are checked on the rows. Pass those too.")
+    predictor = None if model is None else open_predictor(model, given.x)
+    try:
+        unverified = _check_arithmetic(certificate, found)
+    except InconsistentError as error:
+        found.problems.append(f"The certificate is inconsistent: {error}.")
+        return found
+    if predictor is None:
+        is_stochastic = certificate.kl or "log_ratio" in certificate.terms
+        what = "The model, and so the KL or the log ratio" if is_stochastic else "The model"
+        found.not_checked.append(f"{what}: no model was given.")
+    else:
+        predictor = predictor.check_identity(certificate, found)
+        if not found:
+            return found
+    if x is None or predictor is None:
+        found.not_checked.append("The rows, n and the measured loss: no data were given.")
+    elif certificate.method in TRANSFERS:
+        _check_unlabelled(certificate, predictor, given, found)
+    elif certificate.loss_config or loss is not None:
+        whole, kept = _read_again(certificate, predictor, given, loss)
+        again = _Again(given, whole.part(kept), kept, read_slices(slices, whole.rows), baseline)
+        if not kept.all() and class_shift(
+            again.sample.rows, [Footprint.of(whole.rows.census.subset(~kept))]
+        ):
+            found.cautions.append(_UNFAIR_SPLIT)
+        _check_rows(certificate, predictor, again, found)
+    else:
+        raise ValueError(
+            "The certificate is for a user's own loss or an unbounded one, which the rows need. "
+            "Leave the data out, or in Python pass it to `verify` as `loss=`."
+        )
+    found.not_checked += [
+        *unverified,
+        "The assumptions that the certificate lists.",
+        "Who issued it, and when. The file is not signed.",
+    ]
+    return found
+
+
+def check_files(found: Verification, paths: Paths) -> None:
+    """Notes whether these are, byte for byte, the files that the result was issued on."""
+    for role, now in describe_files(paths).items():
+        then = found.certificate.files.get(role, {})
+        if "sha256" not in now:
+            continue
+        fact = f"The {role} file {now['name']!r} has the SHA-256 {now['sha256']}"
+        if "sha256" not in then:
+            found.not_checked.append(f"{fact}. The result records none to compare it with.")
+        elif now["sha256"] == then["sha256"]:
+            found.checked.append(f"{fact}, as recorded.")
+        else:  # Saving the same model or rows again changes the bytes.
+            found.cautions.append(f"{fact}, which is not that of {then.get('name')!r} at issue.")
+
+
+def _check_arithmetic(c: Result, found: Verification) -> list[str]:
+    """Returns what the bounds rest on that cannot be looked at."""
+    if isinstance(c, Certificate):
+        unverified = [*filter(None, [check_arithmetic(c).wording.unverified])]
+        if "chernoff_events" in c.terms:
+            unverified.append("The variance proxy or psi, which rest on the user's constants.")
+        found.checked.append("The bound follows from the recorded terms.")
+    else:
+        check_metrics(c)
+        unverified = []
+        found.checked.append("The bounds agree with the recorded counts.")
+    consistency.check_descriptions(c)
+    found.checked += ["The parts of delta add up.", "Its descriptions agree with each other."]
+    if c.requirements:
+        check_verdicts(c)
+        found.checked.append("Judged again, the stored requirements get the stored verdicts.")
+    consistency.check_checksum(c)
+    return unverified
+
+
+def _check_unlabelled(c: Result, predictor: Predictor, given: Given, found: Verification) -> None:
+    if given.y is not None:
+        raise ValueError(
+            "The certificate was transferred on unlabelled rows. Pass those, without labels."
+        )
+    source = open_source(given.x, None, predictor.form, needs_labels=False)
+    found.note(
+        Rows.read(given, source, c.duplicates).census.digest == c.digests.get("data"),
+        "The unlabelled rows have the recorded digest.",
+        "The unlabelled rows are not those of the certificate: their digest differs.",
+    )
+
+
+def _read_again(
+    c: Result, predictor: Predictor, given: Given, loss: Any
+) -> tuple[Sample, np.ndarray]:
+    """All rows, and which of them were certified. `fit_and_certify` had more."""
+    loss, from_logits = recorded_loss(c.loss_config) if loss is None else (loss, None)
+    reading = Reading(loss, c.duplicates, from_logits)
+
+    def read(form: InputForm) -> tuple[Sample, np.ndarray]:
+        rows, scoring = read_labelled(predictor, given, reading, form)
+        if "prior_fraction" not in c.terms or rows.census.rows == c.rows:
+            return Sample(rows, scoring), np.ones(rows.census.rows, bool)
+        seed, version = c.terms.get("split_seed", 0), c.terms.get("split_version", 1)
+        rule = SplitRule(c.terms["prior_fraction"], int(seed), int(version))
+        return Sample(rows, scoring), ~divide(rows, rule)
+
+    form = replace(predictor.form, classes=(*c.class_names,))
+    whole, kept = read(form)
+    is_certified = whole.rows.census.subset(kept).digest == c.digests.get("data")
+    if is_certified or not isinstance(given.x, dict) or "class" in c.terms:
+        return whole, kept
+    # Format 1 also fingerprinted the entries of a dict that the model does not take.
+    return read(replace(form, names=()))
+
+
+def _check_rows(c: Result, predictor: Predictor, again: _Again, found: Verification) -> None:
+    whole, loss, _ = again.sample
+    assert loss is not None
+    predictor.check_on_rows(c, whole, found)
+    rows = (whole.of_class(int(c.terms["class"])) if "class" in c.terms else None) or whole
+    rows = rows.with_seen_from(c.seen_inputs)
+    if not _has_n(rows, c.n):  # Formats 1 and 2 told texts apart that have the same tokens.
+        rows = replace(rows, census=replace(rows.census, taken=rows.census.inputs))
+    if not math.isclose(loss.unit, loss_scale(c)):
+        found.problems.append("The recorded `loss_scale` is not that of the loss.")
+    is_same = rows.census.digest == c.digests.get("data")
+    if is_same and rows.census.rows != c.rows:
+        found.problems.append("The recorded number of rows is not that of the data.")
+    if not found.note(
+        is_same and _has_n(rows, c.n) and rows.unit_of(c.n) == c.unit,
+        "The rows, labels and groups have the recorded digest, and give the recorded n.",
+        "The data are not those that were certified: their digest or their n differs.",
+    ):
+        return
+    if predictor.history.is_stochastic:
+        seen = predictor.history.prior_rows
+        overlap = seen.problems(whole.census, c.duplicates, "the prior saw", "Certify again.")
+        found.note(not overlap, "The prior's record shows no leak.", " ".join(overlap))
+
+    meter = predictor.meter(rows, loss, Effort())
+    covered = predictor.of_kind(kind_named(c.predictor), c.digests)
+    is_attacked = isinstance(c, Certificate) and c.attack
+    if "risk_bound" in c.terms or is_attacked or meter.is_random() or covered.kind.is_random:
+        found.not_checked.append("The measured loss: its random draws were not repeated.")
+    elif isinstance(c, Certificate):
+        _check_risk(c, meter, covered, found)
+    else:
+        _check_tallies(c, meter, covered, again, found)
+
+
+def _has_n(rows: Rows, n: int) -> bool:
+    return any(reading.n == n for reading in rows.readings)
+
+
+def _check_risk(c: Certificate, meter: Meter, predictor: Predictor, found: Verification) -> None:
+    risks = [meter.loss.unit * each for each in meter.risks(predictor)]
+    # A hold-out bound records the reading with the larger bound, and any other the larger risk.
+    own = [r for r, each in zip(risks, meter.rows.readings, strict=True) if each.n == c.n]
+    allowed = [max(risks), *own] if "holdout" in c.delta_spent else [max(risks)]
+    risk = min(allowed, key=lambda each: abs(each - c.empirical_risk))
+    if "once_weight" in c.terms and risk <= c.empirical_risk:  # Format 2 could raise it further.
+        found.checked.append("Measured again, the loss is no higher than recorded.")
+        return
+    difference, same = abs(risk - c.empirical_risk), _SAME_RISK * max(risk, c.empirical_risk)
+    both = f"The certificate records a loss of {c.empirical_risk:.6g}; the model has {risk:.6g}."
+    if difference <= same:
+        found.checked.append("Measured again, the loss is as recorded.")
+    elif difference <= same + meter.loss.unit * meter.rounding_slack(predictor):
+        found.cautions.append(f"{both} Rounding on other hardware can explain that.")
+    else:
+        found.problems.append(both)
+
+
+def _check_tallies(
+    claim: CertifiedMetrics, meter: Meter, fixed: Predictor, given: _Again, found: Verification
+) -> None:
+    columns, other = _columns(claim, given, found), _baseline(claim, given, found)
+    recorded = [
+        tally
+        for tally in claim.tallies
+        if tally.column in columns and (other is not None or tally.event not in NEED_A_BASELINE)
+    ]
+    if not recorded:
+        return
+    seen = observe(meter, fixed)
+    if other is not None:
+        seen = seen._replace(baseline=other.predictions())
+        error = other.error(seen)
+        if abs(claim.terms.get("baseline_error", error) - error) > _SAME_BASELINE_ERROR:
+            found.problems.append(f"The baseline's error is {error:.4g}, and not as recorded.")
+    rows_apart = dict.fromkeys((tally.column for tally in recorded), 0.0)
+    for tally in recorded:
+        in_subset = columns[tally.column] == tally.value
+        again = counting.tally(
+            rate_bound_of(claim), tally.rate, tally.delta, seen, meter.rows, in_subset
+        )
+        apart = abs(again.n - tally.n) + abs(again.measured * again.n - tally.measured * tally.n)
+        if max(abs(again.bound - tally.bound), abs(again.measured - tally.measured)) > _SAME_BOUND:
+            apart = max(apart, abs(again.bound - tally.bound) * max(again.n, 1))
+            rows_apart[tally.column] = max(rows_apart[tally.column], apart)
+    for column, apart in rows_apart.items():
+        counts = f"Measured again {f'by {column!r}' if column else 'on all rows'}, the counts are"
+        differ = f"{counts} not those that are recorded."
+        if not apart:
+            found.checked.append(f"{counts} as recorded.")
+        elif apart <= 2 * claim.n * meter.rounding_slack(fixed):
+            found.cautions.append(f"{differ} Rounding on other hardware can explain that.")
+        else:
+            found.problems.append(differ)
+
+
+def _columns(claim: CertifiedMetrics, given: _Again, found: Verification) -> Slices:
+    """Each certified row's value in the slices that were given, and in the whole."""
+    columns = {"": np.full(given.kept.sum(), "", object)}
+    for name in dict.fromkeys(tally.column for tally in claim.tallies if tally.column):
+        if name not in given.slices:
+            found.not_checked.append(f"The counts within the slice {name!r}: it was not given.")
+            continue
+        recorded = sorted({tally.value for tally in claim.tallies if tally.column == name})
+        # Format 1, which has no date, gave no line to a value that only training had.
+        lined = np.ones_like(given.kept) if claim.date else given.kept
+        values, places = np.unique(given.slices[name][lined], return_inverse=True)
+        known = [position_of(value, recorded) for value in values]
+        if None in known:
+            value = values[known.index(None)]
+            found.problems.append(f"The slice {name!r} has no bound for its value {value!r}.")
+        else:
+            columns[name] = np.array(recorded, object)[np.array(known)][places][given.kept[lined]]
+    return columns
+
+
+def _baseline(claim: CertifiedMetrics, again: _Again, found: Verification) -> Baseline | None:
+    if "baseline" not in claim.digests:
+        return None
+    if again.baseline is None:
+        found.not_checked.append("The baseline, and the comparison with it: it was not given.")
+        return None
+    old = open_predictor(again.baseline, again.given.x, "baseline")
+    reading, declared = recorded_reading(claim), Declared(held_out=True, prevalence="rows")
+    other = audit_baseline(old, again.given, reading, declared, again.sample, again.kept)
+    if old.digest != claim.digests["baseline"]:
+        found.problems.append("The baseline is not the one that was compared with.")
+        return None
+    found.checked.append("The baseline is run again, and the comparison with it is counted too.")
+    return other

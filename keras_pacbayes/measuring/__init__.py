@@ -1,1 +1,0 @@
-"""Measuring a predictor on rows: exactly, or by Monte Carlo."""

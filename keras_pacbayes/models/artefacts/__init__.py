@@ -1,1 +1,0 @@
-"""Models from outside Keras, which can only be run."""

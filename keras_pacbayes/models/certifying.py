@@ -1,0 +1,402 @@
+"""`certify`, `certify_per_class` and `audit`: the entry points that need a posterior."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+from keras_pacbayes._support import storage
+from keras_pacbayes.bounds.budget import Budget
+from keras_pacbayes.bounds.classical import MINIMUM_ROWS
+from keras_pacbayes.bounds.pac_bayes import CumulantBound, DrawBound, MeanBound, VoteBound
+from keras_pacbayes.bounds.theorem import Theorem
+from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.certificates.scope import GIBBS, KINDS, MEAN, PRIOR
+from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.forward.attack import PGD
+from keras_pacbayes.guarantees.auditing import Audit, audit_unlabelled, check
+from keras_pacbayes.guarantees.classes import class_numbers
+from keras_pacbayes.guarantees.holdout import held_out_method, held_out_part
+from keras_pacbayes.guarantees.issuing import Finding, Method, issue
+from keras_pacbayes.guarantees.predictor import Role
+from keras_pacbayes.guarantees.reading import Reading, read_sample
+from keras_pacbayes.losses.binding.decisions import DecisionRule
+from keras_pacbayes.losses.binding.loss_record import loss_config
+from keras_pacbayes.losses.binding.model_loss import with_class_axis
+from keras_pacbayes.losses.cumulants import Cumulant, EmpiricalInputGradient
+from keras_pacbayes.models import methods
+from keras_pacbayes.models.hub.preprocessor_digest import is_same_preprocessor
+from keras_pacbayes.models.options import Options
+from keras_pacbayes.models.predictors import Posterior
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import require_stochastic
+from keras_pacbayes.network.signature import same_signature
+
+
+def certify(
+    model: StochasticModel,
+    x: Any,
+    y: Any = None,
+    *,
+    delta: float = 0.05,
+    method: str = "kl",
+    loss: Any = "zero_one",
+    predictor: str = "gibbs",
+    groups: Any = None,
+    seed: int | None = None,
+    attempts: int = 1,
+    duplicates: str | None = None,
+    from_logits: bool | None = None,
+    votes: int = 32,
+    unlabelled: Any = None,
+    unlabelled_groups: Any = None,
+    trained_on: Any = None,
+    held_out: bool = False,
+    prevalence: str | None = None,
+    attack: PGD | None = None,
+    cumulant: Cumulant | None = None,
+    previous: Certificate | None = None,
+    passes: int | None = None,
+    batch_size: int | None = None,
+    checkpoint: storage.FilePath | None = None,
+    verbose: bool = True,
+) -> Certificate:
+    """Proves an upper bound on the model's mean loss on new data.
+
+    Under `tf.distribute` or `keras.distribution` the work is shared out, and every process must
+    make the same call.
+
+    Args:
+        model: the result of `make_stochastic`.
+        x: inputs that the prior has not seen, or a dataset of (inputs, labels). The posterior may
+            have trained on them. Pass the original rows, without augmentation.
+        y: labels; None with a dataset, or with the texts of a language model.
+        delta: the whole probability that the certificate is false.
+        method: "kl", "mixture" (tighter at a small KL), "catoni", "mcallester", "localized",
+            "localized-bernstein" or "chernoff".
+        loss: a name or an instance from `kpb.losses`, a list or dict of those for several outputs,
+            or a function (y_true, y_pred) that returns one value in [0, 1] per example.
+        predictor: "gibbs" draws new weights for each prediction. "vote" takes the plurality of
+            `votes` new draws. "draw" is one fixed draw and "mean" the posterior mean; `export`
+            gives either as a plain model. "vote" and "mean" need the error rate of one output.
+        groups: one id per row, where rows share a source. The bound is then on the mean over
+            new groups.
+        seed: changes the Monte Carlo noise, which otherwise follows from the model and the rows.
+        attempts: how many certificates you may choose among. Each is computed at delta / attempts.
+        duplicates: what identical inputs are: "copies", which count once, or "natural" for
+            independent examples. By default the bound holds in either case.
+        from_logits: whether the outputs are logits. By default this is read from the model.
+        votes: for "vote", the number of draws. The bound also holds for any larger number.
+        unlabelled: for "mean", inputs that nothing was trained or certified on.
+        unlabelled_groups: their group ids, where `groups` is given.
+        trained_on: for "mean", the dataset that the posterior was trained on, if it was not arrays.
+            As `(x, y, groups)`, it also gives their groups to rows that were recorded without.
+        held_out: for "mean", in place of `trained_on`, declares that the posterior has not seen
+            the unlabelled rows.
+        prevalence: where the class frequencies differ far from those of the training rows, which
+            are like new data's: "rows" for these, or "training", which allows no error rate.
+        attack: for "gibbs" and "draw", certify the error rate under this attack, which sees the
+            drawn weights.
+        cumulant: for "chernoff", an assumption from `kpb.chernoff`. An `Unbounded` loss needs one.
+            A bounded loss does not, and its second moment is then bounded from the rows.
+        previous: for Recursive PAC-Bayes, the Gibbs certificate of the model given to
+            `next_stage`, or a `holdout_bound` on the prior network. Its delta is part of `delta`,
+            once for each attempt and each prior tried.
+        passes: for all but "draw", how often each row is evaluated. The default makes the Monte
+            Carlo term small.
+        batch_size: rows per forward pass. The default follows the network's size.
+        checkpoint: a folder for finished work. After an interruption, the same call goes on from
+            there to the same result. It needs a built-in, bounded loss.
+        verbose: show a progress bar.
+
+    Raises:
+        CertificationError: listing everything found that would void the certificate.
+
+    Example:
+
+    >>> x = np.random.default_rng(0).normal(size=(500, 4))
+    >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    >>> model = kpb.make_stochastic(net, prior_source="untrained")
+    >>> certificate = certify(model, x, x[:, 0] > 0, verbose=False)
+    >>> certificate.n, certificate.bound > certificate.empirical_risk
+    (500, True)
+    """
+    posterior = Posterior(require_stochastic(model, "certify"))
+    options = Options(
+        delta=delta,
+        method=method,
+        loss=loss,
+        predictor=predictor,
+        groups=groups,
+        seed=seed,
+        attempts=attempts,
+        duplicates=duplicates,
+        from_logits=from_logits,
+        votes=votes,
+        unlabelled=unlabelled,
+        unlabelled_groups=unlabelled_groups,
+        trained_on=trained_on,
+        held_out=held_out,
+        prevalence=prevalence,
+        attack=attack,
+        cumulant=cumulant,
+        previous=previous,
+        passes=passes,
+        batch_size=batch_size,
+        checkpoint=checkpoint,
+        verbose=verbose,
+    ).checked()
+    theorem = options.theorem()
+    audited = _audit(posterior, Given.of(x, y, groups), options)
+    fresh = None if unlabelled is None else _audit_unlabelled(audited, options)
+    chosen = chosen_method(theorem, audited, options, fresh)
+    budget = Budget.of(options.delta).among(attempts=audited.attempts)
+    if previous is not None:
+        budget = _after(previous, budget, posterior)
+    return issue(chosen, audited, audited.meter(options.effort), budget)
+
+
+def certify_per_class(
+    model: StochasticModel,
+    x: Any,
+    y: Any = None,
+    *,
+    classes: Sequence[int | str] | None = None,
+    **options: Any,
+) -> dict[Any, Certificate]:
+    """Bounds the error rate within each true class, which is one minus its recall.
+
+    `delta` is split equally, so that all the certificates hold together. With `predictor="draw"`
+    they cover the same draw.
+
+    Args:
+        model: the result of `make_stochastic`.
+        x: as for `certify`, or all that `fit_and_certify` had.
+        y: as for `certify`.
+        classes: those to certify, chosen without looking at their errors. The default is all.
+        **options: those of `certify`, except `predictor="mean"`, `cumulant` and `previous`.
+
+    Returns:
+        A certificate for each class, by its name if the model has names, or else by its number.
+
+    Example:
+
+    >>> x = np.random.default_rng(0).normal(size=(500, 4))
+    >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    >>> model = kpb.make_stochastic(net, prior_source="untrained")
+    >>> certify_per_class(model, x, x[:, 0] > 1, predictor="draw")[1].n
+    84
+    """
+    posterior = Posterior(require_stochastic(model, "certify_per_class"))
+    asked = Options(**options)
+    if asked.predictor == MEAN.name:
+        raise ValueError(
+            'Unlabelled rows have no class. Use `predictor="draw"` in place of "mean".'
+        )
+    if asked.previous is not None:
+        raise CertificationError("`previous` speaks of all new data, not of a class. Leave it out.")
+    if asked.cumulant is not None:
+        raise CertificationError(
+            "A `cumulant` speaks of all new data, and need not hold within a class. Leave it out."
+        )
+    asked = asked.checked()
+    theorem, history = asked.theorem(), posterior.history
+    given = Given.of(x, y, asked.groups)
+    whole = read_sample(posterior, given, asked.reading, asked.declared, Role.PAC_BAYES)
+    kept, split = held_out_part(history, whole)
+    audited = check(posterior, whole.part(kept), asked.declared, Role.PAC_BAYES, by_class=True)
+    parts = _by_class(audited, classes)
+
+    budget = Budget.of(asked.delta).among(classes=len(parts), attempts=audited.attempts)
+    route = posterior.route(KINDS[asked.predictor])
+    if route.is_held_out and history.certified_as and "method" not in options:
+        method = held_out_method(route.kind, audited)
+        budget = budget.among(candidates=audited.candidates)
+    else:
+        method = chosen_method(theorem, audited, asked)
+    names, found = audited.rows.source.form.classes, {}
+    for label, part in parts.items():
+        meter = replace(audited.meter(asked.effort), rows=part)
+        terms = {**split, "class": label}
+        found[names[label] if names else label] = issue(method, audited, meter, budget, terms)
+    return found
+
+
+def audit(
+    model: StochasticModel,
+    x: Any = None,
+    y: Any = None,
+    *,
+    loss: Any = "zero_one",
+    groups: Any = None,
+    duplicates: str | None = None,
+    from_logits: bool | None = None,
+    trained_on: Any = None,
+    prevalence: str | None = None,
+) -> None:
+    """Runs the checks of `certify` without computing a bound, so that they can precede training.
+
+    Without `x`, the model is checked on made-up inputs and the rows are not checked.
+
+    Args:
+        model: the result of `make_stochastic`.
+        x: as for `certify`.
+        y: as for `certify`.
+        loss: as for `certify`.
+        groups: as for `certify`.
+        duplicates: as for `certify`.
+        from_logits: as for `certify`.
+        trained_on: as for `certify`.
+        prevalence: as for `certify`.
+
+    Raises:
+        CertificationError: listing every problem found.
+
+    Example:
+
+    >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
+    >>> audit(kpb.make_stochastic(net, prior_source="untrained"))
+    """
+    posterior = Posterior(require_stochastic(model, "audit"))
+    options = Options(
+        loss=loss,
+        duplicates=duplicates,
+        from_logits=from_logits,
+        trained_on=trained_on,
+        prevalence=prevalence,
+    )
+    if x is not None:
+        _audit(posterior, Given.of(x, y, groups), options)
+        return
+    posterior.check_ready()
+    if problems := posterior.review(None, None, Role.PAC_BAYES, False).problems:
+        raise CertificationError(problems)
+
+
+def chosen_method(
+    theorem: Theorem, audited: Audit, options: Options, fresh: Audit | None = None
+) -> Method:
+    """It refuses the rows and losses that the theorem does not cover."""
+    assert audited.loss is not None
+    measure: Callable[..., Finding] = partial(methods.for_gibbs, theorem)
+    if isinstance(theorem, DrawBound):
+        measure = methods.for_a_draw
+    elif isinstance(theorem, VoteBound):
+        DecisionRule.of(audited.loss, '`predictor="vote"`')
+        measure = partial(methods.for_a_vote, theorem, options.votes)
+    elif isinstance(theorem, MeanBound):
+        assert fresh is not None
+        measure = partial(methods.for_the_mean, theorem, fresh)
+    elif isinstance(theorem, CumulantBound):
+        two_moments = options.cumulant is None and not audited.loss.is_zero_or_one()
+        gradients = isinstance(options.cumulant, EmpiricalInputGradient)
+        theorem = CumulantBound(theorem.is_gibbs, two_moments, gradients)
+        measure = partial(methods.with_a_cumulant, theorem, options.cumulant)
+    elif options.previous is not None:
+        _check_previous(options.previous, audited, options)
+        measure = partial(methods.after_previous, options.previous)
+    return Method(theorem, measure)
+
+
+def _audit(posterior: Posterior, given: Given, options: Options) -> Audit:
+    sample = read_sample(posterior, given, options.reading, options.declared, Role.PAC_BAYES)
+    return check(posterior, sample, options.declared, Role.PAC_BAYES)
+
+
+def _audit_unlabelled(audited: Audit, options: Options) -> Audit:
+    """The rows on which the mean is compared with draws."""
+    assert audited.loss is not None
+    if DecisionRule.of(audited.loss, '`predictor="mean"`').loss.ignore_label is not None:
+        raise CertificationError(
+            '`predictor="mean"` cannot use `ignore_label` or skip padding: unlabelled rows do '
+            'not show which positions count. Use `predictor="draw"`.'
+        )
+    if (options.unlabelled_groups is None) != (audited.rows.census.groups is None):
+        raise CertificationError(
+            "The error and the disagreement must both have groups, or neither. Pass `groups=` "
+            "and `unlabelled_groups=` together."
+        )
+    given = Given(options.unlabelled, None, options.unlabelled_groups)
+    reading = Reading(duplicates=audited.rows.duplicates)
+    declared = options.declared._replace(rows="the unlabelled rows")
+    return audit_unlabelled(audited.predictor, given, reading, declared, audited.rows.census)
+
+
+def _check_previous(previous: Certificate, audited: Audit, options: Options) -> None:
+    """`previous` must bound the very risk that the excess loss is measured against."""
+    assert audited.loss is not None
+    problems = []
+    if not _is_for_the_start(cast(Posterior, audited.predictor), previous):
+        problems.append(
+            "`previous` is not for the predictor that this model started from. Pass the Gibbs "
+            "certificate of the model given to `next_stage`, as it was then, or a "
+            "`holdout_bound` on this model's prior network."
+        )
+    losses = (previous.loss_config, loss_config(audited.loss))
+    if not losses[0] or len({json.dumps(each, sort_keys=True) for each in losses}) > 1:
+        problems.append(
+            "`previous` must be for the same built-in loss with the same settings. Certify "
+            "both with one `loss=`."
+        )
+    if previous.attack or options.attack:
+        problems.append("`previous` cannot be combined with an attack. Leave one of them out.")
+    if (previous.unit == "group") != (audited.rows.unit == "group"):
+        problems.append("Both certificates must have groups, or neither. Pass `groups=` to both.")
+    if "class" in previous.terms or previous.leaves_out:
+        problems.append(
+            f"`previous` speaks of {previous.population!r}, and not of all new data. Issue it "
+            "again with `certify` or `holdout_bound`."
+        )
+    if problems:
+        raise CertificationError(problems)
+
+
+def _is_for_the_start(posterior: Posterior, previous: Certificate) -> bool:
+    model = posterior.model
+    if not is_same_preprocessor(previous.digests, model.network):
+        return False
+    facts = model.record.facts
+    if previous.predictor == GIBBS.name:
+        is_parent = facts.parent is not None and previous.digests.get("model") == facts.parent
+        return is_parent and same_signature(
+            model.network, facts.parent_signature, previous.signature
+        )
+    centre = posterior.of_kind(PRIOR)
+    has_weights = previous.digests.get("network") == centre.digests()["network"]
+    return has_weights and centre.has_signature(previous.signature)
+
+
+def _after(previous: Certificate, budget: Budget, posterior: Posterior) -> Budget:
+    """Each prior that was tried has an earlier certificate, and any may be the lucky one."""
+    facts = posterior.model.record.facts
+    unpaid = math.ceil(facts.candidates / max(previous.terms.get("candidates", 1), 1))
+    tried = facts.parents_tried if previous.predictor == GIBBS.name else unpaid
+    if tried * previous.delta >= budget.left:
+        raise CertificationError(
+            f"`delta` is the total and gives each attempt {budget.left:g}, but `previous` has "
+            f"spent {previous.delta:g} for each of the {tried:,} priors tried. Raise `delta`, or "
+            "issue the earlier certificate with a smaller one."
+        )
+    return budget.after(tried * previous.delta)
+
+
+def _by_class(audited: Audit, classes: Any) -> dict[int, Rows]:
+    rows, loss = audited.rows, audited.loss
+    assert loss is not None
+    shape = with_class_axis(loss.shapes[DecisionRule.of(loss, "`certify_per_class`").position])
+    if len(shape) > 2:
+        raise ValueError("`certify_per_class` needs one label per example, not per pixel or token.")
+    names, count = rows.source.form.classes, max(shape[-1], 2)
+    wanted = range(count) if classes is None else class_numbers(classes, names, count)
+    parts = {label: rows.of_class(label) for label in wanted}
+    enough = {label: part for label, part in parts.items() if part and part.n >= MINIMUM_ROWS}
+    if rare := [names[label] if names else label for label in parts if label not in enough]:
+        raise CertificationError(
+            f"The classes {rare} have fewer than {MINIMUM_ROWS} independent {rows.unit}s. Add "
+            "data, or leave them out with `classes=`."
+        )
+    return enough

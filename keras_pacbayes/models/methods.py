@@ -1,0 +1,217 @@
+"""How each PAC-Bayes theorem's numbers are measured."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+
+from keras_pacbayes._backend import backend
+from keras_pacbayes.bounds import cramer, localized
+from keras_pacbayes.bounds.budget import Shares
+from keras_pacbayes.bounds.pac_bayes import (
+    GRID_POINT,
+    SPLIT_LOSSES,
+    CumulantBound,
+    LocalizedBound,
+    MeanBound,
+    VoteBound,
+)
+from keras_pacbayes.bounds.theorem import Measurement, Theorem, worst
+from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.certificates.evidence import claim_digest, loss_scale
+from keras_pacbayes.certificates.scope import DECLARED_TAILS, DRAW, GIBBS, MEAN, VOTE, carried_over
+from keras_pacbayes.data.reading.arrays import Batch
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.guarantees.auditing import Audit
+from keras_pacbayes.guarantees.issuing import Finding
+from keras_pacbayes.losses.binding.decisions import NO_CLASS, DecisionRule, share_per_row
+from keras_pacbayes.losses.cumulants import Cumulant, Custom, Observed, Quadratic, SecondMoment
+from keras_pacbayes.models.meters import PosteriorMeter
+from keras_pacbayes.models.moments import DrawMoments, GibbsMoments
+from keras_pacbayes.models.monte_carlo import highest
+from keras_pacbayes.models.predictors import Fixed
+
+# A declared second moment is refused if the rows show this many times more.
+_CONTRADICTION = 3
+
+_FRESH_ROWS = (
+    "The unlabelled rows are independent, come from the same distribution, and had no part in "
+    "training, tuning or choosing the model."
+)
+_PREVIOUS_HOLDS = (
+    "The assumptions of the earlier certificate hold too, and its rows come from the same "
+    "distribution as these."
+)
+
+
+def for_gibbs(theorem: Theorem, meter: PosteriorMeter, shares: Shares) -> Finding:
+    draws, (kl, price) = meter.monte_carlo(), meter.predictor.complexity()
+    readings = []
+    for risk in meter.sampled_risks(draws, "Certifying"):
+        terms = risk.record(risk.upper_bound(shares["monte_carlo"])) | draws.terms() | price
+        readings.append(Measurement(risk.mean, kl, meter.rows.n, terms, shares))
+    if isinstance(theorem, LocalizedBound):
+        readings = _localized(theorem, meter, readings)
+    return Finding(meter.predictor, worst(theorem, readings))
+
+
+def _localized(
+    theorem: LocalizedBound, meter: PosteriorMeter, readings: list[Measurement]
+) -> list[Measurement]:
+    wanted, found = localized.affordable_prior_draws(meter.model.stochastic_size()), []
+    # The draws bound Z only if all of a group's rows share them.
+    draws = meter.monte_carlo(prior_noise=1.0, whole_weights=True, groups=wanted)
+    for each, risk in zip(readings, meter.sampled_risks(draws, "Localizing"), strict=True):
+        logs = localized.log_partition_bounds(risk.scale * risk.values, each.shares["partition"])
+        _, point = localized.best_on_grid(theorem.form, each.pac_bayes_terms(), logs)
+        terms = {"prior_draws": len(risk.values), **dict(zip(GRID_POINT, point, strict=True))}
+        found.append(_with_terms(each, terms))
+    return found
+
+
+def for_a_draw(meter: PosteriorMeter, shares: Shares) -> Finding:
+    draw = meter.covered(DRAW)
+    _, terms = draw.complexity()
+    return Finding(draw, Measurement(max(meter.risks(draw)), None, meter.rows.n, terms, shares))
+
+
+def for_a_vote(theorem: VoteBound, votes: int, meter: PosteriorMeter, shares: Shares) -> Finding:
+    gibbs, draws = for_gibbs(theorem.gibbs, meter, shares).numbers, meter.monte_carlo()
+
+    def both_err(batch: Batch, noise: np.random.Generator) -> np.ndarray:
+        # For pixels or tokens, the smaller error rate is at least the share at which both err.
+        return np.minimum(meter.losses(draws, batch, noise), meter.losses(draws, batch, noise))
+
+    readings = draws.measure("Certifying pairs of draws", both_err)[0]
+    upper, pairs = highest(readings, shares["tandem_monte_carlo"])
+    terms = {"votes": votes, "tandem_risk": pairs.mean, **pairs.record(upper, "tandem_")}
+    return Finding(meter.covered(VOTE), _with_terms(gibbs, terms))
+
+
+def for_the_mean(
+    theorem: MeanBound, fresh: Audit, meter: PosteriorMeter, shares: Shares
+) -> Finding:
+    """`fresh` has the unlabelled rows."""
+    gibbs, mean = for_gibbs(theorem.gibbs, meter, shares).numbers, meter.covered(MEAN)
+    once = replace(meter, rows=fresh.rows, effort=meter.effort._replace(passes=1))
+    terms = {"disagreement": _disagreement(once, cast(Fixed, mean)), "unlabelled_n": fresh.rows.n}
+    digests = {"unlabelled": fresh.rows.census.digest}
+    return Finding(mean, _with_terms(gibbs, terms), digests, [_FRESH_ROWS], fresh.scope.provisos)
+
+
+def _disagreement(meter: PosteriorMeter, mean: Fixed) -> float:
+    """Each row meets a draw of its own, so that the rows stay independent."""
+    rule = DecisionRule.of(meter.loss, '`predictor="mean"`')
+    draws = meter.monte_carlo(groups=meter.rows.census.rows, needs_inputs=True)
+    evaluator, values = mean.evaluator(), backend.resident(mean.values)
+
+    def differs(batch: Batch, noise: np.random.Generator) -> np.ndarray:
+        size = meter.usage.independent_batch_size(batch.size)
+        fixed = rule.read(*evaluator.in_batches(batch, size, noise, values()))
+        drawn = rule.read(*draws.outputs(batch, noise))
+        differ = (fixed.classes != drawn.classes) | (fixed.classes == NO_CLASS)
+        other_mask = (fixed.unmasked != drawn.unmasked).reshape(batch.size, -1).any(axis=1)
+        return np.where(other_mask, 1.0, share_per_row(differ, fixed.unmasked))
+
+    readings = draws.measure("Comparing the mean with draws", differs)[0]
+    return max(reading.mean for reading in readings)
+
+
+def after_previous(previous: Certificate, meter: PosteriorMeter, shares: Shares) -> Finding:
+    draws, (kl, price) = meter.monte_carlo(), meter.predictor.complexity()
+    earlier = meter.monte_carlo(prior_noise=1.0 if previous.predictor == GIBBS.name else 0.0)
+
+    def split_losses(batch: Batch, noise: np.random.Generator) -> np.ndarray:
+        new, old = meter.losses(draws, batch, noise), meter.losses(earlier, batch, noise)
+        return np.stack([new, np.maximum(new - old, 0), 1 - np.maximum(old - new, 0)])
+
+    terms = {**draws.terms(), **price, "previous_bound": previous.bound / loss_scale(previous)}
+    measured = draws.measure("Certifying", split_losses)
+    for prefix, readings in zip(SPLIT_LOSSES, measured, strict=True):
+        upper, sample = highest(readings, shares[f"{prefix}monte_carlo"])
+        terms |= {f"{prefix}risk": sample.mean, **sample.record(upper, prefix)}
+    return Finding(
+        meter.predictor,
+        Measurement(terms.pop("risk"), kl, meter.rows.n, terms, shares),
+        digests={"previous": claim_digest(previous)},
+        assumptions=[_PREVIOUS_HOLDS],
+        provisos=carried_over(previous.provisos, "the prior network", "the earlier rows"),
+    )
+
+
+def with_a_cumulant(
+    theorem: CumulantBound, cumulant: Cumulant | None, meter: PosteriorMeter, shares: Shares
+) -> Finding:
+    loss = meter.loss
+    moments = GibbsMoments(meter, shares) if theorem.is_gibbs else DrawMoments(meter, shares)
+    declared = cumulant.value if isinstance(cumulant, SecondMoment) else None
+    claims = [f"{cumulant.claim()} The user declares this."] if cumulant else []
+    if cumulant and theorem.is_gibbs and not loss.is_bounded and declared is None:
+        declared = cumulant.second_moment
+        claims.append(
+            "Over posterior draws and these rows, the mean of the squared loss is at most "
+            f"{declared:g}. The user declares this."
+        )
+    terms = moments.losses(None if loss.is_bounded else declared)
+    if declared and (seen := terms["square_risk"] * loss.unit**2) > _CONTRADICTION * declared:
+        raise CertificationError(
+            f"The second moment was declared to be at most {declared:g}, but on these rows it "
+            f"is {seen:.3g}. Declare a true one, from knowledge other than these rows."
+        )
+    if "clip" in terms:  # The proof needs a level that does not depend on the rows.
+        claims.append(
+            "The second moment and `passes`, which set where the loss is clipped, were fixed "
+            "without these rows or the trained posterior. The user declares this."
+        )
+    kl, price = moments.covered.complexity()
+    terms |= price
+    found = Measurement(terms.pop("risk"), kl, meter.rows.n, terms, shares, loss.is_bounded)
+    if cumulant is None:
+        return Finding(moments.covered, found)
+
+    terms["chernoff_events"] = cumulant.events
+    observed = Observed(
+        moments.weights, lambda: moments.gradient(cumulant), theorem.complexity(found), np
+    )
+    terms.update(_declared_terms(cumulant, observed, loss.unit))
+    proviso = DECLARED_TAILS
+    if meter.rows.unit == "group":
+        proviso += " for a group's mean loss"
+        claims.append(
+            "What the user declares is of a group's mean loss, with all groups counting "
+            "equally. A constant that holds for a random row need not hold for a random group."
+        )
+    return Finding(moments.covered, found, assumptions=claims, provisos=[proviso])
+
+
+def _declared_terms(cumulant: Cumulant, observed: Observed, unit: float) -> dict[str, float]:
+    if isinstance(cumulant, Quadratic):
+        variance = _checked(cumulant.variance_proxy(observed))
+        if not math.isfinite(variance):
+            raise CertificationError("The cumulant's variance is infinite, so it bounds nothing.")
+        return {"variance_proxy": variance / unit**2, "sub_gamma_scale": cumulant.tail / unit}
+    assert isinstance(cumulant, Custom)
+    weights = observed.weights()
+
+    def psi(lam: float) -> float:
+        return _checked(cumulant.expected_psi(weights, lam))
+
+    gap, lam = cramer.inverse_cramer(psi, observed.budget, cumulant.limit or math.inf)
+    if gap >= 1e300:
+        raise CertificationError("`expected_psi` is infinite for every lambda tried.")
+    return {"psi": psi(lam), "psi_lambda": lam * unit}
+
+
+def _checked(value: Any) -> float:
+    number = float(np.asarray(value).item())
+    if number < -1e-4:  # Anything less is rounding in a function written for float32.
+        raise ValueError(
+            f"The cumulant's function gave {number:g}, but a bound on a cumulant is never negative."
+        )
+    return math.inf if math.isnan(number) else max(number, 0.0)
+
+
+def _with_terms(found: Measurement, terms: Mapping[str, float]) -> Measurement:
+    return replace(found, terms={**found.terms, **terms})

@@ -1,0 +1,468 @@
+"""Keras models as predictors: a fixed network, or a posterior."""
+
+import abc
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes._backend import backend, keras_private
+from keras_pacbayes._backend.tensors import to_numpy, to_tensors
+from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes._version import __version__
+from keras_pacbayes.certificates.evidence import Evidence
+from keras_pacbayes.certificates.scope import (
+    DRAW,
+    GIBBS,
+    IN_KERAS,
+    KINDS,
+    MEAN,
+    NETWORK,
+    PRIOR,
+    VOTE,
+    Kind,
+)
+from keras_pacbayes.certificates.verification import OTHER_KIND, Verification
+from keras_pacbayes.conversion.requirements import check_preprocessor, reject_unadapted
+from keras_pacbayes.data.census import Census
+from keras_pacbayes.data.footprint import Footprint
+from keras_pacbayes.data.reading.arrays import Batch
+from keras_pacbayes.data.reading.forms import InputForm
+from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.forward.attack import Threat, check_attack
+from keras_pacbayes.forward.evaluator import Evaluator
+from keras_pacbayes.forward.runner import Runner
+from keras_pacbayes.guarantees.measuring import Effort, noise_for
+from keras_pacbayes.guarantees.predictor import (
+    History,
+    Identity,
+    Outputs,
+    Predictor,
+    Review,
+    Role,
+    Route,
+)
+from keras_pacbayes.losses.binding.loss_record import loss_config
+from keras_pacbayes.losses.binding.model_loss import ModelLoss
+from keras_pacbayes.models.any_model import digest_of, form_of, history_of, network_of
+from keras_pacbayes.models.behaviour import behaviour_problems
+from keras_pacbayes.models.deployed import deployment_problems
+from keras_pacbayes.models.digests import saved_digest, weights_digest
+from keras_pacbayes.models.exact_draws import ExactDraw, exact_draw
+from keras_pacbayes.models.finishing import finishes_alike
+from keras_pacbayes.models.hub.preprocessor_digest import certified_digest
+from keras_pacbayes.models.identity import (
+    altering_parts,
+    check_last_step,
+    check_preprocessor_digest,
+    has_certified_weights,
+)
+from keras_pacbayes.models.meters import NetworkMeter, PosteriorMeter
+from keras_pacbayes.models.output_losses import loss_for_shapes, outputs_of
+from keras_pacbayes.models.padding_checks import PaddingFindings, check_padding
+from keras_pacbayes.models.preprocessor_checks import (
+    preprocessor_problems,
+    preprocessor_provisos,
+    reject_attack,
+)
+from keras_pacbayes.models.scheduling import Scheduler
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import as_stochastic
+from keras_pacbayes.models.weight_checks import (
+    adapting_provisos,
+    changed_parts,
+    non_finite_problems,
+    untrained_problems,
+    unused_preprocessor_problems,
+    weight_problems,
+)
+from keras_pacbayes.network import graph, keras_lora
+from keras_pacbayes.network.adapting.adapted import Adapted, base_of, merged_into_base
+from keras_pacbayes.network.inputs import check_inputs, check_values
+from keras_pacbayes.network.outputs import made_up_inputs
+from keras_pacbayes.network.reference import Assignments
+from keras_pacbayes.network.signature import same_signature, sampled, signature
+from keras_pacbayes.network.usage import Usage, trace_usage
+
+_ROWS_ARE_VALID = (
+    "The rows are one finite set, the same on every pass, with valid labels and no blanks that the "
+    "model leaves unfilled."
+)
+_ROWS_ARE_SCORED_ALONE = (
+    "On rows from across the data, no output depended on batch mates, earlier rows or unseeded "
+    "noise, and none differed from that of `predict`."
+)
+_SAME_WEIGHTS = "The model's weights have the recorded digest."
+_OTHER_WEIGHTS = "The model is not the one that was certified: its weights have another digest."
+
+
+def keras_predictor(model: keras.Model) -> "KerasPredictor":
+    model = as_stochastic(model)
+    return Posterior(model) if isinstance(model, StochasticModel) else Fixed(model)
+
+
+class KerasPredictor(Predictor):
+    """A network, and the values that some of its variables take.
+
+    Attributes:
+        model: the user's, stochastic or plain.
+        network: the one that runs.
+    """
+
+    network: keras.Model
+    variables: Sequence[keras.Variable]
+
+    def __init__(self, model: keras.Model, kind: Kind) -> None:
+        self.model, self.kind = model, kind
+        self._usages: dict[str, Usage] = {}
+
+    @abc.abstractmethod
+    def draw(self, noise: np.random.Generator) -> list[Tensor]:
+        """Values for `variables`."""
+
+    @abc.abstractmethod
+    def exact_draw(self, seed: int, number: int) -> ExactDraw:
+        """The same on every back end."""
+
+    @abc.abstractmethod
+    def signature(self) -> list[float]:
+        """A few outputs, which identify the layers."""
+
+    def digests(self) -> dict[str, str]:
+        """Those of a fixed network, as a result records them."""
+        return {}
+
+    def has_signature(self, recorded: list[float]) -> bool:
+        return same_signature(self.network, self.signature(), recorded)
+
+    def probing_weights(self) -> Assignments:
+        """Weights to try the network with: a branch that starts at zero hides what it does."""
+        return list(zip(self.variables, self.draw(np.random.default_rng(0)), strict=True))
+
+    def evaluator(self, threat: Threat | None = None) -> Evaluator:
+        """Each of its calls takes the values of a draw."""
+        return Evaluator(Runner(self.network), given=self.variables, threat=threat)
+
+    def usage(self, x: Nest) -> Usage:
+        shapes = repr([leaf.shape[1:] for leaf in keras.tree.flatten(x)])
+        if shapes not in self._usages:
+            self._usages[shapes] = trace_usage(network_of(self.model), x)
+        return self._usages[shapes]
+
+    @cached_property
+    def form(self) -> InputForm:
+        return form_of(self.model)
+
+    @cached_property
+    def history(self) -> History:
+        return history_of(self.model)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of(self.model)
+
+    def trial(self, x: Nest, argument: str = "x") -> Outputs:
+        return Outputs(*to_numpy(check_inputs(network_of(self.model), x, argument)[:2]))
+
+    def resolve(self, loss: Any, from_logits: bool | None, x: Nest, tried: Outputs) -> ModelLoss:
+        shapes = [leaf.shape for leaf in keras.tree.flatten(tried.values)]
+        return loss_for_shapes(self.model, loss, from_logits, x, shapes)
+
+    def returns_logits(self, x: Nest) -> bool | None:
+        self.trial(x)
+        outputs = outputs_of(self.model, x) or ()
+        if any(
+            each.from_logits is None or (each.from_logits and each.other_loss) for each in outputs
+        ):
+            return None
+        return any(each.from_logits for each in outputs)
+
+    def check_ready(self) -> None:
+        check_preprocessor(network_of(self.model))
+        reject_unadapted(network_of(self.model))
+        if any(isinstance(p.layer, StochasticModel) for p in graph.layers_of(self.model)[1:]):
+            raise CertificationError(
+                "`model` wraps a stochastic model. Pass that itself, with its record."
+            )
+
+    def check_values(self, rows: Batch, first_row: int) -> None:
+        check_values(network_of(self.model), rows, first_row)
+
+    def review(
+        self, rows: Rows | None, loss: ModelLoss | None, role: Role, has_trained_on: bool
+    ) -> Review:
+        """What shows when the model runs on some of the rows, or else on made-up inputs."""
+        network, draw = network_of(self.model), self.probing_weights()
+        if rows is None:
+            x = made_up_inputs(network)
+            return Review([] if x is None else self._behaviour_problems(draw, x, None))
+        usage, padding = self.usage(rows.probe.x), PaddingFindings()
+        block, _ = next(rows.blocks(usage.independent_batch_size()))
+        problems = self._behaviour_problems(draw, rows.probe.x, block.x)
+        problems += preprocessor_problems(network, rows)
+        # Only a function of the row alone can be compared between two runs.
+        if not (problems or usage.written):
+            padding = check_padding(network, draw, rows, loss)
+            problems += [*padding.problems, *deployment_problems(self.model, draw, rows)]
+        provisos = [*adapting_provisos(self.model), *padding.provisos, *preprocessor_provisos(rows)]
+        return Review(problems, provisos, [_ROWS_ARE_VALID, _ROWS_ARE_SCORED_ALONE])
+
+    def meter(self, rows: Rows, loss: ModelLoss, effort: Effort) -> NetworkMeter:
+        if attack := check_attack(effort.attack):
+            reject_attack(rows.source)
+        noise = noise_for(self, rows, effort.seed)
+        usage, threat = self.usage(rows.probe.x), Threat(attack, loss) if attack else None
+        return NetworkMeter(
+            self, rows, loss, effort, noise, self.model, usage, Scheduler(noise), threat
+        )
+
+    def identity(self, rows: Rows) -> Identity:
+        network, digests, dtypes = network_of(self.model), self.digests(), []
+        if preprocessor := certified_digest(network):
+            digests["preprocessor"] = preprocessor
+        if keras_private.graph_inputs(base_of(network)) is None:
+            tensors = keras.tree.flatten(to_tensors(rows.probe.x))
+            dtypes = [keras.backend.standardize_dtype(tensor.dtype) for tensor in tensors]
+        versions = {"keras": keras.__version__, "backend": keras.backend.backend()}
+        return Identity(digests, self.signature(), dtypes, versions)
+
+    def check_identity(self, result: Evidence, found: Verification) -> Predictor:
+        if result.predictor not in IN_KERAS:
+            found.problems.append(OTHER_KIND)
+            return self
+        check_preprocessor_digest(result, self.model, found)
+        inside = check_last_step(result, self.model, found)
+        measured = self if inside is self.model else Fixed(inside, wrapper=self.model)
+        if not (found and measured._check_weights(result, found)):
+            return measured
+        if result.signature:
+            covered = measured.of_kind(IN_KERAS[result.predictor], result.digests)
+            found.note(
+                covered.has_signature(result.signature),
+                "On made-up inputs the model gives the recorded outputs.",
+                "The model has the certified weights, but its layers compute something else.",
+            )
+        else:
+            found.not_checked.append(
+                "The model's layers: the certificate records no trial outputs."
+            )
+        return measured
+
+    def of_kind(self, kind: Kind, digests: Mapping[str, str] | None = None) -> "KerasPredictor":
+        return self
+
+    @abc.abstractmethod
+    def _check_weights(self, result: Evidence, found: Verification) -> bool: ...
+
+    def _behaviour_problems(self, draw: Assignments, x: Nest, block: Nest) -> list[str]:
+        network, usage = network_of(self.model), self.usage(x)
+        problems = behaviour_problems(network, draw, x, usage, block)
+        if isinstance(network, Adapted):
+            problems += network.merging_problems(usage.shared)
+        return problems
+
+
+class Fixed(KerasPredictor):
+    """One network: a plain model, or a stochastic one with `values` for its `centres()`.
+
+    Adapters are merged, as they are when exported.
+
+    Attributes:
+        wrapper: the user's model, where this is the network inside what `export` made.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        kind: Kind = NETWORK,
+        values: Sequence[Tensor] | None = None,
+        wrapper: keras.Model | None = None,
+    ) -> None:
+        super().__init__(model, kind)
+        self.network, self.wrapper = model, wrapper
+        self.weights: Assignments = ()
+        if values is not None:
+            weights = list(zip(model.centres(), values, strict=True))
+            self.network, self.weights = merged_into_base(model.network, weights)
+        self.variables = [variable for variable, _ in self.weights]
+        self.values = [value for _, value in self.weights]
+
+    def digests(self) -> dict[str, str]:
+        found = {"network": weights_digest(self.network, self.weights)}
+        if keras_lora.unsaved_weights(self.network):
+            found["saved_network"] = saved_digest(self.network, self.weights)
+        return found
+
+    def signature(self) -> list[float]:
+        return signature(self.network, self.weights)
+
+    def draw(self, noise: np.random.Generator) -> list[Tensor]:
+        return self.values
+
+    def exact_draw(self, seed: int, number: int) -> ExactDraw:
+        return ExactDraw(self.values, 0.0)
+
+    def check_on_rows(self, result: Evidence, rows: Rows, found: Verification) -> None:
+        if self.wrapper is None:
+            return
+        parts = altering_parts(result, self.model)
+        if not finishes_alike(self.wrapper, self.model, parts, rows.probe.x):
+            found.problems.append("On these rows the model differs from the network inside it.")
+
+    def _check_weights(self, result: Evidence, found: Verification) -> bool:
+        other = _OTHER_WEIGHTS
+        if "network" not in result.digests:
+            other = (
+                f"The predictor {result.predictor!r} needs the stochastic model, and this is plain."
+            )
+        if result.kl is not None or "log_ratio" in result.terms:
+            found.not_checked.append("The KL or the log ratio: they need the stochastic model.")
+        return found.note(has_certified_weights(self.model, result), _SAME_WEIGHTS, other)
+
+
+class OneDraw(Fixed):
+    """The draw that `seed`, in hexadecimal, stands for."""
+
+    def __init__(self, model: StochasticModel, seed: str) -> None:
+        if not re.fullmatch("[0-9a-fA-F]+", seed):
+            raise ValueError("The certificate has no valid `draw_seed`. Issue it again.")
+        self.seed, self.exact = seed, exact_draw(model, int(seed, 16))
+        super().__init__(model, DRAW, self.exact.values)
+
+    def digests(self) -> dict[str, str]:
+        return {**super().digests(), "draw_seed": self.seed}
+
+    def complexity(self) -> tuple[float | None, dict[str, float]]:
+        return None, {"log_priors": self.model.log_priors(), "log_ratio": self.exact.log_ratio}
+
+
+class Posterior(KerasPredictor):
+    """A stochastic model, with new draws of its weights for each prediction."""
+
+    model: StochasticModel
+
+    def __init__(self, model: StochasticModel, kind: Kind = GIBBS) -> None:
+        super().__init__(model, kind)
+        self.network, self.variables = model.network, model.centres()
+
+    def of_kind(self, kind: Kind, digests: Mapping[str, str] | None = None) -> KerasPredictor:
+        if kind.is_random:
+            return self if kind is self.kind else Posterior(self.model, kind)
+        if kind is DRAW:
+            return OneDraw(self.model, (digests or {}).get("draw_seed", ""))
+        values = self.model.means() if kind is MEAN else [each.value for each in self.variables]
+        return Fixed(self.model, kind, values)
+
+    def route(self, kind: Kind | None) -> Route:
+        """By a hold-out bound wherever there is one, since that is the tighter."""
+        kind = kind or KINDS.get(self.history.certified_as, GIBBS)
+        if kind is PRIOR:
+            return Route(kind, Role.HELD_FROM_PRIOR, True)
+        if self.history.is_at_its_prior and kind is not VOTE:
+            return Route(kind, Role.PAC_BAYES, True)
+        return (
+            Route(kind, Role.HELD_OUT, True) if kind is MEAN else Route(kind, Role.PAC_BAYES, False)
+        )
+
+    def signature(self) -> list[float]:
+        return self.of_kind(PRIOR).signature()
+
+    def draw(self, noise: np.random.Generator) -> list[Tensor]:
+        samples = [each.sample(backend.new_key(noise), 1)[0] for each in self.model.distributions]
+        return [stacked[0] for weights in samples for stacked in weights]
+
+    def exact_draw(self, seed: int, number: int) -> ExactDraw:
+        return exact_draw(self.model, seed, number)
+
+    def complexity(self) -> tuple[float | None, dict[str, float]]:
+        return self.model.kl(), {"log_priors": self.model.log_priors()}
+
+    def note_use(self, census: Census) -> None:
+        record = self.model.record
+        record.used_rows = record.used_rows.merged(Footprint.of(census))
+
+    def review(
+        self, rows: Rows | None, loss: ModelLoss | None, role: Role, has_trained_on: bool
+    ) -> Review:
+        model, checks = self.model, []
+        problems = unused_preprocessor_problems(model)
+        if role is not Role.HELD_OUT:
+            problems += weight_problems(model)
+            checks.append("The prior and all frozen weights and statistics are as at conversion.")
+        else:
+            problems += non_finite_problems(model)
+            if not has_trained_on and changed_parts(model):
+                problems.append(
+                    "A frozen weight or the prior changed after `make_stochastic`, on rows that "
+                    "were not recorded. Pass them as `trained_on=`, to show that these are fresh."
+                )
+        found = super().review(rows, loss, role, has_trained_on)
+        problems += found.problems
+        if rows and loss:
+            problems += untrained_problems(model, rows, loss, self.usage(rows.probe.x))
+        if self.history.source == "untrained":
+            checks.append("The prior network shows no sign of training.")
+        return found._replace(problems=problems, checks=[*checks, *found.checks])
+
+    def meter(self, rows: Rows, loss: ModelLoss, effort: Effort) -> PosteriorMeter:
+        meter = super().meter(rows, loss, effort)
+        parts = {**vars(meter), "probing_weights": self.probing_weights}
+        if effort.subject is not None:
+            parts["scheduler"] = self._shared(meter)
+        return PosteriorMeter(**parts)
+
+    def _shared(self, meter: NetworkMeter) -> Scheduler:
+        """It shares the work out between devices, processes and interrupted runs."""
+        effort, loss = meter.effort, meter.loss
+        software = (__version__, keras.backend.backend())
+        score = (loss.name, loss_config(loss), str(effort.attack))
+        subject = repr((software, self.digest, score, effort.subject))
+        scheduler = Scheduler(
+            meter.noise, effort.verbose, backend.team_of(self.model), subject=subject
+        )
+        if effort.checkpoint is None:
+            return scheduler
+        if not loss_config(loss):
+            raise CertificationError(
+                "`checkpoint` needs a bounded loss from `kpb.losses`: a change to any other "
+                "between two runs could go unnoticed. Leave `checkpoint` out."
+            )
+        noise = np.random.default_rng(0)
+        outputs = self.evaluator()(meter.rows.probe, noise, self.draw(noise)).values
+        trial = tuple(value for leaf in keras.tree.flatten(outputs) for value in sampled(leaf, 512))
+        return replace(scheduler, checkpoint=Path(effort.checkpoint), trial=trial)
+
+    def _check_weights(self, result: Evidence, found: Verification) -> bool:
+        digests = result.digests
+        if "model" in digests:
+            if not found.note(self.digest == digests["model"], _SAME_WEIGHTS, _OTHER_WEIGHTS):
+                return False
+            found.problems += weight_problems(self.model)
+        covered = self.of_kind(IN_KERAS[result.predictor], digests)
+        if "network" in digests:
+            matches = covered.digests().get("network") == digests["network"]
+            found.note(matches, f"Its {result.predictor} has the recorded digest.", _OTHER_WEIGHTS)
+
+        def compare(name: str, recorded: float, computed: float) -> None:
+            found.note(
+                math.isclose(recorded, computed, rel_tol=1e-8, abs_tol=1e-8),
+                f"The model gives {name} as recorded.",
+                f"The certificate records {name} as {recorded:.8g}; the model gives "
+                f"{computed:.8g}.",
+            )
+
+        if result.kl is not None:
+            compare("the KL", result.kl, self.model.kl())
+        if "log_priors" in result.terms:
+            price = self.model.log_priors()
+            compare("the price of choosing the prior", result.terms["log_priors"], price)
+        if isinstance(covered, OneDraw):
+            compare("the draw's log ratio", result.terms["log_ratio"], covered.exact.log_ratio)
+        return bool(found)

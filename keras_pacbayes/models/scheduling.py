@@ -1,0 +1,146 @@
+"""Carrying out a measurement in parts, on several devices or over several runs.
+
+A part's noise follows from its number alone, so the result does not depend on who measures it, or
+when.
+"""
+
+import collections
+import contextlib
+import queue
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_pacbayes._backend import backend
+from keras_pacbayes._backend.team import Team
+from keras_pacbayes._support.hashing import digest
+from keras_pacbayes._support.progress import progress_bar
+from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.guarantees.measuring import PendingPart
+from keras_pacbayes.models.checkpoints import Journal, Parts, packed, unpacked
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    """Where and how measurements are made.
+
+    Attributes:
+        subject: identifies the model, the loss and anything else that the values depend on.
+        checkpoint: a folder for finished parts.
+        trial: a few of the network's outputs, which tell apart layers with the same weights.
+    """
+
+    noise: np.random.Generator
+    verbose: bool = False
+    team: Team = field(default_factory=Team)
+    checkpoint: Path | None = None
+    subject: str = ""
+    trial: tuple[float, ...] = ()
+
+    def run(
+        self, title: str, rows: Rows, layout: object, parts: Iterable[PendingPart], total: int
+    ) -> list[np.ndarray]:
+        """Each part's values, in order. `layout` says how `rows` were cut into parts."""
+        seed = int.from_bytes(self.noise.bytes(16))
+        name = digest([self.subject, title, repr((layout, seed)), *rows.identity()])[:32]
+        self._check_sharing(rows, name)
+        done: Parts = {}
+        try:
+            with progress_bar(title, total, self.verbose) as advance:
+                count = self._run_own(parts, seed, name, done, advance)
+        except Exception:
+            self.team.exchange(b"")  # Or the other processes would wait for ever.
+            raise
+        if self.team.spans_processes:
+            messages = self.team.exchange(packed(done))
+            if not all(messages):
+                raise RuntimeError("Another process failed while certifying. See its log.")
+            done = {k: v for message in messages for k, v in unpacked(message).items()}
+        return [done[number] for number in range(count)]
+
+    def _check_sharing(self, rows: Rows, name: str) -> None:
+        names = self.team.exchange(name.encode() if rows.census.ordered else b"")
+        if (self.checkpoint or self.team.spans_processes) and not all(names):
+            raise CertificationError(
+                "The dataset's order changes on each pass, so its rows cannot be shared out "
+                "between processes or runs. Pass it without its shuffle."
+            )
+        if len(set(names)) > 1:
+            raise CertificationError(
+                "The processes differ in their model, rows or arguments. Give each the same model "
+                "and all of the rows, in the same order: `certify` shares them out itself."
+            )
+
+    def _run_own(
+        self,
+        parts: Iterable[PendingPart],
+        seed: int,
+        name: str,
+        done: Parts,
+        advance: Callable[[int], None],
+    ) -> int:
+        """Fills `done` with this process's parts, and returns the number of all parts."""
+        journal = self.checkpoint and Journal(self.checkpoint, name, np.array(self.trial))
+        count = 0
+        done.update(journal.read() if journal else {})
+
+        def noise(number: int) -> np.random.Generator:
+            return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(number,)))
+
+        def finish(number: int, size: int, values: np.ndarray) -> None:
+            done[number] = values
+            advance(size)
+            if journal:
+                journal.add(number, values)
+
+        with contextlib.ExitStack() as stack:
+            if journal:
+                stack.callback(journal.save)
+            submit = stack.enter_context(_spread(self.team.devices, finish))
+            for number, part in enumerate(parts):
+                count += 1
+                if number in done or number % self.team.size not in self.team.replicas:
+                    advance(part.size)
+                else:
+                    submit(number, part, noise(number))
+        return count
+
+
+@contextlib.contextmanager
+def _spread(
+    devices: tuple[Any, ...], finish: Callable[[int, int, np.ndarray], None]
+) -> Iterator[Callable[[int, PendingPart, np.random.Generator], None]]:
+    """Yields a function that measures a part on a free device. `finish` runs in this thread."""
+    free: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    for device in devices:
+        free.put(device)
+
+    def measure(
+        number: int, part: PendingPart, noise: np.random.Generator
+    ) -> tuple[int, int, np.ndarray]:
+        device = free.get()
+        try:
+            with backend.on_device(device):
+                return number, part.size, part.measure(noise)
+        finally:
+            free.put(device)
+
+    if len(devices) == 1:
+        yield lambda *task: finish(*measure(*task))
+        return
+    running: collections.deque[Future[tuple[int, int, np.ndarray]]] = collections.deque()
+
+    def submit(*task: Any) -> None:
+        running.append(pool.submit(measure, *task))
+        if len(running) > len(devices):  # A waiting part holds its rows in memory.
+            finish(*running.popleft().result())
+
+    with ThreadPoolExecutor(len(devices)) as pool:
+        yield submit
+        while running:
+            finish(*running.popleft().result())

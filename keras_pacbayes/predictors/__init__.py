@@ -1,1 +1,0 @@
-"""The ways of predicting that a guarantee can cover."""

@@ -1,1 +1,0 @@
-"""Proofs from rows that the predictor has never seen."""

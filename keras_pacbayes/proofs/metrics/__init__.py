@@ -1,1 +1,0 @@
-"""Bounds on a classifier's metrics, as functions of rates within subsets of the rows."""
