@@ -23,6 +23,7 @@ from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 from .dashboard_layout import CURVES, HEADLINE, description, layout
 from .event_files import EventFiles
 
+RUN = "bound"
 HEADLINES = {
     "certificate_estimate": "estimate/certificate",
     "equation3_estimate": "estimate/equation3",
@@ -77,7 +78,7 @@ class BoundMonitor(bases.Callback):
         self._every = (
             None if update_freq == "epoch" else validate.integer("update_freq", update_freq)
         )
-        self._files = EventFiles(log_dir, "bound")
+        self._files = EventFiles(log_dir, RUN)
         self._is_chernoff, self._epoch = False, 0
         self._written_totals = np.zeros(len(TOTALS))
         self._batches_written = 0

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from keras_pacbayes.callbacks.bound_monitor import HEADLINES
+from keras_pacbayes.callbacks.bound_monitor import HEADLINES, RUN
 from keras_pacbayes.certificates.certificate import Certificate
 
 _CURVES = {
