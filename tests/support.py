@@ -9,15 +9,21 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
-from support_numpy import ROOT, blobs, inverse_kl, noisy_signs, row_risks, run_python  # noqa: F401
+from support_numpy import (  # noqa: F401
+    GIBBS_PROOFS,
+    ROOT,
+    blobs,
+    gibbs_bound,
+    inverse_kl,
+    noisy_signs,
+    row_risks,
+    run_python,
+)
 
 import keras_pacbayes as kpb
 from keras_pacbayes._backend import backend
 from keras_pacbayes._backend.keras_private import tf
 from keras_pacbayes._backend.tensors import to_tensors
-from keras_pacbayes.bounds import localized
-from keras_pacbayes.bounds.methods import FORMULAS
-from keras_pacbayes.bounds.pac_bayes import THEOREMS
 from keras_pacbayes.certificates.arithmetic import recorded_measurement, recorded_theorem
 from keras_pacbayes.certificates.evidence import loss_scale
 from keras_pacbayes.data.reading.sources import Given
@@ -89,16 +95,6 @@ def write_tflite(path, kernel, calibration=None):
         converter.representative_dataset = lambda: ([row[None]] for row in calibration)
         converter.inference_input_type = converter.inference_output_type = tf.int8
     Path(path).write_bytes(converter.convert())
-
-
-GIBBS_PROOFS = {name: each for name, each in THEOREMS["gibbs"].items() if name != "chernoff"}
-
-
-def gibbs_bound(method, terms, log_partitions):
-    """The formula alone, at the best point of the grid for a localized method."""
-    if method in FORMULAS:
-        return FORMULAS[method].bound(terms)
-    return localized.best_on_grid(GIBBS_PROOFS[method].form, terms, log_partitions)[0]
 
 
 def with_matching_bound(certificate):

@@ -9,6 +9,10 @@ import numpy as np
 from scipy import optimize
 from scipy.special import rel_entr
 
+from keras_pacbayes.bounds import localized
+from keras_pacbayes.bounds.methods import FORMULAS
+from keras_pacbayes.bounds.pac_bayes import THEOREMS
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -46,3 +50,13 @@ def run_python(code, *arguments, check=True, **environment):
     )
     assert not (check and done.returncode), done.stderr[-3000:]
     return done
+
+
+GIBBS_PROOFS = {name: each for name, each in THEOREMS["gibbs"].items() if name != "chernoff"}
+
+
+def gibbs_bound(method, terms, log_partitions):
+    """The formula alone, at the best point of the grid for a localized method."""
+    if method in FORMULAS:
+        return FORMULAS[method].bound(terms)
+    return localized.best_on_grid(GIBBS_PROOFS[method].form, terms, log_partitions)[0]

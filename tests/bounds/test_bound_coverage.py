@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from scipy import stats
-from support import GIBBS_PROOFS, gibbs_bound
+from support_numpy import GIBBS_PROOFS, gibbs_bound
 
 from keras_pacbayes.bounds import localized, methods, sampling
 from keras_pacbayes.bounds.classical import Terms

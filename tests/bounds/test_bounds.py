@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, stats
-from support import GIBBS_PROOFS, gibbs_bound
+from support_numpy import GIBBS_PROOFS, gibbs_bound
 
 from keras_pacbayes.bounds import classical, localized, sampling
 from keras_pacbayes.bounds.classical import Terms
