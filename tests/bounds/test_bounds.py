@@ -132,6 +132,6 @@ def test_fixed_bets_refuse_values_out_of_range(values):
 
 @pytest.mark.parametrize("method", GIBBS_PROOFS)
 def test_all_of_delta_is_spent_and_no_more(method):
-    parts = GIBBS_PROOFS[method].split_delta(0.035, None, None)
+    parts = GIBBS_PROOFS[method].shares(0.035)
     assert sum(parts.values()) == pytest.approx(0.035, rel=1e-14)
     assert ("partition" in parts) == method.startswith("localized")
