@@ -18,7 +18,6 @@ from keras_pacbayes._support.loaded import is_tf_dataset
 from keras_pacbayes._support.streams import private_generator
 from keras_pacbayes.automatic import rates
 from keras_pacbayes.conversion import selection
-from keras_pacbayes.data.reading import pipelines
 from keras_pacbayes.data.reading.arrays import Batch, to_batch
 from keras_pacbayes.data.reading.forms import InputForm
 from keras_pacbayes.data.reading.sources import Given, is_dataset
@@ -98,6 +97,8 @@ class Training(NamedTuple):
         if not is_dataset(x):
             (x, y), size = with_text_as_tensors((*to_batch(x, rows.y, self.form),)), self.batch_size
         elif not isinstance(x, keras.utils.PyDataset):
+            from keras_pacbayes.data.reading import pipelines  # It loads TensorFlow.
+
             if not pipelines.is_batched(x, self.form):
                 x = pipelines.in_batches(x, self.batch_size)
             x = x.shuffle(_SHUFFLED_BATCHES) if shuffle else x

@@ -13,7 +13,8 @@ _MISSING = {"", "nan", "nat", "na", "n/a", "<na>", "none", "null", "?", "\\n", "
 _SPREADSHEET_ERROR = re.compile(r"#(n/?[a-z]|[\w/¡¿]+[!?])")
 _SAVED_BY_NUMPY = re.compile(r"-?\d\.\d{18}e\+\d\d")
 _WHOLE = re.compile(r"([+-]?)(\d+)(?:\.0*)?")
-_LEADING_ZEROS = re.compile(r"(?<![\d.,])0+(?=\d+$)")
+_WITH_EMPTY_DECIMALS = re.compile(r"(-?\d+)\.0*")
+_LEADING_ZEROS = re.compile(r"0(?<![\d.,]0)0*(?=\d+$)")  # A literal start is searched faster.
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf)")
 
 
@@ -24,7 +25,8 @@ def as_text(value: Any) -> str:
     if isinstance(value, str) and _SAVED_BY_NUMPY.fullmatch(value):
         value = float(value)
     if isinstance(value, str):
-        return re.sub(r"^(-?\d+)\.0*$", r"\1", value.strip())
+        text = value.strip()
+        return whole[1] if (whole := _WITH_EMPTY_DECIMALS.fullmatch(text)) else text
     if isinstance(value, float | np.floating):
         return "" if np.isnan(value) else str(int(value) if float(value).is_integer() else value)
     is_blank = value is None or type(value).__name__ in ("NAType", "NaTType")  # Those of pandas.
