@@ -8,6 +8,7 @@ import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import keras
@@ -20,6 +21,7 @@ from keras_pacbayes._backend.tensors import static_shape, to_numpy, to_tensors
 from keras_pacbayes._support.aliases import Nest, Tensor
 from keras_pacbayes._support.progress import log_slower_path
 from keras_pacbayes._support.text import first_cause
+from keras_pacbayes.data.reading.arrays import Batch
 from keras_pacbayes.network import graph
 from keras_pacbayes.network.reference import Assignments, Result, Routes, run_with
 from keras_pacbayes.network.tolerance import rounding_tolerance
@@ -73,13 +75,12 @@ class FrozenPart:
         self._batch_size = batch_size
         self.rest = _Rest(network, structures, values, kept)
         self.row_size = sum(blank[0].size for blank in blanks(kept))
-        self.usage = trace_usage(self.rest, blanks(kept)).with_more_activations(self.row_size)
+        usage = trace_usage(self.rest, blanks(kept))
+        self.usage = replace(usage, activations=usage.activations + self.row_size)
 
     def __call__(self, inputs: Nest) -> list[np.ndarray]:
-        parts = []
-        for start in range(0, len(keras.tree.flatten(inputs)[0]), self._batch_size):
-            rows = _take(inputs, slice(start, start + self._batch_size))
-            parts.append(to_numpy(self._features(to_tensors(rows))))
+        batches = Batch(inputs, None).slices(self._batch_size)
+        parts = [to_numpy(self._features(to_tensors(batch.x))) for batch in batches]
         return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
 
 

@@ -10,6 +10,7 @@ from keras_pacbayes._support.hashing import digest
 from keras_pacbayes.models.bound_state import BoundState
 from keras_pacbayes.network import graph, keras_lora
 from keras_pacbayes.network.adapting.adapter import Adapter, HeadUpdate
+from keras_pacbayes.network.graph import Located
 from keras_pacbayes.network.reference import Assignments
 from keras_pacbayes.weights.distribution import WeightDistribution
 from keras_pacbayes.weights.noise import NoiseStream
@@ -25,15 +26,19 @@ def saved_digest(network: keras.Model, substituted: Assignments = ()) -> str:
     return weights_digest(network, keras_lora.as_saved(network, substituted))
 
 
+def network_weights(network: keras.Model) -> list[tuple[Located, list[keras.Variable]]]:
+    """`weights_of`, without what `kpb.layers` keep inside a network to train it."""
+    ours = WeightDistribution | NoiseStream | BoundState
+    return [pair for pair in graph.weights_of(network) if not isinstance(pair[0].layer, ours)]
+
+
 def frozen_digests(
     network: keras.Model, distributions: Sequence[WeightDistribution], substituted: Assignments = ()
 ) -> list[tuple[str, str]]:
     """The path and digest of everything that must not depend on the bound's rows."""
     values = {id(variable): value for variable, value in substituted}
     found = []
-    for located, weights in graph.weights_of(network):
-        if isinstance(located.layer, WeightDistribution | NoiseStream | BoundState):
-            continue
+    for located, weights in network_weights(network):
         named = ((f"{located.path}/{w.name}", values.get(id(w), w)) for w in weights)
         found += [(path, digest([value])) for path, value in named if value is not None]
         if isinstance(located.layer, Adapter):

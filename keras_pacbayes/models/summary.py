@@ -8,10 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from keras_pacbayes._support.text import printable
-from keras_pacbayes.models.bound_state import BoundState
-from keras_pacbayes.network import graph
+from keras_pacbayes.models.digests import network_weights
 from keras_pacbayes.weights.distribution import WeightDistribution
-from keras_pacbayes.weights.noise import NoiseStream
 
 
 def summary_table(
@@ -29,9 +27,7 @@ def summary_table(
     by_path = {each.layer_path: each for each in distributions}
     updated = set(map(id, live))
     total_frozen, total_kl = 0, 0.0
-    for part, weights in graph.weights_of(network):
-        if isinstance(part.layer, WeightDistribution | NoiseStream | BoundState):
-            continue
+    for part, weights in network_weights(network):
         frozen = sum(math.prod(w.shape) for w in weights if id(w) not in stochastic)
         total_frozen += frozen
         name = Text(printable(part.path))

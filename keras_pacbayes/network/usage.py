@@ -4,7 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -61,9 +61,6 @@ class Usage:
     def batch_size(self) -> int:
         room = _ACTIVATIONS_PER_BATCH * (_ACCELERATOR_FACTOR if backend.has_accelerator() else 1)
         return int(np.clip(room // max(self.activations, 1), 1, _LARGEST_BATCH))
-
-    def with_more_activations(self, count: int) -> "Usage":
-        return replace(self, activations=self.activations + count)
 
     def independent_batch_size(self, wanted: int | None = None) -> int:
         """Rows of one batch could share a layer's own noise, and would not be independent."""
