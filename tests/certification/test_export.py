@@ -121,7 +121,7 @@ def test_every_fixed_predictor(route):
         certificate = certify(model, X, y, loss=loss, predictor="draw")
     else:
         model = mlp() if route == "network" else move_posterior(untrained())
-        predictor = "mean" if route == "mean" else "prior"
+        predictor = None if route == "network" else route
         certificate = kpb.holdout_bound(model, X, y, loss=loss, predictor=predictor, held_out=True)
     measured = by_row(predicted(model, certificate)).mean()
     assert measured == pytest.approx(certificate.empirical_risk, rel=1e-4)

@@ -11,8 +11,8 @@ from support import blobs, certify, compiled, run_python, untrained
 
 import keras_pacbayes as kpb
 from keras_pacbayes.callbacks import BoundMonitor
+from keras_pacbayes.certificates.metrics.table import METRICS
 from keras_pacbayes.cli import arguments
-from keras_pacbayes.cli.arguments import METRICS
 from keras_pacbayes.cli.commands import main
 from keras_pacbayes.data.census import DUPLICATES
 from keras_pacbayes.models.options import METHOD_NAMES, PREDICTOR_NAMES

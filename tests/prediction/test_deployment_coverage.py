@@ -9,6 +9,7 @@ from scipy import sparse, stats
 from scipy.special import logsumexp, softmax
 
 from keras_pacbayes.bounds import classical, predictors, sampling, sequential
+from keras_pacbayes.bounds.budget import Budget
 from keras_pacbayes.bounds.classical import Terms
 from keras_pacbayes.data.rows import Counting
 from keras_pacbayes.errors import CertificationError
@@ -118,7 +119,7 @@ def test_threshold_for_a_target_error():
     for _ in range(150):
         risk = generator.random((1500, 1))
         wrong, accepted = generator.random(risk.shape) < risk, risk <= GRID
-        choice = thresholds.for_error(tally(risk, wrong), 0.205, DELTA)
+        choice = thresholds.for_error(tally(risk, wrong), 0.205, Budget.of(DELTA))
         naive = GRID[(wrong & accepted).sum(axis=0) <= 0.205 * accepted.sum(axis=0)].max()
         assert choice.error <= 0.205
         assert choice.threshold > 0.1
@@ -143,7 +144,7 @@ def test_threshold_for_a_rejection_rate():
     for _ in range(200):
         risk = generator.random((500, 1))
         counts = tally(risk, np.zeros((500, 1), bool))
-        choice = thresholds.for_rejection_rate(counts, 0.195, DELTA)
+        choice = thresholds.for_rejection_rate(counts, 0.195, Budget.of(DELTA))
         naive = GRID[np.mean(risk > GRID, axis=0) <= 0.195].min()
         assert 0.05 < choice.rejection_rate <= 0.195
         found.append([1 - choice.threshold > choice.rejection_rate, 1 - naive > 0.195])

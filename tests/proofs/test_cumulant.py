@@ -32,6 +32,8 @@ def regressor(**options):
 
 def by_chernoff(model, x, y, cumulant, **options):
     options = {"loss": SQUARED, "passes": 50, **options}
+    if options.get("predictor") == "draw":
+        del options["passes"]
     return certify(model, x, y, method="chernoff", cumulant=cumulant, **options)
 
 
