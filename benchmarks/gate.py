@@ -42,6 +42,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=10_000)
     parser.add_argument("--repeats", type=int, default=9)
     options = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed library is compiled once.
     with tempfile.TemporaryDirectory() as folder:
         measure(["-c", WRITE_TABLE, str(options.rows)], Path(folder))
         # The commands take turns, so that other work slows them alike.
