@@ -9,14 +9,13 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from keras_pacbayes._support import trees
 from keras_pacbayes._support.aliases import Nest
 from keras_pacbayes.data import spelling
 
-HALF_PRECISIONS = (np.float16, ml_dtypes.bfloat16)
+HALF_PRECISIONS = ("float16", "bfloat16")
 
 KEYED = "a dict with keys"
 
@@ -112,7 +111,7 @@ def _of_leaf(leaf: np.ndarray, cast: Any) -> np.ndarray:
     if flat.dtype.kind in _NOT_NUMBERS:
         return _hashed(b"\0".join(map(_utf8, row)).rstrip(b"\0") for row in flat)
     with np.errstate(over="ignore"):
-        values = _canonical(flat if cast is None else flat.astype(np.float32).astype(cast))
+        values = _canonical(flat if cast is None else _rounded(flat, cast))
     if flat.dtype.kind in "iu" and np.abs(values).max(initial=0) >= _EXACT_IN_FLOAT32:
         exact = (values.astype(np.float64) == flat).all(axis=1)
         rows = (
@@ -121,6 +120,14 @@ def _of_leaf(leaf: np.ndarray, cast: Any) -> np.ndarray:
         )
         return _hashed(row.tobytes().rstrip(b"\0") for row in rows)
     return _hashed(row.tobytes().rstrip(b"\0") for row in values)
+
+
+def _rounded(numbers: np.ndarray, precision: str) -> np.ndarray:
+    if precision == "float16":
+        return numbers.astype(np.float32).astype(np.float16)
+    # To the nearest, and ties to even. ml_dtypes does the same, but takes 0.4 s to import.
+    bits = _canonical(numbers).view("<u4")
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view("<f4")
 
 
 def _canonical(numbers: np.ndarray) -> np.ndarray:
