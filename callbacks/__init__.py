@@ -1,7 +1,6 @@
 """Keras callbacks for stochastic models. They install as `keras_pacbayes.callbacks`."""
 
-from .bound_monitor import BoundMonitor
-from .certify_on_end import CertifyOnEnd
+from .bound_monitor import BoundMonitor, CertifyOnEnd
 from .sgd_density import SGDDensityMonitor
 
 __all__ = ["BoundMonitor", "CertifyOnEnd", "SGDDensityMonitor"]

@@ -1,6 +1,7 @@
-"""`BoundMonitor`."""
+"""`BoundMonitor`, and `CertifyOnEnd`, which adds its certificate to the same dashboard."""
 
 import contextlib
+import inspect
 import math
 import os
 import weakref
@@ -9,31 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from keras_pacbayes._backend import bases
-from keras_pacbayes._support import storage, validate
-from keras_pacbayes._support.text import printable, wrapped
-from keras_pacbayes.bounds import classical, methods, paper
+from keras_pacbayes import _checks as checks
+from keras_pacbayes._files import FilePath, check_writable
+from keras_pacbayes._text import printable, wrapped
+from keras_pacbayes.backend import bases
+from keras_pacbayes.bounds import classical, localized
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
+from keras_pacbayes.certificates.training_plot import HEADLINES, RUN
 from keras_pacbayes.losses import Unbounded
-from keras_pacbayes.models.bound_state import TOTALS
+from keras_pacbayes.models.certifying import Options, audit, certify
+from keras_pacbayes.models.history import require_stochastic
+from keras_pacbayes.models.record import TOTALS
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.models.views import require_stochastic
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
-from .dashboard_layout import CURVES, HEADLINE, description, layout
-from .event_files import EventFiles
+from .dashboard import CURVES, HEADLINE, EventFiles, description, layout
 
-RUN = "bound"
-HEADLINES = {
-    "certificate_estimate": "estimate/certificate",
-    "equation3_estimate": "estimate/equation3",
-    "algorithm1_estimate": "estimate/algorithm1",
-    "error": "risk/error",
-    "val_error": "risk/validation_error",
-    "kl": "kl/total",
-    "lambda": "parameters/lambda",
-    "xi": "parameters/xi",
-}
 _BOUNDED_ONLY = (
     "estimate/equation3",
     "estimate/algorithm1",
@@ -70,14 +62,10 @@ class BoundMonitor(bases.Callback):
 
     adds_logs = True
 
-    def __init__(
-        self, log_dir: storage.FilePath | None = "logs", update_freq: str | int = "epoch"
-    ) -> None:
+    def __init__(self, log_dir: FilePath | None = "logs", update_freq: str | int = "epoch") -> None:
         super().__init__()
         self.log_dir = None if log_dir is None else os.fspath(log_dir)
-        self._every = (
-            None if update_freq == "epoch" else validate.integer("update_freq", update_freq)
-        )
+        self._every = None if update_freq == "epoch" else checks.integer("update_freq", update_freq)
         self._files = EventFiles(log_dir, RUN)
         self._is_chernoff, self._epoch = False, 0
         self._written_totals = np.zeros(len(TOTALS))
@@ -179,7 +167,7 @@ class BoundMonitor(bases.Callback):
         per_layer = [(each.layer_path, each.kl_estimate()) for each in model.distributions]
         kl = math.fsum(value for _, value in per_layer)
         lam, xi = model.bound_state.exact_lambda_and_xi(loss.grid)
-        equation3 = paper.equation3(
+        equation3 = localized.equation3(
             loss.terms(mean["risk"], kl), mean["log_partition"], lam, xi, loss.grid
         )
         scalars = {
@@ -213,7 +201,7 @@ def _certificate_estimate(loss: PacBayesLoss, error: float, kl: float) -> float:
         return math.nan
     terms = loss.terms(float(np.clip(error, 0, 1)), kl)
     return classical.pac_bayes_kl(
-        replace(terms, delta=methods.split_delta(loss.delta)["pac_bayes"])
+        replace(terms, delta=classical.split_delta(loss.delta)["pac_bayes"])
     )
 
 
@@ -234,3 +222,63 @@ class _PriorCurves(bases.Callback):
 def monitors_beside(callback: bases.Callback) -> list[BoundMonitor]:
     """Those in the same call of `fit`, which gives all its callbacks one `params` object."""
     return [monitor for monitor in _STARTED if monitor.params is callback.params]
+
+
+class CertifyOnEnd(bases.Callback):
+    """Audits the model when training begins, and certifies it when training ends.
+
+    It runs after all other callbacks, so it certifies the weights that `EarlyStopping` restores.
+    A `BoundMonitor` in the same `fit` shows the certificate in TensorBoard.
+
+    Args:
+        x: as for `certify`.
+        y: as for `certify`.
+        path: where to save the certificate. With None it is only kept in `certificate`.
+        **options: passed to `certify`.
+
+    Attributes:
+        certificate: the result, once training has ended.
+
+    Example:
+
+    >>> x, y = np.ones((100, 4)), np.zeros(100)
+    >>> callback = CertifyOnEnd(x, y, path="certificate.json", delta=0.01)
+    """
+
+    runs_last = True
+    needs_a_posterior = True
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any = None,
+        path: FilePath | None = "certificate.json",
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        Options(**options).checked().theorem()
+        if path is not None:
+            check_writable(path, "path")
+        self.certificate: Certificate | None = None
+        self._x, self._y, self._path, self._options = x, y, path, options
+
+    def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
+        self.certificate = None
+        shared = inspect.signature(audit).parameters.keys() & self._options.keys()
+        audit(self.model, self._x, self._y, **{name: self._options[name] for name in shared})
+
+    def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
+        self.certificate = certify(self.model, self._x, self._y, **self._options)
+        is_verbose = self.params.get("verbose")
+        if is_verbose:
+            print(self.certificate)
+        try:
+            if self._path is not None:
+                self.certificate.save(self._path)
+        except OSError as error:
+            if not is_verbose:
+                print(self.certificate)
+            error.add_note("The certificate is printed above, and kept in the callback.")
+            raise
+        for monitor in monitors_beside(self):
+            monitor.write_certificate(self.certificate)

@@ -7,24 +7,24 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_pacbayes._backend import backend, bases, keras_private
-from keras_pacbayes._backend.tensors import to_tensors
-from keras_pacbayes._support import storage, validate
-from keras_pacbayes._support.aliases import Nest, Tensor
-from keras_pacbayes.bounds import predictors
+from keras_pacbayes import _checks as checks
+from keras_pacbayes import _files as files
+from keras_pacbayes._types import Nest, Tensor
+from keras_pacbayes.backend import backend, bases, graph, keras_private
+from keras_pacbayes.backend.reference import run_with
+from keras_pacbayes.backend.tensors import to_tensors
+from keras_pacbayes.bounds import derived
 from keras_pacbayes.bounds.classical import Terms
-from keras_pacbayes.data.reading.arrays import to_batch
-from keras_pacbayes.data.reading.sources import Given
-from keras_pacbayes.guarantees.measuring import Effort
+from keras_pacbayes.data.arrays import to_batch
+from keras_pacbayes.data.sources import Given
+from keras_pacbayes.guarantees.predictor import Effort
 from keras_pacbayes.guarantees.reading import Reading, read_labelled
-from keras_pacbayes.losses.unbounded import require_bounded
+from keras_pacbayes.losses.regression import require_bounded
+from keras_pacbayes.models.distribution import flat_values, unflattened
 from keras_pacbayes.models.predictors import Fixed
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.network import graph
-from keras_pacbayes.network.reference import run_with
-from keras_pacbayes.weights.flat import flat_values, unflattened
 
-from .event_files import EventFiles
+from .dashboard import EventFiles
 
 _UNSUPPORTED = (
     "momentum",
@@ -66,7 +66,7 @@ class SGDDensityMonitor(bases.Callback):
         x: Any,
         y: Any,
         prior_scale: float,
-        log_dir: storage.FilePath | None = "logs",
+        log_dir: files.FilePath | None = "logs",
         *,
         loss: Any = "zero_one",
         delta: float = 0.05,
@@ -78,11 +78,11 @@ class SGDDensityMonitor(bases.Callback):
         require_bounded(loss)
         self._rows, self._reading = to_batch(x, y).dense(), Reading(loss, "natural")
         self._files = EventFiles(log_dir, "sgd")
-        self._scale = validate.positive("prior_scale", prior_scale)
-        self._delta = validate.fraction("delta", delta, 0.05)
-        self._batch_size = min(validate.integer("batch_size", batch_size), self._rows.size)
-        self._every = validate.integer("every", every)
-        self._noise = np.random.default_rng(validate.integer("seed", seed, minimum=0))
+        self._scale = checks.positive("prior_scale", prior_scale)
+        self._delta = checks.fraction("delta", delta, 0.05)
+        self._batch_size = min(checks.integer("batch_size", batch_size), self._rows.size)
+        self._every = checks.integer("every", every)
+        self._noise = np.random.default_rng(checks.integer("seed", seed, minimum=0))
         self._centre = np.empty(0, np.float32)
         self._steps, self._gain, self._traces = 0, 0.0, (0.0, 0.0)
 
@@ -123,7 +123,7 @@ class SGDDensityMonitor(bases.Callback):
         bound = math.nan
         if math.isfinite(log_ratio):
             risk = max(meter.risks(meter.predictor))
-            bound = predictors.single_draw(Terms(risk, log_ratio, meter.rows.n, self._delta))
+            bound = derived.single_draw(Terms(risk, log_ratio, meter.rows.n, self._delta))
         scalars = {
             "log_density_gain": float(self._gain),
             "log_ratio_estimate": float(log_ratio),

@@ -1,13 +1,20 @@
-"""Exports that are imported on first use, so that each program loads only what it needs."""
+"""Importing public names on first use, and letting Keras find our classes before that."""
 
 import ast
 import importlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 _FULL_INSTALL = ("keras", "tensorflow", "tensorflow_probability", "tensorboard")
+
+# Losses and cumulants need no stand-in, since they are stored only inside these.
+NAMES = (
+    *("Stochastic", "Dense", "Conv1D", "Conv2D", "Conv3D"),
+    *("StochasticModel", "Companion", "Adapted", "FinishedTask", "PacBayesLoss"),
+)
 
 
 def exports(module_name: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
@@ -51,3 +58,31 @@ def with_remedy(error: ModuleNotFoundError, what: str) -> ModuleNotFoundError:
         "`pip install .` in a clone of keras-pacbayes.",
         name=error.name,
     )
+
+
+# Lets `load_model` find our classes, although `import keras_pacbayes` imports none of them. Keras
+# looks a stored class up by its registered name, and will not import it. So once Keras is imported,
+# each name gets a stand-in, which the class replaces when it is imported. Importing the classes at
+# that moment instead would go in a circle if one of them, or TensorFlow, imported Keras.
+
+
+class _StandIn:
+    def __init__(self, name: str, registered: dict[str, Any]) -> None:
+        self._name, self._registered = name, registered
+
+    def from_config(self, config: dict[str, Any]) -> Any:
+        import_classes()
+        return self._registered[self._name].from_config(config)
+
+
+def add_stand_ins(keras: ModuleType) -> None:
+    registered = keras.saving.get_custom_objects()
+    for name in (f"keras_pacbayes>{each}" for each in NAMES):
+        registered.setdefault(name, _StandIn(name, registered))
+
+
+def import_classes() -> None:
+    """Between them, these import every module that registers a class."""
+    from keras_pacbayes import layers  # noqa: F401
+    from keras_pacbayes.models.converting import make_stochastic  # noqa: F401
+    from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss  # noqa: F401

@@ -13,7 +13,7 @@ from keras_pacbayes.losses.cumulants import (
 )
 
 if TYPE_CHECKING:
-    from keras_pacbayes.theory.plug_in import estimate, estimate_cumulant
+    from keras_pacbayes.training.cumulant_estimates import estimate, estimate_cumulant
 
 __all__ = [
     "L2",
@@ -32,6 +32,6 @@ def __getattr__(name: str) -> Any:
     """The estimates need Keras, and the assumptions do not."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from keras_pacbayes.theory import plug_in
+    from keras_pacbayes.training import cumulant_estimates
 
-    return getattr(plug_in, name)
+    return getattr(cumulant_estimates, name)

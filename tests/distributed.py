@@ -63,11 +63,12 @@ def work(processes, rank):
     import keras
     import numpy as np
     import tensorflow as tf
-    from support import blobs, certify, mlp, move_posterior
+    from support import certify, mlp, move_posterior
+    from support_numpy import blobs
 
     import keras_pacbayes as kpb
-    from keras_pacbayes._backend import base
-    from keras_pacbayes.losses.binding.model_loss import ModelLoss
+    from keras_pacbayes.backend import base
+    from keras_pacbayes.losses.model_loss import ModelLoss
 
     x, y = blobs(640)
     measured, measure = [], ModelLoss.measure

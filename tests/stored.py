@@ -13,7 +13,7 @@ import numpy as np
 from support import certify, compiled, mlp, move_posterior, untrained
 
 import keras_pacbayes as kpb
-from keras_pacbayes._support.hashing import digest
+from keras_pacbayes._files import digest
 from keras_pacbayes.certificates.evidence import with_files
 from keras_pacbayes.certificates.metrics.requirements import max_risk, with_requirements
 

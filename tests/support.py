@@ -9,29 +9,18 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
-from support_numpy import (  # noqa: F401
-    GIBBS_PROOFS,
-    ROOT,
-    blobs,
-    gibbs_bound,
-    inverse_kl,
-    noisy_signs,
-    row_risks,
-    run_python,
-)
 
 import keras_pacbayes as kpb
-from keras_pacbayes._backend import backend
-from keras_pacbayes._backend.keras_private import tf
-from keras_pacbayes._backend.tensors import to_tensors
+from keras_pacbayes.backend import backend
+from keras_pacbayes.backend.keras_private import tf
+from keras_pacbayes.backend.reference import run_draws, run_sharded, trace_usage
+from keras_pacbayes.backend.tensors import to_tensors
 from keras_pacbayes.certificates.arithmetic import recorded_measurement, recorded_theorem
 from keras_pacbayes.certificates.evidence import loss_scale
-from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.data.sources import Given
 from keras_pacbayes.guarantees.reading import Reading, read_unlabelled
-from keras_pacbayes.models.monte_carlo import MonteCarlo
+from keras_pacbayes.models.meters import MonteCarlo
 from keras_pacbayes.models.predictors import Posterior
-from keras_pacbayes.network.reference import run_draws, run_sharded
-from keras_pacbayes.network.usage import trace_usage
 
 tensorflow_only = pytest.mark.skipif(
     keras.backend.backend() != "tensorflow", reason="specific to the TensorFlow back end"

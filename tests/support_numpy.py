@@ -10,7 +10,7 @@ from scipy import optimize
 from scipy.special import rel_entr
 
 from keras_pacbayes.bounds import localized
-from keras_pacbayes.bounds.methods import FORMULAS
+from keras_pacbayes.bounds.classical import FORMULAS
 from keras_pacbayes.bounds.pac_bayes import THEOREMS
 
 ROOT = Path(__file__).parents[1]

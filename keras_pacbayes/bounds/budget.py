@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from keras_pacbayes._support import validate
+from keras_pacbayes import _checks as checks
 
 Shares = dict[str, float]
 """The parts of delta, by what they pay for."""
@@ -27,7 +27,7 @@ class Budget:
 
     @classmethod
     def of(cls, delta: float) -> "Budget":
-        delta = validate.fraction("delta", delta, 0.05)
+        delta = checks.fraction("delta", delta, 0.05)
         return cls(delta, delta)
 
     def after(self, spent: float) -> "Budget":

@@ -1,21 +1,65 @@
-"""PAC-Bayes bounds with a fixed prior, for a loss in [0, 1]."""
+"""PAC-Bayes bounds with a fixed prior, for a loss in [0, 1], and the inverses that they need."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import logsumexp, rel_entr
 
-from keras_pacbayes._support.aliases import Namespace, Tensor
-from keras_pacbayes.bounds.inversion import kl_inverse, largest_risk, round_up
+from keras_pacbayes._types import Namespace, Tensor
+
+# Far above float64's error in these formulas, far below anything that is printed.
+_RELATIVE_MARGIN = 1e-10
+_ABSOLUTE_MARGIN = 1e-15
 
 MINIMUM_ROWS = 8
-"""Maurer's constant 2 sqrt(n) is proved from this sample size on."""
 
 TEMPERATURES = tuple(0.01 * 1.25**k for k in range(28))
-"""The grid of lambda / n, fixed before any data are seen."""
 
 _MIXED_TEMPERATURES = 128
+
+
+_MONTE_CARLO_SHARE = 0.2
+
+
+def inflate(bound: float) -> float:
+    """Covers floating-point error in an upper bound."""
+    return float(bound) * (1 + _RELATIVE_MARGIN) + _ABSOLUTE_MARGIN
+
+
+def round_up(risk: float) -> float:
+    """`inflate` for a risk, which is capped at 1."""
+    return 1.0 if math.isnan(risk) else min(1.0, inflate(risk))
+
+
+def largest_risk(is_plausible: Callable[[float], bool], low: float = 0.0) -> float:
+    """The upper end of an interval of plausible risks that starts at `low`."""
+    high = 1.0
+    while low < (middle := (low + high) / 2) < high and high - low > _ABSOLUTE_MARGIN:
+        if is_plausible(middle):
+            low = middle
+        else:
+            high = middle
+    return round_up(high)
+
+
+def binary_kl(q: float, p: float) -> float:
+    """KL divergence from Bernoulli(p) to Bernoulli(q), for p < 1."""
+    failures = 0.0 if q == 1 else (1 - q) * (math.log1p(-q) - math.log1p(-p))
+    return float(rel_entr(q, p)) + failures
+
+
+def kl_inverse(q: float, budget: float) -> float:
+    """The largest p >= q with `binary_kl(q, p) <= budget`."""
+    if not (0 <= q <= 1 and budget >= 0):
+        raise ValueError(f"Expected 0 <= q <= 1 and budget >= 0. Received: q={q}, budget={budget}")
+    return largest_risk(lambda p: binary_kl(q, p) <= budget + _ABSOLUTE_MARGIN, low=q)
+
+
+"""Maurer's constant 2 sqrt(n) is proved from this sample size on."""
+"""The grid of lambda / n, fixed before any data are seen."""
 
 
 @dataclass(frozen=True)
@@ -95,3 +139,25 @@ def mixture(terms: Terms) -> float:
         return bool(logsumexp(terms.n * exponents) <= budget)
 
     return largest_risk(is_plausible, low=terms.risk)
+
+
+class Formula(NamedTuple):
+    """`title` is what a certificate prints as its method."""
+
+    title: str
+    bound: Callable[[Terms], float]
+
+
+FORMULAS = {
+    "kl": Formula("PAC-Bayes-kl", pac_bayes_kl),
+    "mixture": Formula("Catoni's bound, averaged over lambda", mixture),
+    "catoni": Formula("Catoni's bound, on a fixed grid", catoni),
+    "mcallester": Formula("McAllester's bound", mcallester),
+}
+
+
+def split_delta(delta: float, **fractions: float) -> dict[str, float]:
+    """The Monte Carlo step and any others get their fractions, and the inequality the rest."""
+    fractions = {"monte_carlo": _MONTE_CARLO_SHARE, **fractions}
+    shares = {name: fraction * delta for name, fraction in fractions.items()}
+    return {"pac_bayes": delta - sum(shares.values()), **shares}

@@ -11,9 +11,8 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import logsumexp
 
-from keras_pacbayes._support.aliases import Namespace, Tensor
-from keras_pacbayes.bounds.classical import Terms
-from keras_pacbayes.bounds.inversion import kl_inverse
+from keras_pacbayes._types import Namespace, Tensor
+from keras_pacbayes.bounds.classical import Terms, kl_inverse
 
 Psi = Callable[[float], float]
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from keras_pacbayes.bounds import predictors, sampling
+from keras_pacbayes.bounds import derived, sampling
 from keras_pacbayes.bounds.budget import Shares
 from keras_pacbayes.bounds.theorem import (
     Bound,
@@ -92,14 +92,14 @@ class Transfer(Theorem):
         shares = self._distance.shares(found.shares["distance"])
         distance = Measurement(found.terms["distance"], None, found.n, {}, shares)
         upper = self._distance.bound(distance).value
-        value = predictors.transferred(found.terms["previous_bound"], upper, self.power)
+        value = derived.transferred(found.terms["previous_bound"], upper, self.power)
         return Bound(value, {"distance_bound": upper})
 
     def check(self, found: Measurement) -> None:
         if "previous" not in found.shares:
             raise InconsistentError("the first certificate's delta is not counted")
         before, distance = found.terms["previous_risk"], found.terms["distance"]
-        expect("empirical_risk", found.risk, predictors.transferred(before, distance, self.power))
+        expect("empirical_risk", found.risk, derived.transferred(before, distance, self.power))
 
 
 EXACT_TRANSFER = Transfer("transfer", "Transfer by disagreement (Clopper-Pearson)", CLOPPER_PEARSON)

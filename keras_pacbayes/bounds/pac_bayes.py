@@ -2,12 +2,20 @@
 
 import math
 
-from keras_pacbayes.bounds import cramer, localized, metrics, predictors, recursive, sampling
+from keras_pacbayes.bounds import cramer, derived, localized, sampling
 from keras_pacbayes.bounds.budget import Shares, divided
-from keras_pacbayes.bounds.classical import TEMPERATURES, Terms, mixture, pac_bayes_kl
-from keras_pacbayes.bounds.inversion import inflate, round_up
-from keras_pacbayes.bounds.methods import FORMULAS, Formula, split_delta
-from keras_pacbayes.bounds.predictors import single_draw
+from keras_pacbayes.bounds.classical import (
+    FORMULAS,
+    TEMPERATURES,
+    Formula,
+    Terms,
+    inflate,
+    mixture,
+    pac_bayes_kl,
+    round_up,
+    split_delta,
+)
+from keras_pacbayes.bounds.derived import single_draw
 from keras_pacbayes.bounds.theorem import (
     TOLERANCE,
     Bound,
@@ -119,7 +127,7 @@ class MeanBound(Theorem):
             found.terms["disagreement"], rows, found.shares["disagreement"]
         )
         steps = {"gibbs_bound": gibbs, "disagreement_bound": upper}
-        return Bound(predictors.mean_network(gibbs, upper), steps)
+        return Bound(derived.mean_network(gibbs, upper), steps)
 
     def check(self, found: Measurement) -> None:
         self.gibbs.check(found)
@@ -146,8 +154,8 @@ class VoteBound(Theorem):
 
     def bound(self, found: Measurement) -> Bound:
         gibbs = self.gibbs.bound(found).value
-        tandem = predictors.tandem(found.pac_bayes_terms("tandem_"))
-        value = predictors.vote(gibbs, tandem, found.count("votes"))
+        tandem = derived.tandem(found.pac_bayes_terms("tandem_"))
+        value = derived.vote(gibbs, tandem, found.count("votes"))
         return Bound(value, {"gibbs_bound": gibbs, "tandem_bound": tandem})
 
     def check(self, found: Measurement) -> None:
@@ -183,12 +191,12 @@ class RecursiveBound(Theorem):
 
     def bound(self, found: Measurement) -> Bound:
         formula, before = self._formula, found.terms["previous_bound"]
-        split = recursive.SplitBounds(*(formula(found.pac_bayes_terms(p)) for p in SPLIT_LOSSES))
+        split = derived.SplitBounds(*(formula(found.pac_bayes_terms(p)) for p in SPLIT_LOSSES))
         steps = {
             "direct_bound": split.loss,
-            "excess_bound": recursive.through_previous(split, before),
+            "excess_bound": derived.through_previous(split, before),
         }
-        return Bound(recursive.recursive(split, before), steps)
+        return Bound(derived.recursive(split, before), steps)
 
     def check(self, found: Measurement) -> None:
         if "previous" not in found.shares:
@@ -282,7 +290,7 @@ class DrawWithinSubset(Theorem):
     def bound(self, found: Measurement) -> Bound:
         complexity = found.terms["log_ratio"] + found.terms["log_priors"]
         rows, delta = max(found.count("rows"), found.n), found.shares["pac_bayes"]
-        return Bound(metrics.within_subset(found.risk, found.n, rows, complexity, delta))
+        return Bound(derived.within_subset(found.risk, found.n, rows, complexity, delta))
 
 
 class GibbsWithinSubset(Theorem):
@@ -299,7 +307,7 @@ class GibbsWithinSubset(Theorem):
         n, complexity = found.n, found.kl + found.terms["log_priors"]
         draws = n * found.count("passes")
         rate = sampling.chernoff_kl(found.risk, draws, found.shares["monte_carlo"])
-        return Bound(metrics.within_subset(rate, n, n, complexity, found.shares["pac_bayes"]))
+        return Bound(derived.within_subset(rate, n, n, complexity, found.shares["pac_bayes"]))
 
 
 _FOR_GIBBS = [

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from keras_pacbayes._support import documents, storage
-from keras_pacbayes._support.documents import NotNegative
-from keras_pacbayes.certificates import breakdown, migrations, statement
+from keras_pacbayes import _files as files
+from keras_pacbayes._files import NotNegative
+from keras_pacbayes.certificates import migrations, statement
 from keras_pacbayes.certificates.evidence import Evidence, content_of
 
 FORMAT_VERSION = 3
@@ -76,29 +76,29 @@ class Certificate(Evidence):
 
         They add up to the bound. How the gap is divided between "rows" and "kl" is approximate.
         """
-        return breakdown.parts(self)
+        return statement.parts(self)
 
-    def save(self, path: storage.FilePath) -> None:
+    def save(self, path: files.FilePath) -> None:
         """Writes JSON, atomically.
 
         Args:
             path: the file.
         """
-        documents.write_json(path, "certificate", FORMAT_VERSION, content_of(self, "bound"))
+        files.write_json(path, "certificate", FORMAT_VERSION, content_of(self, "bound"))
 
     @classmethod
-    def load(cls, path: storage.FilePath) -> "Certificate":
+    def load(cls, path: files.FilePath) -> "Certificate":
         """Reads a file written by `save`. This checks its form, not its truth.
 
         Args:
             path: the file.
         """
-        content, version = documents.read_json(path, "certificate", FORMAT_VERSION)
-        certificate = documents.checked_record(cls, migrations.certificate(content, version), path)
+        content, version = files.read_json(path, "certificate", FORMAT_VERSION)
+        certificate = files.checked_record(cls, migrations.certificate(content, version), path)
         if certificate.n > certificate.rows:
-            raise documents.invalid_entry(path, "n")
+            raise files.invalid_entry(path, "n")
         if version >= 3 and not certificate.checksum:
-            raise documents.invalid_entry(path, "checksum")
+            raise files.invalid_entry(path, "checksum")
         return certificate
 
 

@@ -8,13 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from keras_pacbayes._support import storage
-from keras_pacbayes._support.documents import Count, Finite, Fraction, NotNegative
-from keras_pacbayes._support.hashing import digest
-from keras_pacbayes.losses.binding.loss_record import LossConfig
+from keras_pacbayes._files import Count, FilePath, Finite, Fraction, NotNegative, digest
+from keras_pacbayes.losses.resolving import LossConfig
 
 _BESIDE_THE_CLAIM = ("requirements", "date", "files", "checksum")
-Paths = Mapping[str, storage.FilePath | None]
+Paths = Mapping[str, FilePath | None]
 """By what each file is for, such as "model" or "data"."""
 
 

@@ -1,4 +1,4 @@
-"""A certificate in words."""
+"""A certificate in words. People quote one sentence alone, so it names all that it would be false without."""
 
 from __future__ import annotations
 
@@ -7,20 +7,182 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from keras_pacbayes._support.text import printable, rounded_up, wrapped
-from keras_pacbayes.bounds.inversion import inflate
+from keras_pacbayes._text import confidence, printable, rounded_up, wrapped
+from keras_pacbayes.bounds.classical import inflate, kl_inverse
 from keras_pacbayes.bounds.theorem import Wording
-from keras_pacbayes.certificates import breakdown, sentences
 from keras_pacbayes.certificates.arithmetic import recorded_theorem, unsoundness
-from keras_pacbayes.certificates.evidence import Evidence, loss_scale
+from keras_pacbayes.certificates.evidence import Evidence, Statement, loss_scale
 from keras_pacbayes.certificates.scope import kind_named
+from keras_pacbayes.data.classes import positive_class
 from keras_pacbayes.losses.base import BoundedLoss
-from keras_pacbayes.losses.binding.resolving import BY_NAME
+from keras_pacbayes.losses.resolving import BY_NAME
 
 if TYPE_CHECKING:
     from keras_pacbayes.certificates.certificate import Certificate
 
+
+NEW_DATA = "new data"
+
+LABELS = {
+    "measured": "The measured loss",
+    "monte_carlo": "Monte Carlo error",
+    "rows": "The number of rows",
+    "kl": "The KL",
+    "predictor": "The choice of predictor",
+}
+
 Table = list[tuple[str, str]]
+
+
+# The parts of a sentence that certificates, metrics, verdicts and guarantees share. People quote
+# such a sentence alone, so it names all that it would be false without.
+
+
+def whole(
+    result: Statement, claim: str, first: Sequence[str] = (), last: Sequence[str] = ()
+) -> str:
+    """`claim`, between its confidence and its conditions. `first` and `last` are more provisos."""
+    provisos = [*first, *result.provisos, *last]
+    conditions = f", provided that {', and that '.join(provisos)}" if provisos else ""
+    # No check can see noisy copies, or rows from one source.
+    if result.unit == "group":
+        independence = "the groups are taken to be independent, and a single group may do worse"
+    else:
+        independence = "the rows are taken to be independent"
+    opening = f"With probability at least {confidence(result.delta)}"
+    return f"{opening}, {claim.rstrip(',')}{conditions}; {independence}."
+
+
+def unsound(reason: str) -> str:
+    """What stands in place of a statement that its own numbers refute."""
+    return f"This result is unsound, and certifies nothing: {reason}. Certify again."
+
+
+def data_in_words(population: str, sample: str, unit: str, is_within_class: bool = False) -> str:
+    """What a bound speaks of. `sample` is what it was measured on, such as "200 rows"."""
+    clauses = [f"drawn like these {sample}"]
+    if unit == "group" and is_within_class:  # A group counts by its share of rows in the class.
+        clauses.append("with each example drawn at random from a random new group")
+    elif unit == "group":
+        clauses.append("averaged over new groups that count equally")
+    start = f"{population} " if population == NEW_DATA else f"{population}, "
+    needs_comma = population != NEW_DATA or len(clauses) > 1
+    return start + ", ".join(clauses) + "," * needs_comma
+
+
+def sample_of(c: Evidence) -> str:
+    return f"{c.rows:,} rows" + (f" in {c.n:,} groups" if c.unit == "group" else "")
+
+
+def thresholds(c: Evidence) -> list[float]:
+    """Those that decide a prediction. The default decides nothing among several columns."""
+    given = (part["threshold"] for part in c.loss_config if "threshold" in part)
+    return list(dict.fromkeys(t for t in given if t != 0.5 or "exceeds 0.5" in c.loss_definition))
+
+
+def at_threshold(c: Evidence, values: Sequence[float]) -> str:
+    """Empty without values."""
+    if not values:
+        return ""
+    is_named = len(c.class_names) == 2 and positive_class(c.class_names, 2) != 1
+    scored = f" on the probability of {c.class_names[1]!r}" if is_named else ""
+    return f"at a threshold of {' and '.join(map(str, values))}{scored}"
+
+
+def logit_reading(c: Evidence) -> str:
+    """For one output that is read as a logit. Its user may think of it as the score itself."""
+    values = thresholds(c)
+    if len(c.loss_config) != 1 or not values or "Outputs are logits" not in c.loss_definition:
+        return ""
+    return (
+        "An output is read as a logit: its sigmoid is the probability, and so the threshold lies "
+        f"at {math.log(values[0] / (1 - values[0])):.4g} on the output itself."
+    )
+
+
+def parts(c: Certificate) -> dict[str, float]:
+    """In the loss's own units. They add up to the bound."""
+    scale = loss_scale(c)
+    measured = min(c.empirical_risk, c.bound)
+    sampled = min(max(scale * c.terms.get("risk_bound", 0), measured), c.bound)
+    gibbs = min(max(scale * c.terms.get("gibbs_bound", math.inf), sampled), c.bound)
+    for_rows = (gibbs - sampled) * _share_without_kl(c, sampled / scale if scale > 0 else 0)
+    values = (measured, sampled - measured, for_rows, gibbs - sampled - for_rows, c.bound - gibbs)
+    return dict(zip(LABELS, values, strict=True))
+
+
+def most_to_blame(c: Certificate) -> str | None:
+    """For a bound that is more than a quarter above the measured loss, its largest other part."""
+    found = parts(c)
+    if c.bound <= 1.25 * found.pop("measured"):
+        return None
+    return max(found, key=found.__getitem__)
+
+
+def _share_without_kl(c: Certificate, risk: float) -> float:
+    """The share of the gap above `risk` that PAC-Bayes-kl would leave at a KL of 0."""
+    if "holdout" in c.delta_spent:
+        return 1.0
+    kl = max(c.kl or c.terms.get("log_ratio", 0), 0) + max(c.terms.get("log_priors", 0), 0)
+    risk = risk if risk < 1 and "unbounded" not in c.terms else 0.5
+    entry = math.log(2 * math.sqrt(c.n)) - math.log(c.delta)
+    without, whole = (kl_inverse(risk, (entry + more) / c.n) - risk for more in (0, kl))
+    return without / whole
+
+
+ONE_CALL = "fit_and_certify"
+"""The term that marks a certificate of `fit_and_certify` where it made no split."""
+_ANY_ROUTE = {
+    "monte_carlo": 'Raise `passes`, or use `predictor="draw"`, which has no such term.',
+    "rows": "Add rows: `rows_needed` estimates how many.",
+    "kl": (
+        "Learn the prior on part of the data, as `fit_and_certify` does, start from a pretrained "
+        "network, or make fewer weights stochastic."
+    ),
+    "predictor": '`predictor="draw"` is one fixed network, and has no such term.',
+    "measured": (
+        "If the prior network is poor, learn a better one on part of the data (`split`), train for "
+        "longer, or raise `prior_scale`. If it is good, lower `prior_scale`."
+    ),
+}
+_HOLD_OUT = {
+    "rows": "Hold out more rows.",
+    "measured": "Improve the model, and then bound it on rows that are still unused.",
+}
+_TRANSFER = {
+    "rows": "Add unlabelled rows, or labelled ones to the first certificate.",
+    "measured": "Improve the first model, or keep this one closer to it.",
+}
+_ONE_CALL = {
+    "monte_carlo": '`predictor="draw"` has no such term.',
+    "kl": "Give the prior a share of the rows with `prior_fraction`, or name fewer `layers`.",
+    "measured": "Improve the network, scale its inputs, or raise `epochs`.",
+}
+
+
+def for_part(certificate: Certificate, part: str) -> str:
+    """`part` is one of `Certificate.breakdown`."""
+    own: dict[str, str] = {}
+    if "distance" in certificate.delta_spent:
+        own = _TRANSFER
+    elif ONE_CALL in certificate.terms or "prior_fraction" in certificate.terms:
+        own = _ONE_CALL
+    elif "holdout" in certificate.delta_spent:
+        own = _HOLD_OUT
+    return own.get(part, _ANY_ROUTE[part])
+
+
+def for_weak_bound(certificate: Certificate) -> str:
+    """For one that is no better than ignoring the input."""
+    c = certificate
+    if (c.kl or c.terms.get("log_ratio", 0)) > c.n / 10:
+        return f"The KL is too large for n. {for_part(c, 'kl')}"
+    trivial = min(c.terms.get(name, c.bound) for name in ("guessing_risk", "constant_risk"))
+    if c.empirical_risk >= trivial / 2:
+        return f"The measured loss is high. {for_part(c, 'measured')}"
+    found = parts(c)
+    largest = max(("rows", "monte_carlo", "kl", "predictor"), key=found.__getitem__)
+    return f"The measured loss is low, but the margin above it is wide. {for_part(c, largest)}"
 
 
 class Milestone(NamedTuple):
@@ -52,20 +214,20 @@ _SAME_DATA = "the earlier certificate's rows were drawn alike"
 def headline(certificate: Certificate) -> str:
     c = certificate
     if reason := unsoundness(c):
-        return sentences.unsound(reason)
+        return unsound(reason)
     predictor = kind_named(c.predictor)
     limit = _risk(c, c.bound)
     if c.loss.endswith("squared_error") and "+" not in c.loss and "custom:" not in c.loss:
         limit += f", and its root (RMSE) at most {rounded_up(inflate(math.sqrt(c.bound)))}"
-    data = sentences.data(c.population, sentences.sample_of(c), c.unit)
+    data = data_in_words(c.population, sample_of(c), c.unit)
     claim = f"{predictor.subject} {_quantity(c)} on {data} is at most {limit}"
     earlier = [_SAME_DATA] if "previous" in c.delta_spent else []
-    return sentences.whole(c, claim + predictor.when(c.terms), _ranges(c), earlier)
+    return whole(c, claim + predictor.when(c.terms), _ranges(c), earlier)
 
 
 def _quantity(c: Certificate) -> str:
     """`quantity` names a threshold only if it is not the default, and not its class."""
-    if not (threshold := sentences.at_threshold(c, sentences.thresholds(c))):
+    if not (threshold := at_threshold(c, thresholds(c))):
         return c.quantity
     return f"{re.sub(', at a threshold of [^,]+', '', c.quantity).rstrip(',')}, {threshold},"
 
@@ -81,7 +243,7 @@ def _ranges(c: Certificate) -> list[str]:
 def warnings(certificate: Certificate) -> list[str]:
     """What a reader should know before relying on the headline."""
     verdict = _verdict(certificate)
-    advice = [f"{verdict} {breakdown.for_weak_bound(certificate)}"] if verdict else []
+    advice = [f"{verdict} {for_weak_bound(certificate)}"] if verdict else []
     return [*certificate.cautions, *advice]
 
 
@@ -141,7 +303,7 @@ def sections(certificate: Certificate) -> dict[str, Table]:
         "What is covered": [
             ("Predictor", kind_named(c.predictor).description),
             ("Loss", f"The {c.quantity.rstrip(',')}. {c.loss_definition}"),
-            ("Output", sentences.logit_reading(c)),
+            ("Output", logit_reading(c)),
             ("Attack", c.attack and f"{c.attack}. It sees the weights and the true label."),
             ("Prior", c.prior),
             ("Method", _wording(c).title),
@@ -149,8 +311,8 @@ def sections(certificate: Certificate) -> dict[str, Table]:
         "Terms": terms,
         "Where the bound comes from": [
             *(
-                (breakdown.LABELS[name], _risk(c, part, nearest=True))
-                for name, part in breakdown.parts(c).items()
+                (LABELS[name], _risk(c, part, nearest=True))
+                for name, part in parts(c).items()
                 if part > 0
             ),
             ("Most to blame", _blame(c)),
@@ -206,8 +368,8 @@ def _labels(certificate: Certificate) -> dict[str, str]:
 
 
 def _blame(certificate: Certificate) -> str:
-    part = breakdown.most_to_blame(certificate)
-    return f"{breakdown.LABELS[part]}. {breakdown.for_part(certificate, part)}" if part else ""
+    part = most_to_blame(certificate)
+    return f"{LABELS[part]}. {for_part(certificate, part)}" if part else ""
 
 
 def _risk(certificate: Certificate, value: float, nearest: bool = False) -> str:

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from keras_pacbayes._support.text import first_cause, printable
+from keras_pacbayes._text import first_cause, printable
 from keras_pacbayes.cli import messages
 from keras_pacbayes.cli.arguments import parser
 
@@ -38,9 +38,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(options: argparse.Namespace) -> None:
     with messages.quietly("The command"):  # Not imported before, so that --help is instant.
-        from keras_pacbayes.cli import certifying, verifying
+        from keras_pacbayes.cli import subcommands
 
-    commands = {"certify": certifying.run, "verify": verifying.run, "report": verifying.report}
+    commands = {
+        "certify": subcommands.run_certify,
+        "verify": subcommands.run_verify,
+        "report": subcommands.run_report,
+    }
     commands[options.command](options)
 
 

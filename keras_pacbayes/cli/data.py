@@ -1,15 +1,19 @@
-"""What the command reads from a user's model and data, in whichever form they come."""
+"""What the command reads from a user's model and data in any form, and the limit of --max-gb."""
 
 import argparse
+import zipfile
 from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from keras_pacbayes._support.text import some
-from keras_pacbayes.data.identifiers import named_as_ids, refuse_repeating_ids
-from keras_pacbayes.data.reading.class_names import class_numbers
-from keras_pacbayes.data.reading.forms import InputForm
+from keras_pacbayes._text import some
+from keras_pacbayes.data.classes import class_numbers
+from keras_pacbayes.data.columns import named_as_ids, refuse_repeating_ids
+from keras_pacbayes.data.forms import InputForm
 
 ID_REMEDY = "Pass --groups {name!r}, or --ignore {name!r} if such rows are independent."
+
+_BYTES_PER_GB = 2**30
 
 
 class Opened(NamedTuple):
@@ -104,3 +108,21 @@ class Data(NamedTuple):
 
 def one_or_all(arrays: Sequence[Any]) -> Any:
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+def check_size(path: Path, size: int, most_gb: float) -> None:
+    if size > most_gb * _BYTES_PER_GB:
+        raise ValueError(
+            f"{path} takes {size / _BYTES_PER_GB:.3g} GB or more once unpacked, over the limit of "
+            f"{most_gb:g}. If that is expected, raise --max-gb."
+        )
+
+
+def check_archive(path: Path, most_gb: float) -> None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            check_size(path, sum(entry.file_size for entry in archive.infolist()), most_gb)
+    except zipfile.BadZipFile:
+        raise ValueError(
+            f"{path} is cut short, or is not a {path.suffix} file. Save it again."
+        ) from None

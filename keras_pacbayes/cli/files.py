@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
-from keras_pacbayes._support.text import first_cause, some
-from keras_pacbayes.cli import limits, messages, table_data, table_files
-from keras_pacbayes.cli.data import Data, Opened, Wanted, one_or_all
+from keras_pacbayes._text import first_cause, some
+from keras_pacbayes.cli import messages, table_data, tables
+from keras_pacbayes.cli.data import Data, Opened, Wanted, check_archive, check_size, one_or_all
 from keras_pacbayes.guarantees.tflite import TFLiteFile
 
 
 def open_model(path: Path, options: argparse.Namespace) -> Opened:
     if path.suffix.lower() == ".tflite":
-        limits.check_size(path, path.stat().st_size, options.max_gb)
+        check_size(path, path.stat().st_size, options.max_gb)
         with messages.quietly("A .tflite file"):
             model = TFLiteFile(path)
         takes_text = {name: dtype.kind == "S" for name, dtype in model.input_dtypes().items()}
@@ -23,7 +23,7 @@ def open_model(path: Path, options: argparse.Namespace) -> Opened:
     # Keras would open any other suffix in the old HDF5 format, which has no safe mode.
     if path.suffix != ".keras":
         raise ValueError(f"{path} is not a .keras file or a .tflite file. Use `model.save`.")
-    limits.check_archive(path, options.max_gb)
+    check_archive(path, options.max_gb)
     with messages.quietly("A .keras file"):
         from keras_pacbayes.cli.keras_files import open_keras_file
     return open_keras_file(path, options.imports)
@@ -32,9 +32,9 @@ def open_model(path: Path, options: argparse.Namespace) -> Opened:
 def load_data(path: Path, model: Opened, wanted: Wanted, baseline: Opened | None) -> Data:
     if path.is_dir():
         with messages.quietly("A folder of images"):
-            from keras_pacbayes.cli.image_data import read_images
+            from keras_pacbayes.cli.keras_files import read_images
         return read_images(path, model, wanted, baseline)
-    if table_files.is_table(path):
+    if tables.is_table(path):
         names = [each.form.names for each in (model, baseline or model)]
         if not wanted.x and all(names) and {*names[1]} - {*names[0]}:
             wanted = wanted._replace(x=list(dict.fromkeys([*names[0], *names[1]])))
@@ -44,7 +44,7 @@ def load_data(path: Path, model: Opened, wanted: Wanted, baseline: Opened | None
             f"{path} is not in a form that can be read. Save the data as .csv, .tsv, .xlsx, "
             ".parquet or .npz."
         )
-    limits.check_archive(path, wanted.most_gb)
+    check_archive(path, wanted.most_gb)
     with np.load(path, allow_pickle=False) as archive:
         return _read_arrays(path, archive, model, wanted)
 

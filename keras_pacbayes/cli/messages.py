@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from keras_pacbayes import _lazy
-from keras_pacbayes._support.text import printable
+from keras_pacbayes._text import printable
 
 _ARGUMENT = re.compile(r"`(\w+)(?:=([^`]*))?`")
 _LIST = re.compile(r"(?<= )\[('.*?')\]")

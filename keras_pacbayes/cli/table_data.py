@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_pacbayes._support.text import some
+from keras_pacbayes._text import some
 from keras_pacbayes.cli.data import Data, Opened, Wanted, one_or_all
 from keras_pacbayes.cli.tables import Table, is_index
-from keras_pacbayes.data.identifiers import is_an_id
-from keras_pacbayes.data.reading.forms import InputForm
-from keras_pacbayes.data.spelling import as_text
+from keras_pacbayes.data.classes import as_text
+from keras_pacbayes.data.columns import is_an_id
+from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.guarantees.outside import StoredPredictions
 
 

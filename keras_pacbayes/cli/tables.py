@@ -1,18 +1,37 @@
-"""A table's columns. Cells stay as they were saved until their use is known."""
+"""From the file of a table to its columns. Cells stay as saved until their use is known."""
 
+import bz2
+import csv
 import functools
+import gzip
+import io
+import lzma
 import re
+import zipfile
+import zlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from keras_pacbayes._support.text import some
-from keras_pacbayes.cli import table_files
-from keras_pacbayes.data import spelling
+from keras_pacbayes._text import first_cause, some
+from keras_pacbayes.cli import data
+from keras_pacbayes.data.classes import as_number, as_text, canonical, is_missing, position_of
+
+_TEXT = (".csv", ".tsv", ".tab", ".txt")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_PARQUET = (".parquet", ".pq")
+_PACKED: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zip": lambda path: _only_member(zipfile.ZipFile(path)),
+}
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_DELIMITERS = (",", ";", "\t", "|")
 
 _MOST_TITLE_ROWS = 50
 _INDEX = re.compile(r"Unnamed: \d+|__index_level_\d+__")
@@ -24,12 +43,171 @@ _DECIMAL = re.compile(r"^[+-]?\d*([.,])\d+(?:[eE][+-]?\d+)?$")
 _MEASURED = re.compile(r"[+-]?\d*[.,]\d|.*\d\s?%$")
 
 
+# From the file of a table, in any format, to its rows of cells. A library is imported only for a
+# file that needs it, so that a plain CSV file is read quickly.
+
+
+class Sheet(NamedTuple):
+    """Cells are text, or whatever type the format stores. A blank one is ""."""
+
+    rows: list[list[Any]]
+    name: str = ""
+    delimiter: str | None = None
+
+
+def is_table(path: Path) -> bool:
+    if path.suffix.lower() in _PACKED:
+        return Path(path.stem).suffix.lower() in _TEXT
+    return path.suffix.lower() in (*_TEXT, *_WORKBOOKS, *_PARQUET)
+
+
+def read_sheets(path: Path, most_gb: float) -> list[Sheet]:
+    data.check_size(path, path.stat().st_size, most_gb)
+    suffix = path.suffix.lower()
+    if suffix in _WORKBOOKS:
+        return _read_workbook(path, most_gb)
+    if suffix in _PARQUET:
+        return [_read_parquet(path, most_gb)]
+    return [_read_text(path, _unpacked(path, most_gb) if suffix in _PACKED else path.read_bytes())]
+
+
+def _unpacked(path: Path, most_gb: float) -> bytes:
+    try:
+        with _PACKED[path.suffix.lower()](path) as file:
+            # Measured before any of it is kept, so that a refusal needs no memory.
+            while file.read(2**22):
+                data.check_size(path, file.tell(), most_gb)
+            file.seek(0)
+            return file.read()
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise _damaged(path, first_cause(error)) from None
+
+
+def _only_member(archive: zipfile.ZipFile) -> Any:
+    names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
+    if len(names) != 1:
+        raise ValueError(f"{archive.filename} holds {len(names)} files. Unpack the table first.")
+    return archive.open(names[0])
+
+
+def _read_text(path: Path, raw: bytes) -> Sheet:
+    text = _decoded(path, raw)
+    delimiter = _delimiter(_first_lines(text))
+
+    # Only the delimiter is taken: quotes are those of RFC 4180, as pandas reads them.
+    csv.field_size_limit(2**31 - 1)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    rows: list[list[str]] = []
+    try:
+        rows.extend(reader)
+    except csv.Error as error:
+        raise ValueError(
+            f"In {path}, row {len(rows) + 1} cannot be read: {error}. A cell that begins with a "
+            "quote must end with one, and quotes inside it are doubled."
+        ) from None
+    if reader.line_num > len(rows):
+        _refuse_stray_quotes(path, rows, delimiter)
+    return Sheet(rows, delimiter=delimiter)
+
+
+def _decoded(path: Path, raw: bytes) -> str:
+    if raw.isascii() and b"\0" not in raw:
+        return raw.decode()
+    import chardet
+
+    encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
+    try:
+        return raw.decode(encoding or "utf-8")
+    except UnicodeError:
+        raise _damaged(path, "It is not text in UTF-8, UTF-16 or Windows-1252.") from None
+
+
+def _delimiter(lines: str) -> str:
+    if {*lines} & {*_DELIMITERS} <= {","}:
+        return ","
+    import clevercsv
+
+    dialect = clevercsv.Detector().detect(lines, delimiters=_DELIMITERS)
+    return (dialect and dialect.delimiter) or ","
+
+
+def _first_lines(text: str) -> str:
+    """Whole lines, since half of one would look like a row of another width."""
+    lines = text[:400_000].replace("\0", "").splitlines(keepends=True)[:100]
+    while len(lines) > 6 and sum(map(len, lines)) > 10_000:
+        lines.pop()
+    return "".join(lines)
+
+
+def _refuse_stray_quotes(path: Path, rows: list[list[str]], delimiter: str) -> None:
+    """Two quotes that were typed as text turn the rows between them into one cell."""
+    lines = ((number, delimiter.join(row).splitlines()) for number, row in enumerate(rows))
+    broken = {number: parts for number, parts in lines if len(parts) > 1}
+    are_rows = (
+        0 < part.count(delimiter) == len(rows[number]) - 1
+        for number, parts in broken.items()
+        for part in parts
+    )
+    if broken and all(are_rows):
+        raise ValueError(
+            f"In {path}, a quote in row {min(broken) + 1} makes one cell of lines that look like "
+            "rows. Remove it if it is a stray one. If not, save the table as .xlsx or Parquet."
+        )
+
+
+def _read_workbook(path: Path, most_gb: float) -> list[Sheet]:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    if zipfile.is_zipfile(path):
+        data.check_archive(path, most_gb)
+    try:
+        with CalamineWorkbook.from_path(path) as book:
+            can_merge = path.suffix.lower() != ".ods"
+            return [_sheet(book, name, can_merge) for name in book.sheet_names]
+    except (CalamineError, OSError) as error:
+        raise _damaged(path, first_cause(error)) from None
+
+
+def _sheet(book: Any, name: str, can_merge: bool) -> Sheet:
+    """A cell that is merged over several rows, as pandas saves an index, holds for each."""
+    sheet = book.get_sheet_by_name(name, load_merged_cells=can_merge)
+    rows = sheet.to_python(skip_empty_area=False)
+    for (top, column), (bottom, last) in sheet.merged_cell_ranges if can_merge else ():
+        for row in rows[top + 1 : bottom + 1] if column == last else ():
+            row[column : column + 1] = rows[top][column : column + 1]
+    return Sheet(rows, name)
+
+
+def _read_parquet(path: Path, most_gb: float) -> Sheet:
+    from arro3.io import read_parquet
+
+    # The reader would meet this common fault with a panic, and print it.
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 4, 4))
+        if file.read() != b"PAR1":
+            raise _damaged(path, "It is cut short, or is not a Parquet file.")
+    reader, batches, size = read_parquet(path), [], 0
+    names = reader.schema.names
+    for batch in reader:
+        data.check_size(path, size := size + batch.nbytes, most_gb)
+        batches.append(batch)
+    rows: list[list[Any]] = [names]
+    for batch in batches:
+        cells = zip(*(column.to_pylist() for column in batch.columns), strict=True)
+        rows += (["" if cell is None else cell for cell in row] for row in cells)
+    return Sheet(rows)
+
+
+def _damaged(path: Path, cause: str) -> ValueError:
+    return ValueError(f"{path} cannot be read. {cause} Save the table again.")
+
+
 class Table:
     """`expected` are names that the row of column names may hold. Titles above it are skipped."""
 
     def __init__(self, path: Path, most_gb: float, expected: Iterable[str] = ()) -> None:
         self.path, keys = path, {*map(_key, expected)}
-        sheet = _only_sheet(path, table_files.read_sheets(path, most_gb), keys)
+        sheet = _only_sheet(path, read_sheets(path, most_gb), keys)
         self._delimiter = sheet.delimiter
         self._header, header = _header_row(sheet.rows, keys)
         below = list(enumerate(sheet.rows, 1))[self._header :]
@@ -73,10 +251,10 @@ class Table:
         Among measured numbers, a word that is none of `classes` is a slip and not a class.
         """
         cells = np.fromiter(map(_as_text, self._with_decimal_points(name)), object)
-        known = {*map(spelling.canonical, classes)}
+        known = {*map(canonical, classes)}
         unparsed = dict.fromkeys(cells[~np.isfinite(pd.to_numeric(cells, errors="coerce"))])
-        words = (cell for cell in unparsed if spelling.as_number(cell) is None)
-        strays = [word for word in words if spelling.canonical(word) not in known]
+        words = (cell for cell in unparsed if as_number(cell) is None)
+        strays = [word for word in words if canonical(word) not in known]
         if strays and _are_measured(cells):
             raise self._not_a_number(name, cells.tolist().index(strays[0]))
         return cells
@@ -86,7 +264,7 @@ class Table:
         cells = self._with_decimal_points(name)
         values = pd.to_numeric(np.fromiter(cells, object), errors="coerce")
         for row in np.flatnonzero(pd.isna(values)).tolist():
-            if (number := spelling.as_number(cells[row])) is None:
+            if (number := as_number(cells[row])) is None:
                 raise self._not_a_number(name, row)
             values[row] = number
         return values
@@ -94,12 +272,12 @@ class Table:
     def holds_numbers(self, name: str) -> bool:
         """Whether most cells do, so that a stray word is an error and does not make it text."""
         cells = [cell.replace(",", ".") for cell in self.text(name)[:1000]]
-        numbers = [spelling.as_number(cell) for cell in cells if not spelling.is_missing(cell)]
+        numbers = [as_number(cell) for cell in cells if not is_missing(cell)]
         return 2 * numbers.count(None) <= len(numbers)
 
     def row_name(self, row: int, columns: Sequence[str]) -> str:
         """By its number in the file, with those of the columns that it has no value in."""
-        blank = [name for name in columns if spelling.is_missing(self._columns[name][row])]
+        blank = [name for name in columns if is_missing(self._columns[name][row])]
         note = f", where column {some(blank, 3)} is blank" if blank else ""
         return f"row {self._row_numbers[row]} of {self.path}{note}"
 
@@ -107,7 +285,7 @@ class Table:
         """`classes` is None for a column that holds none."""
         cells = self.text(name).tolist()
         for cell in dict.fromkeys(cells):
-            if spelling.is_missing(cell) and spelling.position_of(cell, classes or ()) is None:
+            if is_missing(cell) and position_of(cell, classes or ()) is None:
                 state = f"{cell!r}, which means missing" if cell.strip() else "blank"
                 may_be_a_class = cell.strip() and classes is not None
                 hint = " If it is a class, list all in --class-names." if may_be_a_class else ""
@@ -232,7 +410,7 @@ def is_index(name: str) -> bool:
     return bool(_INDEX.fullmatch(name))
 
 
-def _only_sheet(path: Path, sheets: list[table_files.Sheet], keys: set[str]) -> table_files.Sheet:
+def _only_sheet(path: Path, sheets: list[Sheet], keys: set[str]) -> Sheet:
     filled = [each for each in sheets if any(any(map(_is_filled, row)) for row in each.rows)]
     if not filled:
         raise ValueError(f"{path} is empty.")
@@ -260,11 +438,11 @@ def _header_row(rows: list[list[Any]], keys: set[str]) -> tuple[int, list[str]]:
         above = [cell for n in wide if n < named[0] for cell in top[n] if _is_filled(cell)]
         if np.isnan(_rough_numbers(above)).all() and len(above) <= filled[named[0]]:
             found = named[0]
-    return found + 1, [spelling.as_text(cell) for cell in top[found]]
+    return found + 1, [as_text(cell) for cell in top[found]]
 
 
 def _key(cell: Any) -> str:
-    return spelling.as_text(cell).lstrip("\ufeff").casefold()
+    return as_text(cell).lstrip("\ufeff").casefold()
 
 
 def _is_filled(cell: Any) -> bool:
@@ -272,12 +450,12 @@ def _is_filled(cell: Any) -> bool:
 
 
 def _as_text(cell: Any) -> str:
-    return cell if isinstance(cell, str) else spelling.as_text(cell)
+    return cell if isinstance(cell, str) else as_text(cell)
 
 
 def _are_measured(cells: Iterable[str]) -> bool:
     """Whether most of them have decimals or a percent sign."""
-    present = [cell.strip() for cell in cells if not spelling.is_missing(cell)]
+    present = [cell.strip() for cell in cells if not is_missing(cell)]
     return 2 * sum(bool(_MEASURED.match(cell)) for cell in present) > len(present)
 
 

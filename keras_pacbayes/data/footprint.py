@@ -1,15 +1,24 @@
 """What is remembered of rows that shaped a model, and whether other rows are fresh."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.stats import binom
 
-from keras_pacbayes.data.census import COPIES, NATURAL, Census
-from keras_pacbayes.data.reading.forms import column_problem
-from keras_pacbayes.data.repeats import Counts
+from keras_pacbayes.data.census import COPIES, NATURAL, Census, no_labels, take_census
+from keras_pacbayes.data.forms import InputForm, column_problem
+from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.data.sources import Given, is_dataset, open_source
+from keras_pacbayes.errors import naming
+
+_IMPLAUSIBLE = math.log(1e-5)
+_DEVIATIONS = 5
+
+# With fewer distinct inputs, two independent samples can be equal by chance.
+_DISTINCTIVE = 16
 
 _ARRAYS = ("inputs", "counts", "rounded", "coarse", "groups", "ungrouped", "unordered", "tokens")
 
@@ -18,6 +27,52 @@ _FEWEST_REORDERED = 5
 
 # By this factor, nearly all rows of one sample exceed nearly all of the other.
 _RESCALED = 1.5
+
+
+class Counts(NamedTuple):
+    """How often each input occurs in the earlier sample and in the new one."""
+
+    before: np.ndarray
+    now: np.ndarray
+
+    @classmethod
+    def of(cls, inputs: np.ndarray, counts: np.ndarray, new_rows: np.ndarray) -> "Counts":
+        every = np.union1d(inputs, new_rows)
+        before = np.bincount(np.searchsorted(every, inputs), counts, len(every))
+        return cls(before, np.bincount(np.searchsorted(every, new_rows), minlength=len(every)))
+
+    def lack_a_common_input(self) -> bool:
+        """Whether the new sample has far too few rows of an input that the earlier one repeats."""
+        share, repeated = self.now.sum() / np.sum(self), self.before > 1
+        chances = binom.logcdf(self.now[repeated], (self.before + self.now)[repeated], share)
+        return bool(chances.min(initial=0) + math.log(max(len(chances), 1)) < _IMPLAUSIBLE)
+
+    def were_copied_after_the_split(self) -> bool:
+        """Any split would have left some of so many repeated inputs in the new sample."""
+        before, now = np.count_nonzero(self.before), np.count_nonzero(self.now)
+        chance = np.sum(self.before > 1) * math.log(before / (before + now))
+        return bool(self.now.max() == 1 and chance < _IMPLAUSIBLE)
+
+    def are_too_alike(self) -> bool:
+        """Independent samples divide each input's rows between them like coin tosses.
+
+        Rows that are in both make those divisions too even.
+        """
+        before, now = self
+        total = before + now
+        if np.array_equal(before, now) and len(total) >= _DISTINCTIVE:
+            return True
+        share = before.sum() / total.sum()
+        spread = share * (1 - share)
+        if before.max() == now.max() == 1:
+            return bool(np.sum(total == 2) * math.log(2 * spread) < _IMPLAUSIBLE)
+        for part, chance in ((before, share), (now, 1 - share)):
+            is_contained = (2 * part <= total).all()
+            if is_contained and binom.logcdf(total // 2, total, chance).sum() < 2 * _IMPLAUSIBLE:
+                return True
+        chi_square = np.sum((before - share * total) ** 2 / (total * spread))
+        variance = np.sum(2 + (1 - 6 * spread) / (total * spread))
+        return bool(chi_square < len(total) - 1 - _DEVIATIONS * math.sqrt(max(variance, 1)))
 
 
 @dataclass(frozen=True)
@@ -247,3 +302,42 @@ class Footprint:
 def _scale(census: Census) -> tuple[float, float]:
     low, high = np.percentile(np.nan_to_num(census.magnitudes), [10, 90])
     return float(low), float(high)
+
+
+def declared_sets(data: Any, form: InputForm, argument: str) -> list[Given]:
+    """One data set, or each of a list of them."""
+    is_a_list_of_sets = isinstance(data, list) and bool(data) and all(map(_is_set, data))
+    if not (is_a_list_of_sets or _is_set(data)):
+        if form.is_language_model:
+            return [Given.of(data)]
+        raise ValueError(
+            f"`{argument}` must be `(x, y)`, `(x, y, groups)`, a dataset, or a list of those. "
+            f"Received: an object of type {type(data).__name__}"
+        )
+    sets = data if is_a_list_of_sets else [data]
+    return [Given.of(*each) if isinstance(each, tuple) else Given(each) for each in sets]
+
+
+def read_declared(data: Any, form: InputForm, argument: str) -> list[Census]:
+    """Counts each of the `declared_sets`."""
+    if isinstance(data, Rows):
+        return [data.census]
+    found = []
+    for given in declared_sets(data, form, argument):
+        with naming(argument):
+            source = open_source(given.x, given.y, form, needs_labels=False)
+            found.append(take_census(source, given.groups, no_labels))
+    if len({census.groups is None for census in found}) > 1:
+        raise ValueError(f"Only some sets in `{argument}` have groups. Give them to all.")
+    return found
+
+
+def footprint_of(sets: Sequence[Census]) -> Footprint:
+    footprint = Footprint.empty()
+    for census in sets:
+        footprint = footprint.merged(Footprint.of(census), other_rows=True)
+    return footprint
+
+
+def _is_set(data: Any) -> bool:
+    return is_dataset(data) or (isinstance(data, tuple) and len(data) in (2, 3))

@@ -8,22 +8,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_pacbayes._support import validate
+from keras_pacbayes import _checks as checks
+from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.census import (
     DUPLICATES,
     NATURAL,
     UNKNOWN,
     Census,
     LabelReader,
+    Probes,
     RowCheck,
     no_labels,
     numbered,
     reread,
     take_census,
 )
-from keras_pacbayes.data.probes import Probes
-from keras_pacbayes.data.reading.arrays import Batch
-from keras_pacbayes.data.reading.sources import Given, Source, open_source
+from keras_pacbayes.data.sources import Given, Source, open_source
 
 TRIAL_ROWS = 16
 
@@ -82,7 +82,7 @@ class Rows:
     ) -> "Rows":
         """`source` is `given`, opened."""
         if duplicates not in (None, UNKNOWN):
-            validate.choice("duplicates", duplicates, DUPLICATES)
+            checks.choice("duplicates", duplicates, DUPLICATES)
         census = take_census(source, given.groups, read_labels, check)
         return cls(given, source, census, duplicates or UNKNOWN, read_labels)
 

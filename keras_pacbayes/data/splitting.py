@@ -1,4 +1,4 @@
-"""Splitting data into rows for the prior and rows for the bound."""
+"""Splitting data into rows for the prior and rows for the bound, by private random streams."""
 
 import hashlib
 from collections.abc import Iterator
@@ -6,15 +6,35 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_pacbayes._support import validate
-from keras_pacbayes._support.loaded import is_tf_dataset
-from keras_pacbayes._support.streams import private_permutation
+from keras_pacbayes import _checks as checks
+from keras_pacbayes._types import is_tf_dataset
+from keras_pacbayes.data.arrays import Batch, read_lists, select_rows
 from keras_pacbayes.data.census import COPIES, no_labels, raw_labels, reread
-from keras_pacbayes.data.reading.arrays import Batch, read_lists, select_rows
-from keras_pacbayes.data.reading.sources import Given, Source, is_dataset, open_source
 from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.data.sources import Given, Source, is_dataset, open_source
 
 VERSION = 2
+
+
+# Random streams that no ordinary seed gives. Users shuffle and simulate their rows with
+# `default_rng(0)`. A split drawn from that same stream undoes their shuffle, and weights drawn from
+# it depend on their rows.
+
+
+def private_seed(purpose: str, *numbers: int) -> int:
+    """A seed for one purpose. Stored certificates rely on it."""
+    text = " ".join(["keras-pacbayes", purpose, *map(str, numbers)])
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:16], "little")
+
+
+def private_generator(purpose: str, *numbers: int) -> np.random.Generator:
+    return np.random.default_rng(private_seed(purpose, *numbers))
+
+
+def private_permutation(purpose: str, seed: int, count: int) -> np.ndarray:
+    """The same in every version of NumPy, and unrelated to that of any other `count`."""
+    bits = np.random.PCG64(private_seed(purpose, seed, count)).random_raw(count)
+    return np.argsort(bits, kind="stable")
 
 
 class SplitRule(NamedTuple):
@@ -63,9 +83,9 @@ def split(
     >>> len(x0), len(x1)
     (7, 3)
     """
-    prior_fraction = validate.fraction("prior_fraction", prior_fraction, 0.7)
-    seed = validate.integer("seed", seed, minimum=0)
-    if validate.integer("version", version) > VERSION:
+    prior_fraction = checks.fraction("prior_fraction", prior_fraction, 0.7)
+    seed = checks.integer("seed", seed, minimum=0)
+    if checks.integer("version", version) > VERSION:
         raise ValueError(f"`version` must be 1 or {VERSION}. Received: version={version}")
     given = Given.of(x, y, groups)
     source = open_source(given.x, given.y, needs_labels=not _is_plain_text(given.x))
@@ -98,7 +118,7 @@ def split_digest(rows: Rows) -> str:
 
 def _is_plain_text(x: Any) -> bool:
     if is_tf_dataset(x):
-        from keras_pacbayes.data.reading import pipelines
+        from keras_pacbayes.backend import pipelines
 
         return pipelines.is_text(x)
     is_column = isinstance(x, list | tuple) or getattr(x, "ndim", None) == 1
@@ -150,7 +170,7 @@ def _side(rows: Rows, kept: np.ndarray) -> Given:
 
 
 def _filtered(rows: Rows, chosen: np.ndarray) -> Any:
-    from keras_pacbayes.data.reading import pipelines
+    from keras_pacbayes.backend import pipelines
 
     def chunks() -> Iterator[Batch]:
         for chunk, positions in reread(rows.source, rows.census, rows.read_labels):

@@ -1,9 +1,12 @@
-"""The audit that every guarantee goes through."""
+"""The audit that every guarantee goes through: whether rows are new, independent and like new data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
+from keras_pacbayes.bounds.classical import MINIMUM_ROWS
 from keras_pacbayes.certificates.scope import (
     COPIES,
     EVENLY_COPIED,
@@ -11,25 +14,222 @@ from keras_pacbayes.certificates.scope import (
     Scope,
     declared_unseen,
 )
-from keras_pacbayes.data.census import Census
-from keras_pacbayes.data.reading.sources import Given
-from keras_pacbayes.data.rows import Rows
-from keras_pacbayes.errors import CertificationError, naming
-from keras_pacbayes.guarantees.measuring import Effort, Meter
-from keras_pacbayes.guarantees.predictor import History, Predictor, Role
-from keras_pacbayes.guarantees.reading import Declared, Reading, Sample, read_sample
-from keras_pacbayes.guarantees.row_checks import (
-    Seen,
-    class_shift,
-    has_classes,
-    overlap_problems,
-    prevalence_problem,
-    repeat_cautions,
-    seen_rows,
-    too_few_problems,
-    with_seen,
+from keras_pacbayes.data import census as label_counts
+from keras_pacbayes.data import nests
+from keras_pacbayes.data.census import (
+    NO_CLASS,
+    UNKNOWN,
+    Census,
+    Shift,
+    effective_counts,
+    largest_shift,
 )
-from keras_pacbayes.losses.binding.model_loss import ModelLoss
+from keras_pacbayes.data.footprint import Footprint, footprint_of
+from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.data.sources import Given
+from keras_pacbayes.errors import CertificationError, naming
+from keras_pacbayes.guarantees.predictor import Effort, History, Meter, Predictor, Role
+from keras_pacbayes.guarantees.reading import Declared, Reading, Sample, read_sample
+from keras_pacbayes.losses.model_loss import ModelLoss
+from keras_pacbayes.losses.regression import RegressionLoss
+
+_SET_ASIDE = "Use rows that were set aside before any training."
+_SECOND_PART = "Certify only the second part of `split`, and train the prior only on the first."
+
+_FEWEST_NEW = 20
+# Fewer repeated inputs than these leave too few copies in training to move a bound.
+_FEW_REPEATED, _FEW_REPEATED_SHARE = 3, 0.01
+_CONFLICTING_SHARE = 0.05
+_MOST_COLUMNS = 32
+_DECLARE = (
+    'If identical inputs are independent examples, which new data repeat too, pass `duplicates="'
+    'natural"`. If they are copies, pass `duplicates="copies"` here and to `split`, which then '
+    "keeps them on one side."
+)
+
+
+# Whether rows are new to the model, independent, and like new data, as far as they can show. For
+# repeated inputs that were declared neither copies nor chance, a bound is the larger of two: one on
+# all rows, and one on the inputs that training did not see, once each. Some cases remain.
+
+
+class Seen(NamedTuple):
+    """Rows that must not come again. `by` completes "rows that ..."."""
+
+    rows: Footprint
+    by: str
+    remedy: str
+
+    def problems(self, census: Census, duplicates: str) -> list[str]:
+        found = self.rows.problems(census, duplicates, self.by, self.remedy)
+        if census.groups is not None and len(self.rows.ungrouped):
+            found.append(
+                f"{len(self.rows.ungrouped):,} of the inputs that {self.by} have no group id, so a "
+                "shared group could not be detected. Declare those rows with their ids: as "
+                "`prior_data=(x, y, groups)` when the prior is made, or else as "
+                "`trained_on=(x, y, groups)`."
+            )
+        return found
+
+
+def seen_rows(
+    history: History, role: Role, trained_on: Sequence[Census], certified: Census | None = None
+) -> list[Seen]:
+    """All that is known of the rows that may not be among those in this role.
+
+    Args:
+        trained_on: what the user declares. `fit` records no groups, so it also supplies those.
+        certified: rows that the same call certifies on.
+    """
+    found, known = [], [*trained_on, *([certified] if certified else [])]
+    remedy = _SET_ASIDE if role is Role.HELD_OUT else _SECOND_PART
+    found.append(Seen(_with_groups(history.prior_rows, known), "the prior saw", remedy))
+    if role is Role.HELD_OUT:
+        used = _with_groups(history.used_rows, known)
+        found.append(Seen(used, "the posterior was trained or certified on", _SET_ASIDE))
+    if role is not Role.PAC_BAYES:
+        found.append(Seen(footprint_of(trained_on), "are in `trained_on`", _SET_ASIDE))
+    if certified:
+        found.append(Seen(Footprint.of(certified), "are being certified", _SET_ASIDE))
+    return [each for each in found if each.rows.rows]
+
+
+def _with_groups(rows: Footprint, known: Sequence[Census]) -> Footprint:
+    for census in known:
+        named = np.isin(census.inputs, rows.ungrouped)
+        if census.groups is not None and named.any():
+            rows = rows.merged(Footprint.of(census.subset(named)))
+    return rows
+
+
+def with_seen(rows: Rows, seen: Sequence[Seen]) -> Rows:
+    taken = [rows.census.taken[each.rows.has_seen(rows.census)] for each in seen]
+    return replace(rows, seen=np.unique(np.concatenate([rows.census.taken[:0], *taken])))
+
+
+def overlap_problems(
+    rows: Rows, loss: ModelLoss | None, seen: Sequence[Seen], knows_training: bool
+) -> list[str]:
+    """For rows that are `with_seen`. A plain leak makes the questions about repeats moot."""
+    leaks = [text for each in seen for text in each.problems(rows.census, rows.duplicates)]
+    return leaks or repeat_problems(rows, knows_training, has_classes(loss))
+
+
+def too_few_problems(rows: Rows) -> list[str]:
+    if rows.n >= MINIMUM_ROWS:
+        return []
+    return [
+        f"The {rows.census.rows:,} rows count as {rows.n} independent {rows.unit}s, and the bound "
+        f"is proved from {MINIMUM_ROWS} on. Add data. If identical inputs are independent "
+        'examples, pass `duplicates="natural"`.'
+    ]
+
+
+def repeat_problems(rows: Rows, knows_training: bool, by_class: bool) -> list[str]:
+    """`knows_training`: whether `rows.seen` covers all that the model has seen."""
+    every = rows.readings[-1].n
+    if rows.n < min(_FEWEST_NEW, every / 2) and (rows.duplicates == UNKNOWN or not rows.n):
+        units = "groups" if rows.unit == "group" else "rows"
+        return [
+            f"Only {rows.n:,} of the {every:,} {units} are left if inputs that are identical, or "
+            "have the same tokens, count once, and those seen in training not at all. Use rows "
+            f"that were set aside before any training. {_DECLARE}"
+        ]
+    if rows.duplicates != UNKNOWN or not rows.has_repeats:
+        return []
+    if by_class and (shift := _class_of_the_repeats(rows)):
+        return [
+            f"Class {rows.class_name(shift.label)} makes up {shift.now:.0%} of the inputs that "
+            f"repeat most, and {shift.before:.0%} of the others. If it was oversampled, pass the "
+            f"rows as they were before that, and oversample only in training. {_DECLARE}"
+        ]
+    if not knows_training and (count := _repeats_that_may_be_split_copies(rows)):
+        return [
+            f"{count:,} inputs occur more than once, so the model may have trained on copies of "
+            "these rows. Pass its training rows as `trained_on=`, which settles that. "
+            f"{_DECLARE}"
+        ]
+    return []
+
+
+def repeat_cautions(rows: Rows) -> list[str]:
+    """Says why a bound is wider than the number of rows suggests."""
+    if rows.duplicates != UNKNOWN or 2 * rows.n > rows.readings[-1].n:
+        return []
+    return [
+        f"The repeated inputs may be copies, so the bound also had to hold on the {rows.n:,} "
+        f'{rows.unit}s that are new. If they are independent examples, `duplicates="natural"` is '
+        "tighter."
+    ]
+
+
+def _class_of_the_repeats(rows: Rows) -> label_counts.Shift | None:
+    """Compares the inputs that occur more than 1, 2, 4, ... times with the rest."""
+    census = rows.census
+    if (census.classes == NO_CLASS).any():
+        return None
+    _, first, counts = np.unique(census.inputs, return_index=True, return_counts=True)
+    counts += np.isin(census.taken[first], rows.seen)
+    classes, units = census.classes[first], census.declared_units()[first]
+    for most in 2 ** np.arange(int(counts.max() - 1).bit_length()):
+        sides = (counts <= most, counts > most)
+        shares = (effective_counts(classes[s], units[s]) for s in sides if s.any())
+        if all(map(np.any, sides)) and (shift := label_counts.largest_shift(*shares)):
+            return shift
+    return None
+
+
+def _repeats_that_may_be_split_copies(rows: Rows) -> int:
+    """The number of repeated inputs, or 0 if they show that they are something else."""
+    census = rows.census
+    # Rows of one group stay together, so only repeats between groups can have been split.
+    pairs = np.unique(np.stack([census.taken, census.declared_units().astype(np.uint64)]), axis=1)
+    inputs, counts = np.unique(pairs[0], return_counts=True)
+    repeated = int(np.sum(counts > 1))
+    if repeated <= max(_FEW_REPEATED, _FEW_REPEATED_SHARE * len(inputs)):
+        return 0
+    if counts.min() == counts.max():  # A split by row would have left uneven numbers.
+        return 0
+    if not _is_small_table(census):  # Texts and images are often labelled several times.
+        return repeated
+    # In a table, copies share their label.
+    labelled = np.unique(np.stack([census.inputs, census.keys]), axis=1)
+    conflicting = np.sum(np.unique(labelled[0], return_counts=True)[1] > 1)
+    return 0 if conflicting > max(1, _CONFLICTING_SHARE * repeated) else repeated
+
+
+def _is_small_table(census: Census) -> bool:
+    leaves = nests.flatten(census.probes[0].x)
+    is_one_text = len(leaves) == 1 and leaves[0].dtype.kind in "OSU" and leaves[0][:1].size == 1
+    return not is_one_text and sum(leaf[:1].size for leaf in leaves) <= _MOST_COLUMNS
+
+
+def has_classes(loss: ModelLoss | None) -> bool:
+    """Whole numbers may also be counts to predict."""
+    return loss is not None and not any(isinstance(p.loss, RegressionLoss) for p in loss.parts())
+
+
+def class_shift(rows: Rows, earlier: Sequence[Footprint]) -> Shift | None:
+    counts = rows.census.class_counts()
+    return next(filter(None, (largest_shift(each.classes, counts) for each in earlier)), None)
+
+
+def prevalence_problem(shift: Shift, rows: Rows, prevalence: str | None) -> str:
+    found = (
+        f"The class frequencies differ far beyond chance: class {rows.class_name(shift.label)} "
+        f"makes up {shift.before:.1%} of the training rows, but {shift.now:.1%} of these. The "
+        "error rate, precision and their like depend on that."
+    )
+    remedy = (
+        "certify rows that were sampled as new data come, or only metrics that do not depend on "
+        "it: sensitivity, balanced accuracy and, for two classes, specificity and AUC."
+    )
+    if prevalence == "training":
+        return f"{found} Since new data are like the training rows, {remedy}"
+    return (
+        f'{found} If new data are like these rows, pass `prevalence="rows"`. If they are like the '
+        f"training rows, {remedy}"
+    )
 
 
 @dataclass(frozen=True)

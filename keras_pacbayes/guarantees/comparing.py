@@ -6,21 +6,21 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from keras_pacbayes._support.text import some
+from keras_pacbayes._text import some
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
 from keras_pacbayes.certificates.scope import IN_KERAS, MEAN
-from keras_pacbayes.data.reading import class_names
-from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.data.classes import are_counted, counted, positions_of
+from keras_pacbayes.data.sources import Given
 from keras_pacbayes.errors import CertificationError, naming
 from keras_pacbayes.guarantees import classes
 from keras_pacbayes.guarantees.auditing import Audit, check
 from keras_pacbayes.guarantees.counting import Observations, observe
 from keras_pacbayes.guarantees.predictor import Predictor
 from keras_pacbayes.guarantees.reading import Declared, Reading, Sample, read_sample, trial_inputs
-from keras_pacbayes.losses.binding.decisions import NO_CLASS, DecisionRule
-from keras_pacbayes.losses.binding.model_loss import ModelLoss, with_class_axis
+from keras_pacbayes.losses.base import highest_decides
 from keras_pacbayes.losses.classification import ZeroOne
-from keras_pacbayes.losses.labels import highest_decides
+from keras_pacbayes.losses.model_loss import ModelLoss, with_class_axis
+from keras_pacbayes.losses.resolving import NO_CLASS, DecisionRule
 
 # In standard deviations. Chance exceeds it about once in 30,000 times.
 _BEYOND_CHANCE = 4
@@ -87,7 +87,7 @@ class Baseline(NamedTuple):
             )
         is_common = seen.labels == np.bincount(seen.labels).argmax()
         worth = self.audit.rows.n / len(is_common)
-        is_named = not class_names.are_counted(self.audit.rows.source.form.classes)
+        is_named = not are_counted(self.audit.rows.source.form.classes)
         if self.has_scores and is_named and _fits_another_order(seen, len(self.places), worth):
             raise CertificationError(
                 "The baseline errs far less with its classes in another order, so it seems to be "
@@ -120,12 +120,12 @@ def baseline_reading(
     """`reading` is the model's, whose `from_logits` is for whichever does not show its outputs."""
     assert model.loss is not None
     count = classes.single_label_classes(model.loss)
-    names = model.rows.source.form.classes or class_names.counted(count)
+    names = model.rows.source.form.classes or counted(count)
     # Where two classes were only sorted, the baseline must show its order by itself.
     columns = with_class_axis(model.loss.shapes[0])[-1]
     is_ordered = count > 2 or columns == 1 or reading.loss.threshold != 0.5 or reading.class_names
     with naming("baseline"):
-        if not (reading.class_names or baseline.form.classes or class_names.are_counted(names)):
+        if not (reading.class_names or baseline.form.classes or are_counted(names)):
             classes.check_may_be_sorted(baseline.history)
         is_shown = baseline.returns_logits(trial_inputs(baseline, given.x)) is not None
     return Reading(
@@ -137,7 +137,7 @@ def baseline_reading(
 
 def recorded_reading(claim: CertifiedMetrics) -> Reading:
     """For `verify`: how the baseline was read for `claim`."""
-    terms, names = claim.terms, (*claim.class_names,) or class_names.counted(claim.class_count)
+    terms, names = claim.terms, (*claim.class_names,) or counted(claim.class_count)
     from_logits = terms.get("baseline_from_logits")
     return Reading(
         loss=ZeroOne(terms.get("baseline_threshold", 0.5)),
@@ -157,7 +157,7 @@ def audit_baseline(
     """`reading` is its own. `model` has the rows that are certified, which `kept` marks."""
     assert model.loss is not None
     names = baseline.form.classes or reading.class_names
-    if baseline.kind.name in IN_KERAS and class_names.are_counted(names):
+    if baseline.kind.name in IN_KERAS and are_counted(names):
         names = ()
     reading = reading._replace(duplicates=model.rows.duplicates, class_names=names)
     declared = declared._replace(subject="the baseline")
@@ -174,9 +174,9 @@ def audit_baseline(
 
 
 def _places(own: tuple[str, ...], names: tuple[str, ...], count: int) -> np.ndarray:
-    if class_names.are_counted(own) or class_names.are_counted(names):
+    if are_counted(own) or are_counted(names):
         return np.arange(count)
-    places = class_names.positions_of(np.array(own, object), names)
+    places = positions_of(np.array(own, object), names)
     if (places < 0).any():
         raise ValueError(f"Its classes are {some(own)}, and the model's are {some(names)}.")
     return places

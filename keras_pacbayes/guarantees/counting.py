@@ -11,7 +11,6 @@ import numpy as np
 from scipy.special import logsumexp
 from scipy.stats import rankdata
 
-from keras_pacbayes._support import trees
 from keras_pacbayes.bounds.held_out import BETS
 from keras_pacbayes.certificates.metrics.table import (
     ERROR,
@@ -28,11 +27,11 @@ from keras_pacbayes.certificates.metrics.table import (
     RateBound,
     RateTally,
 )
+from keras_pacbayes.data import nests
 from keras_pacbayes.data.census import reread
 from keras_pacbayes.data.rows import Rows
-from keras_pacbayes.guarantees.measuring import Meter
-from keras_pacbayes.guarantees.predictor import Predictor
-from keras_pacbayes.losses.binding.decisions import NO_CLASS, DecisionRule
+from keras_pacbayes.guarantees.predictor import Meter, Predictor
+from keras_pacbayes.losses.resolving import NO_CLASS, DecisionRule
 
 _SLACK = 1e-9
 
@@ -104,7 +103,7 @@ def observe(meter: Meter, predictor: Predictor, passes: int = 1) -> Observations
         is_valid = decisions.unmasked & (decisions.classes != NO_CLASS)
         predicted[number, positions] = np.where(is_valid, decisions.classes, NO_CLASS)
 
-        values = np.asarray(trees.flatten(outputs.values)[rule.position], np.float64)
+        values = np.asarray(nests.flatten(outputs.values)[rule.position], np.float64)
         values = np.where(is_valid[:, None], values.reshape(len(positions), -1), np.nan)
         if values.shape[1] == 1:
             values = np.concatenate([-values, values], axis=1)

@@ -4,22 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from keras_pacbayes._support import validate
+from keras_pacbayes import _checks as checks
 from keras_pacbayes.bounds.budget import Budget, Shares
 from keras_pacbayes.bounds.held_out import CHERNOFF, CLOPPER_PEARSON
 from keras_pacbayes.bounds.theorem import Measurement, worst
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.scope import MEAN, PRIOR, Kind
-from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.data.sources import Given
 from keras_pacbayes.data.splitting import SplitRule, divide, split_digest
 from keras_pacbayes.guarantees.auditing import Audit, check
 from keras_pacbayes.guarantees.classes import declared_names
 from keras_pacbayes.guarantees.issuing import Finding, Method, issue
-from keras_pacbayes.guarantees.measuring import Effort, Meter
 from keras_pacbayes.guarantees.opening import open_predictor
-from keras_pacbayes.guarantees.predictor import History, Role
+from keras_pacbayes.guarantees.predictor import Effort, History, Meter, Role
 from keras_pacbayes.guarantees.reading import Declared, Reading, Sample, read_sample
-from keras_pacbayes.losses.unbounded import require_bounded
+from keras_pacbayes.losses.regression import require_bounded
 
 _KINDS = {kind.name: kind for kind in (PRIOR, MEAN)}
 
@@ -84,7 +83,7 @@ def holdout_bound(
     is_converted = opened.history.is_converted
     if predictor is None and opened.history.is_stochastic:
         predictor = PRIOR.name if is_converted else MEAN.name
-    kind = None if predictor is None else _KINDS[validate.choice("predictor", predictor, _KINDS)]
+    kind = None if predictor is None else _KINDS[checks.choice("predictor", predictor, _KINDS)]
     kind = opened.route(kind).kind
     role = Role.HELD_FROM_PRIOR if kind is PRIOR else Role.HELD_OUT
     held_out = not is_converted if held_out is None else held_out

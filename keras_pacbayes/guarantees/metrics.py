@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_pacbayes._support import validate
+from keras_pacbayes import _checks as checks
 from keras_pacbayes.bounds.budget import Budget
 from keras_pacbayes.bounds.held_out import BETS, CLOPPER_PEARSON
 from keras_pacbayes.bounds.pac_bayes import DrawWithinSubset, GibbsWithinSubset
@@ -17,9 +17,9 @@ from keras_pacbayes.certificates.metrics import requirements, table
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
 from keras_pacbayes.certificates.metrics.table import NEED_SCORES, Question, Rate, RateBound, Subset
 from keras_pacbayes.certificates.scope import DRAW, GIBBS, MEAN, Scope
-from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.data.columns import Slices, read_slices
 from keras_pacbayes.data.rows import Rows
-from keras_pacbayes.data.slices import Slices, read_slices
+from keras_pacbayes.data.sources import Given
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.guarantees.auditing import check
 from keras_pacbayes.guarantees.classes import class_numbers, declared_names, single_label_classes
@@ -27,13 +27,12 @@ from keras_pacbayes.guarantees.comparing import Baseline, audit_baseline, baseli
 from keras_pacbayes.guarantees.counting import Observations, observe, tally
 from keras_pacbayes.guarantees.holdout import held_out_part
 from keras_pacbayes.guarantees.issuing import Finding, evidence, trivial_risks
-from keras_pacbayes.guarantees.measuring import Meter
 from keras_pacbayes.guarantees.opening import open_predictor
-from keras_pacbayes.guarantees.predictor import Role, Route
+from keras_pacbayes.guarantees.predictor import Meter, Role, Route
 from keras_pacbayes.guarantees.reading import Declared, Reading, read_sample, trial_inputs
-from keras_pacbayes.losses.binding.decisions import NO_CLASS
-from keras_pacbayes.losses.binding.model_loss import with_class_axis
 from keras_pacbayes.losses.classification import ZeroOne
+from keras_pacbayes.losses.model_loss import with_class_axis
+from keras_pacbayes.losses.resolving import NO_CLASS
 
 _KINDS = {kind.name: kind for kind in (GIBBS, DRAW, MEAN)}
 _MOST_PASSES = 100
@@ -112,14 +111,14 @@ def certify_metrics(
     required = requirements.parse_all(require)
     names = metric_names(metrics, [each.metric for each in required], baseline is not None)
     if baseline_threshold is not None:
-        baseline_threshold = validate.fraction("baseline_threshold", baseline_threshold, 0.5)
+        baseline_threshold = checks.fraction("baseline_threshold", baseline_threshold, 0.5)
         if baseline is None:
             raise ValueError("`baseline_threshold` needs a `baseline`.")
     budget, given = Budget.of(delta), Given.of(x, y, groups)
     declared = Declared(trained_on, held_out, prevalence, attempts)
 
     opened = open_predictor(model, given.x)
-    kind = None if predictor is None else _KINDS[validate.choice("predictor", predictor, _KINDS)]
+    kind = None if predictor is None else _KINDS[checks.choice("predictor", predictor, _KINDS)]
     route = opened.route(kind)
 
     named = declared_names(opened.form, class_names)

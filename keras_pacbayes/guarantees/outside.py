@@ -8,30 +8,37 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from keras_pacbayes._support import trees
-from keras_pacbayes._support.aliases import Nest
-from keras_pacbayes._support.hashing import digest
-from keras_pacbayes._support.text import first_cause, printable, some
+from keras_pacbayes._files import digest
+from keras_pacbayes._text import first_cause, printable, some
+from keras_pacbayes._types import Nest
 from keras_pacbayes.certificates.evidence import Evidence
 from keras_pacbayes.certificates.scope import FUNCTION, KINDS, PREDICTIONS
 from keras_pacbayes.certificates.verification import OTHER_KIND, Verification
-from keras_pacbayes.data import spelling
-from keras_pacbayes.data.blanks import without_blanks
-from keras_pacbayes.data.identifiers import named_as_ids
-from keras_pacbayes.data.reading import class_names
-from keras_pacbayes.data.reading.arrays import to_array
-from keras_pacbayes.data.reading.class_names import class_numbers
-from keras_pacbayes.data.reading.forms import UNKNOWN_FORM, InputForm, is_table
-from keras_pacbayes.data.reading.sources import Source
+from keras_pacbayes.data import nests
+from keras_pacbayes.data.arrays import to_array, without_blanks
+from keras_pacbayes.data.classes import as_text, class_numbers, is_text, positions_of
+from keras_pacbayes.data.columns import named_as_ids
+from keras_pacbayes.data.forms import UNKNOWN_FORM, InputForm, is_table
 from keras_pacbayes.data.rows import TRIAL_ROWS, Rows
-from keras_pacbayes.guarantees.matching import match_outputs
-from keras_pacbayes.guarantees.measuring import Effort, Meter, Run, noise_for
-from keras_pacbayes.guarantees.predictor import History, Identity, Outputs, Predictor, Review, Role
+from keras_pacbayes.data.sources import Source
+from keras_pacbayes.guarantees.classes import match_outputs
+from keras_pacbayes.guarantees.predictor import (
+    Effort,
+    History,
+    Identity,
+    Meter,
+    Outputs,
+    Predictor,
+    Review,
+    Role,
+    Run,
+    noise_for,
+)
 from keras_pacbayes.guarantees.probing import BatchProbe
-from keras_pacbayes.guarantees.scoring import check_is_not_squashed_twice, reads_the_size
-from keras_pacbayes.losses.binding.model_loss import ModelLoss
-from keras_pacbayes.losses.binding.resolving import resolve_loss
+from keras_pacbayes.guarantees.reading import check_is_not_squashed_twice, reads_the_size
 from keras_pacbayes.losses.classification import DecisionLoss
+from keras_pacbayes.losses.model_loss import ModelLoss
+from keras_pacbayes.losses.resolving import resolve_loss
 
 # A guess at what cannot be traced. It only sets the batch size.
 _INPUTS_PER_BATCH, _LARGEST_BATCH = 2**20, 4096
@@ -95,31 +102,31 @@ class Outside(Predictor):
             return self._one_hot(outputs[:, 0])
         if self._wanted_columns:
             outputs = outputs[:, [self.columns.index(name) for name in self._wanted_columns]]
-        if any(map(class_names.is_text, trees.flatten(outputs))):
+        if any(map(is_text, nests.flatten(outputs))):
             raise ValueError(
                 f"The {self.kind.name} returns text, and the loss needs numbers. Return scores, or "
                 "certify the error rate."
             )
-        return trees.map_structure(_as_floats, outputs)
+        return nests.map_structure(_as_floats, outputs)
 
     def raw_outputs(self, x: Nest) -> Nest:
         """As it returns them, with at least two axes."""
-        rows = len(trees.flatten(x)[0])
+        rows = len(nests.flatten(x)[0])
         try:
             outputs = self.run(x)
         except Exception as error:  # A user's code can fail in any way.
-            shapes = trees.map_structure(lambda leaf: str(leaf.shape[1:]), x)
+            shapes = nests.map_structure(lambda leaf: str(leaf.shape[1:]), x)
             raise ValueError(
                 f"The {self.kind.name} cannot run on rows of shape {shapes}: "
                 f"{first_cause(error)} Pass the rows in the form that it takes."
             ) from error
-        shapes = [leaf.shape for leaf in trees.flatten(outputs)]
+        shapes = [leaf.shape for leaf in nests.flatten(outputs)]
         if any(shape[:1] != (rows,) for shape in shapes):
             raise ValueError(
                 f"The {self.kind.name} must return one array with a row for each example, or a "
                 f"dict of those, but {rows} examples gave the shapes {shapes}."
             )
-        return trees.map_structure(lambda a: a[:, None] if a.ndim == 1 else a, outputs)
+        return nests.map_structure(lambda a: a[:, None] if a.ndim == 1 else a, outputs)
 
     def trial(self, x: Nest, argument: str = "x") -> Outputs:
         return Outputs(self.outputs_for(x), {})
@@ -128,7 +135,7 @@ class Outside(Predictor):
         """Outputs are probabilities, unless the user says otherwise or only their order matters."""
         declared = from_logits if self.has_scores else False
         names = sorted(tried.values) if isinstance(tried.values, dict) else ["output_0"]
-        scores, flags = trees.flatten(tried.values), [bool(declared)] * len(names)
+        scores, flags = nests.flatten(tried.values), [bool(declared)] * len(names)
         for part in resolve_loss(loss, names, lambda: [*flags]).parts():
             values = scores[part.position]
             if _look_like_probabilities(values):
@@ -142,7 +149,7 @@ class Outside(Predictor):
         return resolved
 
     def returns_logits(self, x: Nest) -> bool | None:
-        floats = [each for each in trees.flatten(self.raw_outputs(x)) if each.dtype.kind == "f"]
+        floats = [each for each in nests.flatten(self.raw_outputs(x)) if each.dtype.kind == "f"]
         return False if all(map(_look_like_probabilities, floats)) else None
 
     def match_classes(
@@ -192,7 +199,7 @@ class Outside(Predictor):
         if not rows.census.one_shape and rows.source.has_batch_mates:
             return [_PADDED_BY_BATCH]
         name = self.kind.name
-        probe = BatchProbe(name, lambda x: (trees.flatten(self.outputs_for(x)), []), rows.probe.x)
+        probe = BatchProbe(name, lambda x: (nests.flatten(self.outputs_for(x)), []), rows.probe.x)
         if probe.randomness():
             return [
                 f"The {name} gives the same rows other outputs on a second call, so it is random "
@@ -209,7 +216,7 @@ class Outside(Predictor):
 
     def _one_hot(self, classes: np.ndarray) -> np.ndarray:
         """An unknown class gives NaN, which counts as an error."""
-        places = class_names.positions_of(classes, self._classes)
+        places = positions_of(classes, self._classes)
         one_hot = places[:, None] == np.arange(len(self._classes))
         return np.where(one_hot.any(axis=1, keepdims=True), one_hot, np.nan)
 
@@ -246,7 +253,7 @@ class UsersFunction(Outside):
         return {name: x[name] for name in named_as_ids(x) if not self._reads(x, name)}
 
     def run(self, x: Nest) -> Nest:
-        batch = trees.map_structure(np.copy, x)  # The function may write to it.
+        batch = nests.map_structure(np.copy, x)  # The function may write to it.
         if (table := self._empty_table) is not None:
             batch = pd.DataFrame({name: _column(batch[name], table[name].dtype) for name in table})
         outputs = self._function(batch)
@@ -255,7 +262,7 @@ class UsersFunction(Outside):
         if isinstance(outputs, list | tuple) and len(outputs) == 1 and _is_array(outputs[0]):
             (outputs,) = outputs  # As ONNX Runtime returns it.
         values = _copied(outputs)
-        self.columns = tuple(map(spelling.as_text, self._column_names(outputs, values)))
+        self.columns = tuple(map(as_text, self._column_names(outputs, values)))
         return values
 
     def _reads(self, table: Any, column: Any) -> bool:
@@ -263,7 +270,7 @@ class UsersFunction(Outside):
         rows = table.iloc[:: max(1, len(table) // _ROWS_TO_SWAP)]
         x = {name: to_array(rows[name], "x", may_mix=True) for name in rows}
         swapped = {**x, column: np.roll(x[column], len(rows) // 2)}
-        before, after = (trees.flatten(self.raw_outputs(each)) for each in (x, swapped))
+        before, after = (nests.flatten(self.raw_outputs(each)) for each in (x, swapped))
         return any(((a != b) & (a == a)).any() for a, b in zip(before, after, strict=True))
 
     def _column_names(self, outputs: Any, values: np.ndarray) -> Iterable[Any]:
@@ -294,7 +301,7 @@ class StoredPredictions(Outside):
     def __init__(self, predictions: Any) -> None:
         super().__init__()
         if is_table(predictions):
-            self.columns = tuple(map(spelling.as_text, predictions.columns))
+            self.columns = tuple(map(as_text, predictions.columns))
         self._cells = to_array(predictions, "predictions", may_mix=True)
         self._predictions = class_numbers(self._cells, ())
 
@@ -311,7 +318,7 @@ class StoredPredictions(Outside):
     def digests(self) -> dict[str, str]:
         """The same for a class that was read as a number or as its name."""
         values = self._predictions
-        parts = [values] if values.dtype.kind == "f" else list(map(spelling.as_text, values.flat))
+        parts = [values] if values.dtype.kind == "f" else list(map(as_text, values.flat))
         return {"predictions": digest(parts)}
 
     def review(
@@ -324,7 +331,7 @@ class StoredPredictions(Outside):
 
 
 def _batch_size(rows: Rows) -> int:
-    size = sum(math.prod(leaf.shape[1:]) for leaf in trees.flatten(rows.probe.x))
+    size = sum(math.prod(leaf.shape[1:]) for leaf in nests.flatten(rows.probe.x))
     return int(np.clip(_INPUTS_PER_BATCH // max(size, 1), 1, _LARGEST_BATCH))
 
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pandas as pd
 
-from keras_pacbayes._support import trees
-from keras_pacbayes._support.aliases import Nest
+from keras_pacbayes._types import Nest
+from keras_pacbayes.data import nests
 
 FLOAT32_TOLERANCE, HALF_TOLERANCE = 32 * 2.0**-11, 32 * 2.0**-8
 
@@ -43,7 +43,7 @@ class BatchProbe:
         return self.first_change(self.batch(np.arange(_ROWS)), _ROWS)
 
     def batch(self, rows: np.ndarray) -> Nest:
-        return trees.map_structure(lambda a: a[rows % len(a)], self._inputs)
+        return nests.map_structure(lambda a: a[rows % len(a)], self._inputs)
 
     def batch_dependence(self, is_random: bool) -> str | None:
         """The layer at which the same rows first come out differently in another batch."""
@@ -51,7 +51,7 @@ class BatchProbe:
         others = [np.where(rows < _KEPT, rows, 0), np.where(rows < _KEPT, rows, rows + _ROWS)]
         changes = [self.first_change(self.batch(other), _KEPT) for other in others]
         with contextlib.suppress(Exception):  # Floats that are token ids go out of range.
-            louder = trees.map_structure(_with_louder_mates, self.batch(rows))
+            louder = nests.map_structure(_with_louder_mates, self.batch(rows))
             changes.append(self.first_change(louder, _KEPT))
         if not is_random:  # Seeded noise rightly depends on the batch's shape.
             changes.append(self.first_change(self.batch(rows[::-1]), _ROWS, order=-1))
@@ -65,7 +65,7 @@ class BatchProbe:
         """A rare class or a blank may be all that depends on the batch, so those are tried."""
         together, _ = self._run(block)
         for row in _telling_rows(block, together):
-            alone, _ = self._run(trees.map_structure(operator.itemgetter([row]), block))
+            alone, _ = self._run(nests.map_structure(operator.itemgetter([row]), block))
             pairs = zip(together, alone, strict=True)
             if any(self._differ(outputs[row : row + 1], own, outputs) for outputs, own in pairs):
                 return True
@@ -74,7 +74,7 @@ class BatchProbe:
     def first_change(self, batch: Nest, kept: int, order: int = 1, row: int = 0) -> str | None:
         """None if `kept` outputs of `batch`, read in `order`, are those of the rows from `row`."""
         outputs, inside = self._run(batch)
-        size = len(trees.flatten(batch)[0])
+        size = len(nests.flatten(batch)[0])
 
         def has_changed(first: np.ndarray, second: np.ndarray) -> bool:
             ours, theirs = first[row:][:kept], second[::order][min(row, size - 1) :][:kept]
@@ -125,7 +125,7 @@ def _telling_rows(inputs: Nest, outputs: Sequence[np.ndarray]) -> list[int]:
     for leaf in (leaf for leaf in outputs if leaf.dtype.kind not in "OSU"):
         columns = np.nan_to_num(leaf.reshape(len(leaf), -1)[:, :_MOST_COLUMNS].astype(float))
         found += [*columns.argmax(axis=0), *columns.argmin(axis=0)]
-    blanks = [pd.isna(leaf).reshape(len(leaf), -1) for leaf in trees.flatten(inputs)]
+    blanks = [pd.isna(leaf).reshape(len(leaf), -1) for leaf in nests.flatten(inputs)]
     firsts = [row for each in blanks for row in each.argmax(axis=0)[each.any(axis=0)]]
     return list(dict.fromkeys(map(int, [*found, *firsts[:_MOST_COLUMNS]])))
 

@@ -1,4 +1,4 @@
-"""Reading a user's rows for a predictor. Raw `x` ends here."""
+"""Reading a user's rows and loss for a predictor. Raw `x` ends here."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,30 +6,95 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_pacbayes._support import trees, validate
-from keras_pacbayes._support.aliases import Nest
-from keras_pacbayes.data.blanks import without_blanks
+from keras_pacbayes import _checks as checks
+from keras_pacbayes._types import Nest
+from keras_pacbayes.data import nests
+from keras_pacbayes.data.arrays import Batch, without_blanks
 from keras_pacbayes.data.census import Census, reread
-from keras_pacbayes.data.declared import declared_sets, read_declared
-from keras_pacbayes.data.identifiers import (
-    named_as_ids,
-    refuse_repeating_ids,
-    refuse_shared_sources,
-)
-from keras_pacbayes.data.reading.class_names import are_counted, counted, order_in
-from keras_pacbayes.data.reading.forms import InputForm, is_table
-from keras_pacbayes.data.reading.sources import Given, Source, open_source
+from keras_pacbayes.data.classes import are_counted, counted, order_in
+from keras_pacbayes.data.columns import named_as_ids, refuse_repeating_ids, refuse_shared_sources
+from keras_pacbayes.data.footprint import declared_sets, read_declared
+from keras_pacbayes.data.forms import InputForm, is_table
 from keras_pacbayes.data.rows import TRIAL_ROWS, Rows
+from keras_pacbayes.data.sources import Given, Source, open_source
 from keras_pacbayes.data.splitting import part_of
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.guarantees import classes
-from keras_pacbayes.guarantees.predictor import Predictor, Role
-from keras_pacbayes.guarantees.scoring import bound_loss, checked_loss, tried_on
-from keras_pacbayes.losses.binding.model_loss import ModelLoss, ScoredOutput
-from keras_pacbayes.losses.binding.resolving import check_loss, is_custom
+from keras_pacbayes.guarantees.predictor import Outputs, Predictor, Role
+from keras_pacbayes.losses.base import BoundedLoss, highest_decides
+from keras_pacbayes.losses.classification import DecisionLoss
+from keras_pacbayes.losses.model_loss import ModelLoss, ScoredOutput, with_class_axis
+from keras_pacbayes.losses.resolving import check_loss, is_custom
 
 _FEWEST_DISTINCT = 20
 _ENOUGH_ROWS = 10_000
+
+
+def check_from_logits(from_logits: Any) -> bool | None:
+    if from_logits is not None and not isinstance(from_logits, bool):
+        raise ValueError(f"`from_logits` must be True, False or None. Received: {from_logits!r}")
+    return from_logits
+
+
+def bound_loss(
+    predictor: Predictor, loss: Any, from_logits: bool | None, x: Nest
+) -> tuple[ModelLoss, Outputs]:
+    """`loss`, bound to the shapes of the predictor's outputs, and those for the inputs `x`."""
+    tried = predictor.trial(x)
+    shapes = [leaf.shape for leaf in nests.flatten(tried.values)]
+    varying = [(None, *[None] * len(shape[1:-1]), *shape[1:][-1:]) for shape in shapes]
+    return predictor.resolve(loss, check_from_logits(from_logits), x, tried).bind(varying), tried
+
+
+def checked_loss(
+    predictor: Predictor, loss: Any, from_logits: bool | None, sample: Batch, soft: bool = False
+) -> ModelLoss:
+    """Binds `loss` and tries it on `sample`, so that a mismatch shows before any long work."""
+    return tried_on(sample, loss, *bound_loss(predictor, loss, from_logits, sample.x), soft)
+
+
+def tried_on(
+    sample: Batch, loss: Any, resolved: ModelLoss, tried: Outputs, soft: bool = False
+) -> ModelLoss:
+    """`checked_loss`, with what `bound_loss` gave for the sample."""
+    outputs, masks = tried
+    shapes = [tuple(leaf.shape) for leaf in nests.flatten(outputs)]
+    if any(shape[:1] != (sample.size,) for shape in shapes):
+        raise ValueError(
+            f"Each output of the model must have one row per example, but {sample.size} examples "
+            f"gave shapes {shapes}. Keep pixels and tokens on axes of their own."
+        )
+    resolved.bind(shapes).read_labels(sample.y, soft)
+    values = resolved.measure(sample.y, outputs, masks, allow_unscored=soft)
+    if is_custom(loss) and sample.size > 1:
+        _check_row_by_row(resolved, Batch(outputs, sample.y), values)
+    return resolved
+
+
+def reads_the_size(loss: BoundedLoss, shape: tuple[int, ...]) -> bool:
+    """Whether a score's size matters to the loss, and not only which score is the highest."""
+    if isinstance(loss, DecisionLoss):
+        return not highest_decides(with_class_axis(shape)[-1], loss.threshold)
+    return loss.reads_probabilities
+
+
+def check_is_not_squashed_twice(part: ScoredOutput, shape: tuple[int, ...]) -> None:
+    if part.from_logits and reads_the_size(part.loss, shape):
+        raise ValueError(
+            "`from_logits=True` was given, but the outputs all lie between 0 and 1, as "
+            "probabilities do. Leave it out."
+        )
+
+
+def _check_row_by_row(loss: ModelLoss, scored: Batch, values: np.ndarray) -> None:
+    # Two copies of a row, not one, in case the function squeezes its arguments.
+    for row in range(min(scored.size, 8)):
+        outputs, y = scored.take([row, row])
+        if not np.allclose(loss.measure(y, outputs, {}), values[row], atol=1e-4):
+            raise ValueError(
+                "`loss` gives an example a different value depending on the rest of its batch. It "
+                "must be a function of that example's label and output alone."
+            )
 
 
 class Reading(NamedTuple):
@@ -67,9 +132,9 @@ class Declared(NamedTuple):
                 "`held_out` must be True or False. Pass the training rows as `trained_on=`. "
                 f"Received: an object of type {type(self.held_out).__name__}"
             )
-        validate.integer("attempts", self.attempts)
+        checks.integer("attempts", self.attempts)
         if self.prevalence is not None:
-            validate.choice("prevalence", self.prevalence, ("rows", "training"))
+            checks.choice("prevalence", self.prevalence, ("rows", "training"))
 
 
 class Sample(NamedTuple):
@@ -200,7 +265,7 @@ def _ends_read_off(
     ends = np.array(np.broadcast_arrays(settings["low"], settings["high"]), np.float32)
     ends, at_ends, sample = ends.reshape(2, 1, -1), 0, []
     for chunk, positions in reread(rows.source, rows.census, rows.read_labels):
-        labels = trees.flatten(rows.read_labels(chunk.y))[place].astype(np.float32)
+        labels = nests.flatten(rows.read_labels(chunk.y))[place].astype(np.float32)
         labels = labels.reshape(-1, ends.shape[-1])
         at_ends = at_ends + np.sum(labels == ends, axis=1)
         if positions[0] < _ENOUGH_ROWS:

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_pacbayes._support import trees
-from keras_pacbayes.bounds import predictors
+from keras_pacbayes.bounds import derived
 from keras_pacbayes.bounds.budget import Budget, Shares
 from keras_pacbayes.bounds.held_out import BOUNDED_TRANSFER, EXACT_TRANSFER, SQUARED_TRANSFER
 from keras_pacbayes.bounds.theorem import Measurement, worst
@@ -19,24 +18,22 @@ from keras_pacbayes.certificates.scope import (
     kind_named,
     omits_common_input,
 )
-from keras_pacbayes.data.blanks import without_blanks
-from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.data import nests
+from keras_pacbayes.data.arrays import without_blanks
+from keras_pacbayes.data.sources import Given
 from keras_pacbayes.errors import CertificationError, naming
 from keras_pacbayes.guarantees import classes
 from keras_pacbayes.guarantees.auditing import Audit, audit_unlabelled
 from keras_pacbayes.guarantees.issuing import Finding, Method, issue
-from keras_pacbayes.guarantees.measuring import Meter
 from keras_pacbayes.guarantees.opening import open_predictor
-from keras_pacbayes.guarantees.predictor import Outputs, Predictor
-from keras_pacbayes.guarantees.reading import Declared, Reading
-from keras_pacbayes.guarantees.scoring import bound_loss
+from keras_pacbayes.guarantees.predictor import Meter, Outputs, Predictor
+from keras_pacbayes.guarantees.reading import Declared, Reading, bound_loss
 from keras_pacbayes.guarantees.verifying import verify
 from keras_pacbayes.losses.base import BoundedLoss
-from keras_pacbayes.losses.binding.decisions import NO_CLASS, DecisionRule
-from keras_pacbayes.losses.binding.loss_record import LossConfig, recorded_loss
-from keras_pacbayes.losses.binding.model_loss import ModelLoss, with_class_axis
 from keras_pacbayes.losses.classification import ZeroOne
+from keras_pacbayes.losses.model_loss import ModelLoss, with_class_axis
 from keras_pacbayes.losses.regression import AbsoluteError, SquaredError
+from keras_pacbayes.losses.resolving import NO_CLASS, DecisionRule, LossConfig, recorded_loss
 
 _LOSSES = (ZeroOne, AbsoluteError, SquaredError)
 """Those that are a distance between a prediction and a label, or its square."""
@@ -218,7 +215,7 @@ def _by_distance(previous: Certificate, first: Meter, audit: Audit) -> Method:
         distances, readings = _distances(meter, _predictions(previous, first)), []
         for each in (*first.rows.readings, *meter.rows.readings):
             distance = min(float(each.weights @ distances / each.n), 1.0)
-            risk = predictors.transferred(terms["previous_risk"], distance, theorem.power)
+            risk = derived.transferred(terms["previous_risk"], distance, theorem.power)
             readings.append(
                 Measurement(risk, None, each.n, {**terms, "distance": distance}, shares)
             )
@@ -253,7 +250,7 @@ def _as_labels(loss: ModelLoss, outputs: Outputs) -> np.ndarray:
     if isinstance(part.loss, ZeroOne):
         classes = DecisionRule.of(loss, "`transfer`").read(*outputs).classes
         return np.where(classes == NO_CLASS, np.nan, classes)
-    scores = np.asarray(trees.flatten(outputs.values)[part.position], np.float64)
+    scores = np.asarray(nests.flatten(outputs.values)[part.position], np.float64)
     limits = part.loss.get_config()
     return np.clip(scores.reshape(with_class_axis(scores.shape)), limits["low"], limits["high"])
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_pacbayes.bounds.held_out import TRANSFERS
 from keras_pacbayes.bounds.theorem import InconsistentError
-from keras_pacbayes.certificates import consistency
+from keras_pacbayes.certificates import verification
 from keras_pacbayes.certificates.arithmetic import check_arithmetic
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.evidence import Paths, describe_files, loss_scale
@@ -18,22 +18,21 @@ from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, Result,
 from keras_pacbayes.certificates.metrics.table import NEED_A_BASELINE
 from keras_pacbayes.certificates.scope import kind_named
 from keras_pacbayes.certificates.verification import Verification
+from keras_pacbayes.data.classes import position_of
+from keras_pacbayes.data.columns import Slices, read_slices
 from keras_pacbayes.data.footprint import Footprint
-from keras_pacbayes.data.reading.forms import InputForm
-from keras_pacbayes.data.reading.sources import Given, open_source
+from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.data.rows import Rows
-from keras_pacbayes.data.slices import Slices, read_slices
-from keras_pacbayes.data.spelling import position_of
+from keras_pacbayes.data.sources import Given, open_source
 from keras_pacbayes.data.splitting import SplitRule, divide
 from keras_pacbayes.guarantees import counting
+from keras_pacbayes.guarantees.auditing import class_shift
 from keras_pacbayes.guarantees.comparing import Baseline, audit_baseline, recorded_reading
 from keras_pacbayes.guarantees.counting import observe
-from keras_pacbayes.guarantees.measuring import Effort, Meter
 from keras_pacbayes.guarantees.opening import open_predictor
-from keras_pacbayes.guarantees.predictor import Predictor
+from keras_pacbayes.guarantees.predictor import Effort, Meter, Predictor
 from keras_pacbayes.guarantees.reading import Declared, Reading, Sample, read_labelled
-from keras_pacbayes.guarantees.row_checks import class_shift
-from keras_pacbayes.losses.binding.loss_record import recorded_loss
+from keras_pacbayes.losses.resolving import recorded_loss
 
 # As a share of the loss. A larger difference must be one that rounding can explain.
 _SAME_RISK = 1e-4
@@ -157,12 +156,12 @@ def _check_arithmetic(c: Result, found: Verification) -> list[str]:
         check_metrics(c)
         unverified = []
         found.checked.append("The bounds agree with the recorded counts.")
-    consistency.check_descriptions(c)
+    verification.check_descriptions(c)
     found.checked += ["The parts of delta add up.", "Its descriptions agree with each other."]
     if c.requirements:
         check_verdicts(c)
         found.checked.append("Judged again, the stored requirements get the stored verdicts.")
-    consistency.check_checksum(c)
+    verification.check_checksum(c)
     return unverified
 
 

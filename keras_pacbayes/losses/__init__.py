@@ -3,12 +3,22 @@
 `__all__` is their table: a loss that is listed there can be named, stored and verified.
 """
 
-from keras_pacbayes.losses.classification import BoundedCrossEntropy, ExpectedError, ZeroOne
-from keras_pacbayes.losses.dice import Dice
-from keras_pacbayes.losses.multi_label import MultiLabelError
-from keras_pacbayes.losses.regression import AbsoluteError, OutsideTolerance, SquaredError
-from keras_pacbayes.losses.scoring import Brier, Cost, FlooredCrossEntropy
-from keras_pacbayes.losses.unbounded import Unbounded
+from keras_pacbayes.losses.classification import (
+    BoundedCrossEntropy,
+    Brier,
+    Cost,
+    Dice,
+    ExpectedError,
+    FlooredCrossEntropy,
+    MultiLabelError,
+    ZeroOne,
+)
+from keras_pacbayes.losses.regression import (
+    AbsoluteError,
+    OutsideTolerance,
+    SquaredError,
+    Unbounded,
+)
 
 __all__ = [
     "AbsoluteError",

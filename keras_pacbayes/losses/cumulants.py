@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from keras_pacbayes._support import validate
-from keras_pacbayes._support.aliases import Namespace, Tensor
-from keras_pacbayes._support.namespaces import namespace_of
+from keras_pacbayes import _checks as checks
+from keras_pacbayes._types import Namespace, Tensor
+from keras_pacbayes.data.nests import namespace_of
 
 
 class Weights(NamedTuple):
@@ -66,7 +66,7 @@ class Cumulant(abc.ABC):
             value = getattr(self, field.name)
             is_function = callable(value) and "Callable" in str(field.type)
             if not is_function and not (value is None and field.default is None):
-                object.__setattr__(self, field.name, validate.positive(field.name, value))
+                object.__setattr__(self, field.name, checks.positive(field.name, value))
 
     @abc.abstractmethod
     def claim(self) -> str:

@@ -1,25 +1,39 @@
-"""Losses for real-valued outputs. An example's columns and positions are averaged."""
+"""Losses for real-valued outputs, and losses with no upper limit."""
 
 import abc
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_pacbayes._support import validate
-from keras_pacbayes._support.aliases import Namespace, Tensor
-from keras_pacbayes._support.namespaces import NUMPY, namespace_of
-from keras_pacbayes.losses import base, labels
+from keras_pacbayes import _checks as checks
+from keras_pacbayes._types import Namespace, Nest, Tensor, is_keras_loss
+from keras_pacbayes.data.nests import NUMPY, namespace_of
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.losses import base
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues
 
 Limit = float | Sequence[float]
+
+_NOUNS = {
+    "squared_error": "mean squared error",
+    "absolute_error": "mean absolute error",
+    "cross_entropy": "cross-entropy",
+}
+
+NEEDS_CHERNOFF = (
+    "An unbounded loss has no bound without an assumption. Use `certify` with "
+    '`method="chernoff"`, or `PacBayesLoss` with `objective="chernoff"`, and a `cumulant=` from '
+    "`kpb.chernoff`. `SquaredError(low, high)` and `FlooredCrossEntropy` need no assumption."
+)
 
 
 class RegressionLoss(BoundedLoss):
     reads_probabilities = False
 
     def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
-        return labels.read_columns(y, shape)
+        return base.read_columns(y, shape)
 
     def rows(self, y: Tensor, output: Output) -> RowValues:
         values = base.nan_as_error(self._positions(*aligned(y, output)), output)
@@ -46,7 +60,7 @@ class _InRange(RegressionLoss):
         if ends[0].ndim > 1 or not ends[0].size:
             raise ValueError("`low` and `high` must be numbers, or lists with one for each column.")
         for pair in zip(ends[0].flat, ends[1].flat, strict=True):
-            validate.interval("low, high", tuple(map(float, pair)))
+            checks.interval("low, high", tuple(map(float, pair)))
         self.low, self.high = ends[0].tolist(), ends[1].tolist()
 
     def scale(self, classes: int) -> float:
@@ -63,7 +77,7 @@ class _InRange(RegressionLoss):
     def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
         if np.size(self.low) not in (1, shape[-1]):
             raise ValueError(f"`low` has {np.size(self.low)} entries for {shape[-1]} columns.")
-        y = labels.read_columns(y, shape)
+        y = base.read_columns(y, shape)
         outside = (y < np.asarray(self.low, y.dtype)) | (y > np.asarray(self.high, y.dtype))
         if outside.any():
             raise ValueError(
@@ -130,7 +144,7 @@ class OutsideTolerance(RegressionLoss):
 
     def __init__(self, tolerance: float) -> None:
         super().__init__()
-        self.tolerance = validate.positive("tolerance", tolerance)
+        self.tolerance = checks.positive("tolerance", tolerance)
 
     @property
     def noun(self) -> str:
@@ -157,3 +171,87 @@ def aligned(y: Tensor, output: Output) -> tuple[Tensor, Tensor, Namespace]:
     xp = output.xp
     dtype = "float64" if xp is NUMPY else "float32"
     return base.padded(xp.cast(y, dtype), output.scores), xp.cast(output.scores, dtype), xp
+
+
+class Unbounded:
+    """A non-negative loss as it is, without clipping.
+
+    Args:
+        loss: "squared_error", "absolute_error", "cross_entropy", or a function (y_true, y_pred)
+            that returns one non-negative value per example.
+    """
+
+    def __init__(self, loss: str | Callable[[Nest, Nest], Tensor]) -> None:
+        if not is_function(loss):
+            checks.choice("loss", loss, _NOUNS)
+        self.loss = loss
+
+    def get_config(self) -> dict[str, Any]:
+        import keras
+
+        return {"loss": keras.saving.serialize_keras_object(self.loss)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Unbounded":
+        import keras
+
+        return cls(keras.saving.deserialize_keras_object(config["loss"]))
+
+    def __repr__(self) -> str:
+        return f"Unbounded({self.loss!r})"
+
+
+class RawLoss(BoundedLoss):
+    """One of the named losses of `Unbounded`, for one output."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.name, self._kind = f"unbounded_{kind}", kind
+        self.reads_probabilities = self.needs_distribution = kind == "cross_entropy"
+
+    @property
+    def noun(self) -> str:
+        return _NOUNS[self._kind]
+
+    def scale(self, classes: int) -> float:
+        return math.inf
+
+    def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
+        if self.reads_probabilities:
+            return base.read_classes(y, shape, self.ignore_label, soft)
+        return base.read_columns(y, shape)
+
+    def rows(self, y: Tensor, output: Output) -> RowValues:
+        xp = output.xp
+        if self.reads_probabilities:
+            targets, counted = base.class_targets(y, output, self.ignore_label)
+            logs = _log_probabilities(output)
+            values = -xp.sum(xp.where(targets > 0, logs, 0.0) * targets, axis=-1)
+        else:
+            y, predicted, _ = aligned(y, output)
+            errors = xp.abs(predicted - y)
+            errors = errors * errors if self._kind == "squared_error" else errors
+            values = xp.cast(xp.mean(errors, axis=-1), "float32")
+            counted = xp.ones_like(values)
+        return base.within_rows(values, base.position_weights(counted, output))
+
+    def definition(self, classes: int) -> str:
+        return "Nothing is clipped."
+
+
+def _log_probabilities(output: Output) -> Tensor:
+    xp = output.xp
+    if not output.from_logits:
+        return xp.log(base.class_probabilities(output))
+    if output.classes > 1:
+        return xp.log_softmax(output.scores, axis=-1)
+    return xp.log_sigmoid(xp.concatenate([-output.scores, output.scores], axis=-1))
+
+
+def is_function(loss: Any) -> bool:
+    return callable(loss) and not isinstance(loss, type) and not is_keras_loss(loss)
+
+
+def require_bounded(loss: Any) -> None:
+    if isinstance(loss, Unbounded):
+        raise CertificationError(NEEDS_CHERNOFF)

@@ -1,40 +1,203 @@
-"""`certify`, `certify_per_class` and `audit`: the entry points that need a posterior."""
+"""What a user asks of a PAC-Bayes certificate, and the theorem that answers it.
+
+`certify`, `certify_per_class` and `audit`: the entry points that need a posterior.
+"""
 
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
-from keras_pacbayes._support import storage
+from keras_pacbayes import _checks as checks
+from keras_pacbayes import _files as files
+from keras_pacbayes._files import FilePath, check_folder
+from keras_pacbayes._text import some
+from keras_pacbayes.backend.attack import PGD, check_attack
+from keras_pacbayes.backend.outputs import same_signature
 from keras_pacbayes.bounds.budget import Budget
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
-from keras_pacbayes.bounds.pac_bayes import CumulantBound, DrawBound, MeanBound, VoteBound
-from keras_pacbayes.bounds.theorem import Theorem
-from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.scope import GIBBS, KINDS, MEAN, PRIOR
-from keras_pacbayes.data.reading.sources import Given
+from keras_pacbayes.bounds.pac_bayes import (
+    THEOREMS,
+    THEOREMS_AFTER_PREVIOUS,
+    CumulantBound,
+    DrawBound,
+    MeanBound,
+    VoteBound,
+)
+from keras_pacbayes.bounds.theorem import InconsistentError, Theorem
+from keras_pacbayes.certificates.arithmetic import check_arithmetic
+from keras_pacbayes.certificates.certificate import Certificate, require_certificate
+from keras_pacbayes.certificates.scope import DRAW, GIBBS, KINDS, MEAN, PRIOR, VOTE
 from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.data.sources import Given
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.forward.attack import PGD
 from keras_pacbayes.guarantees.auditing import Audit, audit_unlabelled, check
 from keras_pacbayes.guarantees.classes import class_numbers
 from keras_pacbayes.guarantees.holdout import held_out_method, held_out_part
 from keras_pacbayes.guarantees.issuing import Finding, Method, issue
-from keras_pacbayes.guarantees.predictor import Role
-from keras_pacbayes.guarantees.reading import Reading, read_sample
-from keras_pacbayes.losses.binding.decisions import DecisionRule
-from keras_pacbayes.losses.binding.loss_record import loss_config
-from keras_pacbayes.losses.binding.model_loss import with_class_axis
-from keras_pacbayes.losses.cumulants import Cumulant, EmpiricalInputGradient
+from keras_pacbayes.guarantees.predictor import Effort, Role
+from keras_pacbayes.guarantees.reading import Declared, Reading, read_sample
+from keras_pacbayes.losses.cumulants import (
+    Cumulant,
+    EmpiricalInputGradient,
+    SecondMoment,
+    check_cumulant,
+)
+from keras_pacbayes.losses.model_loss import with_class_axis
+from keras_pacbayes.losses.regression import Unbounded, require_bounded
+from keras_pacbayes.losses.resolving import DecisionRule, loss_config
 from keras_pacbayes.models import methods
-from keras_pacbayes.models.hub.preprocessor_digest import is_same_preprocessor
-from keras_pacbayes.models.options import Options
+from keras_pacbayes.models.digests import is_same_preprocessor
+from keras_pacbayes.models.history import require_stochastic
 from keras_pacbayes.models.predictors import Posterior
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.models.views import require_stochastic
-from keras_pacbayes.network.signature import same_signature
+
+PREDICTOR_NAMES = tuple(THEOREMS)
+METHOD_NAMES = tuple(THEOREMS[GIBBS.name])
+_VOTES = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keyword arguments of `certify`, which documents them."""
+
+    delta: float = 0.05
+    method: str = "kl"
+    loss: Any = "zero_one"
+    predictor: str = "gibbs"
+    groups: Any = None
+    seed: int | None = None
+    attempts: int = 1
+    duplicates: str | None = None
+    from_logits: bool | None = None
+    votes: int = _VOTES
+    unlabelled: Any = None
+    unlabelled_groups: Any = None
+    trained_on: Any = None
+    held_out: bool = False
+    prevalence: str | None = None
+    attack: PGD | None = None
+    cumulant: Cumulant | None = None
+    previous: Certificate | None = None
+    passes: int | None = None
+    batch_size: int | None = None
+    checkpoint: FilePath | None = None
+    verbose: bool = True
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.loss, self.duplicates, self.from_logits)
+
+    @property
+    def declared(self) -> Declared:
+        return Declared(self.trained_on, self.held_out, self.prevalence, self.attempts)
+
+    @property
+    def effort(self) -> Effort:
+        cumulant, previous = self.cumulant, self.previous
+        constants = cumulant and {k: v for k, v in vars(cumulant).items() if not callable(v)}
+        proof = (self.method, self.predictor, previous and previous.predictor, constants)
+        subject = repr((proof, self.delta, self.attempts))
+        sizes = (self.passes, self.batch_size)
+        return Effort(self.seed, self.attack, *sizes, self.checkpoint, bool(self.verbose), subject)
+
+    def checked(self) -> "Options":
+        """After checking each argument on its own, and with NumPy's numbers as Python's."""
+        if self.checkpoint is not None:
+            check_folder(self.checkpoint, "checkpoint")
+        return replace(
+            self,
+            delta=checks.fraction("delta", self.delta, 0.05),
+            seed=checks.optional_integer("seed", self.seed, minimum=0),
+            attempts=checks.integer("attempts", self.attempts),
+            votes=checks.integer("votes", self.votes),
+            attack=check_attack(self.attack),
+            cumulant=check_cumulant(self.cumulant),
+            passes=checks.optional_integer("passes", self.passes),
+            batch_size=checks.optional_integer("batch_size", self.batch_size),
+        )
+
+    def theorem(self) -> Theorem:
+        """After all checks that need neither a model nor rows."""
+        theorem = self._offered()
+        if self.previous is not None:
+            self._check_previous(self.previous)
+        self._check_cumulant(theorem)
+        self._refuse_what_does_not_apply()
+        return theorem
+
+    def _offered(self) -> Theorem:
+        method = checks.choice("method", self.method, METHOD_NAMES)
+        predictor = checks.choice("predictor", self.predictor, PREDICTOR_NAMES)
+        offered = THEOREMS if self.previous is None else THEOREMS_AFTER_PREVIOUS
+        if method in offered.get(predictor, ()):
+            return offered[predictor][method]
+        if predictor in offered:
+            remedy = f"Use one of the methods {some(list(offered[predictor]))}."
+        else:
+            remedy = f"Use one of the predictors {some(sorted(offered))}."
+        together = "" if self.previous is None else " and `previous`"
+        raise ValueError(
+            f'`method="{method}"` has no bound for `predictor="{predictor}"`{together}. {remedy}'
+        )
+
+    def _check_previous(self, previous: Certificate) -> None:
+        try:
+            check_arithmetic(require_certificate(previous, "previous"))
+        except InconsistentError as error:
+            raise CertificationError(
+                f"`previous` is inconsistent: {error}. Issue it again."
+            ) from None
+        if self.delta <= previous.delta:
+            raise CertificationError(
+                f"`delta={self.delta:g}` is the total, and `previous` has spent {previous.delta:g} "
+                "already. Raise `delta`. To leave room for updates, give each stage a share of the "
+                "total."
+            )
+
+    def _check_cumulant(self, theorem: Theorem) -> None:
+        cumulant = self.cumulant
+        if not (cumulant and isinstance(theorem, CumulantBound)):
+            require_bounded(self.loss)
+            if cumulant:
+                raise ValueError('`cumulant` needs `method="chernoff"`.')
+            return
+        if not theorem.is_gibbs:
+            return
+        has_moment = isinstance(cumulant, SecondMoment) or cumulant.second_moment
+        if isinstance(self.loss, Unbounded) and not has_moment:
+            raise CertificationError(
+                "Rare draws could have any loss, so the Monte Carlo step needs its own assumption. "
+                'Give the cumulant a `second_moment=`, or use `predictor="draw"`, which needs none.'
+            )
+        if isinstance(cumulant, EmpiricalInputGradient) and cumulant.largest is None:
+            raise CertificationError(
+                "Rare draws could have any gradient, so the Monte Carlo step needs its own "
+                'assumption. Give the cumulant `largest=`, or use `predictor="draw"`, which needs '
+                "none."
+            )
+
+    def _refuse_what_does_not_apply(self) -> None:
+        if (self.predictor == MEAN.name) != (self.unlabelled is not None):
+            raise ValueError(
+                '`predictor="mean"` and `unlabelled=` go together: the mean is compared with draws '
+                'on inputs that nothing was trained on. `predictor="draw"` needs none.'
+            )
+        if self.unlabelled is None and self.unlabelled_groups is not None:
+            raise ValueError("`unlabelled_groups` needs `unlabelled`.")
+        if self.attack and self.predictor in (MEAN.name, VOTE.name):
+            raise ValueError(
+                f"An attack on the {self.predictor} depends on the posterior, which no PAC-Bayes "
+                'bound allows. Use `predictor="draw"`, or `holdout_bound` with `attack`.'
+            )
+        if self.votes != _VOTES and self.predictor != VOTE.name:
+            raise ValueError('`votes` is for `predictor="vote"`. Leave it out.')
+        if self.passes is not None and self.predictor == DRAW.name:
+            raise ValueError(
+                "One draw meets each row once, so `passes` does not apply. Leave it out."
+            )
 
 
 def certify(
@@ -62,7 +225,7 @@ def certify(
     previous: Certificate | None = None,
     passes: int | None = None,
     batch_size: int | None = None,
-    checkpoint: storage.FilePath | None = None,
+    checkpoint: files.FilePath | None = None,
     verbose: bool = True,
 ) -> Certificate:
     """Proves an upper bound on the model's mean loss on new data.

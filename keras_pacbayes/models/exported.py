@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import keras
 
+from keras_pacbayes.backend import graph
 from keras_pacbayes.models.digests import weights_digest
 from keras_pacbayes.models.record import Record, joint_record
-from keras_pacbayes.network import graph
 
 _GROUPED, _UNSORTED = "_for_groups", "_classes_unsorted"
 _MARK = re.compile(rf"(?:_best_of_(\d+))?({_GROUPED})?({_UNSORTED})?_exported$")

@@ -4,27 +4,26 @@ from dataclasses import replace
 
 import keras
 
+from keras_pacbayes.backend.adapters import base_of
+from keras_pacbayes.backend.outputs import SAME_LAYERS, has_signature
 from keras_pacbayes.certificates.evidence import Evidence
 from keras_pacbayes.certificates.metrics.result import require_result
 from keras_pacbayes.certificates.scope import IN_KERAS, KINDS, NETWORK, PRIOR, kind_named
-from keras_pacbayes.data.reading.class_names import in_order
+from keras_pacbayes.data.classes import in_order
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.models.any_model import network_of, record_of
 from keras_pacbayes.models.exported import Mark, note_export, put_mark
-from keras_pacbayes.models.finishing import finished
-from keras_pacbayes.models.identity import (
+from keras_pacbayes.models.history import network_of, record_of, require_stochastic
+from keras_pacbayes.models.plain import (
     altering_parts,
     exported_name,
+    finished,
     has_certified_weights,
+    plain_network,
     preprocessor_problem,
 )
-from keras_pacbayes.models.plain import plain_network
 from keras_pacbayes.models.predictors import Fixed, Posterior
 from keras_pacbayes.models.record import Record
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.models.views import require_stochastic
-from keras_pacbayes.network.adapting.adapted import base_of
-from keras_pacbayes.network.signature import SAME_LAYERS, has_signature
 
 
 def export(model: keras.Model, certificate: Evidence) -> keras.Model:

@@ -6,11 +6,10 @@ from typing import Any
 import keras
 import keras_hub
 
-from keras_pacbayes._backend.configs import built_layer
-from keras_pacbayes._backend.keras_private import Untracked
-from keras_pacbayes.losses.binding.loss_record import config_of, recorded_part
-from keras_pacbayes.losses.binding.model_loss import ScoredOutput
-from keras_pacbayes.models.finishing import finish
+from keras_pacbayes.backend.keras_private import Untracked, built_layer
+from keras_pacbayes.losses.model_loss import ScoredOutput
+from keras_pacbayes.losses.resolving import config_of, recorded_part
+from keras_pacbayes.models.plain import finish
 
 
 @keras.saving.register_keras_serializable("keras_pacbayes")

@@ -1,9 +1,11 @@
-"""Measuring a Keras model, and new draws from a posterior."""
+"""Measuring a Keras model, and bounding a posterior's empirical risk from draws fixed in advance."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, cast
@@ -11,27 +13,250 @@ from typing import TYPE_CHECKING, cast
 import keras
 import numpy as np
 
-from keras_pacbayes._backend import backend
-from keras_pacbayes._support.aliases import Tensor
-from keras_pacbayes.data.reading.arrays import Batch
-from keras_pacbayes.forward.attack import Threat
-from keras_pacbayes.forward.evaluator import Evaluator
-from keras_pacbayes.forward.frozen_part import FrozenPart, find_frozen_part
-from keras_pacbayes.forward.runner import Runner
-from keras_pacbayes.guarantees.measuring import Meter, PendingPart, Run
-from keras_pacbayes.guarantees.predictor import Outputs, Predictor
-from keras_pacbayes.models.monte_carlo import MonteCarlo, Sampled
+from keras_pacbayes._types import Tensor
+from keras_pacbayes.backend import backend, graph
+from keras_pacbayes.backend.attack import Threat
+from keras_pacbayes.backend.outputs import rounding_tolerance
+from keras_pacbayes.backend.reference import Assignments, Usage
+from keras_pacbayes.bounds import sampling
+from keras_pacbayes.bounds.classical import round_up
+from keras_pacbayes.data.arrays import Batch
+from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.guarantees.predictor import (
+    BATCHES_PER_PART,
+    Meter,
+    Outputs,
+    PendingPart,
+    Predictor,
+    Run,
+    Score,
+)
+from keras_pacbayes.models.distribution import Law, PriorLaw
+from keras_pacbayes.models.frozen_part import FrozenPart, find_frozen_part
+from keras_pacbayes.models.rules import LOCAL, LOCAL_NOISE, WEIGHTS
+from keras_pacbayes.models.runner import Evaluator, Runner
 from keras_pacbayes.models.scheduling import Scheduler
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.network import graph
-from keras_pacbayes.network.reference import Assignments
-from keras_pacbayes.network.tolerance import rounding_tolerance
-from keras_pacbayes.network.usage import Usage
 
 if TYPE_CHECKING:
     from keras_pacbayes.models.predictors import Fixed
 
+
+# With these, the Monte Carlo term is a small part of the PAC-Bayes term, unless cost forbids it.
+_MOST_PASSES = 200
+_MOST_EVALUATIONS = 600_000
+_MOST_CHEAP_EVALUATIONS, _CHEAP_FLOPS = 4_000_000, 5e4
+_FEWEST_EVALUATIONS = 4096
+_MOST_FLOPS = 2e12
+
+_MOST_GROUPS = 20_000
+_FEWEST_GROUPS = 1_000
+_MOST_RANDOM_NUMBERS = 3e9
+_WEIGHTS_PER_BATCH = 2**23
+_FEATURES_PER_PART = 2**26
+
 _ROUNDING_TRIALS = 2
+
+
+# Bounding the posterior's empirical risk from a number of draws fixed in advance. Every row is
+# evaluated several times, each evaluation with a weight of at most 1, so that the weighted losses
+# add up, in expectation, to a known multiple of the empirical risk. The evaluations are cut into
+# groups of equal size, and each group has a fresh draw of the weights.
+
+
+@dataclass(frozen=True, eq=False)
+class Sampled:
+    """Independent values. The risk is `scale` times the mean of their expectations.
+
+    All but `raw_mean` need the values to lie in [0, 1].
+    """
+
+    values: np.ndarray
+    scale: float
+    per_example: bool
+
+    @property
+    def raw_mean(self) -> float:
+        return self.scale * float(np.mean(self.values))
+
+    @property
+    def mean(self) -> float:
+        return min(1.0, self.raw_mean)
+
+    def upper_bound(self, delta: float) -> float:
+        if self.per_example:
+            bound = sampling.chernoff_kl(float(np.mean(self.values)), len(self.values), delta)
+        else:
+            bound = sampling.fixed_bets(self.values, delta)
+        return round_up(self.scale * bound)
+
+    def record(self, risk_bound: float, prefix: str = "") -> dict[str, float]:
+        """The terms from which this step can be checked."""
+        return {
+            f"{prefix}risk_bound": risk_bound,
+            f"{prefix}risk_scale": self.scale,
+            f"{prefix}draws": len(self.values),
+            f"{prefix}draw_per_row": int(self.per_example),
+        }
+
+
+def highest(readings: list[Sampled], delta: float) -> tuple[float, Sampled]:
+    """The largest upper bound among a sample's readings, and the reading that has it."""
+    return max(((each.upper_bound(delta), each) for each in readings), key=lambda pair: pair[0])
+
+
+class MonteCarlo:
+    """Fresh draws of a model's weights, laid out over rows from sizes alone, never from a loss.
+
+    Args:
+        prior_noise: makes the draws the prior's, and multiplies their noise.
+        whole_weights: forbids drawing a layer's activations in place of its weights. That has the
+            same law for one row, but not for rows together or for a gradient.
+        frozen: the layers to run only once for each row.
+        groups: about how many independent draws to make.
+
+    Attributes:
+        passes: how often each row is evaluated.
+        groups_per_batch: how many draws one call of the network has.
+    """
+
+    def __init__(
+        self,
+        model: StochasticModel,
+        rows: Rows,
+        usage: Usage,
+        scheduler: Scheduler,
+        *,
+        threat: Threat | None = None,
+        prior_noise: float | None = None,
+        whole_weights: bool = False,
+        frozen: FrozenPart | None = None,
+        passes: int | None = None,
+        batch_size: int | None = None,
+        groups: int | None = None,
+    ) -> None:
+        self._rows, self._scheduler, self._frozen = rows, scheduler, frozen
+        network, usage = (frozen.rest, frozen.usage) if frozen else (model.network, usage)
+        # Under attack the weights meet a row at every step.
+        sampling = WEIGHTS if threat or whole_weights else LOCAL
+        runner = Runner(network, model.distributions, usage, sampling)
+        self.evaluator = Evaluator(runner, _laws(model, prior_noise), threat=threat)
+
+        cost = 1 + 2 * threat.attack.steps if threat else 1
+        flops, shared_weights = cost * usage.flops, 0
+        for site, rule in zip(runner.sites, runner.rules, strict=True):
+            if rule is LOCAL_NOISE:
+                flops += 2 * math.prod(site.layer.kernel.shape)
+            else:
+                shared_weights += site.distribution.size
+        self.per_example = not (shared_weights or usage.written)
+        self.passes = passes or self._affordable_passes(flops)
+        evaluations = self.passes * rows.census.rows
+        batch_size = min(batch_size or usage.batch_size, evaluations)
+        self._group_size, self.groups_per_batch = batch_size, 1
+        if not self.per_example:
+            weights = max(shared_weights, 1)
+            affordable = _MOST_RANDOM_NUMBERS / (weights * cost)
+            groups = groups or int(np.clip(affordable, _FEWEST_GROUPS, _MOST_GROUPS))
+            self._group_size = int(np.clip(evaluations // groups, 1, batch_size))
+            fitting = min(batch_size // self._group_size, _WEIGHTS_PER_BATCH // weights)
+            self.groups_per_batch = max(1, fitting)
+        self.rows_per_draw = 1 if self.per_example else self._group_size
+
+    def terms(self) -> dict[str, float]:
+        return {"rows_per_draw": self.rows_per_draw, "passes": self.passes}
+
+    def outputs(self, batch: Batch, noise: np.random.Generator) -> Outputs:
+        """For a batch that a score was given. Each call has fresh draws."""
+        return self.evaluator(batch, noise, count=self.groups_per_batch)
+
+    def by_row(self, passes: int) -> Iterator[tuple[int, np.ndarray, Outputs]]:
+        """A pass's number, some rows' positions, and their outputs under fresh draws."""
+        size = self._group_size * self.groups_per_batch
+        for block, positions in self._rows.blocks(size):
+            batch = Batch(self._frozen(block.x) if self._frozen else block.x, None)
+            batch = batch.take(np.resize(np.arange(block.size), size))  # One shape to compile.
+            real = operator.itemgetter(slice(block.size))
+            for number in range(passes):
+                outputs = self.outputs(batch, self._scheduler.noise)
+                yield number, positions, keras.tree.map_structure(real, outputs)
+
+    def measure(self, title: str, score: Score, once: bool = False) -> list[list[Sampled]]:
+        """For each of the stacked scores, one result for each reading of the rows.
+
+        With `once`, no row is evaluated twice. Values may then exceed 1, and give only a mean.
+        """
+        total_weight = self.passes * _rows_per_pass(self._rows)
+        row_weights = total_weight * self._rows.shares
+        repeats = np.ceil(row_weights.max(axis=0) * (1 - 1e-12)).astype(np.int64)
+        weights = np.minimum(row_weights / repeats, 1.0)
+        if once:
+            repeats, weights = np.ones_like(repeats), row_weights
+        size, batch_size = self.rows_per_draw, self._group_size * self.groups_per_batch
+
+        def all_passes(
+            block: Batch, positions: np.ndarray, noise: np.random.Generator
+        ) -> np.ndarray:
+            if self._frozen:
+                block = block._replace(x=self._frozen(block.x))
+            means = []
+            for rows in _batches(repeats[positions], batch_size):
+                # Every batch has one shape, so that the model is compiled once.
+                scores = np.atleast_2d(score(block.take(np.resize(rows, batch_size)), noise))
+                weighted = weights[:, positions[rows]] * scores[:, None, : len(rows)]
+                # A short last group is filled up with zeros, which `scale` accounts for.
+                filled = np.pad(weighted, ((0, 0), (0, 0), (0, -len(rows) % size)))
+                means.append(filled.reshape(*filled.shape[:2], -1, size).mean(axis=3))
+            return np.concatenate(means, axis=2)
+
+        room = _FEATURES_PER_PART // (self._frozen.row_size if self._frozen else 1)
+        block_size = min(BATCHES_PER_PART * batch_size // self.passes, room)
+        block_size = max(block_size // size, 1) * size
+        parts = (
+            PendingPart(
+                int(repeats[positions].sum()), functools.partial(all_passes, block, positions)
+            )
+            for block, positions in self._rows.blocks(block_size)
+        )
+        layout = (self.passes, size, batch_size, self.groups_per_batch, block_size)
+        measured = self._scheduler.run(title, self._rows, layout, parts, int(repeats.sum()))
+        return [
+            [
+                Sampled(values, len(values) * size / total_weight, self.per_example)
+                for values in each
+            ]
+            for each in np.concatenate(measured, axis=2)
+        ]
+
+    def _affordable_passes(self, flops: float) -> int:
+        affordable = max(_MOST_FLOPS / max(flops, 1), _FEWEST_EVALUATIONS)
+        is_cheap = self.per_example and flops <= _CHEAP_FLOPS
+        most = _MOST_CHEAP_EVALUATIONS if is_cheap else _MOST_EVALUATIONS
+        evaluations = min(_MOST_PASSES * self._rows.n, most, affordable)
+        return math.ceil(evaluations / self._rows.census.rows)
+
+
+def _rows_per_pass(rows: Rows) -> int:
+    """Beside a few copies, each other row weighs a little over 1, and would be evaluated twice."""
+    return min(rows.census.rows, int(1e-6 + 1 / np.median(rows.shares.max(axis=0))))
+
+
+def _laws(model: StochasticModel, prior_noise: float | None) -> Sequence[Law]:
+    if prior_noise is None:
+        return list(model.distributions)
+    return [PriorLaw(each, prior_noise * each.stretch) for each in model.distributions]
+
+
+def _batches(repeats: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    """Row numbers, pass after pass, until row i has come up `repeats[i]` times."""
+    pending = np.empty(0, np.int64)
+    for done in range(repeats.max()):
+        pending = np.concatenate([pending, np.flatnonzero(repeats > done)])
+        while len(pending) >= size:
+            yield pending[:size]
+            pending = pending[size:]
+    if len(pending):
+        yield pending
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,16 @@ from typing import Any
 
 import keras
 
-from keras_pacbayes._support.aliases import Nest
-from keras_pacbayes.guarantees.scoring import check_from_logits, check_is_not_squashed_twice
-from keras_pacbayes.losses.binding.model_loss import ModelLoss, Shapes, with_class_axis
-from keras_pacbayes.losses.binding.resolving import resolve_loss
+from keras_pacbayes._types import Nest
+from keras_pacbayes.backend import tasks
+from keras_pacbayes.backend.outputs import OutputInfo, describe_outputs
+from keras_pacbayes.guarantees.reading import check_from_logits, check_is_not_squashed_twice
 from keras_pacbayes.losses.classification import ClassLoss
-from keras_pacbayes.models.any_model import network_of
-from keras_pacbayes.models.companion import Companion
-from keras_pacbayes.models.objective import ModelObjective
+from keras_pacbayes.losses.model_loss import ModelLoss, Shapes, with_class_axis
+from keras_pacbayes.losses.resolving import resolve_loss
+from keras_pacbayes.models.history import network_of
+from keras_pacbayes.models.objective import Companion, ModelObjective
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.network import tasks
-from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
 
 
 def resolved_loss(

@@ -1,4 +1,7 @@
-"""Keras models as predictors: a fixed network, or a posterior."""
+"""Posterior draws that a seed reproduces on any back end, with their density in float64.
+
+Keras models as predictors: a fixed network, or a posterior.
+"""
 
 import abc
 import math
@@ -7,15 +10,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from keras_pacbayes._backend import backend, keras_private
-from keras_pacbayes._backend.tensors import to_numpy, to_tensors
-from keras_pacbayes._support.aliases import Nest, Tensor
+from keras_pacbayes._types import Nest, Tensor
 from keras_pacbayes._version import __version__
+from keras_pacbayes.backend import backend, copying, graph, keras_private
+from keras_pacbayes.backend.adapters import Adapted, base_of, merged_into_base
+from keras_pacbayes.backend.attack import Threat, check_attack
+from keras_pacbayes.backend.inputs import check_inputs, check_values
+from keras_pacbayes.backend.outputs import made_up_inputs, same_signature, sampled, signature
+from keras_pacbayes.backend.reference import Assignments, Usage, trace_usage
+from keras_pacbayes.backend.tensors import to_numpy, to_tensors
 from keras_pacbayes.certificates.evidence import Evidence
 from keras_pacbayes.certificates.scope import (
     DRAW,
@@ -29,18 +37,14 @@ from keras_pacbayes.certificates.scope import (
     Kind,
 )
 from keras_pacbayes.certificates.verification import OTHER_KIND, Verification
-from keras_pacbayes.conversion.requirements import check_preprocessor, reject_unadapted
+from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.footprint import Footprint
-from keras_pacbayes.data.reading.arrays import Batch
-from keras_pacbayes.data.reading.forms import InputForm
+from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.forward.attack import Threat, check_attack
-from keras_pacbayes.forward.evaluator import Evaluator
-from keras_pacbayes.forward.runner import Runner
-from keras_pacbayes.guarantees.measuring import Effort, noise_for
 from keras_pacbayes.guarantees.predictor import (
+    Effort,
     History,
     Identity,
     Outputs,
@@ -48,34 +52,23 @@ from keras_pacbayes.guarantees.predictor import (
     Review,
     Role,
     Route,
+    noise_for,
 )
-from keras_pacbayes.losses.binding.loss_record import loss_config
-from keras_pacbayes.losses.binding.model_loss import ModelLoss
-from keras_pacbayes.models.any_model import digest_of, form_of, history_of, network_of
-from keras_pacbayes.models.behaviour import behaviour_problems
-from keras_pacbayes.models.deployed import deployment_problems
-from keras_pacbayes.models.digests import saved_digest, weights_digest
-from keras_pacbayes.models.exact_draws import ExactDraw, exact_draw
-from keras_pacbayes.models.finishing import finishes_alike
-from keras_pacbayes.models.hub.preprocessor_digest import certified_digest
-from keras_pacbayes.models.identity import (
+from keras_pacbayes.losses.model_loss import ModelLoss
+from keras_pacbayes.losses.resolving import loss_config
+from keras_pacbayes.models.declarations import check_preprocessor, reject_unadapted
+from keras_pacbayes.models.digests import certified_digest, saved_digest, weights_digest
+from keras_pacbayes.models.history import as_stochastic, digest_of, form_of, history_of, network_of
+from keras_pacbayes.models.meters import NetworkMeter, PosteriorMeter
+from keras_pacbayes.models.output_losses import loss_for_shapes, outputs_of
+from keras_pacbayes.models.plain import (
     altering_parts,
     check_last_step,
     check_preprocessor_digest,
+    finishes_alike,
     has_certified_weights,
 )
-from keras_pacbayes.models.meters import NetworkMeter, PosteriorMeter
-from keras_pacbayes.models.output_losses import loss_for_shapes, outputs_of
-from keras_pacbayes.models.padding_checks import PaddingFindings, check_padding
-from keras_pacbayes.models.preprocessor_checks import (
-    preprocessor_problems,
-    preprocessor_provisos,
-    reject_attack,
-)
-from keras_pacbayes.models.scheduling import Scheduler
-from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.models.views import as_stochastic
-from keras_pacbayes.models.weight_checks import (
+from keras_pacbayes.models.prior_checks import (
     adapting_provisos,
     changed_parts,
     non_finite_problems,
@@ -83,13 +76,20 @@ from keras_pacbayes.models.weight_checks import (
     unused_preprocessor_problems,
     weight_problems,
 )
-from keras_pacbayes.network import graph, keras_lora
-from keras_pacbayes.network.adapting.adapted import Adapted, base_of, merged_into_base
-from keras_pacbayes.network.inputs import check_inputs, check_values
-from keras_pacbayes.network.outputs import made_up_inputs
-from keras_pacbayes.network.reference import Assignments
-from keras_pacbayes.network.signature import same_signature, sampled, signature
-from keras_pacbayes.network.usage import Usage, trace_usage
+from keras_pacbayes.models.runner import Evaluator, Runner
+from keras_pacbayes.models.running_checks import (
+    PaddingFindings,
+    behaviour_problems,
+    check_padding,
+    deployment_problems,
+    preprocessor_problems,
+    preprocessor_provisos,
+    reject_attack,
+)
+from keras_pacbayes.models.scheduling import Scheduler
+from keras_pacbayes.models.stochastic_model import StochasticModel
+
+_BITS = 52
 
 _ROWS_ARE_VALID = (
     "The rows are one finite set, the same on every pass, with valid labels and no blanks that the "
@@ -101,6 +101,27 @@ _ROWS_ARE_SCORED_ALONE = (
 )
 _SAME_WEIGHTS = "The model's weights have the recorded digest."
 _OTHER_WEIGHTS = "The model is not the one that was certified: its weights have another digest."
+
+
+class ExactDraw(NamedTuple):
+    """Values for `model.centres()`, and log posterior - log prior before they were rounded."""
+
+    values: list[np.ndarray]
+    log_ratio: float
+
+
+def exact_draw(model: StochasticModel, seed: int, number: int = 0) -> ExactDraw:
+    """Draw `number` of the sequence that `seed` stands for. Stored files rely on this sequence."""
+    # NumPy promises never to change a bit generator's stream, unlike that of its samplers.
+    bits = np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(number,)))
+
+    def uniform(shape: tuple[int, ...]) -> np.ndarray:
+        raw = bits.random_raw(math.prod(shape)) >> np.uint64(64 - _BITS)
+        return ((raw + 0.5) * 2.0**-_BITS).reshape(shape)
+
+    draws = [each.exact_sample(uniform) for each in model.distributions]
+    values = [value for weights, _ in draws for value in weights]
+    return ExactDraw(values, math.fsum(log_ratio for _, log_ratio in draws))
 
 
 def keras_predictor(model: keras.Model) -> "KerasPredictor":
@@ -296,7 +317,7 @@ class Fixed(KerasPredictor):
 
     def digests(self) -> dict[str, str]:
         found = {"network": weights_digest(self.network, self.weights)}
-        if keras_lora.unsaved_weights(self.network):
+        if copying.unsaved_weights(self.network):
             found["saved_network"] = saved_digest(self.network, self.weights)
         return found
 

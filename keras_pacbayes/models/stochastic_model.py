@@ -4,53 +4,132 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import json
+import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
-from keras_pacbayes._backend import backend, keras_private
-from keras_pacbayes._backend.configs import built_layer
-from keras_pacbayes._backend.tensors import to_dense
-from keras_pacbayes._support.aliases import Nest, Tensor
-from keras_pacbayes._support.padding_label import PADDING_LABEL
+from keras_pacbayes._files import digest
+from keras_pacbayes._text import printable
+from keras_pacbayes._types import Nest, Tensor
+from keras_pacbayes.backend import backend, copying, graph, keras_private, tasks
+from keras_pacbayes.backend.adapters import Adapted
+from keras_pacbayes.backend.copying import make_saveable, serialize_network
+from keras_pacbayes.backend.graph import without_helpers
+from keras_pacbayes.backend.inputs import input_form
+from keras_pacbayes.backend.keras_private import built_layer
+from keras_pacbayes.backend.outputs import OutputInfo, describe_outputs, has_signature
+from keras_pacbayes.backend.reference import Result, run_with
+from keras_pacbayes.backend.tensors import to_dense
 from keras_pacbayes.data import fingerprints
-from keras_pacbayes.data.reading.forms import InputForm
-from keras_pacbayes.forward.rules import SHARDS
-from keras_pacbayes.forward.runner import Runner, TrainingRunners
+from keras_pacbayes.data.classes import PADDING_LABEL
+from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.models import (
     digests,
     record,
     registered,  # noqa: F401
 )
-from keras_pacbayes.models.bound_state import BoundState
-from keras_pacbayes.models.companion import Companion
-from keras_pacbayes.models.fitting.callbacks import with_our_callbacks
-from keras_pacbayes.models.fitting.compiling import (
+from keras_pacbayes.models.digests import network_weights, preprocessor_digest, with_preprocessor
+from keras_pacbayes.models.distribution import NoiseStream, PriorLaw, WeightDistribution
+from keras_pacbayes.models.fitting import (
+    FedModel,
+    RecentFootprints,
+    TextGenerator,
     check_loss,
+    feed_fit_arguments,
+    inspect_training_data,
     warn_of_own_training,
     with_loss_scaling,
+    with_our_callbacks,
 )
-from keras_pacbayes.models.fitting.data import feed_fit_arguments, inspect_training_data
-from keras_pacbayes.models.fitting.fed_model import FedModel
-from keras_pacbayes.models.fitting.footprints import RecentFootprints
-from keras_pacbayes.models.hub.generating import TextGenerator
-from keras_pacbayes.models.hub.preprocessor_digest import preprocessor_digest, with_preprocessor
-from keras_pacbayes.models.objective import BoundOwner, Draws, Handoff, ModelObjective
-from keras_pacbayes.models.settings import Settings
-from keras_pacbayes.models.summary import summary_table
-from keras_pacbayes.network import graph, keras_lora, tasks
-from keras_pacbayes.network.adapting.adapted import Adapted
-from keras_pacbayes.network.copying import make_saveable, serialize_network
-from keras_pacbayes.network.outputs import OutputInfo, describe_outputs
-from keras_pacbayes.network.reference import Result, run_with
-from keras_pacbayes.network.renumbering import without_helpers
-from keras_pacbayes.network.signature import has_signature
-from keras_pacbayes.weights.laws import PriorLaw
-from keras_pacbayes.weights.noise import NoiseStream
+from keras_pacbayes.models.layers import Stochastic
+from keras_pacbayes.models.objective import BoundOwner, Companion, Draws, Handoff, ModelObjective
+from keras_pacbayes.models.record import BoundState
+from keras_pacbayes.models.rules import SHARDS
+from keras_pacbayes.models.runner import Runner, TrainingRunners
+from keras_pacbayes.models.tfp import TfpDistribution
+
+
+@dataclass
+class Settings:
+    """Plain data, kept apart because Keras would track and save a model's lists.
+
+    Attributes:
+        choices: for each stochastic layer, its number in `layers_of`, its path, and the positions
+            of the drawn weights among its own. A `Stochastic` layer has no positions.
+        subspace: for each choice, its subspace's dimension or 0. Empty stands for all 0.
+        inherits: whether the prior is an earlier posterior.
+        tfp: the arguments `prior` and `posterior`, as `tfp_settings` gives them.
+        learnt_scales: for each choice, whether its prior's scale trains. Empty stands for none.
+    """
+
+    choices: Sequence[Sequence[Any]]
+    outputs: list[OutputInfo] | None
+    distribution: str = "normal"
+    scale_grid: Sequence[float] = ()
+    train_batch_norm: bool = False
+    subspace: Sequence[int] = ()
+    inherits: bool = False
+    tfp: dict[str, Any] | None = None
+    learnt_scales: Sequence[bool] = ()
+
+    def __post_init__(self) -> None:
+        self.choices = [choice[:3] for choice in self.choices]
+        self.outputs = [OutputInfo(*output) for output in self.outputs or ()] or None
+        self._forms: dict[tuple[bool, str], InputForm] = {}
+
+    def input_form(self, network: keras.Model, with_preprocessor: bool) -> InputForm:
+        """It is kept while a Task's preprocessor stays the same, since that is slow to trace."""
+        case = (with_preprocessor, preprocessor_digest(network))
+        if case not in self._forms:
+            self._forms = {case: input_form(network, with_preprocessor)}
+        return self._forms[case]
+
+    def config(self) -> dict[str, Any]:
+        """The constructor's arguments, with lists for tuples."""
+        return json.loads(json.dumps(asdict(self)))
+
+    def distributions_for(self, network: keras.Model) -> list[WeightDistribution]:
+        layers = graph.layers_of(network)
+        dimensions = self.subspace or [0] * len(self.choices)
+        learnt = self.learnt_scales or [False] * len(self.choices)
+        distributions = []
+        for number, (index, path, positions) in enumerate(self.choices):
+            layer = layers[index].layer
+            if isinstance(layer, Stochastic):
+                layer.weight_distribution.layer_path = path
+                distributions.append(layer.weight_distribution)
+                continue
+            own = keras_private.own_weights(layer)
+            if max(positions) >= len(own):
+                raise ValueError(
+                    f"Layer {path!r} has no weights after loading. Give its model a `build` "
+                    "method that creates them, or convert again and use `load_weights`."
+                )
+            centres = [own[position] for position in positions]
+            if self.tfp:
+                distributions.append(TfpDistribution(centres, path, self.tfp, learnt[number]))
+                continue
+            distributions.append(
+                WeightDistribution(
+                    centres,
+                    path,
+                    self.distribution,
+                    self.scale_grid,
+                    subspace_dimension=dimensions[number],
+                    inherits=self.inherits,
+                    learns_scale=learnt[number],
+                )
+            )
+        return distributions
 
 
 @keras.saving.register_keras_serializable("keras_pacbayes")
@@ -82,7 +161,7 @@ class StochasticModel(BoundOwner, FedModel):
         self.bound_state = companion.bound_state if companion else BoundState()
         self.noise = NoiseStream(seed)
         self.record = (
-            companion.record if companion else record.Record(keras_lora.unsaved_weights(network))
+            companion.record if companion else record.Record(copying.unsaved_weights(network))
         )
         self.handoff = Handoff()
         self.shards = 4
@@ -131,7 +210,7 @@ class StochasticModel(BoundOwner, FedModel):
         """Identifies the prior and the posterior."""
         frozen = [value for _, value in digests.frozen_digests(self.network, self.distributions)]
         posterior = [weight.numpy() for each in self.distributions for weight in each.weights]
-        weights = digests.digest([*frozen, *posterior])
+        weights = digest([*frozen, *posterior])
         if not self.record.facts.preprocessor:
             return weights
         return with_preprocessor(weights, self.network)
@@ -359,7 +438,7 @@ class StochasticModel(BoundOwner, FedModel):
             "format_version": record.FORMAT_VERSION,
             "name": self.name,
             "network": serialize_network(self.network),
-            "keras_lora": keras_lora.settings(self.network),
+            "keras_lora": copying.settings(self.network),
             **self._settings.config(),
         }
 
@@ -368,7 +447,7 @@ class StochasticModel(BoundOwner, FedModel):
         config = dict(config)
         record.check_format_version(version := config.pop("format_version"))
         network = built_layer(config.pop("network"), custom_objects)
-        keras_lora.restore(network, config.pop("keras_lora", ()))
+        copying.restore(network, config.pop("keras_lora", ()))
         if version == 1:
             config["choices"] = without_helpers(network, config["choices"])
         name = config.pop("name", None)
@@ -376,3 +455,35 @@ class StochasticModel(BoundOwner, FedModel):
 
     def get_build_config(self) -> None:
         """The constructor builds everything."""
+
+
+def summary_table(
+    network: keras.Model,
+    distributions: Sequence[WeightDistribution],
+    live: Sequence[keras.Variable],
+) -> Table:
+    """`live` are the BatchNormalization statistics that training updates."""
+    table = Table(box=None, header_style="bold")
+    table.add_column("Layer", overflow="fold")
+    table.add_column("State")
+    for heading in ("Stochastic", "Frozen", "Prior scale", "KL (nats)"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    stochastic = {id(centre) for each in distributions for centre in each.centres()}
+    by_path = {each.layer_path: each for each in distributions}
+    updated = set(map(id, live))
+    total_frozen, total_kl = 0, 0.0
+    for part, weights in network_weights(network):
+        frozen = sum(math.prod(w.shape) for w in weights if id(w) not in stochastic)
+        total_frozen += frozen
+        name = Text(printable(part.path))
+        note = ", live statistics" if any(id(w) in updated for w in weights) else ""
+        if each := by_path.get(part.path):
+            kl = each.kl_estimate()
+            total_kl += kl
+            figures = (f"{each.size:,}", f"{frozen:,}", f"{each.prior_scale:.3g}", f"{kl:,.2f}")
+            table.add_row(name, each.family_name + note, *figures)
+        elif frozen:
+            table.add_row(name, "frozen" + note, "0", f"{frozen:,}", "", "")
+    size = sum(each.size for each in distributions)
+    table.add_row("Total", "", f"{size:,}", f"{total_frozen:,}", "", f"{total_kl:,.2f}")
+    return table

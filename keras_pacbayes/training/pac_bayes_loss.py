@@ -1,44 +1,53 @@
 """`PacBayesLoss`."""
 
 import functools
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_pacbayes._backend import backend
-from keras_pacbayes._backend.keras_private import Untracked
-from keras_pacbayes._support import validate
-from keras_pacbayes._support.aliases import Nest, Tensor
-from keras_pacbayes.bounds import localized, paper
+from keras_pacbayes import _checks as checks
+from keras_pacbayes._types import Nest, Tensor
+from keras_pacbayes.backend import backend, graph
+from keras_pacbayes.backend.attack import squared_gradient_norms
+from keras_pacbayes.backend.keras_private import Untracked
+from keras_pacbayes.backend.reference import shard_membership
+from keras_pacbayes.bounds import localized
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS, Terms
-from keras_pacbayes.conversion.adopting import adopted
+from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.census import LabelReader
-from keras_pacbayes.data.reading.arrays import Batch
-from keras_pacbayes.forward.attack import squared_gradient_norms
-from keras_pacbayes.forward.rules import WEIGHTS
-from keras_pacbayes.guarantees.scoring import check_from_logits, checked_loss
-from keras_pacbayes.layers.stochastic import COMPANIONS, Stochastic
+from keras_pacbayes.guarantees.reading import check_from_logits, checked_loss
 from keras_pacbayes.losses.base import RowValues
-from keras_pacbayes.losses.binding.model_loss import ModelLoss, with_class_axis
-from keras_pacbayes.losses.binding.resolving import check_loss
 from keras_pacbayes.losses.classification import ZeroOne
 from keras_pacbayes.losses.cumulants import Cumulant, EmpiricalInputGradient
-from keras_pacbayes.models.bound_state import mean_of
+from keras_pacbayes.losses.model_loss import ModelLoss, with_class_axis
+from keras_pacbayes.losses.resolving import check_loss
+from keras_pacbayes.models.converting import adopted
+from keras_pacbayes.models.history import require_stochastic
+from keras_pacbayes.models.layers import COMPANIONS, Stochastic
 from keras_pacbayes.models.objective import BoundOwner, Draws, ModelObjective
 from keras_pacbayes.models.output_losses import resolved_loss
 from keras_pacbayes.models.predictors import keras_predictor
+from keras_pacbayes.models.record import mean_of
+from keras_pacbayes.models.rules import WEIGHTS
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.models.views import require_stochastic
-from keras_pacbayes.network import graph
-from keras_pacbayes.network.reference import shard_membership
-from keras_pacbayes.training import cumulant_objective, objectives
-from keras_pacbayes.training.chance import warn_if_at_chance
+from keras_pacbayes.training import objectives
 
 # The prior's risk is measured on this many rows at the start of training, and then kept.
 _PRIOR_RISK_ROWS = 2048
 
 _ATTACHED_BY_COMPILE: Any = object()
+
+# Drawn weights make even a poor fit a little worse or better than chance.
+_SHARE_OF_CHANCE = 0.95
+
+ADVICE = (
+    "Scale the inputs to about [0, 1] and train for longer, without a `prior_scale` and at a "
+    "learning rate of at most 0.01. With few rows, learning can cost more KL than it gains: use a "
+    "smaller network, `kl_weight=0.1`, or a prior that is learnt, as in `fit_and_certify`."
+)
 
 
 @keras.saving.register_keras_serializable("keras_pacbayes")
@@ -90,32 +99,30 @@ class PacBayesLoss(ModelObjective):
         loss: Any = "zero_one",
         from_logits: bool | None = None,
         delta: float = 0.05,
-        alpha: float = paper.Grid.alpha,
-        zeta: float = paper.Grid.zeta,
+        alpha: float = localized.Grid.alpha,
+        zeta: float = localized.Grid.zeta,
         cumulant: Cumulant | None = None,
         chernoff_lambda: float | None = None,
         kl_weight: float = 1.0,
         name: str = "pac_bayes_loss",
     ) -> None:
         super().__init__(name=name, dtype="float32")
-        self.n = validate.integer("n", n, minimum=MINIMUM_ROWS)
-        self.objective = validate.choice(
-            "objective", objective, [*objectives.OBJECTIVES, "chernoff"]
-        )
-        self.shards = validate.integer("shards", shards)
-        self.sampling = validate.choice("sampling", sampling, ("shards", "local"))
+        self.n = checks.integer("n", n, minimum=MINIMUM_ROWS)
+        self.objective = checks.choice("objective", objective, [*objectives.OBJECTIVES, "chernoff"])
+        self.shards = checks.integer("shards", shards)
+        self.sampling = checks.choice("sampling", sampling, ("shards", "local"))
         self.from_logits = check_from_logits(from_logits)
-        self.delta = validate.fraction("delta", delta, 0.05)
+        self.delta = checks.fraction("delta", delta, 0.05)
         for argument, ratio in (("alpha", alpha), ("zeta", zeta)):
-            if validate.fraction(argument, ratio, 0.9) < 0.5:
+            if checks.fraction(argument, ratio, 0.9) < 0.5:
                 raise ValueError(f"`{argument}` must be at least 0.5. Received: {argument}={ratio}")
-        self.grid = paper.Grid(self.n, float(alpha), float(zeta))
+        self.grid = localized.Grid(self.n, float(alpha), float(zeta))
         check_loss(loss)
         self.loss = loss
-        self.cumulant, self.chernoff_lambda = cumulant_objective.checked_settings(
+        self.cumulant, self.chernoff_lambda = objectives.checked_settings(
             objective, loss, cumulant, chernoff_lambda
         )
-        self.kl_weight = validate.positive("kl_weight", kl_weight)
+        self.kl_weight = checks.positive("kl_weight", kl_weight)
         self.unit = 1.0
         self._classes = 0  # Of the output, where the loss is one error rate.
         self._owner = Untracked([])  # Keras's loading would go round the cycle for ever.
@@ -189,7 +196,7 @@ class PacBayesLoss(ModelObjective):
         if draws.is_drawn and backend.can_assign(draws.kl):
             self._tally(step, _in_range(loss.target(), y_true, y_pred, draws.masks))
         if self.objective == "chernoff":
-            batch = cumulant_objective.Batchwise(
+            batch = objectives.Batchwise(
                 step.terms,
                 self.unit,
                 _mean(rows._replace(values=ops.square(rows.values))),
@@ -197,7 +204,7 @@ class PacBayesLoss(ModelObjective):
                     rows._replace(values=_gradient_norms(loss.surrogate(), y_true, draws))
                 ),
             )
-            value = cumulant_objective.objective(
+            value = objectives.objective(
                 model.distributions, batch, self.cumulant, self.chernoff_lambda
             )
             value = objectives.with_followers(value, step)
@@ -267,7 +274,7 @@ class PacBayesLoss(ModelObjective):
             "error": _mean(errors),
             "log_partition": objectives.safeguarded_log_partition(step, step.lam),
             "algorithm1": objectives.algorithm1(step),
-            "effective_sample_size": paper.effective_sample_size(
+            "effective_sample_size": localized.effective_sample_size(
                 step.shards, step.xi * step.lam, ops
             ),
         }
@@ -303,10 +310,22 @@ def _mean(rows: RowValues) -> Tensor:
     return _ratio(ops.sum(rows.values * rows.weights), ops.sum(rows.weights))
 
 
-def _shards(rows: RowValues, log_ratios: Tensor) -> paper.Shards:
+def _shards(rows: RowValues, log_ratios: Tensor) -> localized.Shards:
     membership = shard_membership(ops.shape(rows.values)[0], log_ratios.shape[0])
     weights = membership * rows.weights[:, None]
     sizes = ops.sum(weights, axis=0)
     risks = _ratio(ops.sum(weights * rows.values[:, None], axis=0), sizes)
     # A batch with no weight at all still needs some shard to stand for it.
-    return paper.Shards(risks, log_ratios, ops.logical_or(sizes > 0, ops.sum(sizes) <= 0))
+    return localized.Shards(risks, log_ratios, ops.logical_or(sizes > 0, ops.sum(sizes) <= 0))
+
+
+def warn_if_at_chance(error: float, class_counts: Mapping[int, float], classes: int) -> None:
+    """`class_counts` are those of the training rows, and empty if they are not known."""
+    counts = list(class_counts.values()) or [1.0] * classes
+    chance = 1 - max(counts) / sum(counts)
+    if error >= _SHARE_OF_CHANCE * chance > 0:
+        warnings.warn(
+            f"The posterior has not learnt: its error in the last epoch was {error:.0%}, and "
+            f"always predicting the commonest class gives about {chance:.0%}. {ADVICE}",
+            stacklevel=4,
+        )

@@ -7,9 +7,8 @@ import pytest
 from scipy import stats
 from support_numpy import GIBBS_PROOFS, gibbs_bound
 
-from keras_pacbayes.bounds import localized, methods, sampling
-from keras_pacbayes.bounds.classical import Terms
-from keras_pacbayes.bounds.inversion import kl_inverse
+from keras_pacbayes.bounds import classical, localized, sampling
+from keras_pacbayes.bounds.classical import Terms, kl_inverse
 
 DELTA = 0.05
 
@@ -113,7 +112,7 @@ def test_log_partition_bound_needs_draws_shared_by_a_minibatch():
 def test_monte_carlo_error_must_be_bounded_before_the_pac_bayes_step():
     """Ten draws of a predictor whose true and empirical risks are both 0.2."""
     generator, n = np.random.default_rng(0), 100_000
-    spent = methods.split_delta(DELTA)
+    spent = classical.split_delta(DELTA)
     means = generator.binomial(10, 0.2, 300) / 10
 
     def fails(risk):

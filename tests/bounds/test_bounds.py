@@ -9,8 +9,7 @@ from scipy import optimize, stats
 from support_numpy import GIBBS_PROOFS, gibbs_bound
 
 from keras_pacbayes.bounds import classical, localized, sampling
-from keras_pacbayes.bounds.classical import Terms
-from keras_pacbayes.bounds.inversion import kl_inverse, round_up
+from keras_pacbayes.bounds.classical import Terms, kl_inverse, round_up
 
 risks = st.floats(0, 1)
 kls = st.floats(0, 1e5)

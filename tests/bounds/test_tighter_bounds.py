@@ -9,7 +9,7 @@ from scipy import stats
 from support_numpy import inverse_kl
 
 import keras_pacbayes as kpb
-from keras_pacbayes.bounds import classical, recursive
+from keras_pacbayes.bounds import classical, derived
 from keras_pacbayes.bounds.classical import Terms
 
 DELTA = 0.1
@@ -58,8 +58,8 @@ def test_the_recursive_bound_covers_a_posterior_that_picks_lucky_corrections(for
         # The earlier bound is as tight as can be, so that the excess loss decides.
         found.append(
             [
-                recursive.recursive(
-                    recursive.SplitBounds(*(formula(Terms(m, kl, n, DELTA / 3)) for m in means)),
+                derived.recursive(
+                    derived.SplitBounds(*(formula(Terms(m, kl, n, DELTA / 3)) for m in means)),
                     risk,
                 )
                 for kl in (math.log(counts.sum() / counts[best]), 0)
@@ -71,12 +71,12 @@ def test_the_recursive_bound_covers_a_posterior_that_picks_lucky_corrections(for
 @pytest.mark.parametrize("previous", [0.1, 0.25, 0.6])
 def test_no_gamma_of_the_published_theorem_beats_the_recursive_bound(previous):
     """Its thresholds on l - gamma l' are 0, 1 - gamma and 1."""
-    bounds = recursive.SplitBounds(loss=0.2, worse=0.03, not_better=0.95)
+    bounds = derived.SplitBounds(loss=0.2, worse=0.03, not_better=0.95)
     published = [
         -gamma + np.diff([-gamma, 0, 1 - gamma, 1]) @ [0.95, 0.2, 0.03] + gamma * previous
         for gamma in np.linspace(0, 1, 11)
     ]
-    assert recursive.recursive(bounds, previous) == pytest.approx(min(published))
+    assert derived.recursive(bounds, previous) == pytest.approx(min(published))
 
 
 def test_a_prior_picked_from_a_grid_must_be_paid_for():

@@ -2,7 +2,8 @@ import keras
 import numpy as np
 import pytest
 from event_reading import read_events
-from support import blobs, certify, compiled, mlp, untrained
+from support import certify, compiled, mlp, untrained
+from support_numpy import blobs
 
 import keras_pacbayes as kpb
 from keras_pacbayes.callbacks import BoundMonitor, CertifyOnEnd

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 from event_reading import read_descriptions, read_events
 from keras import layers
-from support import blobs, certify, compiled, linear, mlp, untrained
+from support import certify, compiled, linear, mlp, untrained
+from support_numpy import blobs
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar import layout_pb2
 
 import keras_pacbayes as kpb
 from keras_pacbayes.callbacks import BoundMonitor, CertifyOnEnd
-from keras_pacbayes.callbacks.event_files import EventFiles
+from keras_pacbayes.callbacks.dashboard import EventFiles
 
 X, Y = blobs()
 HEADLINE = "0_headline/estimates"

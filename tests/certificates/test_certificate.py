@@ -5,7 +5,8 @@ import os
 import keras
 import numpy as np
 import pytest
-from support import ROOT, blobs, certify, mlp, untrained
+from support import certify, mlp, untrained
+from support_numpy import ROOT, blobs
 
 import keras_pacbayes as kpb
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import stored
 from scipy import stats
-from support import ROOT, noisy_signs
+from support_numpy import ROOT, noisy_signs
 
 import keras_pacbayes as kpb
 from keras_pacbayes.certificates.evidence import claim_digest, with_files

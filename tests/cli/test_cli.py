@@ -7,7 +7,8 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from support import blobs, certify, compiled, run_python, untrained
+from support import certify, compiled, untrained
+from support_numpy import blobs, run_python
 
 import keras_pacbayes as kpb
 from keras_pacbayes.callbacks import BoundMonitor
@@ -15,7 +16,7 @@ from keras_pacbayes.certificates.metrics.table import METRICS
 from keras_pacbayes.cli import arguments
 from keras_pacbayes.cli.commands import main
 from keras_pacbayes.data.census import DUPLICATES
-from keras_pacbayes.models.options import METHOD_NAMES, PREDICTOR_NAMES
+from keras_pacbayes.models.certifying import METHOD_NAMES, PREDICTOR_NAMES
 
 X, Y = blobs(400)
 

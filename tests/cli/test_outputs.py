@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import keras_pacbayes as kpb
-from keras_pacbayes._support import documents
+from keras_pacbayes import _files as files
 from keras_pacbayes.cli.commands import main
 from keras_pacbayes.cli.messages import with_flags
 
@@ -71,9 +71,9 @@ def test_an_output_keeps_its_mode_and_is_a_regular_file():
 
 
 def test_no_file_is_written_that_is_too_large_to_read(monkeypatch):
-    monkeypatch.setattr(documents, "_LARGEST_JSON", 100)
+    monkeypatch.setattr(files, "_LARGEST_JSON", 100)
     with pytest.raises(ValueError, match="can be read back"):
-        documents.write_json("big.json", "monitor", 1, {"name": "Ł" * 20})
+        files.write_json("big.json", "monitor", 1, {"name": "Ł" * 20})
     assert not Path("big.json").exists()
 
 

@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 from keras import layers
 from scipy import stats
-from support import blobs, mlp, write_tflite
+from support import mlp, write_tflite
+from support_numpy import blobs
 
 import keras_pacbayes as kpb
 from keras_pacbayes.cli.commands import main

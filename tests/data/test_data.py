@@ -5,11 +5,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from support import blobs, certify, mlp, move_posterior, untrained
+from support import certify, mlp, move_posterior, untrained
+from support_numpy import blobs
 
 import keras_pacbayes as kpb
-from keras_pacbayes._support import trees
-from keras_pacbayes.data.reading import sources
+from keras_pacbayes.data import nests, sources
 
 X, Y = blobs(90, classes=2)
 
@@ -128,9 +128,9 @@ def test_sequences_of_varying_length():
 def test_nests_are_walked_as_keras_walks_them():
     pair = collections.namedtuple("Pair", "z a")
     nest = {"b": pair(1, [2, None]), "a": collections.OrderedDict(y=3, x=(4, {"d": 5, "c": 6}))}
-    assert trees.flatten(nest) == keras.tree.flatten(nest)
-    assert trees.map_structure(str, nest) == keras.tree.map_structure(str, nest)
-    assert trees.pack_sequence_as(nest, range(7)) == keras.tree.pack_sequence_as(nest, range(7))
+    assert nests.flatten(nest) == keras.tree.flatten(nest)
+    assert nests.map_structure(str, nest) == keras.tree.map_structure(str, nest)
+    assert nests.pack_sequence_as(nest, range(7)) == keras.tree.pack_sequence_as(nest, range(7))
     for other in ([1, [2]], [1], (1, 2)):
         with pytest.raises(ValueError, match=r"structure|mismatch|Expected"):
-            trees.map_structure(max, [1, 2], other)
+            nests.map_structure(max, [1, 2], other)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from keras_pacbayes._support import documents
+from keras_pacbayes import _files as files
 
 TAG = '"format": "keras-pacbayes monitor"'
 
@@ -25,4 +25,4 @@ TAG = '"format": "keras-pacbayes monitor"'
 )
 def test_a_wrong_head_is_refused(text, message):
     with pytest.raises(ValueError, match=message):
-        documents.parse_json(text.encode(), "file.json", "monitor", 2)
+        files.parse_json(text.encode(), "file.json", "monitor", 2)

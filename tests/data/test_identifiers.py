@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from keras_pacbayes.data.identifiers import refuse_repeating_ids
+from keras_pacbayes.data.columns import refuse_repeating_ids
 
 RANDOM = np.random.default_rng(0)
 ROWS = np.arange(1000)

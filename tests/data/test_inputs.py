@@ -7,7 +7,8 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 from scipy import sparse
-from support import blobs, certify, compiled, mlp, tensorflow_only, untrained
+from support import certify, compiled, mlp, tensorflow_only, untrained
+from support_numpy import blobs
 
 import keras_pacbayes as kpb
 

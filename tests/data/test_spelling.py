@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import keras_pacbayes as kpb
-from keras_pacbayes.data import fingerprints, spelling
+from keras_pacbayes.data import classes, fingerprints
 
 
 @pytest.mark.parametrize(
@@ -22,17 +22,17 @@ from keras_pacbayes.data import fingerprints, spelling
     ],
 )
 def test_spellings_of_one_value(alike):
-    assert len({spelling.canonical(value) for value in alike}) == 1
+    assert len({classes.canonical(value) for value in alike}) == 1
 
 
 def test_values_that_stay_apart():
     values = ["1.1", "1.10", "1.01", "10", "100", "1", "-1", "a10", "a1", 2**60, 2**60 + 1]
-    assert len({spelling.canonical(value) for value in values}) == len(values)
+    assert len({classes.canonical(value) for value in values}) == len(values)
 
 
 def test_missing_values():
-    assert all(map(spelling.is_missing, ["", " ", None, np.nan, pd.NA, pd.NaT, "#N/A", "NULL"]))
-    assert not any(map(spelling.is_missing, [0, False, "-1", "no", "nano"]))
+    assert all(map(classes.is_missing, ["", " ", None, np.nan, pd.NA, pd.NaT, "#N/A", "NULL"]))
+    assert not any(map(classes.is_missing, [0, False, "-1", "no", "nano"]))
 
 
 def test_the_fingerprint_of_an_id_is_that_of_its_own_spelling():

@@ -11,7 +11,7 @@ from support_numpy import blobs, run_python
 
 import keras_pacbayes as kpb
 from keras_pacbayes.data import fingerprints
-from keras_pacbayes.data.label_counts import effective_counts, largest_shift
+from keras_pacbayes.data.census import effective_counts, largest_shift
 
 X, Y = blobs(90, classes=2)
 ROWS = 2000

@@ -4,7 +4,8 @@ import keras
 import numpy as np
 import pytest
 import stored
-from support import ROOT, linear, mlp
+from support import linear, mlp
+from support_numpy import ROOT
 
 import keras_pacbayes as kpb
 

@@ -4,8 +4,7 @@ from scipy.special import expit, softmax
 from sklearn import metrics
 
 from keras_pacbayes import losses
-from keras_pacbayes.losses.binding.decisions import DecisionRule
-from keras_pacbayes.losses.binding.resolving import resolve_loss
+from keras_pacbayes.losses.resolving import DecisionRule, resolve_loss
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from scipy.special import softmax
 from support import certify, compiled, mlp, untrained
 
 from keras_pacbayes import losses
-from keras_pacbayes.losses.binding.resolving import resolve_loss
-from keras_pacbayes.network.outputs import describe_outputs
+from keras_pacbayes.backend.outputs import describe_outputs
+from keras_pacbayes.losses.resolving import resolve_loss
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ from keras import layers
 from scipy import stats
 from scipy.special import softmax
 from sklearn import metrics
-from support import blobs, certify, compiled, inverse_kl, linear, mlp, set_posterior_mean, untrained
+from support import certify, compiled, linear, mlp, set_posterior_mean, untrained
+from support_numpy import blobs, inverse_kl
 
 import keras_pacbayes as kpb
 from keras_pacbayes import losses

@@ -3,10 +3,11 @@
 import keras
 import numpy as np
 import pytest
-from support import blobs, compiled, mlp, untrained
+from support import compiled, mlp, untrained
+from support_numpy import blobs
 
-from keras_pacbayes.data.reading.sources import open_source
-from keras_pacbayes.models.fitting.footprints import RecentFootprints
+from keras_pacbayes.data.sources import open_source
+from keras_pacbayes.models.fitting import RecentFootprints
 
 
 def test_rows_that_were_changed_in_place_are_noted_too():

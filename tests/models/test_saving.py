@@ -5,7 +5,8 @@ import keras
 import numpy as np
 import pytest
 import stored
-from support import ROOT, certify, run_python
+from support import certify
+from support_numpy import ROOT, run_python
 
 import keras_pacbayes as kpb
 

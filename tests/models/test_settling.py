@@ -6,10 +6,11 @@ import keras
 import numpy as np
 import pytest
 from keras.callbacks import LambdaCallback
-from support import blobs, mlp, untrained
+from support import mlp, untrained
+from support_numpy import blobs
 
 import keras_pacbayes as kpb
-from keras_pacbayes.models.fitting import settling
+from keras_pacbayes.models import fitting
 
 pytestmark = pytest.mark.filterwarnings("ignore:The posterior has not learnt")
 
@@ -19,7 +20,7 @@ FALLING = [1, 1, 7 / 8, 5 / 8, 3 / 8, 1 / 8]
 
 @pytest.fixture(autouse=True)
 def four_steps_at_full_rate(monkeypatch):
-    monkeypatch.setattr(settling, "STEPS_AT_FULL_RATE", 4)
+    monkeypatch.setattr(fitting, "STEPS_AT_FULL_RATE", 4)
 
 
 def compiled_with(optimizer="adam", **options):

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from support import ROOT, blobs, linear, mlp
+from support import linear, mlp
+from support_numpy import ROOT, blobs
 
 import keras_pacbayes as kpb
 

@@ -5,10 +5,10 @@ import pkgutil
 
 import keras
 import pytest
-from support import ROOT, run_python
+from support_numpy import ROOT, run_python
 
 import keras_pacbayes as kpb
-from keras_pacbayes import _registry
+from keras_pacbayes import _lazy as lazy
 
 
 def test_importing_the_library_loads_nothing_heavy_and_lists_every_name():
@@ -64,4 +64,4 @@ def test_every_registered_class_but_the_losses_has_a_stand_in():
         for name, kind in registered.items()
         if name.startswith("keras_pacbayes>") and ".losses." not in kind.__module__
     }
-    assert names == {*_registry.NAMES}
+    assert names == {*lazy.NAMES}

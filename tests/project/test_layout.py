@@ -15,80 +15,84 @@ from support_numpy import ROOT
 
 import keras_pacbayes as kpb
 
-# Each package may import from those on the lines above its own.
-LEVELS = [
-    {"_lazy", "_registry", "_support", "_version", "errors"},
-    {"_backend", "bounds"},
-    {"data", "losses"},
-    {"network"},
-    {"weights"},
-    {"forward"},
-    {"layers"},
-    {"models"},
-    {"predictors"},
-    {"conversion", "measuring"},
-    {"training"},
-    {"auditing"},
-    {"proofs"},
-    {"certificates"},
-    {"certification"},
-    {"automatic", "prediction", "theory"},
-    {"callbacks", "chernoff"},
-    {"diagnostics"},
-    {"cli"},
-    {"__main__"},
-]
-LEVEL = {name: number for number, names in enumerate(LEVELS) for name in names}
-SOURCES = {
-    **{
-        path: path.relative_to(ROOT / "keras_pacbayes")
-        for path in (ROOT / "keras_pacbayes").rglob("*.py")
-    },
-    **{path: path.relative_to(ROOT) for path in (ROOT / "callbacks").glob("*.py")},
-}
+# Each package imports only those before it. What needs a later one imports it inside a function.
+WITHOUT_KERAS = ["bounds", "data", "losses", "certificates", "guarantees", "cli"]
+PACKAGES = [*WITHOUT_KERAS, "backend", "models", "training", "callbacks"]
+# These only export, and may import from any package. Other modules at the top import from none.
+EXPORTS = {"__init__", "__main__", "chernoff", "diagnostics", "layers", "theory"}
+# The command loads these only for the files that need them.
+ON_DEMAND = {"keras_pacbayes.cli.image_data", "keras_pacbayes.cli.keras_files"}
+FRAMEWORKS = {"jax", "keras", "keras_hub", "tensorflow", "tensorflow_probability"}
 
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+PATHS = [*(ROOT / "keras_pacbayes").rglob("*.py"), *(ROOT / "callbacks").glob("*.py")]
 
 
 def module_name(path):
-    parts = SOURCES[path].with_suffix("").parts
-    return ".".join(["keras_pacbayes", *parts]).removesuffix(".__init__")
+    parts = [part for part in path.relative_to(ROOT).with_suffix("").parts if part != "__init__"]
+    return ".".join(parts if parts[0] == "keras_pacbayes" else ["keras_pacbayes", *parts])
 
 
-def test_packages_import_only_from_lower_levels():
-    for path, relative in SOURCES.items():
-        own = relative.parts[0].removesuffix(".py")
-        for name in imports(path):
-            top, package, *_ = [*name.split("."), None]
-            if (
-                top == "keras_pacbayes"
-                and package
-                and own not in ("__init__", "_registry", package)
-            ):
-                assert LEVEL[package] < LEVEL[own], (relative, name)
-            if top in ("keras", "tensorflow", "jax"):
-                assert own != "bounds", relative
-            assert top != "jax" or relative.match("_backend/jax*.py"), relative
-            assert not name.startswith("keras.src") or path.name == "keras_private.py", relative
+SOURCES = {path: module_name(path) for path in PATHS}
+MODULES = {name: ast.parse(path.read_text()) for path, name in SOURCES.items()}
+
+
+def imports(statements):
+    """The names that these import, where those of this library are cut down to their module."""
+    for node in statements:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            # Only the callbacks import by relative names.
+            home = f"keras_pacbayes.callbacks.{node.module}" if node.level else node.module
+            for name in (f"{home}.{alias.name}" for alias in node.names):
+                yield home if home in MODULES and name not in MODULES else name
+
+
+def rank(module):
+    name = [*module.split("."), "__init__"][1]
+    if module in ON_DEMAND or name in EXPORTS:
+        return len(PACKAGES)
+    return PACKAGES.index(name) if name in PACKAGES else -1
+
+
+def loaded_by(module):
+    # The top module exports lazily, so importing it loads nothing.
+    return set(imports(MODULES[module].body)) - {"keras_pacbayes"}
+
+
+def test_there_are_no_other_packages():
+    found = {name for path, name in SOURCES.items() if path.name == "__init__.py"}
+    names = {name.partition(".")[2] for name in found}
+    assert names == {"", *PACKAGES, "certificates.metrics"}
+
+
+def test_packages_import_only_those_before_them():
+    pairs = [(module, name) for module in MODULES for name in loaded_by(module) & MODULES.keys()]
+    assert [(module, name) for module, name in pairs if rank(name) > rank(module)] == []
+
+
+def test_the_first_six_packages_load_no_keras():
+    core = [module for module in MODULES if rank(module) < len(WITHOUT_KERAS)]
+    pairs = [(module, name) for module in core for name in loaded_by(module)]
+    assert [pair for pair in pairs if pair[1].split(".")[0] in FRAMEWORKS] == []
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    modules = {module_name(path): path for path in SOURCES}
-    needs = {
-        module: {name if name in modules else name.rpartition(".")[0] for name in imports(path)}
-        for module, path in modules.items()
+    graphlib.TopologicalSorter({module: loaded_by(module) for module in MODULES}).prepare()
+
+
+@pytest.mark.parametrize(("prefix", "home"), [("jax.", "jax"), ("keras.src.", "keras_private")])
+def test_jax_and_the_private_api_of_keras_are_each_used_in_one_file(prefix, home):
+    users = {
+        module
+        for module, tree in MODULES.items()
+        if any(f"{name}.".startswith(prefix) for name in imports(ast.walk(tree)))
     }
-    assert set(graphlib.TopologicalSorter(needs).static_order()) >= modules.keys()
+    assert users == {f"keras_pacbayes.backend.{home}"}
 
 
 def test_no_class_name_is_used_twice():
-    nodes = (node for path in SOURCES for node in ast.walk(ast.parse(path.read_text())))
+    nodes = (node for tree in MODULES.values() for node in ast.walk(tree))
     counts = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
     assert [name for name, count in counts.items() if count > 1] == []
 
@@ -105,12 +109,11 @@ def test_public_functions_document_their_arguments():
 
 @pytest.mark.slow
 def test_mypy_catches_a_misspelt_attribute(tmp_path, monkeypatch):
-    mistakes = ["model.kll()", "model.distributions[0].exact_kll()", "loss.lamda", "options.pases"]
+    mistakes = ["model.kll()", "model.distributions[0].exact_kll()", "loss.lamda"]
     program = [
         "from keras_pacbayes import PacBayesLoss",
         "from keras_pacbayes.models.stochastic_model import StochasticModel",
-        "from keras_pacbayes.models.options import Options",
-        "def f(model: StochasticModel, loss: PacBayesLoss, options: Options) -> None:",
+        "def f(model: StochasticModel, loss: PacBayesLoss) -> None:",
         *(f"    {line}" for line in ["model.kl()", *mistakes]),
     ]
     (tmp_path / "program.py").write_text("\n".join(program))
@@ -125,7 +128,7 @@ def test_mypy_catches_a_misspelt_attribute(tmp_path, monkeypatch):
 )
 def test_docstring_examples(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    module = importlib.import_module(module_name(path))
+    module = importlib.import_module(SOURCES[path])
     failed, tried = doctest.testmod(module, extraglobs={"np": np, "keras": keras, "kpb": kpb})
     assert tried
     assert not failed

@@ -6,7 +6,8 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from sklearn.datasets import load_digits
-from support import blobs, certify, compiled, inverse_kl, mlp, move_posterior, untrained
+from support import certify, compiled, mlp, move_posterior, untrained
+from support_numpy import blobs, inverse_kl
 
 import keras_pacbayes as kpb
 from keras_pacbayes.bounds import localized

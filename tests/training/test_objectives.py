@@ -10,10 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize
 from scipy.special import logsumexp, rel_entr, softmax
-from support import blobs, compiled, move_posterior, tensorflow_only, untrained
+from support import compiled, move_posterior, tensorflow_only, untrained
+from support_numpy import blobs
 
-from keras_pacbayes.bounds import paper
 from keras_pacbayes.bounds.classical import Terms
+from keras_pacbayes.bounds.localized import (
+    Grid,
+    Shards,
+    algorithm1,
+    effective_sample_size,
+    equation3,
+)
 from keras_pacbayes.training import objectives
 
 N, DELTA, ALPHA, ZETA = 5000, 0.05, 0.9, 0.95
@@ -76,18 +83,14 @@ def test_loss_value(objective, rows):
 def test_algorithm1_ignores_the_level_of_the_kl():
     risks, log_ratios = np.array([0.1, 0.3, 0.2, 0.05]), np.array([-3.0, 1.0, 0.5, -40.0])
     for level in (0, -1e6):
-        shards = paper.Shards(risks, log_ratios + level, np.ones(4, bool))
-        value = paper.algorithm1(
-            Terms(0.2, -level, N, DELTA), shards, 200, 0.1, paper.Grid(N)
-        ).value
+        shards = Shards(risks, log_ratios + level, np.ones(4, bool))
+        value = algorithm1(Terms(0.2, -level, N, DELTA), shards, 200, 0.1, Grid(N)).value
         assert value == pytest.approx(numpy_algorithm1(risks, log_ratios, 200, 0.1))
 
 
 def test_effective_sample_size_runs_from_one_to_the_number_of_shards():
     def size(log_ratios):
-        return paper.effective_sample_size(
-            paper.Shards(np.zeros(4), log_ratios, np.ones(4, bool)), 3
-        )
+        return effective_sample_size(Shards(np.zeros(4), log_ratios, np.ones(4, bool)), 3)
 
     assert size(np.full(4, -1e5)) == pytest.approx(4)
     assert size(np.array([0, -50, -60, -70.0])) == pytest.approx(1)
@@ -95,19 +98,19 @@ def test_effective_sample_size_runs_from_one_to_the_number_of_shards():
 
 @given(st.integers(8, 10**9), st.floats(0, 1), st.floats(0, 1))
 def test_lambda_and_xi_keep_the_denominator_positive(n, first, second):
-    grid = paper.Grid(n)
+    grid = Grid(n)
     xi = grid.xi_at(first)
     lam = grid.lambda_at(second, xi)
     assert 1 / n <= xi < grid.alpha
     assert lam >= 1
-    assert paper.equation3(Terms(0, 0, n, DELTA), 0, lam, xi, grid).denominator > 0
+    assert equation3(Terms(0, 0, n, DELTA), 0, lam, xi, grid).denominator > 0
 
 
 def step(risk, kl, log_ratios, prior_risk=0.9):
-    shards = paper.Shards(risk * keras.ops.ones(4), log_ratios, keras.ops.ones(4, "bool"))
+    shards = Shards(risk * keras.ops.ones(4), log_ratios, keras.ops.ones(4, "bool"))
     lam, xi = keras.ops.array(1000.0), keras.ops.array(0.02)
     terms = Terms(risk, kl, N, DELTA)
-    return objectives.Step(terms, shards, lam, xi, lam, paper.Grid(N), prior_risk, 7.0)
+    return objectives.Step(terms, shards, lam, xi, lam, Grid(N), prior_risk, 7.0)
 
 
 @pytest.mark.parametrize(

@@ -6,18 +6,8 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 from sklearn.datasets import load_digits
-from support import (
-    blobs,
-    certify,
-    compiled,
-    inverse_kl,
-    linear,
-    mlp,
-    move_posterior,
-    run_python,
-    tensorflow_only,
-    untrained,
-)
+from support import certify, compiled, linear, mlp, move_posterior, tensorflow_only, untrained
+from support_numpy import blobs, inverse_kl, run_python
 
 import keras_pacbayes as kpb
 from keras_pacbayes.callbacks import BoundMonitor
@@ -176,7 +166,8 @@ import json, numpy as np, tensorflow as tf
 cpu, = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 import keras, keras_pacbayes as kpb
-from support import blobs, move_posterior, untrained
+from support import move_posterior, untrained
+from support_numpy import blobs
 
 def step(strategy):
     keras.utils.set_random_seed(0)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from keras_pacbayes._support.text import some
+from keras_pacbayes._text import some
 from keras_pacbayes.bounds.theorem import InconsistentError
 from keras_pacbayes.certificates import statement
 from keras_pacbayes.certificates.certificate import Certificate
@@ -17,8 +17,7 @@ from keras_pacbayes.certificates.metrics.table import (
     canonical_name,
     metric_named,
 )
-from keras_pacbayes.data.reading.class_names import class_number, positive_class
-from keras_pacbayes.data.spelling import canonical, position_of
+from keras_pacbayes.data.classes import canonical, class_number, position_of, positive_class
 
 MEAN = "mean"
 """In place of a class, it asks for the mean over all classes."""

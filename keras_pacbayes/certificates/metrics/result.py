@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from keras_pacbayes._support import documents, storage
-from keras_pacbayes._support.text import some
+from keras_pacbayes import _files as files
+from keras_pacbayes._text import some
 from keras_pacbayes.certificates import migrations
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.evidence import Evidence, content_of
@@ -22,8 +22,7 @@ from keras_pacbayes.certificates.metrics.table import (
     canonical_name,
     metric_named,
 )
-from keras_pacbayes.data.reading.class_names import class_number
-from keras_pacbayes.data.spelling import position_of
+from keras_pacbayes.data.classes import class_number, position_of
 
 KIND, FORMAT_VERSION = "set of metrics", 2
 
@@ -98,25 +97,25 @@ class CertifiedMetrics(Evidence, Mapping[Any, MetricBound]):
     def __repr__(self) -> str:
         return f"CertifiedMetrics({some([*self])}, delta={self.delta})"
 
-    def save(self, path: storage.FilePath) -> None:
+    def save(self, path: files.FilePath) -> None:
         """Writes JSON, atomically.
 
         Args:
             path: the file.
         """
-        documents.write_json(path, KIND, FORMAT_VERSION, content_of(self, "answers"))
+        files.write_json(path, KIND, FORMAT_VERSION, content_of(self, "answers"))
 
     @classmethod
-    def load(cls, path: storage.FilePath) -> "CertifiedMetrics":
+    def load(cls, path: files.FilePath) -> "CertifiedMetrics":
         """Reads a file written by `save`. This checks its form, not its truth.
 
         Args:
             path: the file.
         """
-        content, version = documents.read_json(path, KIND, FORMAT_VERSION)
-        found = documents.checked_record(cls, migrations.metrics(content, version), path)
+        content, version = files.read_json(path, KIND, FORMAT_VERSION)
+        found = files.checked_record(cls, migrations.metrics(content, version), path)
         if version >= 2 and not found.checksum:
-            raise documents.invalid_entry(path, "checksum")
+            raise files.invalid_entry(path, "checksum")
         return dataclasses.replace(
             found,
             answers=msgspec.convert(found.answers, list[Answer]),
@@ -183,5 +182,5 @@ def require_result(result: Any) -> Result:
     return result
 
 
-def load_result(path: storage.FilePath) -> Result:
-    return (CertifiedMetrics if documents.kind_of(path) == KIND else Certificate).load(path)
+def load_result(path: files.FilePath) -> Result:
+    return (CertifiedMetrics if files.kind_of(path) == KIND else Certificate).load(path)

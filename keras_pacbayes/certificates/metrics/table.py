@@ -8,8 +8,8 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from keras_pacbayes._support.documents import Finite, Fraction, Probability
-from keras_pacbayes.bounds import metrics
+from keras_pacbayes._files import Finite, Fraction, Probability
+from keras_pacbayes.bounds import derived
 from keras_pacbayes.bounds.held_out import BETS, CHERNOFF, CLOPPER_PEARSON
 from keras_pacbayes.bounds.pac_bayes import DrawWithinSubset, GibbsWithinSubset
 from keras_pacbayes.bounds.theorem import Measurement, Theorem
@@ -128,7 +128,7 @@ class Metric(NamedTuple):
     noun: str
     meaning: str
     events: tuple[str, ...]
-    of_rates: Callable[[Sequence[float]], float] = metrics.mean_success
+    of_rates: Callable[[Sequence[float]], float] = derived.mean_success
     is_upper: bool = False
     per_class: bool = False
     k: int = 0
@@ -145,7 +145,7 @@ METRICS = {
         "error rate",
         "The share of examples that get a wrong class.",
         (ERROR,),
-        metrics.mean_rate,
+        derived.mean_rate,
         is_upper=True,
     ),
     "accuracy": Metric("accuracy", "The share of examples that get their class.", (ERROR,)),
@@ -177,7 +177,7 @@ METRICS = {
         "F1 score",
         "The harmonic mean of sensitivity and precision.",
         (NO_OVERLAP,),
-        metrics.mean_f1,
+        derived.mean_f1,
         per_class=True,
     ),
     "auc": Metric(
@@ -194,7 +194,7 @@ METRICS = {
         "error rate minus the baseline's",
         "At or below 0, the model is no worse than the baseline.",
         (ONLY_NEW_WRONG, NOT_ONLY_OLD_WRONG),
-        metrics.error_increase,
+        derived.error_increase,
         is_upper=True,
     ),
 }

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from keras_pacbayes._support.text import printable, rounded_down, rounded_up, wrapped
-from keras_pacbayes.certificates import sentences, statement
+from keras_pacbayes._text import printable, rounded_down, rounded_up, wrapped
+from keras_pacbayes.certificates import statement
 from keras_pacbayes.certificates.metrics.arithmetic import (
     WIDEST_MARGIN,
     rows_for_a_close_bound,
@@ -54,19 +54,19 @@ HEADINGS = Line("Metric", "Data", "n", "Measured", "Certified", "Too few rows")
 
 def headline(claim: CertifiedMetrics) -> str:
     if reason := unsoundness(claim.tallies):
-        return sentences.unsound(reason)
+        return statement.unsound(reason)
     count = len(claim.answers)
     bounds = f"all {count:,} bounds below hold together" if count > 1 else "the bound below holds"
     predictor = kind_named(claim.predictor)
     rule = _thresholds(claim, with_baseline=True)
     data = _data(claim, claim.population, claim.answers).rstrip(",")
     text = f"{bounds} for {predictor.subject} predictions{rule} on {data}"
-    return sentences.whole(claim, text + predictor.when(claim.terms))
+    return statement.whole(claim, text + predictor.when(claim.terms))
 
 
 def sentence(claim: CertifiedMetrics, answer: Answer) -> str:
     if reason := unsoundness(tallies_for(claim, answer)):
-        return sentences.unsound(reason)
+        return statement.unsound(reason)
     predictor, population = kind_named(claim.predictor), claim.population
     if answer.column:
         population = population.replace("new data", f"new data where {subset_in_words(answer)}", 1)
@@ -78,7 +78,7 @@ def sentence(claim: CertifiedMetrics, answer: Answer) -> str:
         f"{predictor.subject} {metric_in_words(claim, answer)}{rule} on "
         f"{_data(claim, population, [answer])} is {bound_in_words(answer)}"
     )
-    return sentences.whole(claim, text + predictor.when(claim.terms))
+    return statement.whole(claim, text + predictor.when(claim.terms))
 
 
 def warnings(claim: CertifiedMetrics) -> list[str]:
@@ -163,7 +163,7 @@ def sections(claim: CertifiedMetrics) -> dict[str, statement.Table]:
         "What is covered": [
             ("Predictor", kind_named(c.predictor).description),
             ("Decision", c.loss_definition),
-            ("Output", sentences.logit_reading(c)),
+            ("Output", statement.logit_reading(c)),
             ("Baseline", _baseline(c)),
             ("Commonest class", _constant(c) and f"Always predicting it errs on {_constant(c)}."),
             ("Prior", c.prior),
@@ -203,7 +203,9 @@ def full_text(claim: CertifiedMetrics) -> str:
 
 def _data(claim: CertifiedMetrics, population: str, answers: Sequence[Answer]) -> str:
     is_within_class = any(answer.classes for answer in answers)
-    return sentences.data(population, sentences.sample_of(claim), claim.unit, is_within_class)
+    return statement.data_in_words(
+        population, statement.sample_of(claim), claim.unit, is_within_class
+    )
 
 
 def _constant(claim: CertifiedMetrics) -> str:
@@ -244,10 +246,10 @@ def _figure(answer: Answer, percentage: str, value: float) -> str:
 
 
 def _thresholds(claim: CertifiedMetrics, with_baseline: bool) -> str:
-    own = sentences.at_threshold(claim, sentences.thresholds(claim))
+    own = statement.at_threshold(claim, statement.thresholds(claim))
     if not (with_baseline and "baseline_threshold" in claim.terms):
         return own and f" {own}"
     other = claim.terms["baseline_threshold"]
     if own:
         return f" {own} (the baseline's threshold is {other})"
-    return f" (with the baseline {sentences.at_threshold(claim, [other])})"
+    return f" (with the baseline {statement.at_threshold(claim, [other])})"

@@ -1,1 +1,0 @@
-"""From a network and data to a certificate in one call."""

@@ -1,0 +1,97 @@
+"""Bounds that follow from others: for votes, means, stages and metrics. See docs/bounds.md."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from keras_pacbayes.bounds import classical
+from keras_pacbayes.bounds.classical import Terms, kl_inverse, round_up
+
+
+def single_draw(terms: Terms) -> float:
+    """PAC-Bayes-kl for one draw. `terms.kl` is its log posterior - log prior, of either sign."""
+    return classical.pac_bayes_kl(replace(terms, kl=max(terms.kl, -terms.entry_cost)))
+
+
+def tandem(terms: Terms) -> float:
+    """Bounds the chance that two independent draws both err. `terms.kl` is that of one draw."""
+    return classical.pac_bayes_kl(replace(terms, kl=2 * terms.kl))
+
+
+def vote(gibbs_bound: float, tandem_bound: float, votes: int) -> float:
+    """A vote errs only if half of its draws do: Markov's inequality on that share or its square."""
+    second_moment = (1 - 1 / votes) * tandem_bound + gibbs_bound / votes
+    return round_up(min(2 * gibbs_bound, 4 * second_moment))
+
+
+def mean_network(gibbs_bound: float, disagreement_bound: float) -> float:
+    """A fixed network errs only where a draw errs or differs from it."""
+    return round_up(gibbs_bound + disagreement_bound)
+
+
+def transferred(bound: float, distance_bound: float, power: int = 1) -> float:
+    """The triangle inequality between two predictors. For squared errors it is on their roots."""
+    return round_up(math.fsum(each ** (1 / power) for each in (bound, distance_bound)) ** power)
+
+
+def markov_threshold(gibbs_bound: float, rejection_rate: float) -> float:
+    """Eq. 4: the estimated risk exceeds this for at most `rejection_rate` of the inputs."""
+    return round_up(gibbs_bound / rejection_rate)
+
+
+def selective_error(gibbs_bound: float, threshold: float) -> float:
+    """The error among inputs with an estimated risk up to `threshold`, if that is >= the bound."""
+    return round_up(gibbs_bound / max(1 - threshold, 0.5))
+
+
+class SplitBounds(NamedTuple):
+    """Upper bounds on three means, for the loss l of a new draw and l' of the earlier predictor.
+
+    Attributes:
+        loss: of l.
+        worse: of max(l - l', 0).
+        not_better: of 1 - max(l' - l, 0).
+    """
+
+    loss: float
+    worse: float
+    not_better: float
+
+
+def through_previous(bounds: SplitBounds, previous: float) -> float:
+    """The split-kl bound on the excess loss l - l', added to the bound on l'."""
+    return round_up(max(previous + bounds.worse - (1 - bounds.not_better), 0.0))
+
+
+def recursive(bounds: SplitBounds, previous: float) -> float:
+    """The bound for the excess loss l - gamma l' holds for all gamma in [0, 1] at once.
+
+    It is linear in gamma, so one of the two ends is the best.
+    """
+    return min(bounds.loss, through_previous(bounds, previous))
+
+
+def within_subset(rate: float, count: int, n: int, complexity: float, delta: float) -> float:
+    """PAC-Bayes-kl for a rate among `count` of `n` rows. `complexity` is a KL or a log ratio."""
+    budget = complexity + math.log(2 * math.sqrt(n)) - math.log(delta)
+    return kl_inverse(rate, max(budget, 0.0) / count)
+
+
+def mean_rate(rates: Sequence[float]) -> float:
+    return math.fsum(rates) / len(rates)
+
+
+def mean_success(failure_rates: Sequence[float]) -> float:
+    return 1 - mean_rate(failure_rates)
+
+
+def mean_f1(failure_rates: Sequence[float]) -> float:
+    """Each rate is 1 - J, for the Jaccard index J = TP / (TP + FP + FN)."""
+    return mean_rate([2 * (1 - rate) / (2 - rate) for rate in failure_rates])
+
+
+def error_increase(rates: Sequence[float]) -> float:
+    """From the share of rows where only the new model errs, and one minus that for the old one."""
+    only_new, not_only_old = rates
+    return only_new - (1 - not_only_old)

@@ -1,1 +1,0 @@
-"""Making a stochastic model from a Keras one."""

@@ -1,1 +1,0 @@
-"""Arrays, tables and datasets, as users hold them."""

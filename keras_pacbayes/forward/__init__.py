@@ -1,1 +1,0 @@
-"""Running a network with drawn weights, as fast as their law allows."""

@@ -1,1 +1,0 @@
-"""Binding a user's `loss=` to the outputs of a model."""

@@ -1,1 +1,0 @@
-"""What a stochastic model adds to the `compile` and `fit` of Keras."""

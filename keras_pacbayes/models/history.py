@@ -1,0 +1,135 @@
+"""What is asked alike of a stochastic model, of one made of `kpb.layers`, and of a plain one."""
+
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_pacbayes.backend import graph
+from keras_pacbayes.backend.inputs import input_form
+from keras_pacbayes.backend.outputs import describe_outputs, made_up_inputs
+from keras_pacbayes.data.forms import InputForm
+from keras_pacbayes.guarantees.predictor import History
+from keras_pacbayes.models.digests import saved_digest, with_preprocessor
+from keras_pacbayes.models.exported import exported_record, is_as_exported, mark_of
+from keras_pacbayes.models.layers import Stochastic
+from keras_pacbayes.models.objective import companion_of
+from keras_pacbayes.models.record import Record
+from keras_pacbayes.models.stochastic_model import Settings, StochasticModel
+
+
+def as_stochastic(model: Any) -> Any:
+    """For a plain model that trains on a bound, a view that shares all of its state."""
+    if isinstance(model, StochasticModel) or (companion := companion_of(model)) is None:
+        return model
+    parts = graph.layers_of(model)
+    if any(isinstance(part.layer, StochasticModel) for part in parts):
+        return model
+    choices = [
+        (i, part.path, ()) for i, part in enumerate(parts) if isinstance(part.layer, Stochastic)
+    ]
+    # Not the companion's: they are stale if an activation was added since.
+    inputs = made_up_inputs(model)
+    outputs = None if inputs is None else describe_outputs(model, inputs)
+    view = StochasticModel(model, Settings(choices, outputs), seed=0, companion=companion)
+    view.loss = getattr(model, "loss", None)
+    return view
+
+
+def is_view(model: keras.Model) -> bool:
+    """Whether `as_stochastic` made it, so that the user predicts with its network instead."""
+    if not isinstance(model, StochasticModel):
+        return False
+    companion = companion_of(model.network)
+    return companion is not None and companion.record is model.record
+
+
+def require_stochastic(model: Any, caller: str) -> StochasticModel:
+    if isinstance(model := as_stochastic(model), StochasticModel):
+        return model
+    if isinstance(model, keras.Layer) and graph.layers_in(model, Stochastic):
+        state = "has stochastic layers, but has not been given to `PacBayesLoss`"
+    else:
+        state = "has no stochastic layer"
+    raise ValueError(
+        f"`{caller}` needs the model that `make_stochastic` returns, and `model` {state}. Call "
+        '`kpb.make_stochastic(model, prior_source="untrained")`, or with `prior_data=` if it has '
+        f"been trained. Received: an object of type {type(model).__name__}"
+    )
+
+
+def network_of(model: keras.Model) -> keras.Model:
+    """The centre of a stochastic model's prior, or a plain model itself."""
+    return model.network if isinstance(model, StochasticModel) else model
+
+
+def form_of(model: keras.Model) -> InputForm:
+    form = model.input_form() if isinstance(model, StochasticModel) else input_form(model)
+    record = record_of(model)
+    return replace(form, classes=tuple(record.facts.class_names)) if record else form
+
+
+def record_of(model: keras.Model) -> Record | None:
+    """A plain model has one only in the process that exported it."""
+    return model.record if isinstance(model, StochasticModel) else exported_record(model)
+
+
+def digest_of(model: keras.Model) -> str:
+    """The same before and after saving."""
+    if isinstance(model, StochasticModel):
+        return model.digest()
+    return with_preprocessor(saved_digest(model), model)
+
+
+def candidates_of(model: keras.Model) -> int:
+    """The number of priors that it may have been picked from."""
+    record = record_of(model)
+    return record.facts.candidates if record else mark_of(model).tries
+
+
+def attempts_of(model: keras.Model) -> int:
+    """The number of calls of `fit_and_certify` that it may have been picked from."""
+    record = record_of(model)
+    return record.facts.attempts if record else 1
+
+
+def has_whole_record(model: keras.Model) -> bool:
+    """Whether nothing outside its record has shaped it, as far as the audit can tell."""
+    if not isinstance(model, StochasticModel):
+        return is_as_exported(model)
+    # A posterior that has moved without any rows was given its values from elsewhere.
+    has_moved = any(np.any(each.standardised()[0]) for each in model.distributions)
+    return bool(model.record.used_rows.rows) or not has_moved
+
+
+def history_of(model: keras.Model) -> History:
+    record, mark = record_of(model), mark_of(model)
+    if record is None:
+        return History(
+            candidates=mark.tries, needs_groups=mark.grouped, has_unsorted_classes=mark.unsorted
+        )
+    facts, is_as_recorded = record.facts, has_whole_record(model)
+    is_stochastic = isinstance(model, StochasticModel)
+    has_scale_grid = is_stochastic and any(each.prior_count > 1 for each in model.distributions)
+    has_groups = len(record.prior_rows.groups) + len(record.used_rows.groups) > 0
+    return History(
+        prior_rows=record.prior_rows,
+        used_rows=record.used_rows,
+        is_whole=is_as_recorded and not facts.unseen_training,
+        is_as_recorded=is_as_recorded,
+        candidates=facts.candidates,
+        attempts=facts.attempts,
+        needs_groups=has_groups or mark.grouped,
+        has_unsorted_classes=mark.unsorted,
+        is_stochastic=is_stochastic,
+        is_converted=is_stochastic and not is_view(model),
+        is_at_its_prior=is_stochastic and not has_scale_grid and model.kl() == 0,
+        has_scale_grid=has_scale_grid,
+        source=facts.source,
+        duplicates=facts.duplicates if is_stochastic else None,
+        certified_as=facts.predictor,
+        draw_seed=facts.draw_seed,
+        split=facts.split,
+        split_rows=facts.split_rows,
+    )

@@ -1,1 +1,0 @@
-"""What a model needs where it was made from a keras-hub Task."""

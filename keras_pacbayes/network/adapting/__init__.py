@@ -1,1 +1,0 @@
-"""A frozen network with trainable updates beside some of its layers."""

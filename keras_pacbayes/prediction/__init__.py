@@ -1,1 +1,0 @@
-"""Using a stochastic model on inputs that have no labels."""

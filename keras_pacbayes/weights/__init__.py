@@ -1,1 +1,0 @@
-"""The prior and the posterior over a layer's weights."""

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from scipy import stats
+from support import certify, compiled, mlp, untrained
+from support_numpy import blobs
+
+import keras_pacbayes as kpb
+
+PRIOR, TRAINING, FRESH = (blobs(100, seed) for seed in range(3))
+
+
+def clopper_pearson(network, x, y):
+    errors = int(np.sum(np.argmax(network(x), -1) != y))
+    return stats.beta.ppf(0.95, errors + 1, len(x) - errors)
+
+
+def test_it_covers_the_prior_network_and_the_posterior_only_on_fresh_rows():
+    network = mlp()
+    model = compiled(kpb.make_stochastic(network, prior_data=PRIOR, prior_scale=1.0), 100, rate=0.1)
+    model.fit(*TRAINING, batch_size=100, epochs=10, verbose=0)
+
+    prior = kpb.holdout_bound(model, *TRAINING)
+    assert (prior.predictor, prior.kl, prior.method) == ("prior", None, "clopper-pearson")
+    assert prior.bound == pytest.approx(clopper_pearson(network, *TRAINING))
+    assert kpb.holdout_bound(network, *TRAINING).bound == prior.bound
+    mean = kpb.holdout_bound(model, *FRESH, predictor="mean")
+    assert mean.bound == pytest.approx(clopper_pearson(model, *FRESH))
+    assert mean.bound < prior.bound
+
+    for predictor in ("prior", "mean"):
+        with pytest.raises(kpb.CertificationError, match="the prior saw"):
+            kpb.holdout_bound(model, *PRIOR, predictor=predictor)
+    with pytest.raises(kpb.CertificationError, match="trained or certified on"):
+        kpb.holdout_bound(model, *TRAINING, predictor="mean")
+    certify(model, *FRESH)
+    with pytest.raises(kpb.CertificationError, match="trained or certified on"):
+        kpb.holdout_bound(model, *FRESH, predictor="mean")
+
+
+@pytest.mark.backend
+def test_rows_of_a_training_dataset_must_be_declared():
+    dataset = tf.data.Dataset.from_tensor_slices(TRAINING).batch(100)
+    model = compiled(untrained(), 100)
+    model.fit(dataset, verbose=0)
+    with pytest.raises(kpb.CertificationError, match="trained_on="):
+        kpb.holdout_bound(model, *FRESH, predictor="mean")
+    with pytest.raises(kpb.CertificationError, match="are in `trained_on`"):
+        kpb.holdout_bound(model, *TRAINING, predictor="mean", trained_on=dataset)
+    assert kpb.holdout_bound(model, *FRESH, predictor="mean", trained_on=dataset).n == 100
+
+
+def test_groups_get_the_bound_for_losses_between_zero_and_one():
+    network, (x, y) = mlp(), FRESH
+    certificate = kpb.holdout_bound(network, x, y, groups=np.arange(100) // 4)
+    risk = np.mean(np.argmax(network(x), -1) != y)
+    assert (certificate.n, certificate.method) == (25, "holdout-kl")
+    divergence = stats.entropy([risk, 1 - risk], [certificate.bound, 1 - certificate.bound])
+    assert divergence == pytest.approx(np.log(20) / 25)
+
+
+@pytest.mark.backend
+@pytest.mark.slow
+def test_training_rows_stay_stale_after_export_or_set_weights():
+    model = compiled(untrained(), 100)
+    model.fit(*TRAINING, verbose=0)
+    shipped = kpb.export(model, certify(model, *TRAINING, predictor="draw"))
+    with pytest.raises(kpb.CertificationError, match="trained or certified on"):
+        kpb.holdout_bound(shipped, *TRAINING)
+    assert kpb.holdout_bound(shipped, *FRESH).n == 100
+    twin = compiled(untrained(), 100)
+    twin.set_weights(model.get_weights())
+    with pytest.raises(kpb.CertificationError, match="trained_on="):
+        kpb.holdout_bound(twin, *TRAINING, predictor="mean")
