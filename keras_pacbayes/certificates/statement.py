@@ -1,4 +1,7 @@
-"""A certificate in words. People quote one sentence alone, so it names all that it would be false without."""
+"""A certificate in words.
+
+People quote one sentence alone, so it names all that it would be false without.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The audit that every guarantee goes through: whether rows are new, independent and like new data."""
+"""The audit of every guarantee: whether rows are new, independent and like new data."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,4 @@
-"""What a user asks of a PAC-Bayes certificate, and the theorem that answers it.
-
-`certify`, `certify_per_class` and `audit`: the entry points that need a posterior.
-"""
+"""`certify`, `certify_per_class` and `audit`: the entry points that need a posterior."""
 
 import json
 import math

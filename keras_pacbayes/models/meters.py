@@ -1,4 +1,4 @@
-"""Measuring a Keras model, and bounding a posterior's empirical risk from draws fixed in advance."""
+"""Measuring a Keras model, and a posterior's empirical risk from draws fixed in advance."""
 
 from __future__ import annotations
 

@@ -1,7 +1,4 @@
-"""Posterior draws that a seed reproduces on any back end, with their density in float64.
-
-Keras models as predictors: a fixed network, or a posterior.
-"""
+"""Keras models as predictors: a fixed network, one draw, or a posterior."""
 
 import abc
 import math

@@ -1,6 +1,4 @@
-"""The finished parts of a long measurement, kept in a folder.
-
-Carrying out a measurement in parts, on several devices or over several runs.
+"""Carrying out a measurement in parts, on several devices or over several runs.
 
 A part's noise follows from its number alone, so the result does not depend on who measures it, or
 when.

@@ -140,7 +140,8 @@ def test_two_moments_need_no_assumption_and_win_on_a_wide_range(predictor):
     (x, y), model, loss = rows(count=8000), regressor(), kpb.losses.SquaredError(-5, 5)
     c = by_chernoff(model, x, y, None, loss=loss, predictor=predictor)
     true = np.sum((MEAN - [1, 0]) ** 2) + 2 * SCALE**2
-    assert true < c.bound < certify(model, x, y, loss=loss, predictor=predictor, passes=50).bound
+    options = {"predictor": predictor, "passes": None if predictor == "draw" else 50}
+    assert true < c.bound < certify(model, x, y, loss=loss, **options).bound
     assert not any("The user declares this" in text for text in c.assumptions)
     assert sum(c.delta_spent.values()) == pytest.approx(0.05)
     assert kpb.verify(c, model, x, y)

@@ -150,7 +150,7 @@ def test_threshold_for_a_rejection_rate():
         found.append([1 - choice.threshold > choice.rejection_rate, 1 - naive > 0.195])
     assert_coverage(*np.array(found).T)
     with pytest.raises(CertificationError, match="Add rows"):
-        thresholds.for_rejection_rate(tally(risk / 2, risk < 0), 0.001, DELTA)
+        thresholds.for_rejection_rate(tally(risk / 2, risk < 0), 0.001, Budget.of(DELTA))
 
 
 START = np.full(len(sampling.BETS), sampling.NO_WEALTH)

@@ -173,7 +173,7 @@ def test_later_calls_hash_nothing_and_still_see_any_change(change, monkeypatch):
     classifier.predict(x)
     classifier.predict(x)
     with monkeypatch.context() as patch:
-        patch.delattr(kpb.prediction.scorer, "digest_of")
+        patch.delattr("keras_pacbayes.models.scorer.digest_of")
         classifier.predict(x)
     change(network)
     with pytest.raises(kpb.CertificationError, match="have changed"):
