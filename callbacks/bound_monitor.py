@@ -16,7 +16,7 @@ from keras_pacbayes._text import printable, wrapped
 from keras_pacbayes.backend import bases
 from keras_pacbayes.bounds import classical, localized
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
-from keras_pacbayes.certificates.training_plot import HEADLINES, RUN
+from keras_pacbayes.certificates.log_tags import HEADLINES, RUN
 from keras_pacbayes.losses import Unbounded
 from keras_pacbayes.models.certifying import Options, audit, certify
 from keras_pacbayes.models.history import require_stochastic
@@ -24,15 +24,9 @@ from keras_pacbayes.models.record import TOTALS
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
-from .dashboard import CURVES, HEADLINE, EventFiles, description, layout
+from . import dashboard
 
-_BOUNDED_ONLY = (
-    "estimate/equation3",
-    "estimate/algorithm1",
-    "terms",
-    "parameters",
-    "importance",
-)
+_BOUNDED_ONLY = ("estimate/equation3", "estimate/algorithm1", "terms", "parameters", "importance")
 
 # Keras does not show a callback the others, and `CertifyOnEnd` has to find these.
 _STARTED: "weakref.WeakSet[BoundMonitor]" = weakref.WeakSet()
@@ -66,8 +60,8 @@ class BoundMonitor(bases.Callback):
         super().__init__()
         self.log_dir = None if log_dir is None else os.fspath(log_dir)
         self._every = None if update_freq == "epoch" else checks.integer("update_freq", update_freq)
-        self._files = EventFiles(log_dir, RUN)
-        self._is_chernoff, self._epoch = False, 0
+        self._files = dashboard.EventFiles(log_dir, RUN)
+        self._epoch = 0
         self._written_totals = np.zeros(len(TOTALS))
         self._batches_written = 0
 
@@ -98,8 +92,8 @@ class BoundMonitor(bases.Callback):
                 "`BoundMonitor` needs a model compiled with `loss=kpb.PacBayesLoss(model, n=...)`."
             )
         self._files.close()  # A `fit` that raised has left them open.
-        self._is_chernoff = loss.objective == "chernoff"
-        self._files.write_layout(layout(not isinstance(loss.loss, Unbounded), self._is_chernoff))
+        is_chernoff = loss.objective == "chernoff"
+        self._files.write_layout(not isinstance(loss.loss, Unbounded), is_chernoff)
         _STARTED.add(self)
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
@@ -113,7 +107,7 @@ class BoundMonitor(bases.Callback):
             model = self._stochastic()
             totals, step = model.bound_state.totals(), int(self.model.optimizer.iterations.numpy())
             scalars = self._scalars(model, totals - self._written_totals, logs)
-            self._files.write(scalars, step, self._describe, "by_batch_")
+            self._files.write(scalars, step, prefix="by_batch_")
             self._written_totals, self._batches_written = totals, batch + 1
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
@@ -135,9 +129,6 @@ class BoundMonitor(bases.Callback):
         # Not kept: on JAX, reading `self.model` is what brings its variables up to date.
         return require_stochastic(self.model, "BoundMonitor")
 
-    def _describe(self, tag: str) -> str:
-        return description(tag, self._is_chernoff)
-
     def _write_layers(self, model: StochasticModel, epoch: int) -> dict[str, float]:
         """Writes their histograms, and returns their scalars."""
         scalars = {}
@@ -145,16 +136,15 @@ class BoundMonitor(bases.Callback):
             path = printable(each.layer_path)
             scalars[f"prior_scale_by_layer/{path}"] = each.prior_scale
             for kind, values in zip(("shift", "scale"), each.standardised(), strict=True):
-                tag = f"posterior_{kind}_by_layer/{path}"
-                self._files.write_histogram(tag, values, epoch, self._describe(tag))
+                self._files.write_histogram(f"posterior_{kind}_by_layer/{path}", values, epoch)
         return scalars
 
     def _write_epoch(self, scalars: dict[str, float], epoch: int) -> None:
         self._epoch = epoch
-        self._files.write(scalars, epoch, self._describe)
-        for tag, run in CURVES.items():
+        self._files.write(scalars, epoch)
+        for tag, run in dashboard.CURVES.items():
             if tag in scalars:
-                self._files.write({HEADLINE: scalars[tag]}, epoch, self._describe, inner_run=run)
+                self._files.write({dashboard.HEADLINE: scalars[tag]}, epoch, inner_run=run)
 
     def _scalars(
         self, model: StochasticModel, totals: np.ndarray, logs: dict[str, Any] | None
@@ -200,9 +190,8 @@ def _certificate_estimate(loss: PacBayesLoss, error: float, kl: float) -> float:
     if not math.isfinite(error + kl):
         return math.nan
     terms = loss.terms(float(np.clip(error, 0, 1)), kl)
-    return classical.pac_bayes_kl(
-        replace(terms, delta=classical.split_delta(loss.delta)["pac_bayes"])
-    )
+    share = classical.split_delta(loss.delta)["pac_bayes"]
+    return classical.pac_bayes_kl(replace(terms, delta=share))
 
 
 class _PriorCurves(bases.Callback):
@@ -217,11 +206,6 @@ class _PriorCurves(bases.Callback):
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         self._monitor._files.close()
-
-
-def monitors_beside(callback: bases.Callback) -> list[BoundMonitor]:
-    """Those in the same call of `fit`, which gives all its callbacks one `params` object."""
-    return [monitor for monitor in _STARTED if monitor.params is callback.params]
 
 
 class CertifyOnEnd(bases.Callback):
@@ -249,11 +233,7 @@ class CertifyOnEnd(bases.Callback):
     needs_a_posterior = True
 
     def __init__(
-        self,
-        x: Any,
-        y: Any = None,
-        path: FilePath | None = "certificate.json",
-        **options: Any,
+        self, x: Any, y: Any = None, path: FilePath | None = "certificate.json", **options: Any
     ) -> None:
         super().__init__()
         Options(**options).checked().theorem()
@@ -280,5 +260,6 @@ class CertifyOnEnd(bases.Callback):
                 print(self.certificate)
             error.add_note("The certificate is printed above, and kept in the callback.")
             raise
-        for monitor in monitors_beside(self):
+        # One call of `fit` gives all its callbacks the same `params` object.
+        for monitor in [each for each in _STARTED if each.params is self.params]:
             monitor.write_certificate(self.certificate)

@@ -74,34 +74,35 @@ class EventFiles:
     def __init__(self, log_dir: files.FilePath | None, run: str) -> None:
         self._folder = None if log_dir is None else os.path.join(log_dir, run)
         self._writers: dict[str, Any] = {}
+        self._descriptions = _DESCRIPTIONS
 
     def check(self) -> None:
         if self._folder is not None and "://" not in self._folder:
             files.check_writable(os.path.join(self._folder, "events"), "log_dir")
 
     def write(
-        self,
-        scalars: Mapping[str, float],
-        step: int,
-        describe: Callable[[str], str | None] = lambda _: None,
-        prefix: str = "",
-        inner_run: str = "",
+        self, scalars: Mapping[str, float], step: int, prefix: str = "", inner_run: str = ""
     ) -> None:
         for tag, value in scalars.items():
-            text = describe(tag)
+            text = self._description(tag)
             self._put(inner_run, step, tf.summary.scalar, prefix + tag, value, description=text)
         for writer in self._writers.values():
             writer.flush()
 
-    def write_histogram(self, tag: str, values: np.ndarray, step: int, description: str) -> None:
-        metadata = histogram_metadata.create_summary_metadata(None, description)
+    def write_histogram(self, tag: str, values: np.ndarray, step: int) -> None:
+        metadata = histogram_metadata.create_summary_metadata(None, self._description(tag))
         self._put("", step, tf.summary.write, tag, tf.constant(_buckets(values)), metadata=metadata)
 
     def write_text(self, tag: str, text: str, step: int) -> None:
         """It is shown as it is, whatever Markdown or HTML it holds."""
-        self._put("", step, tf.summary.text, tag, _fenced(text))
+        longest = max(map(len, re.findall("`+", text)), default=0)
+        fence = "`" * max(3, longest + 1)  # Nothing in `text` can close it.
+        self._put("", step, tf.summary.text, tag, f"{fence}\n{text}\n{fence}")
 
-    def write_layout(self, layout: layout_pb2.Layout) -> None:
+    def write_layout(self, is_bounded: bool, is_chernoff: bool) -> None:
+        """Arranges the Custom Scalars view and words the descriptions for that objective."""
+        self._descriptions = _CHERNOFF_DESCRIPTIONS if is_chernoff else _DESCRIPTIONS
+        layout = _layout(is_bounded, is_chernoff)
         tag, content = layout_metadata.CONFIG_SUMMARY_TAG, tf.constant(layout.SerializeToString())
         metadata = layout_metadata.create_summary_metadata()
         self._put("", 0, tf.summary.write, tag, content, metadata=metadata)
@@ -109,6 +110,9 @@ class EventFiles:
     def close(self) -> None:
         while self._writers:
             self._writers.popitem()[1].close()
+
+    def _description(self, tag: str) -> str | None:
+        return self._descriptions.get(tag) or self._descriptions.get(tag.partition("/")[0])
 
     def _put(self, run: str, step: int, write: Callable[..., Any], *args: Any, **more: Any) -> None:
         """It reaches the disk with the next scalars, at the latest."""
@@ -134,20 +138,7 @@ def _buckets(values: np.ndarray) -> np.ndarray:
     return np.column_stack([edges[:-1], edges[1:], weight * counts])
 
 
-def _fenced(text: str) -> str:
-    """A code block that nothing in `text` can close."""
-    longest = max(map(len, re.findall("`+", text)), default=0)
-    fence = "`" * max(3, longest + 1)
-    return f"{fence}\n{text}\n{fence}"
-
-
-def description(tag: str, is_chernoff: bool) -> str:
-    known = _CHERNOFF_DESCRIPTIONS if is_chernoff else _DESCRIPTIONS
-    return known.get(tag) or known[tag.partition("/")[0]]
-
-
-def layout(is_bounded: bool, is_chernoff: bool) -> layout_pb2.Layout:
-    """For the Custom Scalars view."""
+def _layout(is_bounded: bool, is_chernoff: bool) -> layout_pb2.Layout:
     if not is_bounded:
         headline = "Errors, and bound estimate on the surrogate"
     elif is_chernoff:

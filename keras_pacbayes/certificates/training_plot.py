@@ -1,4 +1,4 @@
-"""The plot of training (the paper's Figure 1), and the tags of its values in the logs."""
+"""The plot of training (the paper's Figure 1)."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -11,18 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.util.tensor_util import make_ndarray
 
 from keras_pacbayes.certificates.certificate import Certificate
-
-RUN = "bound"
-HEADLINES = {
-    "certificate_estimate": "estimate/certificate",
-    "equation3_estimate": "estimate/equation3",
-    "algorithm1_estimate": "estimate/algorithm1",
-    "error": "risk/error",
-    "val_error": "risk/validation_error",
-    "kl": "kl/total",
-    "lambda": "parameters/lambda",
-    "xi": "parameters/xi",
-}
+from keras_pacbayes.certificates.log_tags import HEADLINES, RUN
 
 _CURVES = {
     "equation3_estimate": "Eq. 3 estimate",

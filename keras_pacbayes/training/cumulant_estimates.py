@@ -89,7 +89,6 @@ def estimate(
 ) -> Estimate:
     """The PAC-Bayes-Chernoff bound with the measured cumulant in place of the true one.
 
-
     Args:
         model: the result of `make_stochastic`.
         x: as for `certify`.

@@ -1,7 +1,5 @@
 """The localized-priors paper's own figures, which are estimates and not bounds."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +17,6 @@ from keras_pacbayes.backend.reference import flattened, run_draws, run_with
 from keras_pacbayes.backend.tensors import to_numpy, to_tensors
 from keras_pacbayes.bounds import localized
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS, Terms
-from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import Given
 from keras_pacbayes.guarantees.reading import Reading, read_labelled, read_unlabelled
@@ -32,17 +29,13 @@ from keras_pacbayes.models.runner import Runner
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
-_FORMULAS: dict[
-    str, Callable[[Terms, localized.Shards, float, float, localized.Grid], localized.Breakdown]
-] = {
+_FORMULAS: dict[str, Callable[..., localized.Breakdown]] = {
     "equation3": localized.equation3_by_sampling,
     "algorithm1": localized.algorithm1,
 }
 
 _TREE_DEPTH = 4  # At most 15 gradients for each step.
-_MOST_NUMBERS = 2**28
-
-_LARGEST_JACOBIAN = 2**28
+_MOST_NUMBERS = 2**28  # In the chains, or in a Jacobian.
 
 
 @dataclass(frozen=True)
@@ -112,21 +105,30 @@ def estimate(
     count = checks.optional_integer("shards", shards) or model.shards
     batch_size = checks.integer("batch_size", batch_size)
     noise = np.random.default_rng(checks.integer("seed", seed, minimum=0))
-    rows, scoring = read_labelled(
-        Posterior(model), Given(x, y), Reading(loss, "natural", from_logits)
-    )
+    reading = Reading(loss, "natural", from_logits)
+    rows, scoring = read_labelled(Posterior(model), Given(x, y), reading)
     if rows.n < MINIMUM_ROWS:
         raise ValueError(f"`x` must have at least {MINIMUM_ROWS} rows. It has {rows.n}.")
     grid = localized.Grid(rows.n)
     if isinstance(compiled := getattr(model, "loss", None), PacBayesLoss):
         grid = localized.Grid(rows.n, compiled.grid.alpha, compiled.grid.zeta)
     lam, xi = model.bound_state.exact_lambda_and_xi(grid)
-    kl, run = model.kl(), _scored_shards(model, scoring, count, noise)
+    kl, runner = model.kl(), Runner(model.network, model.distributions)
 
-    totals = np.zeros(3)
+    def traced(inputs: Nest, key: Tensor) -> tuple[Nest, Nest, Tensor]:
+        keys = backend.split_key(key, len(model.distributions) + 1)
+        drawn = runner.draw(runner.posteriors(), keys, count)
+        result = runner.run_batch(drawn, inputs, keys[-1])
+        return result.outputs, result.masks, drawn.log_ratios
+
+    run, totals = backend.compiled(traced, model.variables), np.zeros(3)
     for chunk, _ in rows.chunks():
         for batch in chunk.slices(batch_size):
-            risk, drawn = run(batch)
+            outputs, masks, log_ratios = to_numpy(run(to_tensors(batch.x), backend.new_key(noise)))
+            losses, shard = scoring.measure(batch.y, outputs, masks), np.arange(batch.size) % count
+            risk, sizes = float(losses.mean()), np.bincount(shard, minlength=count)
+            risks = np.bincount(shard, losses, count) / np.maximum(sizes, 1)
+            drawn = localized.Shards(risks, log_ratios.astype(np.float64), sizes > 0)
             terms = Terms(risk, kl, rows.n, delta, model.log_priors())
             value = formula(terms, drawn, lam, xi, grid).value
             means = [value, risk, localized.effective_sample_size(drawn, xi * lam)]
@@ -135,33 +137,6 @@ def estimate(
     value, risk = (each * scoring.unit for each in (value, risk))
     numbers = {"empirical_risk": risk, "kl": kl, "n": rows.n, "lambda": lam, "xi": xi}
     return Estimate(value, method, {**numbers, "shards": count, "effective_sample_size": effective})
-
-
-def _scored_shards(
-    model: StochasticModel, loss: ModelLoss, count: int, noise: np.random.Generator
-) -> Callable[[Batch], tuple[float, localized.Shards]]:
-    runner = Runner(model.network, model.distributions)
-
-    def traced(inputs: Nest, key: Tensor) -> tuple[Nest, Nest, Tensor]:
-        keys = backend.split_key(key, len(model.distributions) + 1)
-        drawn = runner.draw(runner.posteriors(), keys, count)
-        result = runner.run_batch(drawn, inputs, keys[-1])
-        return result.outputs, result.masks, drawn.log_ratios
-
-    compiled = backend.compiled(traced, model.variables)
-
-    def run(batch: Batch) -> tuple[float, localized.Shards]:
-        key = backend.new_key(noise)
-        outputs, masks, log_ratios = to_numpy(compiled(to_tensors(batch.x), key))
-        losses = loss.measure(batch.y, outputs, masks)
-        shard = np.arange(batch.size) % count
-        sizes = np.bincount(shard, minlength=count)
-        risks = np.bincount(shard, losses, count) / np.maximum(sizes, 1)
-        return float(losses.mean()), localized.Shards(
-            risks, log_ratios.astype(np.float64), sizes > 0
-        )
-
-    return run
 
 
 def log_partition_estimate(
@@ -206,13 +181,12 @@ def log_partition_estimate(
     nodes, weights = np.polynomial.legendre.leggauss(checks.integer("temperatures", temperatures))
     chains, steps = checks.integer("chains", chains, 2), checks.integer("steps", steps, 10)
     draws, seed = checks.integer("draws", draws), checks.integer("seed", seed, minimum=0)
-    rows, scoring = read_labelled(
-        Posterior(model), Given(x, y), Reading(loss, "natural", from_logits)
-    )
+    reading = Reading(loss, "natural", from_logits)
+    rows, scoring = read_labelled(Posterior(model), Given(x, y), reading)
     risks_of = _risk_function(model, rows, scoring, temperatures * chains)
     tilts = lam * xi ** ((1 - nodes) / 2)
 
-    risks = _sampled_risks(model, risks_of, tilts, chains, steps, seed)
+    risks, r_hat = _sampled_risks(model, risks_of, tilts, chains, steps, seed)
     integrals = (weights * tilts * -math.log(xi) / 2) @ risks.mean(axis=0)
     drawn = [exact_draw(model, seed, number) for number in range(draws)]
     flat = np.stack([np.concatenate([value.ravel() for value in each.values]) for each in drawn])
@@ -224,17 +198,10 @@ def log_partition_estimate(
     cool, hot = (localized.log_partition_estimate(shards, tilt) for tilt in (xi * lam, lam))
     terms = {
         "standard_error": float(integrals.std(ddof=1) / math.sqrt(chains)),
-        "largest_r_hat": _largest_r_hat(risks),
+        "largest_r_hat": r_hat,
         "log_sum_exp_estimate": float(cool - hot),
     }
     return Estimate(float(integrals.mean()), "integral", terms)
-
-
-def _largest_r_hat(risks: np.ndarray) -> float:
-    from tensorflow_probability import mcmc
-
-    ratios = mcmc.potential_scale_reduction(risks.swapaxes(1, 2))
-    return float(np.sqrt(np.nan_to_num(ratios, nan=1.0)).max())  # NaN: the risk is a constant.
 
 
 def _risk_function(
@@ -268,8 +235,8 @@ def _sampled_risks(
     chains: int,
     steps: int,
     seed: int,
-) -> np.ndarray:
-    """Shaped (steps, temperatures, chains). The chains move in units of the prior's scale."""
+) -> tuple[np.ndarray, float]:
+    """Shaped (steps, temperatures, chains), and their largest R-hat."""
     from tensorflow_probability import experimental, mcmc
 
     layers, centre = model.distributions, flat_values(model.centres())
@@ -279,18 +246,18 @@ def _sampled_risks(
     tensorflow_risks = backend.for_tensorflow(risks_of, model.variables)
     shape, tilt = (len(tilts), chains, len(centre)), tilts[:, None].astype(np.float32)
 
-    def energy(state: tf.Tensor) -> tf.Tensor:
+    def energy(state: Tensor) -> Tensor:  # A state is in units of the prior's scale.
         return tf.reduce_sum(tf.abs(state) ** power / power, axis=-1)
 
-    def log_density(state: tf.Tensor) -> tf.Tensor:
+    def log_density(state: Tensor) -> Tensor:
         risks = tensorflow_risks(tf.reshape(centre + scales * state, (-1, len(centre))))
         return -energy(state) - tilt * tf.reshape(risks, shape[:2])
 
-    def risk(state: tf.Tensor, results: Any) -> tf.Tensor:
+    def risk(state: Tensor, results: Any) -> Tensor:
         return -(results.inner_results.target_log_prob + energy(state)) / tilt
 
     @tf.function(autograph=False)
-    def run(start: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+    def run(start: Tensor, key: Tensor) -> Tensor:
         sampler = mcmc.NoUTurnSampler(log_density, tf.fill((shape[0], 1, 1), 0.05), _TREE_DEPTH)
         tuned = mcmc.DualAveragingStepSizeAdaptation(sampler, steps)
         # Unlike `mcmc.sample_chain`, this keeps the risks alone, and not every state.
@@ -299,7 +266,9 @@ def _sampled_risks(
 
     noise = np.random.default_rng(seed)
     start, key = noise.normal(size=shape), noise.integers(2**31, size=2)
-    return np.asarray(run(tf.constant(start, "float32"), tf.constant(key, "int32")), np.float64)
+    risks = np.asarray(run(tf.constant(start, "float32"), tf.constant(key, "int32")), np.float64)
+    ratios = mcmc.potential_scale_reduction(risks.swapaxes(1, 2))  # NaN where the risk is constant.
+    return risks, float(np.sqrt(np.nan_to_num(ratios, nan=1.0)).max())
 
 
 @dataclass(frozen=True)
@@ -352,16 +321,12 @@ def wide_network_estimate(
         raise ValueError("`xi` must be below 1. Received: xi=1")
     risk = checks.probability("linearised_risk", linearised_risk)
     n, lam = checks.integer("n", n), checks.positive("lam", lam)
-    value = math.inf
-    if lam < 2 * n:
-        value = localized.wide_network_bound(
-            risk, n, lam, xi, kl, checks.fraction("delta", delta, 0.05)
-        )
+    delta = checks.fraction("delta", delta, 0.05)
+    value = localized.wide_network_bound(risk, n, lam, xi, kl, delta) if lam < 2 * n else math.inf
     if math.isinf(value):
         raise ValueError("The theorem needs g(lam / n) lam / n < 1 - xi. Lower `lam` or `xi`.")
-    return Estimate(
-        value, "theorem 3.2", {"linearised_risk": risk, "kl": kl, "lambda": lam, "xi": xi}
-    )
+    terms = {"linearised_risk": risk, "kl": kl, "lambda": lam, "xi": xi}
+    return Estimate(value, "theorem 3.2", terms)
 
 
 def ntk_diagnostics(
@@ -380,10 +345,8 @@ def ntk_diagnostics(
         raise ValueError(
             "`initial_weights` must be what `model.get_weights()` gave before training."
         )
-    rows, variables = (
-        read_unlabelled(Fixed(model), Given(x), Reading(duplicates="natural")),
-        model.trainable_weights,
-    )
+    rows = read_unlabelled(Fixed(model), Given(x), Reading(duplicates="natural"))
+    variables = model.trainable_weights
     inputs = to_tensors(rows.source.prepared().first_rows(rows.census.rows).x)
     by_id = dict(zip(map(id, model.weights), initial_weights, strict=True))
     start = np.concatenate([np.ravel(by_id[id(v)]) for v in variables]).astype(np.float32)
@@ -394,7 +357,7 @@ def ntk_diagnostics(
         return ops.concatenate([ops.reshape(ops.cast(leaf, "float32"), (-1,)) for leaf in leaves])
 
     before, after = (np.asarray(outputs(ops.array(flat)), np.float64) for flat in (start, end))
-    if len(before) * max(len(start), len(before)) > _LARGEST_JACOBIAN:
+    if len(before) * max(len(start), len(before)) > _MOST_NUMBERS:
         raise ValueError(
             f"A Jacobian of {len(before):,} by {len(start):,} is too large. Pass fewer rows."
         )

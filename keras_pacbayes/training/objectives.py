@@ -12,21 +12,7 @@ from keras_pacbayes._types import Tensor
 from keras_pacbayes.bounds import classical, cramer
 from keras_pacbayes.bounds import localized as paper
 from keras_pacbayes.bounds.classical import Terms
-from keras_pacbayes.bounds.localized import (
-    Grid,
-    GridPoint,
-    Shards,
-    log_partition_estimate,
-    phi_estimate,
-)
-from keras_pacbayes.losses.cumulants import (
-    Cumulant,
-    Custom,
-    Observed,
-    Quadratic,
-    Weights,
-    check_cumulant,
-)
+from keras_pacbayes.losses import cumulants
 from keras_pacbayes.losses.regression import NEEDS_CHERNOFF, Unbounded
 from keras_pacbayes.models.distribution import WeightDistribution
 
@@ -51,23 +37,19 @@ class Step(NamedTuple):
     """
 
     terms: Terms
-    shards: Shards
+    shards: paper.Shards
     lam: Tensor
     xi: Tensor
     phi_lam: Tensor
-    grid: Grid
+    grid: paper.Grid
     prior_risk: Tensor
     cap: float
 
     def with_fixed_posterior(self) -> "Step":
         """The same values, passing no gradient to the posterior."""
-        terms = self.terms
-        risk, kl = ops.stop_gradient(terms.risk), ops.stop_gradient(terms.kl)
-        risks, log_ratios, occupied = self.shards
-        return self._replace(
-            terms=Terms(risk, kl, terms.n, terms.delta, terms.log_priors),
-            shards=Shards(ops.stop_gradient(risks), ops.stop_gradient(log_ratios), occupied),
-        )
+        risk, kl = map(ops.stop_gradient, (self.terms.risk, self.terms.kl))
+        shards = paper.Shards(*map(ops.stop_gradient, self.shards[:2]), self.shards[2])
+        return self._replace(terms=replace(self.terms, risk=risk, kl=kl), shards=shards)
 
 
 def safeguarded_log_partition(step: Step, lam: Tensor) -> Tensor:
@@ -76,7 +58,7 @@ def safeguarded_log_partition(step: Step, lam: Tensor) -> Tensor:
     The true Z does not depend on the posterior. Unguarded, the estimate cancels the KL.
     """
     tilt = step.xi * lam
-    estimate = log_partition_estimate(step.with_fixed_posterior().shards, tilt, ops)
+    estimate = paper.log_partition_estimate(step.with_fixed_posterior().shards, tilt, ops)
     lowest = ops.maximum(-tilt * step.prior_risk, -step.cap)
     return ops.minimum(ops.maximum(estimate, lowest), 0.0)
 
@@ -88,8 +70,8 @@ def localized(step: Step) -> Tensor:
 
 def localized_phi(step: Step) -> Tensor:
     log_partition = safeguarded_log_partition(step, step.phi_lam)
-    point = GridPoint(step.phi_lam, step.xi * step.phi_lam, log_partition)
-    return phi_estimate(step.terms, point, ops)
+    point = paper.GridPoint(step.phi_lam, step.xi * step.phi_lam, log_partition)
+    return paper.phi_estimate(step.terms, point, ops)
 
 
 def algorithm1(step: Step) -> Tensor:
@@ -138,24 +120,10 @@ def with_followers(value: Tensor, step: Step) -> Tensor:
     return value + (equation3 - ops.stop_gradient(equation3))
 
 
-class Batchwise(NamedTuple):
-    """Measurements on one batch, of the loss divided by `unit`.
-
-    Attributes:
-        square: the mean of its square.
-        gradient: gives the mean squared norm of its gradient in the input.
-    """
-
-    terms: Terms
-    unit: float
-    square: Tensor
-    gradient: Callable[[], Tensor]
-
-
 def checked_settings(
     objective: str, loss: Any, cumulant: Any, lam: Any
-) -> tuple[Cumulant | None, float | None]:
-    cumulant = check_cumulant(cumulant)
+) -> tuple[cumulants.Cumulant | None, float | None]:
+    cumulant = cumulants.check_cumulant(cumulant)
     if isinstance(loss, Unbounded) and (objective != "chernoff" or cumulant is None):
         raise ValueError(NEEDS_CHERNOFF)
     if objective != "chernoff" and (cumulant or lam is not None):
@@ -169,20 +137,28 @@ def checked_settings(
     return cumulant, float(lam)
 
 
-def objective(
+def chernoff(
+    terms: Terms,
+    unit: float,
+    square: Tensor,
+    gradient: Callable[[], Tensor],
     distributions: Sequence[WeightDistribution],
-    batch: Batchwise,
-    cumulant: Cumulant | None,
+    cumulant: cumulants.Cumulant | None,
     lam: float | None,
 ) -> Tensor:
-    """With `lam`, the bound at that lambda, whose minimiser is the optimal posterior."""
-    terms, unit = batch.terms, batch.unit
+    """With `lam`, the bound at that lambda, whose minimiser is the optimal posterior.
+
+    Of the loss divided by `unit`, `square` is the mean square, and `gradient` gives the mean
+    squared norm of the gradient in the input.
+    """
+
+    def moments() -> cumulants.Weights:
+        pairs = [each.mean_and_variance(ops) for each in distributions]
+        return cumulants.Weights(*(ops.concatenate(list(p)) for p in zip(*pairs, strict=True)))
+
     budget = cramer.complexity(terms, cumulant.events if cumulant else 1)
-    observed = Observed(
-        lambda: _weights(distributions), lambda: unit**2 * batch.gradient(), budget, ops
-    )
-    if isinstance(cumulant, Custom):
-        weights = observed.weights()
+    if isinstance(cumulant, cumulants.Custom):
+        weights = moments()
 
         def gaps(lambdas: Tensor) -> Tensor:
             return cramer.parametric_gap(cumulant.expected_psi(weights, lambdas), lambdas, budget)
@@ -193,16 +169,12 @@ def objective(
         tried = ops.stop_gradient(gaps(lambdas))
         best = ops.argmin(ops.where(ops.isfinite(tried), tried, np.inf))
         return terms.risk + gaps(ops.take(lambdas, best)[None])[0] / unit
-    if isinstance(cumulant, Quadratic):
+    if isinstance(cumulant, cumulants.Quadratic):
+        observed = cumulants.Observed(moments, lambda: unit**2 * gradient(), budget, ops)
         variance, tail = cumulant.variance_proxy(observed) / unit**2, cumulant.tail / unit
     else:
-        variance, tail = classical.quadratic_formula(replace(terms, risk=batch.square), ops), 0.0
+        variance, tail = classical.quadratic_formula(replace(terms, risk=square), ops), 0.0
     if lam is None:
         return terms.risk + cramer.sub_gamma_gap(variance + _TINY, tail, budget, ops)
     psi = cramer.sub_gamma_psi(variance, tail, lam * unit)
     return terms.risk + cramer.parametric_gap(psi, lam * unit, budget)
-
-
-def _weights(distributions: Sequence[WeightDistribution]) -> Weights:
-    pairs = [each.mean_and_variance(ops) for each in distributions]
-    return Weights(*(ops.concatenate(list(parts)) for parts in zip(*pairs, strict=True)))

@@ -1,6 +1,5 @@
 """`fit_and_certify`: its checks before any training, and its routes to a certificate."""
 
-import dataclasses
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,7 +11,6 @@ import numpy as np
 from keras_pacbayes import _checks as checks
 from keras_pacbayes.backend import graph
 from keras_pacbayes.backend.copying import faithful_copy
-from keras_pacbayes.backend.graph import has_own_training
 from keras_pacbayes.bounds.budget import Budget, divided
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.scope import KINDS, MEAN, PRIOR
@@ -23,20 +21,10 @@ from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import Given
 from keras_pacbayes.data.splitting import SplitRule, split_digest, split_rows, split_size
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.guarantees import planning, transferring
-from keras_pacbayes.guarantees.auditing import (
-    Audit,
-    Seen,
-    audit_unlabelled,
-    check,
-    overlap_problems,
-    too_few_problems,
-    with_seen,
-)
+from keras_pacbayes.guarantees import auditing, planning, transferring
 from keras_pacbayes.guarantees.classes import declared_names, names_to_learn
 from keras_pacbayes.guarantees.holdout import held_out_method
 from keras_pacbayes.guarantees.issuing import issue
-from keras_pacbayes.guarantees.planning import FEWEST_TO_SPLIT
 from keras_pacbayes.guarantees.predictor import Role
 from keras_pacbayes.guarantees.reading import (
     Declared,
@@ -65,169 +53,6 @@ _POSTERIOR_EPOCHS = 2
 _POSTERIOR_RATE, _UNSPLIT_RATE = 1e-3, 5e-3
 
 _PREDICTORS = ("gibbs", "draw", "mean", "vote")
-
-
-def check_network(net: Any, prior_data: Any, prior_source: str | None, held_out: bool) -> list[str]:
-    """What can be checked before it is adapted. Returns what `checked_declaration` does."""
-    if not isinstance(net, keras.Model):
-        declarations.check_model(net)
-    return declarations.checked_declaration(net, prior_data, prior_source, held_out)
-
-
-def check_predictor(
-    audit: Audit, model: StochasticModel, options: Options, learns_all: bool
-) -> None:
-    if options.predictor != MEAN.name:
-        chosen_method(options.theorem(), audit, options)
-    elif learns_all or any(isinstance(p.layer, Stochastic) for p in graph.layers_of(model)):
-        raise ValueError(
-            '`predictor="mean"` and `unlabelled` need a split, and a network without `kpb.layers`. '
-            f"Give at least {FEWEST_TO_SPLIT} rows and a `prior_fraction` above 0, or use "
-            '`predictor="draw"`.'
-        )
-
-
-def check_compiled_loss(net: keras.Model, rows: Rows, options: Options) -> None:
-    """The prior will train on it, which settles what a linear output means."""
-    if net.built and getattr(net, "loss", None) is not None:
-        bound_loss(Fixed(net), options.loss, options.from_logits, rows.probe.x)
-
-
-def check_scoring(audit: Audit) -> None:
-    """A user's loss can leave its range on any row, and a row can have nothing to score."""
-    loss = audit.loss
-    assert loss is not None
-    ignores = any(part.loss.ignore_label is not None for part in loss.parts())
-    if ignores or not loss.parts() or any(len(shape) > 2 for shape in loss.shapes):
-        meter = audit.meter()
-        meter.risks(meter.covered(PRIOR))
-
-
-def check_split(
-    model: StochasticModel, first: Rows, second: Rows, adapted_on: Census | None
-) -> None:
-    """Audits the bound's rows against those that the prior is about to see."""
-    if adapted_on and not np.array_equal(np.sort(adapted_on.inputs), np.sort(first.census.inputs)):
-        raise CertificationError(
-            "Once it is built, `net` reads other columns of `x` than it was adapted with, so the "
-            "split would differ. Pass only the columns that it takes."
-        )
-    footprint = Footprint.of(first.census).merged(model.record.prior_rows, other_rows=True)
-    seen = Seen(footprint, "the prior would see", "Give related rows one id in `groups`.")
-    second = with_seen(second, [seen])
-    if problems := overlap_problems(second, None, [seen], True) or too_few_problems(second):
-        raise CertificationError(problems)
-
-
-def by_holding_out(
-    model: StochasticModel, rows: Rows, options: Options, terms: Mapping[str, float]
-) -> Certificate:
-    """The posterior stays at the prior, for which the rows are held out."""
-    _compile(model, rows, options, keras.optimizers.Adam(_POSTERIOR_RATE))
-    audit = _audit(model, rows, options, Role.PAC_BAYES)
-    budget = Budget.of(options.delta).among(attempts=audit.attempts, candidates=audit.candidates)
-    method = held_out_method(KINDS[options.predictor], audit)
-    return issue(method, audit, audit.meter(options.effort), budget, terms)
-
-
-def bound_on_the_prior(model: StochasticModel, rows: Rows, options: Options, tried: int) -> float:
-    """To choose between two networks. `tried` are those that its own record does not count."""
-    audit = _audit(model, rows, options, Role.HELD_FROM_PRIOR)
-    budget = Budget.of(0.05).among(attempts=tried, candidates=audit.candidates)
-    return issue(held_out_method(PRIOR, audit), audit, audit.meter(), budget).bound
-
-
-def by_training(
-    recipe: Recipe,
-    model: StochasticModel,
-    rows: Rows,
-    options: Options,
-    learns_all: bool,
-    epochs: int | None,
-    terms: Mapping[str, float],
-) -> Certificate:
-    """`learns_all`: whether the posterior has everything still to learn."""
-    if learns_all and has_own_training(recipe.net):
-        warnings.warn(
-            f"Without a split, {recipe.net.name!r} trains on the bound alone, and not by its own "
-            "`train_step` or `compute_loss`. With a `prior_fraction`, they train the prior.",
-            stacklevel=3,
-        )
-    epochs, rate = (epochs, _UNSPLIT_RATE) if learns_all else (_POSTERIOR_EPOCHS, _POSTERIOR_RATE)
-    training = recipe.training(rows, epochs, recipe.watchers.for_the_posterior(learns_all))
-    with warnings.catch_warnings():  # The certificate has its own words for that.
-        warnings.filterwarnings("ignore", "The posterior has not learnt")
-        _compile(model, rows, options, training.adam(rate))
-        training.with_decay().run(model, recipe.verbose)
-    audit = _audit(model, rows, options, Role.PAC_BAYES)
-    method = chosen_method(options.theorem(), audit, options)
-    budget = Budget.of(options.delta).among(attempts=audit.attempts)
-    return issue(method, audit, audit.meter(options.effort), budget, terms)
-
-
-def _compile(
-    model: StochasticModel, rows: Rows, options: Options, optimizer: keras.Optimizer
-) -> None:
-    scoring = {"loss": options.loss, "from_logits": options.from_logits, "delta": options.delta}
-    objective = PacBayesLoss(model, rows.n, "kl", sampling="local", **scoring)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The `train_step` and")
-        model.compile(optimizer, objective)
-
-
-def _audit(model: StochasticModel, rows: Rows, options: Options, role: Role) -> Audit:
-    posterior = Posterior(model)
-    loss = checked_loss(posterior, options.loss, options.from_logits, rows.probe)
-    return check(posterior, Sample(rows, loss), options.declared, role)
-
-
-def check_early(audit: Audit, unlabelled: Given, rule: SplitRule) -> None:
-    """`audit` is of all labelled rows, and of the model before it has trained."""
-    rows, loss = audit.rows, audit.loss
-    assert loss is not None
-    if not rule.prior_fraction:
-        raise ValueError(f"`unlabelled` needs at least {FEWEST_TO_SPLIT} labelled rows to split.")
-    transferring.transferable_loss(loss_config(loss))
-    transferring.check_groups(rows.unit == "group", unlabelled.groups, "unlabelled_groups")
-    reading = Reading(duplicates=rows.duplicates)
-    fresh = audit_unlabelled(audit.predictor, unlabelled, reading, Declared(), rows.census)
-    fresh.rows.census.require_one_order("The two models are compared row by row")
-
-
-def first_options(options: Options) -> Options:
-    """Labelled rows are the scarce ones, so their bound gets most of delta."""
-    return replace(options, delta=divided(options.delta, labelled=0.8, unlabelled=0.2)["labelled"])
-
-
-def retrained(
-    recipe: Recipe,
-    first: StochasticModel,
-    certificate: Certificate,
-    rows: Rows,
-    unlabelled: Given,
-    options: Options,
-    epochs: int | None,
-) -> tuple[keras.Model, Certificate]:
-    """It goes on from the first model's weights, which keeps the two close."""
-    network = recipe.retrained(rows, epochs, first.network)
-    record = Record()
-    earlier = recipe.converted.record
-    record.prior_rows = Footprint.of(rows.census).merged(earlier.prior_rows, other_rows=True)
-    record.facts.candidates, record.facts.source = earlier.facts.candidates, recipe.prior_source
-    record.facts.adapted_elsewhere = recipe.adapted_elsewhere
-    record.facts.class_names = first.record.facts.class_names
-    note_export(network, record)
-    transferred = transferring.transfer(
-        certificate,
-        first,
-        network,
-        unlabelled.x,
-        options.delta,
-        groups=unlabelled.groups,
-        from_logits=options.from_logits,
-    )
-    record.facts.attempts = first.record.facts.attempts
-    return export(network, transferred), transferred
 
 
 def fit_and_certify(
@@ -319,12 +144,20 @@ def fit_and_certify(
         raise ValueError(f"`y` is {y!r}. With a dataset, write `prior_source={y!r}`.")
     require_bounded(loss)
     checks.choice("predictor", predictor, _PREDICTORS)
-    fresh = None if unlabelled is None else Given(Given.of(unlabelled).x, None, unlabelled_groups)
+    fresh = None
+    if unlabelled is not None:
+        fresh = Given(Given.of(unlabelled).x, None, unlabelled_groups)
+        if predictor in ("draw", "vote"):
+            raise ValueError(
+                "With `unlabelled` the result is a plain model. Leave `predictor` out."
+            )
+    elif unlabelled_groups is not None:
+        raise ValueError("`unlabelled_groups` needs `unlabelled`.")
     options = Options(
         delta=delta,
         method="mixture",
         loss=loss,
-        predictor=_predictor_to_certify(predictor, fresh, unlabelled_groups),
+        predictor=MEAN.name if fresh else predictor,
         attempts=attempts,
         duplicates=duplicates,
         prevalence=prevalence,
@@ -335,61 +168,64 @@ def fit_and_certify(
     seed = checks.integer("seed", seed, minimum=0) % 2**53  # Certificates hold floats.
     batch_size = checks.optional_integer("batch_size", batch_size)
     watchers = Watchers(callbacks)
-    declared = check_network(net, prior_data, prior_source, held_out)
+    if not isinstance(net, keras.Model):  # Its other checks wait until it is adapted.
+        declarations.check_model(net)
+    adapted_elsewhere = declarations.checked_declaration(net, prior_data, prior_source, held_out)
     given = Given.of(x, y, groups)
     names = declared_names(form_of(net), class_names)
     if not names and prior_data is None:
         names = names_to_learn(given)
     reading = options.reading._replace(class_names=names)
 
-    def rule_for(n: int) -> SplitRule:
-        is_from_scratch = prior_source == "untrained"
-        return SplitRule(
-            planning.default_prior_fraction(prior_fraction, n, is_from_scratch, bool(fresh)), seed
-        )
+    def rule_for(rows: Rows) -> SplitRule:
+        n, is_from_scratch = split_size(rows), prior_source == "untrained"
+        share = planning.default_prior_fraction(prior_fraction, n, is_from_scratch, bool(fresh))
+        return SplitRule(share, seed)
 
-    # Whatever can be refused is refused before any training.
+    # Adapt the network, and audit all rows with it.
     is_new = selection.newness(prior_source, prior_data is not None)
     start, adapted_on = prior.adapted_for(net, is_new, given, reading, rule_for)
     recipe = Recipe(
         net=start,
         original=net,
-        adapted_on=adapted_on,
         prior_source=prior_source,
         prior_data=prior_data,
-        adapted_elsewhere=declared,
-        reading=reading,
+        adapted_elsewhere=adapted_elsewhere,
+        options=options,
         layers=prior.same_layers(layers, net, start),
+        epochs=epochs,
         batch_size=batch_size,
         watchers=watchers,
         seed=seed,
-        verbose=bool(verbose),
     )
     declarations.check_model(start)
     if prior_fraction != 0:  # Where the conversion would only warn.
         faithful_copy(start, None)
     converted = Posterior(recipe.converted)
     sample = read_sample(converted, given, reading, options.declared, Role.PAC_BAYES)
-    audit, rows = check(converted, sample, options.declared, Role.PAC_BAYES), sample.rows
-    rule = rule_for(split_size(rows))
-    learns_all = not rule.prior_fraction and (prior_fraction == 0 or recipe.has_new_layers)
-    check_predictor(audit, recipe.converted, options, learns_all)
-    watchers.check(bool(rule.prior_fraction), learns_all)
-    check_scoring(audit)
-    if rule.prior_fraction and start is net:
-        check_compiled_loss(net, rows, options)
-    if fresh:
-        check_early(audit, fresh, rule)
+    audit = auditing.check(converted, sample, options.declared, Role.PAC_BAYES)
+    rows, rule = sample.rows, rule_for(sample.rows)
+    # Whether the posterior has everything still to learn.
+    learns_all = not rule.prior_fraction and (prior_fraction == 0 or any(recipe.newness))
+    _check_before_training(recipe, audit, bool(rule.prior_fraction), learns_all, fresh)
 
     # The audit has asked about the class frequencies, and our split changes them only by chance.
     # The record pays for the attempts from here on.
-    attempts, options = (
-        options.attempts,
-        dataclasses.replace(options, attempts=1, prevalence="rows"),
-    )
+    attempts, options = options.attempts, replace(options, attempts=1, prevalence="rows")
+
+    # Choose the prior, and the rows that are held out from it.
     if rule.prior_fraction:
-        may_be_ready = prior_fraction is None and not fresh and recipe.is_ready
-        model, certified = _after_a_split(recipe, rows, rule, epochs, may_be_ready, options)
+        first, certified = split_rows(rows, rule)
+        _check_split(recipe.converted, first, certified, adapted_on)
+        # A trained network that owes nothing to these rows might do well as it is.
+        is_rival = prior_fraction is None and not fresh and start is net and not any(recipe.newness)
+        model = recipe.learnt(first, candidates=2 if is_rival else 1)
+        if (
+            is_rival
+        ):  # Both networks were fixed without their own rows, and each pays for the other.
+            as_it_is = _bound_on_the_prior(recipe.converted, rows, options, tried=2)
+            if as_it_is <= _bound_on_the_prior(model, certified, options, tried=1):
+                model, certified = recipe.as_it_is(rows, candidates=2), rows
     else:
         model, certified = recipe.unsplit() if learns_all else recipe.as_it_is(rows), rows
     route = {ONE_CALL: 1} if certified is rows else rule._asdict()
@@ -399,45 +235,147 @@ def fit_and_certify(
     if certified is not rows:
         facts.split, facts.split_rows = rule._asdict(), split_digest(rows)
 
+    # Certify it by one of three routes.
     if fresh:
-        first = by_holding_out(model, certified, first_options(options), {})
-        plain, found = retrained(recipe, model, first, rows, fresh, options, epochs)
-        watchers.show(found)
-        return plain, found
-    if not learns_all and Posterior(model).route(KINDS[options.predictor]).is_held_out:
-        found = by_holding_out(model, certified, options, route)
+        model, found = _by_transfer(recipe, model, rows, certified, fresh, options)
+    elif not learns_all and Posterior(model).route(KINDS[options.predictor]).is_held_out:
+        found = _by_holding_out(model, certified, options, route)
         model.record.facts.draw_seed = found.digests.get("draw_seed", "")
     else:
-        found = by_training(recipe, model, certified, options, learns_all, epochs, route)
-    watchers.show(found)
+        found = _by_training(recipe, model, certified, options, learns_all, route)
+    for monitor in watchers.having("write_certificate"):
+        monitor.write_certificate(found)
     return model, found
 
 
-def _predictor_to_certify(predictor: str, unlabelled: Given | None, unlabelled_groups: Any) -> str:
-    if unlabelled is None:
-        if unlabelled_groups is not None:
-            raise ValueError("`unlabelled_groups` needs `unlabelled`.")
-        return predictor
-    if predictor in ("draw", "vote"):
-        raise ValueError("With `unlabelled` the result is a plain model. Leave `predictor` out.")
-    return "mean"
+def _check_before_training(
+    recipe: Recipe, audit: auditing.Audit, has_split: bool, learns_all: bool, fresh: Given | None
+) -> None:
+    """Refuses what would be refused later. `audit` is of all labelled rows."""
+    options, net, rows, loss = recipe.options, recipe.net, audit.rows, audit.loss
+    assert loss is not None
+    fewest = planning.FEWEST_TO_SPLIT
+    if options.predictor != MEAN.name:
+        chosen_method(options.theorem(), audit, options)
+    elif learns_all or graph.layers_in(recipe.converted, Stochastic):
+        raise ValueError(
+            '`predictor="mean"` and `unlabelled` need a split, and a network without `kpb.layers`. '
+            f"Give at least {fewest} rows and a `prior_fraction` above 0, or use "
+            '`predictor="draw"`.'
+        )
+    recipe.watchers.check(has_split, learns_all)
+    # A user's loss can leave its range on any row, and a row can have nothing to score.
+    ignores = any(part.loss.ignore_label is not None for part in loss.parts())
+    if ignores or not loss.parts() or any(len(shape) > 2 for shape in loss.shapes):
+        meter = audit.meter()
+        meter.risks(meter.covered(PRIOR))
+    # The prior will train on its compiled loss, which settles what a linear output means.
+    if has_split and net is recipe.original and getattr(net, "loss", None) is not None:
+        bound_loss(Fixed(net), options.loss, options.from_logits, rows.probe.x)
+    if fresh:
+        if not has_split:
+            raise ValueError(f"`unlabelled` needs at least {fewest} labelled rows to split.")
+        transferring.transferable_loss(loss_config(loss))
+        transferring.check_groups(rows.unit == "group", fresh.groups, "unlabelled_groups")
+        reading = Reading(duplicates=rows.duplicates)
+        found = auditing.audit_unlabelled(audit.predictor, fresh, reading, Declared(), rows.census)
+        found.rows.census.require_one_order("The two models are compared row by row")
 
 
-def _after_a_split(
+def _check_split(
+    model: StochasticModel, first: Rows, second: Rows, adapted_on: Census | None
+) -> None:
+    """Audits the bound's rows against those that the prior is about to see."""
+    if adapted_on and not np.array_equal(np.sort(adapted_on.inputs), np.sort(first.census.inputs)):
+        raise CertificationError(
+            "Once it is built, `net` reads other columns of `x` than it was adapted with, so the "
+            "split would differ. Pass only the columns that it takes."
+        )
+    footprint = Footprint.of(first.census).merged(model.record.prior_rows, other_rows=True)
+    seen = auditing.Seen(footprint, "the prior would see", "Give related rows one id in `groups`.")
+    second = auditing.with_seen(second, [seen])
+    overlaps = auditing.overlap_problems(second, None, [seen], True)
+    if problems := overlaps or auditing.too_few_problems(second):
+        raise CertificationError(problems)
+
+
+def _bound_on_the_prior(model: StochasticModel, rows: Rows, options: Options, tried: int) -> float:
+    """To choose between two networks. `tried` are those that its own record does not count."""
+    audit = _audit(model, rows, options, Role.HELD_FROM_PRIOR)
+    budget = Budget.of(0.05).among(attempts=tried, candidates=audit.candidates)
+    return issue(held_out_method(PRIOR, audit), audit, audit.meter(), budget).bound
+
+
+def _by_holding_out(
+    model: StochasticModel, rows: Rows, options: Options, terms: Mapping[str, float]
+) -> Certificate:
+    """The posterior stays at the prior, for which the rows are held out."""
+    _compile(model, rows, options, keras.optimizers.Adam(_POSTERIOR_RATE))
+    audit = _audit(model, rows, options, Role.PAC_BAYES)
+    budget = Budget.of(options.delta).among(attempts=audit.attempts, candidates=audit.candidates)
+    method = held_out_method(KINDS[options.predictor], audit)
+    return issue(method, audit, audit.meter(options.effort), budget, terms)
+
+
+def _by_training(
     recipe: Recipe,
+    model: StochasticModel,
     rows: Rows,
-    rule: SplitRule,
-    epochs: int | None,
-    may_be_ready: bool,
     options: Options,
-) -> tuple[StochasticModel, Rows]:
-    """The model to certify, and the rows that are held out from it."""
-    first, second = split_rows(rows, rule)
-    check_split(recipe.converted, first, second, recipe.adapted_on)
-    model = recipe.learnt(first, epochs, candidates=2 if may_be_ready else 1)
-    # Both networks were fixed without their own rows, and each pays for the other.
-    if may_be_ready:
-        as_it_is = bound_on_the_prior(recipe.converted, rows, options, tried=2)
-        if as_it_is <= bound_on_the_prior(model, second, options, tried=1):
-            return recipe.as_it_is(rows, candidates=2), rows
-    return model, second
+    learns_all: bool,
+    terms: Mapping[str, float],
+) -> Certificate:
+    if learns_all and graph.has_own_training(recipe.net):
+        warnings.warn(
+            f"Without a split, {recipe.net.name!r} trains on the bound alone, and not by its own "
+            "`train_step` or `compute_loss`. With a `prior_fraction`, they train the prior.",
+            stacklevel=3,
+        )
+    epochs, rate = (None, _UNSPLIT_RATE) if learns_all else (_POSTERIOR_EPOCHS, _POSTERIOR_RATE)
+    training = recipe.training(rows, recipe.watchers.for_the_posterior(learns_all), epochs)
+    with warnings.catch_warnings():  # The certificate has its own words for that.
+        warnings.filterwarnings("ignore", "The posterior has not learnt")
+        _compile(model, rows, options, training.adam(rate))
+        training.with_decay().run(model, options.verbose)
+    audit = _audit(model, rows, options, Role.PAC_BAYES)
+    method = chosen_method(options.theorem(), audit, options)
+    budget = Budget.of(options.delta).among(attempts=audit.attempts)
+    return issue(method, audit, audit.meter(options.effort), budget, terms)
+
+
+def _by_transfer(
+    recipe: Recipe, first: StochasticModel, rows: Rows, held: Rows, fresh: Given, options: Options
+) -> tuple[keras.Model, Certificate]:
+    """Certifies `first` on `held`, and carries that over to a network trained on all `rows`."""
+    # Labelled rows are the scarce ones, so their bound gets most of delta.
+    share = divided(options.delta, labelled=0.8, unlabelled=0.2)["labelled"]
+    certificate = _by_holding_out(first, held, replace(options, delta=share), {})
+    # It goes on from the first model's weights, which keeps the two close, and trains as long.
+    training = recipe.training(rows, recipe.watchers.schedulers, recipe.watchers.epochs_run)
+    network = recipe.trained(training, rows, first.network)
+    record, earlier = Record(), recipe.converted.record
+    record.prior_rows = Footprint.of(rows.census).merged(earlier.prior_rows, other_rows=True)
+    record.facts.candidates, record.facts.source = earlier.facts.candidates, recipe.prior_source
+    record.facts.adapted_elsewhere = recipe.adapted_elsewhere
+    record.facts.class_names = first.record.facts.class_names
+    note_export(network, record)
+    declared = {"groups": fresh.groups, "from_logits": options.from_logits}
+    found = transferring.transfer(certificate, first, network, fresh.x, options.delta, **declared)
+    record.facts.attempts = first.record.facts.attempts
+    return export(network, found), found
+
+
+def _compile(
+    model: StochasticModel, rows: Rows, options: Options, optimizer: keras.Optimizer
+) -> None:
+    scoring = {"loss": options.loss, "from_logits": options.from_logits, "delta": options.delta}
+    objective = PacBayesLoss(model, rows.n, "kl", sampling="local", **scoring)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The `train_step` and")
+        model.compile(optimizer, objective)
+
+
+def _audit(model: StochasticModel, rows: Rows, options: Options, role: Role) -> auditing.Audit:
+    posterior = Posterior(model)
+    loss = checked_loss(posterior, options.loss, options.from_logits, rows.probe)
+    return auditing.check(posterior, Sample(rows, loss), options.declared, role)

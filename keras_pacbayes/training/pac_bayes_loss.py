@@ -1,8 +1,7 @@
-"""`PacBayesLoss`."""
+"""`PacBayesLoss`, which measures a batch and hands it to one of the objectives."""
 
 import functools
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -42,12 +41,6 @@ _ATTACHED_BY_COMPILE: Any = object()
 
 # Drawn weights make even a poor fit a little worse or better than chance.
 _SHARE_OF_CHANCE = 0.95
-
-ADVICE = (
-    "Scale the inputs to about [0, 1] and train for longer, without a `prior_scale` and at a "
-    "learning rate of at most 0.01. With few rows, learning can cost more KL than it gains: use a "
-    "smaller network, `kl_weight=0.1`, or a prior that is learnt, as in `fit_and_certify`."
-)
 
 
 @keras.saving.register_keras_serializable("keras_pacbayes")
@@ -147,9 +140,8 @@ class PacBayesLoss(ModelObjective):
             )
         self._owner = Untracked([model])
         # One needs the log ratios' gradient, and the other the input's gradient for real weights.
-        is_whole = self.objective == "algorithm1" or isinstance(
-            self.cumulant, EmpiricalInputGradient
-        )
+        needs_weights = isinstance(self.cumulant, EmpiricalInputGradient)
+        is_whole = self.objective == "algorithm1" or needs_weights
         model.set_sampling(WEIGHTS if is_whole else self.sampling, self.shards)
 
     def label_check(self, sample: Batch) -> LabelReader:
@@ -158,10 +150,23 @@ class PacBayesLoss(ModelObjective):
         return functools.partial(checked.read_labels, soft=True)
 
     def review(self) -> None:
-        if self._classes:
-            owner = self._attached()
-            error = mean_of("error", owner.bound_state.totals())
-            warn_if_at_chance(error, owner.record.used_rows.classes, self._classes)
+        """Warns if the posterior does no better than chance."""
+        if not self._classes:
+            return
+        owner = self._attached()
+        error = mean_of("error", owner.bound_state.totals())
+        counts = list(owner.record.used_rows.classes.values()) or [1] * self._classes
+        chance = 1 - max(counts) / sum(counts)
+        if error >= _SHARE_OF_CHANCE * chance > 0:
+            warnings.warn(
+                f"The posterior has not learnt: its error in the last epoch was {error:.0%}, and "
+                f"always predicting the commonest class gives about {chance:.0%}. Scale the inputs "
+                "to about [0, 1] and train for longer, without a `prior_scale` and at a learning "
+                "rate of at most 0.01. With few rows, learning can cost more KL than it gains: use "
+                "a smaller network, `kl_weight=0.1`, or a prior that is learnt, as in "
+                "`fit_and_certify`.",
+                stacklevel=3,
+            )
 
     def terms(self, risk: Tensor, kl: Tensor) -> Terms:
         return Terms(risk, kl, self.n, self.delta, self._attached().log_priors())
@@ -196,17 +201,10 @@ class PacBayesLoss(ModelObjective):
         if draws.is_drawn and backend.can_assign(draws.kl):
             self._tally(step, _in_range(loss.target(), y_true, y_pred, draws.masks))
         if self.objective == "chernoff":
-            batch = objectives.Batchwise(
-                step.terms,
-                self.unit,
-                _mean(rows._replace(values=ops.square(rows.values))),
-                lambda: _mean(
-                    rows._replace(values=_gradient_norms(loss.surrogate(), y_true, draws))
-                ),
-            )
-            value = objectives.objective(
-                model.distributions, batch, self.cumulant, self.chernoff_lambda
-            )
+            square = _mean(rows._replace(values=ops.square(rows.values)))
+            gradient = functools.partial(_mean_gradient_norm, loss.surrogate(), y_true, draws, rows)
+            assumed = (model.distributions, self.cumulant, self.chernoff_lambda)
+            value = objectives.chernoff(step.terms, self.unit, square, gradient, *assumed)
             value = objectives.with_followers(value, step)
         else:
             value = objectives.evaluate(self.objective, step)
@@ -296,10 +294,11 @@ def _in_range(loss: ModelLoss, *arguments: Any) -> RowValues:
     return rows._replace(values=ops.where(values < 0, 0.0, values))
 
 
-def _gradient_norms(loss: ModelLoss, y: Nest, draws: Draws) -> Tensor:
+def _mean_gradient_norm(loss: ModelLoss, y: Nest, draws: Draws, rows: RowValues) -> Tensor:
     if (run := draws.run_again) is None:
         raise ValueError("A gradient in the input needs a model from `make_stochastic`.")
-    return squared_gradient_norms(lambda moved: loss.rows(y, *run(moved)[:2]).values, draws.inputs)
+    norms = squared_gradient_norms(lambda x: loss.rows(y, *run(x)[:2]).values, draws.inputs)
+    return _mean(rows._replace(values=norms))
 
 
 def _ratio(total: Tensor, weight: Tensor) -> Tensor:
@@ -317,15 +316,3 @@ def _shards(rows: RowValues, log_ratios: Tensor) -> localized.Shards:
     risks = _ratio(ops.sum(weights * rows.values[:, None], axis=0), sizes)
     # A batch with no weight at all still needs some shard to stand for it.
     return localized.Shards(risks, log_ratios, ops.logical_or(sizes > 0, ops.sum(sizes) <= 0))
-
-
-def warn_if_at_chance(error: float, class_counts: Mapping[int, float], classes: int) -> None:
-    """`class_counts` are those of the training rows, and empty if they are not known."""
-    counts = list(class_counts.values()) or [1.0] * classes
-    chance = 1 - max(counts) / sum(counts)
-    if error >= _SHARE_OF_CHANCE * chance > 0:
-        warnings.warn(
-            f"The posterior has not learnt: its error in the last epoch was {error:.0%}, and "
-            f"always predicting the commonest class gives about {chance:.0%}. {ADVICE}",
-            stacklevel=4,
-        )

@@ -17,7 +17,6 @@ from keras_pacbayes._types import Nest, Tensor, is_tf_dataset
 from keras_pacbayes.backend import backend, graph, keras_private
 from keras_pacbayes.backend.copying import copy_without_a_file
 from keras_pacbayes.backend.feeding import preprocessed, with_text_as_tensors
-from keras_pacbayes.backend.graph import Located, is_users_code
 from keras_pacbayes.backend.inputs import input_form
 from keras_pacbayes.backend.keras_private import tf
 from keras_pacbayes.backend.reference import masks_of, run_with
@@ -27,9 +26,8 @@ from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import Given, Source, is_dataset, open_source
-from keras_pacbayes.data.splitting import SplitRule, divide, part_of, private_generator, split_size
+from keras_pacbayes.data.splitting import SplitRule, divide, part_of, private_generator
 from keras_pacbayes.guarantees.reading import Reading
-from keras_pacbayes.losses import BoundedCrossEntropy, ZeroOne
 from keras_pacbayes.losses.model_loss import ModelLoss
 from keras_pacbayes.models import scales, selection
 from keras_pacbayes.models.declarations import is_idle, is_unadapted, non_finite_weights
@@ -39,15 +37,14 @@ from keras_pacbayes.models.objective import inherited_records
 from keras_pacbayes.models.record import joint_record
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
-_BATCH_SIZE = 1024
-
 Callbacks = Sequence[keras.callbacks.Callback]
 
+_BATCH_SIZE = 1024
 _SHUFFLED_BATCHES = 256
 _SHORTEST_EPOCH = 4096
 
 # So low a floor leaves plain cross-entropy, which learns faster from a random start.
-_FLOOR = 1e-7
+FLOOR = 1e-7
 
 # Noise raises the error with its square, so this much costs almost nothing.
 _OUTPUT_NOISE = 0.02
@@ -61,23 +58,30 @@ def adapted_for(
     is_new: Callable[[keras.Layer], bool],
     given: Given,
     reading: Reading,
-    rule_for: Callable[[int], SplitRule],
+    rule_for: Callable[[Rows], SplitRule],
 ) -> tuple[keras.Model, Census | None]:
-    """`net`, or a copy that is adapted on the rows which the rule for their number will train on.
+    """`net`, or a copy that is adapted on the rows which will train it, and their census.
 
-    The split reads no labels, so it can be made before the network is able to run. The
-    census of those rows is returned too.
+    The split reads no labels, so it can be made before the network is able to run.
     """
     adapted_on = None
     if waiting := _waiting_layers(net, is_new):
         form = replace(input_form(net), classes=reading.class_names)
         if not net.built:
-            form = replace(form, names=_feature_names(net))
+            spaces = graph.layers_in(net, keras.utils.FeatureSpace)
+            form = replace(form, names=tuple(name for space in spaces for name in space.features))
         rows = Rows.read(given, open_source(given.x, given.y, form), reading.duplicates)
-        if (rule := rule_for(split_size(rows))).prior_fraction:
+        if (rule := rule_for(rows)).prior_fraction:
             first = part_of(rows, divide(rows, rule))
             net, adapted_on = _adapted_copy(net, waiting, first.source), first.census
-    _warn_of_idle_scalers(net)
+    # Keras runs a `Normalization` that was never adapted as the identity, in silence.
+    if idle := [part.path for part in graph.layers_of(net) if is_idle(part.layer)]:
+        warnings.warn(
+            f"{some(idle)} is not adapted, so it leaves the inputs unscaled. That is right if the "
+            "layers after it were trained so. Otherwise call its `adapt` on rows that are not in "
+            "`x`, and pass those as `prior_data`.",
+            stacklevel=3,
+        )
     return net, adapted_on
 
 
@@ -89,12 +93,7 @@ def same_layers(layers: Any, net: keras.Model, copy: keras.Model) -> Any:
     return paths[0] if paths and copy is not net else layers
 
 
-def _feature_names(net: keras.Model) -> tuple[str, ...]:
-    spaces = graph.layers_in(net, keras.utils.FeatureSpace)
-    return tuple(name for space in spaces for name in space.features)
-
-
-def _waiting_layers(net: keras.Model, is_new: Callable[[keras.Layer], bool]) -> list[Located]:
+def _waiting_layers(net: keras.Model, is_new: Callable[[keras.Layer], bool]) -> list[graph.Located]:
     """Those to adapt. A scaler is left idle if a later layer was trained behind it like that."""
     parts = graph.layers_of(net)
     trained = [
@@ -110,28 +109,22 @@ def _waiting_layers(net: keras.Model, is_new: Callable[[keras.Layer], bool]) -> 
     return graph.outermost(waiting)  # Each adapts the layers inside it.
 
 
-def _warn_of_idle_scalers(net: keras.Model) -> None:
-    """Keras runs a `Normalization` that was never adapted as the identity, in silence."""
-    if idle := [part.path for part in graph.layers_of(net) if is_idle(part.layer)]:
-        warnings.warn(
-            f"{some(idle)} is not adapted, so it leaves the inputs unscaled. That is right if the "
-            "layers after it were trained so. Otherwise call its `adapt` on rows that are not in "
-            "`x`, and pass those as `prior_data`.",
-            stacklevel=4,
-        )
-
-
-def _adapted_copy(net: keras.Model, waiting: list[Located], source: Source) -> keras.Model:
+def _adapted_copy(net: keras.Model, waiting: list[graph.Located], source: Source) -> keras.Model:
     """A built copy, in which each waiting layer is adapted to what reaches it from `source`."""
+
+    def inputs(of: keras.Layer | None = None) -> Iterator[Nest]:
+        for x, _ in source.prepared().batches_of(_BATCH_SIZE):
+            yield x if of is None else to_numpy(_run_until(copy, [of], x)[1])
+
     try:
         copy, twins = copy_without_a_file(net, without=[part.layer for part in waiting])
         left = [twins[id(part.layer)] for part in waiting]
         for space in [layer for layer in left if isinstance(layer, keras.utils.FeatureSpace)]:
-            space.adapt(_as_dataset(functools.partial(_inputs, source)))  # It takes raw columns.
+            space.adapt(_as_dataset(inputs))  # It takes raw columns.
             left.remove(space)
         while left:
-            layer, _ = _run_until(copy, left, next(_inputs(source)))
-            layer.adapt(_as_dataset(functools.partial(_inputs_of, layer, copy, source)))
+            layer, _ = _run_until(copy, left, next(inputs()))
+            layer.adapt(_as_dataset(functools.partial(inputs, layer)))
             left.remove(layer)
         copy(to_tensors(source.trial_rows(2).x))
     except Exception as error:  # Each layer and back end has its own type.
@@ -140,27 +133,15 @@ def _adapted_copy(net: keras.Model, waiting: list[Located], source: Source) -> k
             "Check that `x` is in the form that `net` takes. Or call `adapt` yourself on rows that "
             "are not in `x`, and pass those as `prior_data`."
         ) from error
-    _check_scalers(copy)
-    if record := joint_record(inherited_records(net)):
-        note_export(copy, record)  # The rows that the original's layers are known to have seen.
-    return copy
-
-
-def _check_scalers(net: keras.Model) -> None:
-    for layer, path, _ in graph.layers_of(net, keras.layers.Normalization):
+    for layer, path, _ in graph.layers_of(copy, keras.layers.Normalization):
         if non_finite_weights(layer):
             raise ValueError(
                 f"NaN or infinity reaches {path!r}, so it cannot be adapted. Fill in the blanks "
                 "in `x`, or in a layer before it."
             )
-
-
-def _inputs(source: Source) -> Iterator[Nest]:
-    return (batch.x for batch in source.prepared().batches_of(_BATCH_SIZE))
-
-
-def _inputs_of(layer: keras.Layer, net: keras.Model, source: Source) -> Iterator[np.ndarray]:
-    return (to_numpy(_run_until(net, [layer], x)[1]) for x in _inputs(source))
+    if record := joint_record(inherited_records(net)):
+        note_export(copy, record)  # The rows that the original's layers are known to have seen.
+    return copy
 
 
 def _run_until(net: keras.Model, layers: list[keras.Layer], x: Nest) -> tuple[keras.Layer, Nest]:
@@ -190,35 +171,6 @@ def _as_dataset(batches: Callable[[], Iterator[Nest]]) -> Any:
     return tf.data.Dataset.from_generator(batches, output_signature=signature)
 
 
-def may_set_the_rate(callbacks: Callbacks) -> bool:
-    return steer_the_rate(callbacks) or any(
-        is_users_code(each) or isinstance(each, keras.callbacks.LambdaCallback)
-        for each in callbacks
-    )
-
-
-def check_schedule(optimizer: keras.Optimizer, callbacks: Callbacks) -> None:
-    has_schedule = not isinstance(optimizer.get_config().get("learning_rate", 0.0), float)
-    if has_schedule and steer_the_rate(callbacks):
-        raise ValueError(
-            "`net` is compiled with a schedule for its learning rate, so no callback can set the "
-            "rate. Leave out one of the two."
-        )
-
-
-def with_decay(callbacks: Callbacks, epochs: int) -> list[keras.callbacks.Callback]:
-    """Puts a cosine decay by epoch first, unless a callback is there to steer the rate."""
-    if not may_set_the_rate(callbacks) or steer_the_rate(callbacks):
-        return list(callbacks)
-
-    def decayed(epoch: int, rate: float) -> float:
-        # As a factor, so that it keeps whatever another callback has done.
-        now, before = (1 + math.cos(math.pi * each / epochs) for each in (epoch, max(epoch - 1, 0)))
-        return rate * now / before
-
-    return [keras.callbacks.LearningRateScheduler(decayed), *callbacks]
-
-
 class Training(NamedTuple):
     """Some rows, and how to pass over them. `validation` are for the callbacks."""
 
@@ -231,10 +183,24 @@ class Training(NamedTuple):
     validation: Given | None = None
 
     def adam(self, rate: float, **options: Any) -> keras.Optimizer:
-        if may_set_the_rate(self.callbacks):
+        if steer_the_rate(self.callbacks) or self._has_users_callback():
             return keras.optimizers.Adam(rate, **options)
         steps = self.epochs * math.ceil(self.size / self.batch_size)
         return keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(rate, steps), **options)
+
+    def with_decay(self) -> "Training":
+        """A cosine decay by epoch in place of that of `adam`, unless a callback steers the rate."""
+        if steer_the_rate(self.callbacks) or not self._has_users_callback():
+            return self
+
+        def decayed(epoch: int, rate: float) -> float:
+            # As a factor, so that it keeps whatever another callback has done.
+            epochs = (epoch, max(epoch - 1, 0))
+            now, before = (1 + math.cos(math.pi * each / self.epochs) for each in epochs)
+            return rate * now / before
+
+        scheduler = keras.callbacks.LearningRateScheduler(decayed)
+        return self._replace(callbacks=[scheduler, *self.callbacks])
 
     def in_longer_epochs(self) -> "Training":
         """Keras takes as long to start an epoch as for many small steps. This repeats few rows."""
@@ -246,10 +212,6 @@ class Training(NamedTuple):
         form = replace(self.form, classes=())  # The labels are positions now.
         size, epochs = copies * self.size, self.epochs // copies
         return self._replace(rows=rows, form=form, size=size, epochs=epochs)
-
-    def with_decay(self) -> "Training":
-        """For the optimizer from `adam`."""
-        return self._replace(callbacks=with_decay(self.callbacks, self.epochs))
 
     def run(self, model: keras.Model, verbose: bool) -> None:
         is_plain = not isinstance(model, StochasticModel)
@@ -268,6 +230,11 @@ class Training(NamedTuple):
         else:
             model.fit(x, **options)
 
+    def _has_users_callback(self) -> bool:
+        """Such a one may set the rate, which a schedule would forbid."""
+        kind = keras.callbacks.LambdaCallback
+        return any(graph.is_users_code(each) or isinstance(each, kind) for each in self.callbacks)
+
     def _fed(self, rows: Given, is_plain: bool, shuffle: bool) -> tuple[Any, Any]:
         x, y, size = rows.x, None, None
         if not is_dataset(x):
@@ -283,12 +250,6 @@ class Training(NamedTuple):
         return x, y
 
 
-def prior_loss(loss: Any) -> Any:
-    """What to train a prior on, for a loss that will be certified."""
-    loss = ZeroOne() if isinstance(loss, str) and loss == ZeroOne.name else loss
-    return BoundedCrossEntropy(_FLOOR, loss.ignore_label) if type(loss) is ZeroOne else loss
-
-
 @contextlib.contextmanager
 def trainable(network: keras.Model, loss: ModelLoss, optimizer: keras.Optimizer) -> Iterator[None]:
     """Inside the block, the `fit` of `network` trains it on the smooth form of `loss`.
@@ -298,7 +259,7 @@ def trainable(network: keras.Model, loss: ModelLoss, optimizer: keras.Optimizer)
     smooth = loss.surrogate()
     # Undoes the loss's division by its largest value, which would favour any regularisers.
     floors = [getattr(part.loss, "floor", None) for part in smooth.parts()]
-    scale = -math.log(_FLOOR) if _FLOOR in floors else 1.0
+    scale = -math.log(FLOOR) if FLOOR in floors else 1.0
 
     def compute_loss(
         x: Nest = None,
@@ -320,13 +281,6 @@ def trainable(network: keras.Model, loss: ModelLoss, optimizer: keras.Optimizer)
         keras_private.intercept([(network, on_dense)]),
     ):
         yield
-
-
-def last_layer(network: keras.Model) -> keras.Layer:
-    """The last layer with a trainable matrix, or else with any trainable weight."""
-    layers = [choice.layer for choice in selection.choose_weights(network, None)]
-    with_matrix = [each for each in layers if any(len(w.shape) > 1 for w in each.weights)]
-    return (with_matrix or layers)[-1]
 
 
 def noise_share(network: keras.Model, layers: Any, rows: Batch) -> float:

@@ -13,21 +13,18 @@ import numpy as np
 from keras_pacbayes._text import some
 from keras_pacbayes.backend import bases, graph, keras_private, tasks
 from keras_pacbayes.backend.copying import assign_to_copy, faithful_copy
-from keras_pacbayes.backend.graph import has_own_training
 from keras_pacbayes.backend.reference import run_with
 from keras_pacbayes.backend.tensors import to_tensors
-from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.data.arrays import Batch
-from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import is_dataset
 from keras_pacbayes.data.splitting import SplitRule, part_of, split_rows
-from keras_pacbayes.guarantees.reading import Reading
-from keras_pacbayes.losses import ZeroOne
+from keras_pacbayes.losses import BoundedCrossEntropy, ZeroOne
 from keras_pacbayes.losses.model_loss import ModelLoss
 from keras_pacbayes.models import selection
+from keras_pacbayes.models.certifying import Options
 from keras_pacbayes.models.converting import make_stochastic
-from keras_pacbayes.models.fitting import RATE_CALLBACKS
+from keras_pacbayes.models.fitting import RATE_CALLBACKS, steer_the_rate
 from keras_pacbayes.models.output_losses import resolved_loss
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.training import prior
@@ -48,110 +45,6 @@ _BESIDE_VALIDATION = 0.85
 _SCALE_GRID = tuple(np.geomspace(1e-4, 30, 128))
 
 
-# The user's callbacks in `fit_and_certify`. They follow one `fit`, so that their epochs and files
-# are those of one run. After a split that is the network's, on its training part. Without one it is
-# the posterior's.
-
-
-class Watchers:
-    """Hands out the callbacks for each `fit`.
-
-    Ours are known by their members: `check_early`, `for_the_prior`, `write_certificate` and
-    `needs_a_posterior`.
-    """
-
-    def __init__(self, callbacks: Any) -> None:
-        if isinstance(callbacks, keras.callbacks.CallbackList):
-            callbacks = callbacks.callbacks
-        self.given = [] if callbacks is None else keras.tree.flatten(callbacks)
-        if not all(isinstance(each, keras.callbacks.Callback) for each in self.given):
-            raise ValueError(
-                f"`callbacks` must be a list of Keras callbacks. Received: {callbacks!r}"
-            )
-        for each in self._with("check_early"):
-            each.check_early()
-        self._review = _Review([_monitored(c) for c in self.given if isinstance(c, _MONITORING)])
-        # Copied now, before they have any state. A later fit logs only its loss.
-        self._schedulers = [
-            copy.copy(each)
-            for each in self.given
-            if type(each) in RATE_CALLBACKS and _monitored(each) in ("", "loss")
-        ]
-
-    @property
-    def needs_validation(self) -> bool:
-        paths = [str(getattr(each, "filepath", "")) for each in self.given]
-        is_monitored = any(_monitored(each).startswith("val_") for each in self.given)
-        return is_monitored or any("{val_" in path for path in paths)
-
-    @property
-    def epochs_run(self) -> int | None:
-        """Those of the fit that they followed, which one of them may have stopped."""
-        return self._review.epochs
-
-    def check(self, has_split: bool, learns_all: bool) -> None:
-        if not learns_all and (found := self._with("needs_a_posterior")):
-            raise ValueError(
-                f"`{type(found[0]).__name__}` needs a posterior that trains on the bound, as with "
-                "`prior_fraction=0`. Leave it out: `fit_and_certify` returns the certificate, "
-                "which has a `save` method."
-            )
-        if learns_all and self.needs_validation:
-            raise ValueError(
-                "A callback monitors a `val_` value, but without a split every row trains. Monitor "
-                '"loss", or the "certificate_estimate" of a `BoundMonitor`.'
-            )
-        if has_split and any(isinstance(c, keras.callbacks.BackupAndRestore) for c in self.given):
-            raise ValueError(
-                "`BackupAndRestore` could bring back weights that trained on the rows which this "
-                "split certifies. Leave it out, or train on one side of `split` yourself."
-            )
-
-    def for_the_network(self) -> list[keras.callbacks.Callback]:
-        found = [c.for_the_prior() if hasattr(c, "for_the_prior") else c for c in self.given]
-        return [*found, self._review] if found else []
-
-    def for_retraining(self) -> list[keras.callbacks.Callback]:
-        return self._schedulers
-
-    def for_the_posterior(self, learns_all: bool) -> list[keras.callbacks.Callback]:
-        if learns_all:
-            return [*self.given, self._review] if self.given else []
-        return [*self._schedulers, *self._with("for_the_prior")]
-
-    def show(self, certificate: Certificate) -> None:
-        for each in self._with("write_certificate"):
-            each.write_certificate(certificate)
-
-    def _with(self, member: str) -> list[Any]:
-        return [each for each in self.given if hasattr(each, member)]
-
-
-class _Review(bases.Callback):
-    """Counts the epochs, and refuses where Keras would let a callback do nothing in each."""
-
-    def __init__(self, monitored: list[str]) -> None:
-        super().__init__()
-        self._monitored = monitored
-        self.epochs: int | None = None
-
-    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        self.epochs, logged = epoch + 1, list(logs or ())
-        if missing := [name for name in self._monitored if name and name not in logged]:
-            raise ValueError(
-                f"A callback monitors {some(missing)}, but this training logs {some(logged)}. "
-                "Monitor one of those, or compile `net` with a loss and that metric."
-            )
-
-
-def _monitored(callback: keras.callbacks.Callback) -> str:
-    """The name in the logs that it acts on, or ""."""
-    if isinstance(callback, keras.callbacks.ModelCheckpoint) and not callback.save_best_only:
-        return ""
-    name = getattr(callback, "monitor", "")
-    return name if isinstance(name, str) else ""
-
-
 @dataclass(frozen=True)
 class Recipe:
     """The arguments of `fit_and_certify`.
@@ -159,22 +52,20 @@ class Recipe:
     Attributes:
         net: the user's network, or a copy of it that is adapted.
         original: the user's own, which may be compiled.
-        adapted_on: the rows that the copy was adapted on.
         adapted_elsewhere: the original's layers that `held_out` vouches for.
     """
 
     net: keras.Model
     original: keras.Model
-    adapted_on: Census | None
     prior_source: str | None
     prior_data: Any
     adapted_elsewhere: list[str]
-    reading: Reading
+    options: Options
     layers: Any
+    epochs: int | None
     batch_size: int | None
-    watchers: Watchers
+    watchers: "Watchers"
     seed: int
-    verbose: bool
 
     @cached_property
     def converted(self) -> StochasticModel:
@@ -185,27 +76,25 @@ class Recipe:
             self.net,
             prior_source=source,
             prior_data=self.prior_data,
-            held_out=True,  # `check_network` has judged the original's layers.
+            held_out=True,  # The original's layers have been judged.
             layers=self.layers,
             seed=self.seed,
         )
 
-    @property
-    def is_ready(self) -> bool:
-        """Whether the network might do well as it is, and owes nothing to any of the rows."""
-        return self.net is self.original and not self.has_new_layers
-
-    @property
-    def has_new_layers(self) -> bool:
-        return any(self._newness())
+    @cached_property
+    def newness(self) -> list[bool]:
+        """For each layer that trains, whether it has yet to learn anything."""
+        is_new = selection.newness(self.prior_source, self.prior_data is not None)
+        layers = None if self.net.trainable_weights else self.layers
+        return [is_new(choice.layer) for choice in selection.choose_weights(self.net, layers)]
 
     def training(
-        self, rows: Rows, epochs: int | None, callbacks: prior.Callbacks
+        self, rows: Rows, callbacks: prior.Callbacks, epochs: int | None = None
     ) -> prior.Training:
         count = rows.census.rows
         size = self.batch_size or (32 if count < _FEWEST_FOR_LARGE_BATCHES else 128)
         enough = max(_EPOCHS, math.ceil(_FEWEST_STEPS / math.ceil(count / size)))
-        epochs = epochs or min(enough, _MOST_EPOCHS)
+        epochs = epochs or self.epochs or min(enough, _MOST_EPOCHS)
         if rows.source.form.classes and is_dataset(rows.given.x):  # Keras needs their numbers.
             rows = part_of(rows, np.ones(count, bool))
         return prior.Training(rows.given, rows.source.form, count, epochs, size, callbacks)
@@ -217,7 +106,7 @@ class Recipe:
             prior_source=self.prior_source,
             prior_data=self.prior_data,
             held_out=bool(self.adapted_elsewhere),
-            prior_scale_grid=_SCALE_GRID if self.has_new_layers else None,
+            prior_scale_grid=_SCALE_GRID if any(self.newness) else None,
             prior_candidates=candidates,
             layers=layers if self.layers is None else self.layers,
             seed=self.seed,
@@ -227,15 +116,14 @@ class Recipe:
         """The same for a trained network, whose posterior has nothing to learn."""
         return self.unsplit(candidates, self._noisy_layers(self.net, rows))
 
-    def retrained(self, rows: Rows, epochs: int | None, start: keras.Model) -> keras.Model:
-        """A copy of `net` that goes on from the weights of `start`, for as long as that trained."""
-        epochs = self.watchers.epochs_run or epochs
-        training = self.training(rows, epochs, self.watchers.for_retraining())
-        return self._trained(training, rows, start)
-
-    def learnt(self, rows: Rows, epochs: int | None, candidates: int) -> StochasticModel:
+    def learnt(self, rows: Rows, candidates: int) -> StochasticModel:
         """The model whose prior is a copy of `net` trained on `rows`."""
-        network = self._trained(self._watched(rows, epochs), rows)
+        kept, validation = rows, None
+        if self.watchers.needs_validation:  # Out of `rows`, which are never the certified ones.
+            kept, aside = split_rows(rows, SplitRule(_BESIDE_VALIDATION, self.seed + 1))
+            validation = aside.given
+        training = self.training(kept, self.watchers.for_the_network())
+        network = self.trained(training._replace(validation=validation), rows)
         chosen = self._noisy_layers(network, rows)
         noise: dict[str, Any] = {}
         if any(choice.positions for choice in selection.choose_weights(network, chosen)):
@@ -255,25 +143,10 @@ class Recipe:
         model.record.prior_rows = model.record.prior_rows.merged(earlier, other_rows=True)
         return model
 
-    def _noisy_layers(self, network: keras.Model, rows: Rows) -> Any:
-        """In `net` or a copy of it. With several outputs no one layer is the last, so all are."""
-        if self.layers is not None:
-            parts = graph.layers_of(network)
-            return [parts[c.number].layer for c in selection.choose_weights(self.net, self.layers)]
-        has_one_output = len(self.converted.describe_outputs(rows.probe.x) or ()) == 1
-        return prior.last_layer(network) if has_one_output else None
-
-    def _watched(self, rows: Rows, epochs: int | None) -> prior.Training:
-        """Any validation rows come out of `rows`, which are never the certified ones."""
-        callbacks = self.watchers.for_the_network()
-        if not self.watchers.needs_validation:
-            return self.training(rows, epochs, callbacks)
-        kept, aside = split_rows(rows, SplitRule(_BESIDE_VALIDATION, self.seed + 1))
-        return self.training(kept, epochs, callbacks)._replace(validation=aside.given)
-
-    def _trained(
+    def trained(
         self, training: prior.Training, rows: Rows, start: keras.Model | None = None
     ) -> keras.Model:
+        """A copy of `net`, which begins with the weights of any `start`."""
         network = faithful_copy(self.net, rows.probe.x)
         if start is not None:
             assign_to_copy(start, network, [])
@@ -281,16 +154,32 @@ class Recipe:
             for layer in self._noisy_layers(network, rows):
                 layer.trainable = True
         training = training.in_longer_epochs()
-        if self._compile_like_the_original(network, rows.probe):
-            prior.check_schedule(network.optimizer, training.callbacks)
-            training.run(network, self.verbose)
-        else:
+        if not self._compile_like_the_original(network, rows.probe):
             with prior.trainable(network, *self._loss_and_optimizer(network, training, rows)):
-                training.with_decay().run(network, self.verbose)
+                training.with_decay().run(network, self.options.verbose)
+            return network
+        rate = network.optimizer.get_config().get("learning_rate", 0.0)
+        if not isinstance(rate, float) and steer_the_rate(training.callbacks):
+            raise ValueError(
+                "`net` is compiled with a schedule for its learning rate, so no callback can set "
+                "the rate. Leave out one of the two."
+            )
+        training.run(network, self.options.verbose)
         return network
 
+    def _noisy_layers(self, network: keras.Model, rows: Rows) -> Any:
+        """In `net` or a copy: the user's, or else the last trainable one, best with a matrix."""
+        if self.layers is not None:
+            parts = graph.layers_of(network)
+            return [parts[c.number].layer for c in selection.choose_weights(self.net, self.layers)]
+        if len(self.converted.describe_outputs(rows.probe.x) or ()) != 1:
+            return None  # No one layer is the last, so all are.
+        layers = [choice.layer for choice in selection.choose_weights(network, None)]
+        with_matrix = [each for each in layers if any(len(w.shape) > 1 for w in each.weights)]
+        return (with_matrix or layers)[-1]
+
     def _compile_like_the_original(self, network: keras.Model, probe: Batch) -> bool:
-        own, is_custom = getattr(self.original, "optimizer", None), has_own_training(self.net)
+        own, is_custom = getattr(self.original, "optimizer", None), graph.has_own_training(self.net)
         if own is None or (self.original.loss is None and not is_custom):
             return False
         if not is_custom and tasks.is_compiled_by_default(self.original, network):
@@ -312,30 +201,28 @@ class Recipe:
             _check_own_loss(network, probe)
         return True
 
-    def _newness(self) -> list[bool]:
-        is_new = selection.newness(self.prior_source, self.prior_data is not None)
-        layers = None if self.net.trainable_weights else self.layers
-        return [is_new(choice.layer) for choice in selection.choose_weights(self.net, layers)]
-
     def _loss_and_optimizer(
         self, network: keras.Model, training: prior.Training, rows: Rows
     ) -> tuple[ModelLoss, keras.Optimizer]:
-        if has_own_training(self.net):
+        if graph.has_own_training(self.net):
             raise ValueError(
                 f"{self.net.name!r} has its own `train_step` or `compute_loss`, which can train "
                 "only once it is compiled. Call `compile(optimizer=...)` first. If its `compile` "
                 "needs other arguments, train it yourself on one side of `split`, and give the "
                 "other to `holdout_bound`."
             )
-        is_pretrained = self.prior_source == "pretrained"
-        rate = _TUNING_RATE if is_pretrained and not all(self._newness()) else _NEW_RATE
-        loss, from_logits = prior.prior_loss(self.reading.loss), self.reading.from_logits
-        resolved = resolved_loss(self.converted, loss, from_logits, rows.probe.x)
-        certified = resolved_loss(self.converted, self.reading.loss, from_logits, rows.probe.x)
-        decay = _WEIGHT_DECAY
-        if all(self._newness()) and certified.name == ZeroOne.name:
+        loss, from_logits, x = self.options.loss, self.options.from_logits, rows.probe.x
+        certified = resolved_loss(self.converted, loss, from_logits, x)
+        loss = ZeroOne() if isinstance(loss, str) and loss == ZeroOne.name else loss
+        if type(loss) is ZeroOne:
+            loss = BoundedCrossEntropy(prior.FLOOR, loss.ignore_label)
+        rate, decay = _NEW_RATE, _WEIGHT_DECAY
+        if self.prior_source == "pretrained" and not all(self.newness):
+            rate = _TUNING_RATE
+        if all(self.newness) and certified.name == ZeroOne.name:
             decay = _new_classifiers_decay(network, rows.census.rows)
-        return resolved, training.adam(rate, weight_decay=decay)
+        optimizer = training.adam(rate, weight_decay=decay)
+        return resolved_loss(self.converted, loss, from_logits, x), optimizer
 
 
 def _new_metric(metric: Any) -> Any:
@@ -365,3 +252,85 @@ def _check_own_loss(network: keras.Model, rows: Batch) -> None:
             "`net` is compiled, and its loss cannot score these labels. Compile it with one that "
             "can, or pass it without compiling."
         ) from error
+
+
+class Watchers(bases.Callback):
+    """Hands out the user's callbacks, and goes along with them to see that each can act.
+
+    They follow one `fit`, so that their epochs and files are those of one run. After a split that
+    is the network's, on its training part. Without one it is the posterior's. Ours are known by
+    their members: `check_early`, `for_the_prior`, `write_certificate` and `needs_a_posterior`.
+    """
+
+    def __init__(self, callbacks: Any) -> None:
+        super().__init__()
+        if isinstance(callbacks, keras.callbacks.CallbackList):
+            callbacks = callbacks.callbacks
+        self.given = [] if callbacks is None else keras.tree.flatten(callbacks)
+        if not all(isinstance(each, keras.callbacks.Callback) for each in self.given):
+            raise ValueError(
+                f"`callbacks` must be a list of Keras callbacks. Received: {callbacks!r}"
+            )
+        for each in self.having("check_early"):
+            each.check_early()
+        self._watched = [_monitored(c) for c in self.given if isinstance(c, _MONITORING)]
+        self.epochs_run: int | None = None  # One of them may stop the fit.
+        # Copied now, before they have any state. A later fit logs only its loss.
+        self.schedulers = [
+            copy.copy(each)
+            for each in self.given
+            if type(each) in RATE_CALLBACKS and _monitored(each) in ("", "loss")
+        ]
+
+    @property
+    def needs_validation(self) -> bool:
+        paths = [str(getattr(each, "filepath", "")) for each in self.given]
+        is_monitored = any(_monitored(each).startswith("val_") for each in self.given)
+        return is_monitored or any("{val_" in path for path in paths)
+
+    def check(self, has_split: bool, learns_all: bool) -> None:
+        if not learns_all and (found := self.having("needs_a_posterior")):
+            raise ValueError(
+                f"`{type(found[0]).__name__}` needs a posterior that trains on the bound, as with "
+                "`prior_fraction=0`. Leave it out: `fit_and_certify` returns the certificate, "
+                "which has a `save` method."
+            )
+        if learns_all and self.needs_validation:
+            raise ValueError(
+                "A callback monitors a `val_` value, but without a split every row trains. Monitor "
+                '"loss", or the "certificate_estimate" of a `BoundMonitor`.'
+            )
+        if has_split and any(isinstance(c, keras.callbacks.BackupAndRestore) for c in self.given):
+            raise ValueError(
+                "`BackupAndRestore` could bring back weights that trained on the rows which this "
+                "split certifies. Leave it out, or train on one side of `split` yourself."
+            )
+
+    def for_the_network(self) -> list[keras.callbacks.Callback]:
+        found = [c.for_the_prior() if hasattr(c, "for_the_prior") else c for c in self.given]
+        return [*found, self] if found else []
+
+    def for_the_posterior(self, learns_all: bool) -> list[keras.callbacks.Callback]:
+        if learns_all:
+            return [*self.given, self] if self.given else []
+        return [*self.schedulers, *self.having("for_the_prior")]
+
+    def having(self, member: str) -> list[Any]:
+        return [each for each in self.given if hasattr(each, member)]
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        """Refuses where Keras would let a callback do nothing in every epoch."""
+        self.epochs_run, logged = epoch + 1, list(logs or ())
+        if missing := [name for name in self._watched if name and name not in logged]:
+            raise ValueError(
+                f"A callback monitors {some(missing)}, but this training logs {some(logged)}. "
+                "Monitor one of those, or compile `net` with a loss and that metric."
+            )
+
+
+def _monitored(callback: keras.callbacks.Callback) -> str:
+    """The name in the logs that it acts on, or ""."""
+    if isinstance(callback, keras.callbacks.ModelCheckpoint) and not callback.save_best_only:
+        return ""
+    name = getattr(callback, "monitor", "")
+    return name if isinstance(name, str) else ""

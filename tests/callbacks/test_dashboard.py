@@ -128,7 +128,7 @@ def test_histograms_of_large_constant_and_diverged_layers(tmp_path):
     }
     files = EventFiles(tmp_path, "run")
     for tag, values in cases.items():
-        files.write_histogram(tag, values, 1, "")
+        files.write_histogram(tag, values, 1)
     files.close()
     found = {tag: steps[1] for tag, steps in read_events(tmp_path / "run", "histograms").items()}
     assert [found[tag][:, 2].sum() for tag in cases] == [2**20, 5, 1, 0]

@@ -11,7 +11,7 @@ from support_numpy import blobs
 
 import keras_pacbayes as kpb
 from keras_pacbayes.guarantees import planning
-from keras_pacbayes.training import prior
+from keras_pacbayes.training import one_call, prior
 from keras_pacbayes.training.recipe import Recipe
 
 NAMES = np.array(["ant", "bee", "cat"])
@@ -176,13 +176,9 @@ def test_coverage_of_the_whole_call_with_a_learner_that_memorises(monkeypatch):
     monkeypatch.setattr(prior.Training, "run", memorise)
     assert failures(30) <= 0.3 * 30
 
-    trained, everything = Recipe._watched, []
-    monkeypatch.setattr(
-        kpb.automatic.early_checks, "check_scoring", lambda _, rows, __: everything.append(rows)
-    )
-    monkeypatch.setattr(
-        Recipe, "_watched", lambda self, _, epochs: trained(self, everything[-1], epochs)
-    )
+    training, split, everything = Recipe.training, one_call.split_rows, []
+    monkeypatch.setattr(one_call, "split_rows", lambda *a: everything.append(a[0]) or split(*a))
+    monkeypatch.setattr(Recipe, "training", lambda self, _, *a: training(self, everything[-1], *a))
     assert failures(3) == 3
 
 
