@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING
 import wrapt
 
 from keras_pacbayes import _lazy
-from keras_pacbayes import _lazy as lazy
 from keras_pacbayes._version import __version__
 
 # In a checkout, `callbacks` is mapped into this package from a folder beside it.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-wrapt.register_post_import_hook(lazy.add_stand_ins, "keras")
+wrapt.register_post_import_hook(_lazy.add_stand_ins, "keras")
 
 if TYPE_CHECKING:
     from keras_pacbayes import callbacks as callbacks

@@ -27,6 +27,7 @@ _DOCUMENT = re.compile(rb'\s*\{.*?"format":\s*"keras-pacbayes ([a-z ]+)"', re.DO
 _PAGE = re.compile(rb"<!DOCTYPE html>.*?default-src 'none'; img-src data:", re.DOTALL)
 _ARCHIVES = {"model.weights.h5": MODEL, "header.npy": "file of adapters"}
 _HEAD = 2**22
+_LARGEST_JSON = 2**26
 
 Stored = TypeVar("Stored")
 
@@ -35,9 +36,6 @@ NotNegative = Annotated[float, msgspec.Meta(ge=0, lt=1e300)]
 Probability = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Fraction = Annotated[float, msgspec.Meta(gt=0, lt=1)]
 Count = Annotated[int, msgspec.Meta(gt=0, le=2**63 - 1)]
-
-
-_LARGEST_JSON = 2**26
 
 
 def write_atomically(path: FilePath, content: str | bytes) -> None:
@@ -89,49 +87,6 @@ def check_folder(path: FilePath, argument: str) -> None:
         )
 
 
-def _can_hold_files(folder: Path) -> bool:
-    nearest = next(each for each in (folder, *folder.parents) if each.exists())
-    return nearest.is_dir() and os.access(nearest, os.W_OK)
-
-
-def _check_replaceable(path: FilePath) -> None:
-    # Renaming over a file asks only the folder's permission, and would replace a pipe or a device.
-    if not os.path.exists(path):
-        return
-    mode = os.stat(path).st_mode
-    if not stat.S_ISREG(mode):
-        raise ValueError(f"{os.fspath(path)!r} is not a regular file. Write to another path.")
-    if not (mode & 0o222 and os.access(path, os.W_OK)):
-        raise ValueError(f"{os.fspath(path)!r} is read-only. Write to another path.")
-
-
-def _check_kind(path: FilePath, kind: str | None) -> None:
-    if os.path.getsize(path) and _kind_of(Path(path)) != kind:
-        raise ValueError(
-            f"{os.fspath(path)!r} exists and is not a {kind or 'file of this kind'}, so it is not "
-            "overwritten. Write to another path, or delete it first."
-        )
-
-
-def document_kind(content: bytes) -> str | None:
-    """The kind that one of our JSON files names in its tag."""
-    document = _DOCUMENT.match(content)
-    return document[1].decode() if document else None
-
-
-def _kind_of(path: Path) -> str | None:
-    """None for a file that this library does not write."""
-    with path.open("rb") as file:
-        head = file.read(_HEAD)
-    if kind := document_kind(head):
-        return RESULT if kind == "set of metrics" else kind
-    if _PAGE.match(head):
-        return REPORT
-    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return next((_ARCHIVES[name] for name in archive.namelist() if name in _ARCHIVES), None)
-    return None
-
-
 def write_json(path: FilePath, kind: str, version: int, content: dict[str, Any]) -> None:
     write_atomically(path, json_text(kind, version, content))
 
@@ -157,7 +112,7 @@ def read_json(path: FilePath, kind: str, newest_version: int) -> tuple[dict[str,
 def kind_of(path: FilePath) -> str | None:
     """What the file says that it is, unchecked."""
     with open(path, "rb") as file:
-        return document_kind(file.read(_LARGEST_JSON))
+        return _tag(file.read(_LARGEST_JSON))
 
 
 def parse_json(raw: bytes, name: str, kind: str, newest_version: int) -> tuple[dict[str, Any], int]:
@@ -205,13 +160,6 @@ def invalid_entry(path: FilePath, name: str) -> ValueError:
     )
 
 
-def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    # A person would read the first value and a parser the last.
-    if len(dict(pairs)) < len(pairs):
-        raise ValueError("a key appears twice")
-    return dict(pairs)
-
-
 def digest(parts: Sequence[np.ndarray | str]) -> str:
     """SHA-256 of texts and arrays, the same on every back end."""
     hasher = hashlib.sha256()
@@ -225,3 +173,53 @@ def digest(parts: Sequence[np.ndarray | str]) -> str:
         hasher.update(f"{array.shape}:".encode())
         hasher.update(array.tobytes())
     return hasher.hexdigest()
+
+
+def _can_hold_files(folder: Path) -> bool:
+    nearest = next(each for each in (folder, *folder.parents) if each.exists())
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
+
+
+def _check_replaceable(path: FilePath) -> None:
+    # Renaming over a file asks only the folder's permission, and would replace a pipe or a device.
+    if not os.path.exists(path):
+        return
+    mode = os.stat(path).st_mode
+    if not stat.S_ISREG(mode):
+        raise ValueError(f"{os.fspath(path)!r} is not a regular file. Write to another path.")
+    if not (mode & 0o222 and os.access(path, os.W_OK)):
+        raise ValueError(f"{os.fspath(path)!r} is read-only. Write to another path.")
+
+
+def _check_kind(path: FilePath, kind: str | None) -> None:
+    if os.path.getsize(path) and _kind_of(Path(path)) != kind:
+        raise ValueError(
+            f"{os.fspath(path)!r} exists and is not a {kind or 'file of this kind'}, so it is not "
+            "overwritten. Write to another path, or delete it first."
+        )
+
+
+def _kind_of(path: Path) -> str | None:
+    """None for a file that this library does not write."""
+    with path.open("rb") as file:
+        head = file.read(_HEAD)
+    if kind := _tag(head):
+        return RESULT if kind == "set of metrics" else kind
+    if _PAGE.match(head):
+        return REPORT
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return next((_ARCHIVES[name] for name in archive.namelist() if name in _ARCHIVES), None)
+    return None
+
+
+def _tag(content: bytes) -> str | None:
+    """The kind that one of our JSON files says that it is."""
+    document = _DOCUMENT.match(content)
+    return document[1].decode() if document else None
+
+
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    # A person would read the first value and a parser the last.
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("a key appears twice")
+    return dict(pairs)

@@ -4,21 +4,17 @@ import sys
 from typing import Any, TypeAlias
 
 Tensor: TypeAlias = Any
+"""A tensor of the active Keras back end, or a NumPy array."""
 
 Nest: TypeAlias = Any
+"""An array or tensor, or a tuple, list or dict of them."""
 
 Namespace: TypeAlias = Any
-"""A tensor of the active Keras back end, or a NumPy array."""
-"""An array or tensor, or a tuple, list or dict of them."""
 """`numpy` or `keras.ops`: a formula that takes one serves float64 results and training alike."""
 
 
-# Recognising the objects of Keras and TensorFlow, without importing either. Whoever holds such an
-# object has imported its library already.
-
-
 def is_tf_dataset(data: Any) -> bool:
-    tf = sys.modules.get("tensorflow")
+    tf = sys.modules.get("tensorflow")  # Whoever holds such an object has imported its library.
     return tf is not None and isinstance(data, tf.data.Dataset)
 
 

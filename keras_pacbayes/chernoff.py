@@ -1,7 +1,8 @@
 """PAC-Bayes-Chernoff: assumptions to pass as `cumulant=`, and estimates that need none."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from keras_pacbayes import _lazy
 from keras_pacbayes.losses.cumulants import (
     L2,
     Custom,
@@ -12,8 +13,10 @@ from keras_pacbayes.losses.cumulants import (
     SubGaussian,
 )
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The estimates need Keras, and the assumptions do not.
     from keras_pacbayes.training.cumulant_estimates import estimate, estimate_cumulant
+else:
+    __getattr__, __dir__ = _lazy.exports(__name__)
 
 __all__ = [
     "L2",
@@ -26,12 +29,3 @@ __all__ = [
     "estimate",
     "estimate_cumulant",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    """The estimates need Keras, and the assumptions do not."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from keras_pacbayes.training import cumulant_estimates
-
-    return getattr(cumulant_estimates, name)

@@ -2,9 +2,8 @@
 
 import argparse
 import math
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from keras_pacbayes._version import __version__
 
@@ -125,16 +124,6 @@ def _add_file_options(command: argparse.ArgumentParser) -> None:
         metavar="MODULE",
         help="a module that registers the model's custom layers",
     )
-
-
-def given(options: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
-    """Those of the options that the user gave. The library has the defaults of the rest."""
-    return {name: value for name in names if (value := vars(options)[name]) is not None}
-
-
-def reject(options: argparse.Namespace, names: Sequence[str], reason: str) -> None:
-    for name in given(options, names):
-        raise ValueError(f"--{name.replace('_', '-')} {reason}.")
 
 
 def _names(text: str) -> list[str]:

@@ -21,7 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         options = parser().parse_args(argv)
         with warnings.catch_warnings(action="ignore"):
-            _run(options)
+            with messages.quietly("The command"):  # Not imported before, so that --help is instant.
+                from keras_pacbayes.cli import subcommands
+            getattr(subcommands, f"run_{options.command}")(options)
     except KeyboardInterrupt:
         return INTERRUPTED
     except messages.FailedError as error:
@@ -34,18 +36,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:  # A model from a file can fail in any way once it runs.
         return _tell(f"{type(error).__name__}: {first_cause(error)}", BAD_INPUT)
     return 0
-
-
-def _run(options: argparse.Namespace) -> None:
-    with messages.quietly("The command"):  # Not imported before, so that --help is instant.
-        from keras_pacbayes.cli import subcommands
-
-    commands = {
-        "certify": subcommands.run_certify,
-        "verify": subcommands.run_verify,
-        "report": subcommands.run_report,
-    }
-    commands[options.command](options)
 
 
 def _tell(message: str, status: int) -> int:

@@ -31,14 +31,6 @@ class Opened(NamedTuple):
     takes_bytes: bool = False
     is_stochastic: bool = False
 
-    def is_text(self, column: str) -> bool | None:
-        """None if the model does not say."""
-        if self.form.preprocessing and self.form.preprocessing.has_preprocessor:
-            return True
-        if len(self.takes_text) == 1:  # All columns go into the one input.
-            return any(self.takes_text.values())
-        return self.takes_text.get(column)
-
 
 class Wanted(NamedTuple):
     """The names of arrays or columns, as the flags give them.
@@ -64,6 +56,7 @@ class Wanted(NamedTuple):
         cls, options: argparse.Namespace, slices: Sequence[str], class_names: Sequence[str]
     ) -> "Wanted":
         named = (options.x or (), options.y or (), options.groups, options.ignore or ())
+        slices = list(dict.fromkeys(slices))
         return cls(*named, slices, class_names, options.max_gb, options.command == "certify")
 
     def handed_over(self, labels: Any) -> Any:
@@ -71,10 +64,6 @@ class Wanted(NamedTuple):
 
     def without_labels(self) -> "Wanted":
         return self._replace(needs_labels=False, takes_labels=False)
-
-    def for_training(self) -> "Wanted":
-        """Labels, if there are any, show the class frequencies that the model learnt."""
-        return self._replace(needs_labels=False, is_certified=False)
 
 
 class Data(NamedTuple):

@@ -12,8 +12,7 @@ import tensorflow as tf
 from keras_pacbayes._text import first_cause, some
 from keras_pacbayes.backend import keras_private
 from keras_pacbayes.backend.adapters import base_of
-from keras_pacbayes.cli import data
-from keras_pacbayes.cli.data import Data, Opened, Wanted
+from keras_pacbayes.cli.data import Data, Opened, Wanted, check_size
 from keras_pacbayes.data.classes import in_order
 from keras_pacbayes.models.history import as_stochastic, form_of, network_of
 from keras_pacbayes.models.stochastic_model import StochasticModel
@@ -53,7 +52,7 @@ def read_images(folder: Path, model: Opened, wanted: Wanted, baseline: Opened | 
         raise ValueError("A folder of images has no columns to name. Use a .npz file for those.")
     height, width, channels = _image_shape(model)
     paths = _image_files(folder)
-    data.check_size(folder, sum(path.stat().st_size for path in paths), wanted.most_gb)
+    check_size(folder, sum(path.stat().st_size for path in paths), wanted.most_gb)
     takes_bytes = any(each and each.takes_bytes for each in (model, baseline))
 
     def decoded(path: Any) -> Any:
@@ -67,10 +66,12 @@ def read_images(folder: Path, model: Opened, wanted: Wanted, baseline: Opened | 
         except tf.errors.OpError:
             raise ValueError(f"{path} is not a whole image. Save it again, or remove it.") from None
     rows = tf.data.Dataset.from_tensor_slices(list(map(str, paths))).map(decoded)
-    is_sorted = all(path.parent != folder for path in paths)
+    loose = [path.name for path in paths if path.parent == folder]
+    if loose and wanted.needs_labels:
+        raise ValueError(f"{some(loose, 3)} has no class. Put each image into its class's folder.")
     names = wanted.class_names
-    if wanted.needs_labels or (wanted.takes_labels and is_sorted):
-        labels = _labels(folder, paths)
+    if wanted.takes_labels and not loose:
+        labels = [path.relative_to(folder).parts[0] for path in paths]
         if wanted.is_certified and not names:
             names = _folder_names(folder, labels)
         given = wanted.handed_over(np.array(labels, object))
@@ -126,12 +127,6 @@ def _is_listed(path: Path) -> bool:
     if not path.name.startswith("."):
         return path.name.lower() not in _NOT_EXAMPLES
     return path.suffix.lower() in _SUFFIXES and not path.name.startswith("._")
-
-
-def _labels(folder: Path, paths: list[Path]) -> list[str]:
-    if loose := [path.name for path in paths if path.parent == folder]:
-        raise ValueError(f"{some(loose, 3)} has no class. Put each image into its class's folder.")
-    return [path.relative_to(folder).parts[0] for path in paths]
 
 
 def _folder_names(folder: Path, labels: list[str]) -> list[str]:

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -22,10 +21,6 @@ _NO_FLAGS = ("model", "data", "certificate", "x", "y", "export", "command")
 
 class FailedError(Exception):
     """The files were read, and the answer is no."""
-
-
-def warn(text: str) -> None:
-    print(f"keras-pacbayes: warning: {printable(text)}", file=sys.stderr)
 
 
 def note_written(path: Path) -> None:

@@ -2,34 +2,46 @@
 
 import functools
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from keras_pacbayes._text import some
 from keras_pacbayes.cli.data import Data, Opened, Wanted, one_or_all
-from keras_pacbayes.cli.tables import Table, is_index
+from keras_pacbayes.cli.tables import Table
 from keras_pacbayes.data.classes import as_text
 from keras_pacbayes.data.columns import is_an_id
 from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.guarantees.outside import StoredPredictions
 
+_SAVED_INDEX = re.compile(r"Unnamed: \d+|__index_level_\d+__")  # As pandas calls it.
+
 
 def read_rows(path: Path, model: Opened, wanted: Wanted) -> Data:
     form = model.form
-    _check_one_column_each(path, form)
     named = () if form.preprocessing else form.names
+    widest = max((math.prod(filter(None, shape)) for shape in form.row_shapes), default=1)
+    if named and widest > 1:
+        raise ValueError(
+            f"One of the model's named inputs takes {widest} values, and a column of {path} has "
+            f"one. Save the rows as .npz, with the arrays {some(named)}."
+        )
     table = _open(path, wanted, wanted.x or named)
     inputs = wanted.x or named or _unnamed_inputs(table, model, wanted)
     columns = {name: table.find(name, "--x") for name in inputs}
     if leaked := [name for name in _label_columns(table, wanted) if name in columns.values()]:
         raise ValueError(f"The column {leaked[0]!r} cannot be both an input and the label.")
     data = _data(table, wanted, list(columns.values()))
-    return data._replace(x=_inputs(table, model, columns))
+    x = {name: _input(table, column, model, name) for name, column in columns.items()}
+    if named:
+        return data._replace(x=x)
+    if len(x) == 1 and (form.preprocessing or form.row_shapes == ((),)):
+        return data._replace(x=x.popitem()[1])
+    return data._replace(x=pd.DataFrame(x))  # So that the certificate records the columns' order.
 
 
 def read_predictions(
@@ -59,23 +71,14 @@ def _open(path: Path, wanted: Wanted, inputs: Sequence[str]) -> Table:
     return Table(path, wanted.most_gb, expected)
 
 
-def _check_one_column_each(path: Path, form: InputForm) -> None:
-    widest = max((math.prod(filter(None, shape)) for shape in form.row_shapes), default=1)
-    if form.names and not form.preprocessing and widest > 1:
-        raise ValueError(
-            f"One of the model's named inputs takes {widest} values, and a column of {path} has "
-            f"one. Save the rows as .npz, with the arrays {some(form.names)}."
-        )
-
-
 def _data(table: Table, wanted: Wanted, inputs: Sequence[str]) -> Data:
     """All but the inputs."""
-    labels, ignored = _label_columns(table, wanted), _ignored_columns(table, wanted)
+    labels, ignored = _label_columns(table, wanted), table.among(wanted.ignored, "--ignore")
     slices = {name: table.find(name, "--slice") for name in wanted.slices if wanted.needs_labels}
     data = Data(
         slices={name: table.text(column) for name, column in slices.items()},
         class_names=wanted.class_names,
-        cautions=table.cautions(),
+        cautions=table.cautions,
         place=functools.partial(table.row_name, columns=inputs),
     )
     if labels and wanted.takes_labels:
@@ -104,16 +107,14 @@ def _group_column(table: Table, wanted: Wanted) -> str | None:
     return table.find(wanted.groups or "groups", "--groups") if has_groups else None
 
 
-def _ignored_columns(table: Table, wanted: Wanted) -> list[str]:
-    return [table.find(name, "--ignore") for name in wanted.ignored if table.has(name)]
-
-
 def _unnamed_inputs(table: Table, model: Opened, wanted: Wanted) -> Sequence[str]:
     """All columns that have no other use, with or without the slices, if they fit the model."""
-    taken = {*_label_columns(table, wanted), *_ignored_columns(table, wanted)}
-    taken.add(_group_column(table, wanted) or "")
-    columns = [name for name in table.columns if name not in taken and not is_index(name)]
-    slices = [table.find(name, "--slice") for name in wanted.slices if table.has(name)]
+    labels, ignored = _label_columns(table, wanted), table.among(wanted.ignored, "--ignore")
+    taken = {*labels, *ignored, _group_column(table, wanted)}
+    columns = [
+        name for name in table.columns if name not in taken and not _SAVED_INDEX.fullmatch(name)
+    ]
+    slices = table.among(wanted.slices, "--slice")
     width, others = _width(model.form), [name for name in columns if name not in slices]
     if width in (None, len(columns)):
         return columns
@@ -133,19 +134,13 @@ def _width(form: InputForm) -> int | None:
     return None if None in row_shape else math.prod(filter(None, row_shape))
 
 
-def _inputs(table: Table, model: Opened, columns: dict[str, str]) -> Any:
-    """`columns` has the table's spelling of each name."""
-    form = model.form
-
-    def values(name: str) -> np.ndarray:
-        is_text = model.is_text(name)
-        if is_text or (is_text is None and not table.holds_numbers(columns[name])):
-            return table.text(columns[name])
-        return table.numbers(columns[name])
-
-    found = {name: values(name) for name in columns}
-    if form.names and not form.preprocessing:
-        return found
-    if len(found) == 1 and (form.preprocessing or form.row_shapes == ((),)):
-        return found.popitem()[1]
-    return pd.DataFrame(found)  # So that the certificate records the columns' order.
+def _input(table: Table, column: str, model: Opened, name: str) -> np.ndarray:
+    """Text or numbers, as the model's input takes them. If it does not say, the cells decide."""
+    if model.form.preprocessing and model.form.preprocessing.has_preprocessor:
+        return table.text(column)
+    if len(model.takes_text) == 1:  # All columns go into the one input.
+        (name,) = model.takes_text
+    is_text = (
+        model.takes_text[name] if name in model.takes_text else not table.holds_numbers(column)
+    )
+    return table.text(column) if is_text else table.numbers(column)

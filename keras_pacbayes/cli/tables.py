@@ -1,4 +1,7 @@
-"""From the file of a table to its columns. Cells stay as saved until their use is known."""
+"""From the file of a table to its columns. Cells stay as saved until their use is known.
+
+A library is imported only for a file that needs it, so that a plain CSV file is read quickly.
+"""
 
 import bz2
 import csv
@@ -18,7 +21,7 @@ import numpy as np
 import pandas as pd
 
 from keras_pacbayes._text import first_cause, some
-from keras_pacbayes.cli import data
+from keras_pacbayes.cli.data import check_archive, check_size
 from keras_pacbayes.data.classes import as_number, as_text, canonical, is_missing, position_of
 
 _TEXT = (".csv", ".tsv", ".tab", ".txt")
@@ -34,17 +37,12 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"
 _DELIMITERS = (",", ";", "\t", "|")
 
 _MOST_TITLE_ROWS = 50
-_INDEX = re.compile(r"Unnamed: \d+|__index_level_\d+__")
 _TOTAL = re.compile(r"((sub|grand) ?)?totals?:?|sum|summe|gesamt")
 _SUMMARY = re.compile(r"mean|average|avg")
 
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _DECIMAL = re.compile(r"^[+-]?\d*([.,])\d+(?:[eE][+-]?\d+)?$")
-_MEASURED = re.compile(r"[+-]?\d*[.,]\d|.*\d\s?%$")
-
-
-# From the file of a table, in any format, to its rows of cells. A library is imported only for a
-# file that needs it, so that a plain CSV file is read quickly.
+_MEASURED = re.compile(r"[+-]?\d*[.,]\d|.*\d\s?%$")  # With decimals or a percent sign.
 
 
 class Sheet(NamedTuple):
@@ -61,153 +59,12 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in (*_TEXT, *_WORKBOOKS, *_PARQUET)
 
 
-def read_sheets(path: Path, most_gb: float) -> list[Sheet]:
-    data.check_size(path, path.stat().st_size, most_gb)
-    suffix = path.suffix.lower()
-    if suffix in _WORKBOOKS:
-        return _read_workbook(path, most_gb)
-    if suffix in _PARQUET:
-        return [_read_parquet(path, most_gb)]
-    return [_read_text(path, _unpacked(path, most_gb) if suffix in _PACKED else path.read_bytes())]
-
-
-def _unpacked(path: Path, most_gb: float) -> bytes:
-    try:
-        with _PACKED[path.suffix.lower()](path) as file:
-            # Measured before any of it is kept, so that a refusal needs no memory.
-            while file.read(2**22):
-                data.check_size(path, file.tell(), most_gb)
-            file.seek(0)
-            return file.read()
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-        raise _damaged(path, first_cause(error)) from None
-
-
-def _only_member(archive: zipfile.ZipFile) -> Any:
-    names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
-    if len(names) != 1:
-        raise ValueError(f"{archive.filename} holds {len(names)} files. Unpack the table first.")
-    return archive.open(names[0])
-
-
-def _read_text(path: Path, raw: bytes) -> Sheet:
-    text = _decoded(path, raw)
-    delimiter = _delimiter(_first_lines(text))
-
-    # Only the delimiter is taken: quotes are those of RFC 4180, as pandas reads them.
-    csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
-    rows: list[list[str]] = []
-    try:
-        rows.extend(reader)
-    except csv.Error as error:
-        raise ValueError(
-            f"In {path}, row {len(rows) + 1} cannot be read: {error}. A cell that begins with a "
-            "quote must end with one, and quotes inside it are doubled."
-        ) from None
-    if reader.line_num > len(rows):
-        _refuse_stray_quotes(path, rows, delimiter)
-    return Sheet(rows, delimiter=delimiter)
-
-
-def _decoded(path: Path, raw: bytes) -> str:
-    if raw.isascii() and b"\0" not in raw:
-        return raw.decode()
-    import chardet
-
-    encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
-    try:
-        return raw.decode(encoding or "utf-8")
-    except UnicodeError:
-        raise _damaged(path, "It is not text in UTF-8, UTF-16 or Windows-1252.") from None
-
-
-def _delimiter(lines: str) -> str:
-    if {*lines} & {*_DELIMITERS} <= {","}:
-        return ","
-    import clevercsv
-
-    dialect = clevercsv.Detector().detect(lines, delimiters=_DELIMITERS)
-    return (dialect and dialect.delimiter) or ","
-
-
-def _first_lines(text: str) -> str:
-    """Whole lines, since half of one would look like a row of another width."""
-    lines = text[:400_000].replace("\0", "").splitlines(keepends=True)[:100]
-    while len(lines) > 6 and sum(map(len, lines)) > 10_000:
-        lines.pop()
-    return "".join(lines)
-
-
-def _refuse_stray_quotes(path: Path, rows: list[list[str]], delimiter: str) -> None:
-    """Two quotes that were typed as text turn the rows between them into one cell."""
-    lines = ((number, delimiter.join(row).splitlines()) for number, row in enumerate(rows))
-    broken = {number: parts for number, parts in lines if len(parts) > 1}
-    are_rows = (
-        0 < part.count(delimiter) == len(rows[number]) - 1
-        for number, parts in broken.items()
-        for part in parts
-    )
-    if broken and all(are_rows):
-        raise ValueError(
-            f"In {path}, a quote in row {min(broken) + 1} makes one cell of lines that look like "
-            "rows. Remove it if it is a stray one. If not, save the table as .xlsx or Parquet."
-        )
-
-
-def _read_workbook(path: Path, most_gb: float) -> list[Sheet]:
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    if zipfile.is_zipfile(path):
-        data.check_archive(path, most_gb)
-    try:
-        with CalamineWorkbook.from_path(path) as book:
-            can_merge = path.suffix.lower() != ".ods"
-            return [_sheet(book, name, can_merge) for name in book.sheet_names]
-    except (CalamineError, OSError) as error:
-        raise _damaged(path, first_cause(error)) from None
-
-
-def _sheet(book: Any, name: str, can_merge: bool) -> Sheet:
-    """A cell that is merged over several rows, as pandas saves an index, holds for each."""
-    sheet = book.get_sheet_by_name(name, load_merged_cells=can_merge)
-    rows = sheet.to_python(skip_empty_area=False)
-    for (top, column), (bottom, last) in sheet.merged_cell_ranges if can_merge else ():
-        for row in rows[top + 1 : bottom + 1] if column == last else ():
-            row[column : column + 1] = rows[top][column : column + 1]
-    return Sheet(rows, name)
-
-
-def _read_parquet(path: Path, most_gb: float) -> Sheet:
-    from arro3.io import read_parquet
-
-    # The reader would meet this common fault with a panic, and print it.
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - 4, 4))
-        if file.read() != b"PAR1":
-            raise _damaged(path, "It is cut short, or is not a Parquet file.")
-    reader, batches, size = read_parquet(path), [], 0
-    names = reader.schema.names
-    for batch in reader:
-        data.check_size(path, size := size + batch.nbytes, most_gb)
-        batches.append(batch)
-    rows: list[list[Any]] = [names]
-    for batch in batches:
-        cells = zip(*(column.to_pylist() for column in batch.columns), strict=True)
-        rows += (["" if cell is None else cell for cell in row] for row in cells)
-    return Sheet(rows)
-
-
-def _damaged(path: Path, cause: str) -> ValueError:
-    return ValueError(f"{path} cannot be read. {cause} Save the table again.")
-
-
 class Table:
     """`expected` are names that the row of column names may hold. Titles above it are skipped."""
 
     def __init__(self, path: Path, most_gb: float, expected: Iterable[str] = ()) -> None:
         self.path, keys = path, {*map(_key, expected)}
-        sheet = _only_sheet(path, read_sheets(path, most_gb), keys)
+        sheet = _only_sheet(path, _read_sheets(path, most_gb), keys)
         self._delimiter = sheet.delimiter
         self._header, header = _header_row(sheet.rows, keys)
         below = list(enumerate(sheet.rows, 1))[self._header :]
@@ -217,23 +74,24 @@ class Table:
         self._row_numbers = list(rows)
         self._columns = self._read_columns(header, rows)
         self.columns = list(self._columns)
-        self._by_key: dict[str, list[str]] = {}
-        for name in self.columns:
-            self._by_key.setdefault(_key(name), []).append(name)
         self._refuse_repeated_header(header, rows)
         self._refuse_totals()
-
-    def cautions(self) -> list[str]:
-        if not (empty := self._row_numbers[-1] - self._header - len(self._row_numbers)):
-            return []
-        return [f"{self.path.name} has {empty:,} empty rows among the others. They were left out."]
+        self.cautions = []
+        if empty := self._row_numbers[-1] - self._header - len(rows):
+            self.cautions.append(
+                f"{path.name} has {empty:,} empty rows among the others. They were left out."
+            )
 
     def has(self, name: str) -> bool:
-        return _key(name) in self._by_key
+        return name in self._columns or bool(self._called(name))
+
+    def among(self, names: Iterable[str], flag: str) -> list[str]:
+        """The columns of those of the names that the table has."""
+        return [self.find(name, flag) for name in names if self.has(name)]
 
     def find(self, name: str, flag: str) -> str:
         """The column of that name, in any letter case. `flag` is the one that names it."""
-        alike = [name] if name in self._columns else self._by_key.get(_key(name), [])
+        alike = [name] if name in self._columns else self._called(name)
         if len(alike) != 1:
             raise ValueError(
                 f"{self.path} has no column {name!r}. Row {self._header} names "
@@ -255,8 +113,10 @@ class Table:
         unparsed = dict.fromkeys(cells[~np.isfinite(pd.to_numeric(cells, errors="coerce"))])
         words = (cell for cell in unparsed if as_number(cell) is None)
         strays = [word for word in words if canonical(word) not in known]
-        if strays and _are_measured(cells):
-            raise self._not_a_number(name, cells.tolist().index(strays[0]))
+        if strays:
+            present = [cell.strip() for cell in cells if not is_missing(cell)]
+            if 2 * sum(bool(_MEASURED.match(cell)) for cell in present) > len(present):
+                raise self._not_a_number(name, cells.tolist().index(strays[0]))
         return cells
 
     def numbers(self, name: str) -> np.ndarray:
@@ -293,6 +153,9 @@ class Table:
                     f"{self._place(name, cells.index(cell))} is {state}. Fill it in, or remove "
                     f"such rows by a rule that does not look at the model's errors.{hint}"
                 )
+
+    def _called(self, name: str) -> list[str]:
+        return [column for column in self.columns if _key(column) == _key(name)]
 
     def _place(self, name: str, row: int) -> str:
         return f"In {self.path}, row {self._row_numbers[row]} of column {name!r}"
@@ -405,9 +268,142 @@ class Table:
         return 2 * sums.count(True) > len(sums)
 
 
-def is_index(name: str) -> bool:
-    """Whether it is what pandas calls a saved index."""
-    return bool(_INDEX.fullmatch(name))
+def _read_sheets(path: Path, most_gb: float) -> list[Sheet]:
+    check_size(path, path.stat().st_size, most_gb)
+    suffix = path.suffix.lower()
+    if suffix in _WORKBOOKS:
+        return _read_workbook(path, most_gb)
+    if suffix in _PARQUET:
+        return [_read_parquet(path, most_gb)]
+    return [_read_text(path, _unpacked(path, most_gb) if suffix in _PACKED else path.read_bytes())]
+
+
+def _unpacked(path: Path, most_gb: float) -> bytes:
+    try:
+        with _PACKED[path.suffix.lower()](path) as file:
+            # Measured before any of it is kept, so that a refusal needs no memory.
+            while file.read(2**22):
+                check_size(path, file.tell(), most_gb)
+            file.seek(0)
+            return file.read()
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise _damaged(path, first_cause(error)) from None
+
+
+def _only_member(archive: zipfile.ZipFile) -> Any:
+    names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
+    if len(names) != 1:
+        raise ValueError(f"{archive.filename} holds {len(names)} files. Unpack the table first.")
+    return archive.open(names[0])
+
+
+def _read_text(path: Path, raw: bytes) -> Sheet:
+    text = _decoded(path, raw)
+    delimiter = _delimiter(text)
+
+    # Only the delimiter is taken: quotes are those of RFC 4180, as pandas reads them.
+    csv.field_size_limit(2**31 - 1)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    rows: list[list[str]] = []
+    try:
+        rows.extend(reader)
+    except csv.Error as error:
+        raise ValueError(
+            f"In {path}, row {len(rows) + 1} cannot be read: {error}. A cell that begins with a "
+            "quote must end with one, and quotes inside it are doubled."
+        ) from None
+    if reader.line_num > len(rows):
+        _refuse_stray_quotes(path, rows, delimiter)
+    return Sheet(rows, delimiter=delimiter)
+
+
+def _decoded(path: Path, raw: bytes) -> str:
+    if raw.isascii() and b"\0" not in raw:
+        return raw.decode()
+    import chardet
+
+    encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
+    try:
+        return raw.decode(encoding or "utf-8")
+    except UnicodeError:
+        raise _damaged(path, "It is not text in UTF-8, UTF-16 or Windows-1252.") from None
+
+
+def _delimiter(text: str) -> str:
+    # Whole lines, since half of one would look like a row of another width.
+    lines = text[:400_000].replace("\0", "").splitlines(keepends=True)[:100]
+    while len(lines) > 6 and sum(map(len, lines)) > 10_000:
+        lines.pop()
+    start = "".join(lines)
+    if {*start} & {*_DELIMITERS} <= {","}:
+        return ","
+    import clevercsv
+
+    dialect = clevercsv.Detector().detect(start, delimiters=_DELIMITERS)
+    return (dialect and dialect.delimiter) or ","
+
+
+def _refuse_stray_quotes(path: Path, rows: list[list[str]], delimiter: str) -> None:
+    """Two quotes that were typed as text turn the rows between them into one cell."""
+    lines = ((number, delimiter.join(row).splitlines()) for number, row in enumerate(rows))
+    broken = {number: parts for number, parts in lines if len(parts) > 1}
+    are_rows = (
+        0 < part.count(delimiter) == len(rows[number]) - 1
+        for number, parts in broken.items()
+        for part in parts
+    )
+    if broken and all(are_rows):
+        raise ValueError(
+            f"In {path}, a quote in row {min(broken) + 1} makes one cell of lines that look like "
+            "rows. Remove it if it is a stray one. If not, save the table as .xlsx or Parquet."
+        )
+
+
+def _read_workbook(path: Path, most_gb: float) -> list[Sheet]:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    if zipfile.is_zipfile(path):
+        check_archive(path, most_gb)
+    try:
+        with CalamineWorkbook.from_path(path) as book:
+            can_merge = path.suffix.lower() != ".ods"
+            return [_sheet(book, name, can_merge) for name in book.sheet_names]
+    except (CalamineError, OSError) as error:
+        raise _damaged(path, first_cause(error)) from None
+
+
+def _sheet(book: Any, name: str, can_merge: bool) -> Sheet:
+    """A cell that is merged over several rows, as pandas saves an index, holds for each."""
+    sheet = book.get_sheet_by_name(name, load_merged_cells=can_merge)
+    rows = sheet.to_python(skip_empty_area=False)
+    for (top, column), (bottom, last) in sheet.merged_cell_ranges if can_merge else ():
+        for row in rows[top + 1 : bottom + 1] if column == last else ():
+            row[column : column + 1] = rows[top][column : column + 1]
+    return Sheet(rows, name)
+
+
+def _read_parquet(path: Path, most_gb: float) -> Sheet:
+    from arro3.io import read_parquet
+
+    # The reader would meet this common fault with a panic, and print it.
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 4, 4))
+        if file.read() != b"PAR1":
+            raise _damaged(path, "It is cut short, or is not a Parquet file.")
+    reader, batches, size = read_parquet(path), [], 0
+    names = reader.schema.names
+    for batch in reader:
+        check_size(path, size := size + batch.nbytes, most_gb)
+        batches.append(batch)
+    rows: list[list[Any]] = [names]
+    for batch in batches:
+        cells = zip(*(column.to_pylist() for column in batch.columns), strict=True)
+        rows += (["" if cell is None else cell for cell in row] for row in cells)
+    return Sheet(rows)
+
+
+def _damaged(path: Path, cause: str) -> ValueError:
+    return ValueError(f"{path} cannot be read. {cause} Save the table again.")
 
 
 def _only_sheet(path: Path, sheets: list[Sheet], keys: set[str]) -> Sheet:
@@ -451,12 +447,6 @@ def _is_filled(cell: Any) -> bool:
 
 def _as_text(cell: Any) -> str:
     return cell if isinstance(cell, str) else as_text(cell)
-
-
-def _are_measured(cells: Iterable[str]) -> bool:
-    """Whether most of them have decimals or a percent sign."""
-    present = [cell.strip() for cell in cells if not is_missing(cell)]
-    return 2 * sum(bool(_MEASURED.match(cell)) for cell in present) > len(present)
 
 
 def _rough_numbers(cells: Sequence[Any]) -> np.ndarray:

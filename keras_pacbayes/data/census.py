@@ -33,10 +33,13 @@ _MOST_SHAPES = 16
 
 COPIES, NATURAL, UNKNOWN = "copies", "natural", "unknown"
 DUPLICATES = (COPIES, NATURAL)
+"""What a user can declare repeated inputs to be."""
 
 LabelReader = Callable[[Nest], Nest]
+"""Checks a batch's labels and returns them in one canonical format."""
 
 RowCheck = Callable[[Batch, int], None]
+"""Raises if a batch has rows that cannot be used. It is also given the number of its first row."""
 
 _CHANGING_ROWS = (
     "The dataset yields different rows on each pass, so they are not one fixed sample. Remove "
@@ -50,104 +53,6 @@ _MOST_ROWS = 5_000_000
 _MOST_ROUNDS = 200
 _FIRST_CHECK = 20_000
 _TOKENIZED_AT_ONCE = 512
-
-
-class Shift(NamedTuple):
-    """A class, with its share of the earlier sample and of the new one."""
-
-    label: int
-    before: float
-    now: float
-
-
-def classes_of(y: Nest, rows: int) -> np.ndarray:
-    """Each row's class, from numbers or one-hot rows. `UNKNOWN` for any other kind of label."""
-    unknown = np.full(rows, NO_CLASS, np.int32)
-    leaves = nests.flatten(y)
-    if len(leaves) != 1 or leaves[0] is None:
-        return unknown
-    if leaves[0].dtype.kind not in "biuf" or leaves[0].ndim > 2:
-        return unknown
-    labels = leaves[0].reshape(rows, -1)
-    if labels.shape[1] > 1:
-        is_one_hot = ((labels == 1).sum(axis=1) == 1) & (np.count_nonzero(labels, axis=1) == 1)
-        return np.where(is_one_hot, labels.argmax(axis=1), unknown).astype(np.int32)
-    numbers = labels[:, 0].astype(np.float64)
-    is_class = (numbers >= 0) & (numbers < _MOST_CLASSES) & (numbers == np.floor(numbers))
-    return np.where(is_class, numbers, unknown).astype(np.int32)
-
-
-def effective_counts(classes: np.ndarray, units: np.ndarray) -> dict[int, float]:
-    """Rows by class, scaled down to as many independent ones as their groups are worth."""
-    if (classes == NO_CLASS).any():
-        return {}
-    sizes = np.bincount(units).astype(np.float64)
-    worth = sizes.sum() / np.square(sizes).sum()
-    labels, counts = np.unique(classes, return_counts=True)
-    return dict(zip(labels.tolist(), (worth * counts).tolist(), strict=True))
-
-
-def largest_shift(before: Mapping[int, float], now: Mapping[int, float]) -> Shift | None:
-    """The class whose two shares differ most, if no random split would give that."""
-    if not before or not now:
-        return None
-    labels = sorted({*before, *now})
-    counts = np.array([[sample.get(label, 0) for label in labels] for sample in (before, now)])
-    totals = counts.sum(axis=1, keepdims=True)
-    shares, pooled = counts / totals, counts.sum(axis=0) / totals.sum()
-    # Chernoff's bound: the chance of so uneven a division is about exp(-surprise) at most.
-    divergences = rel_entr(shares, pooled) + rel_entr(1 - shares, 1 - pooled)
-    surprises = (totals * divergences).sum(axis=0)
-    worst = int(np.argmax(surprises))
-    if surprises[worst] < math.log(2 * len(labels) / _FALSE_ALARM):
-        return None
-    return Shift(labels[worst], *shares[:, worst].tolist())
-
-
-class Probes:
-    """For each shape of row, keeps those with the lowest fingerprints.
-
-    They are a random choice among the distinct inputs, however the rows are sorted.
-    """
-
-    def __init__(self) -> None:
-        self._kept: dict[Hashable, tuple[np.ndarray, Batch]] = {}
-        self._input_shapes: set[Hashable] = set()
-
-    @property
-    def one_shape(self) -> bool:
-        return len(self._input_shapes) == 1
-
-    def add(self, rows: Batch, prints: np.ndarray) -> None:
-        self._input_shapes.add(Batch(rows.x, None).row_shapes)
-        count = int(np.clip(rows_within(_BYTES_PER_SHAPE, rows), _FEWEST_ROWS, _MOST_PROBES))
-        shape = rows.row_shapes
-        prints, rows = _lowest(prints, rows, count)
-        if shape in self._kept:
-            earlier_prints, earlier_rows = self._kept[shape]
-            together = np.concatenate([earlier_prints, prints]), joined([earlier_rows, rows])
-            prints, rows = _lowest(*together, count)
-        self._kept[shape] = (prints, rows)
-        if len(self._kept) > _MOST_SHAPES:
-            del self._kept[max(self._kept, key=self._rank)]
-
-    def batches(self) -> tuple[Batch, ...]:
-        """One for each shape, the largest first."""
-        return tuple(self._kept[shape][1] for shape in sorted(self._kept, key=self._rank))
-
-    def _rank(self, shape: Hashable) -> tuple[int, int]:
-        prints, _ = self._kept[shape]
-        return -len(prints), int(prints[0])
-
-
-def _lowest(prints: np.ndarray, rows: Batch, count: int) -> tuple[np.ndarray, Batch]:
-    distinct, positions = np.unique(prints, return_index=True)
-    return distinct[:count], rows.take(positions[:count])
-
-
-"""What a user can declare repeated inputs to be."""
-"""Checks a batch's labels and returns them in one canonical format."""
-"""Raises if a batch has rows that cannot be used. It is also given the number of its first row."""
 
 
 @dataclass(frozen=True)
@@ -284,6 +189,101 @@ def reread(
         _same_order(census, seen)
 
 
+class Shift(NamedTuple):
+    """A class, with its share of the earlier sample and of the new one."""
+
+    label: int
+    before: float
+    now: float
+
+
+def effective_counts(classes: np.ndarray, units: np.ndarray) -> dict[int, float]:
+    """Rows by class, scaled down to as many independent ones as their groups are worth."""
+    if (classes == NO_CLASS).any():
+        return {}
+    sizes = np.bincount(units).astype(np.float64)
+    worth = sizes.sum() / np.square(sizes).sum()
+    labels, counts = np.unique(classes, return_counts=True)
+    return dict(zip(labels.tolist(), (worth * counts).tolist(), strict=True))
+
+
+def largest_shift(before: Mapping[int, float], now: Mapping[int, float]) -> Shift | None:
+    """The class whose two shares differ most, if no random split would give that."""
+    if not before or not now:
+        return None
+    labels = sorted({*before, *now})
+    counts = np.array([[sample.get(label, 0) for label in labels] for sample in (before, now)])
+    totals = counts.sum(axis=1, keepdims=True)
+    shares, pooled = counts / totals, counts.sum(axis=0) / totals.sum()
+    # Chernoff's bound: the chance of so uneven a division is about exp(-surprise) at most.
+    divergences = rel_entr(shares, pooled) + rel_entr(1 - shares, 1 - pooled)
+    surprises = (totals * divergences).sum(axis=0)
+    worst = int(np.argmax(surprises))
+    if surprises[worst] < math.log(2 * len(labels) / _FALSE_ALARM):
+        return None
+    return Shift(labels[worst], *shares[:, worst].tolist())
+
+
+class Probes:
+    """For each shape of row, keeps those with the lowest fingerprints.
+
+    They are a random choice among the distinct inputs, however the rows are sorted.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, tuple[np.ndarray, Batch]] = {}
+        self._input_shapes: set[Hashable] = set()
+
+    @property
+    def one_shape(self) -> bool:
+        return len(self._input_shapes) == 1
+
+    def add(self, rows: Batch, prints: np.ndarray) -> None:
+        self._input_shapes.add(Batch(rows.x, None).row_shapes)
+        count = int(np.clip(rows_within(_BYTES_PER_SHAPE, rows), _FEWEST_ROWS, _MOST_PROBES))
+        shape = rows.row_shapes
+        prints, rows = _lowest(prints, rows, count)
+        if shape in self._kept:
+            earlier_prints, earlier_rows = self._kept[shape]
+            together = np.concatenate([earlier_prints, prints]), joined([earlier_rows, rows])
+            prints, rows = _lowest(*together, count)
+        self._kept[shape] = (prints, rows)
+        if len(self._kept) > _MOST_SHAPES:
+            del self._kept[max(self._kept, key=self._rank)]
+
+    def batches(self) -> tuple[Batch, ...]:
+        """One for each shape, the largest first."""
+        return tuple(self._kept[shape][1] for shape in sorted(self._kept, key=self._rank))
+
+    def _rank(self, shape: Hashable) -> tuple[int, int]:
+        prints, _ = self._kept[shape]
+        return -len(prints), int(prints[0])
+
+
+def numbered(values: np.ndarray) -> np.ndarray:
+    """Numbers the distinct values from 0, in order of first appearance."""
+    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first))[inverse]
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, total: int, verbose: bool) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes the number of steps just done."""
+    if not verbose:
+        yield lambda steps: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda steps: bar.advance(task, steps)
+
+
+def log_slower_path(name: str, path: str, reason: str) -> None:
+    logging.getLogger("keras_pacbayes").info("%r %s, because %s.", name, path, printable(reason))
+
+
 def _scan(source: Source, read_labels: LabelReader, check: RowCheck | None) -> Census:
     parts: list[dict[str, np.ndarray]] = []
     rows, next_check, probes = 0, _FIRST_CHECK, Probes()
@@ -310,29 +310,36 @@ def _scan(source: Source, read_labels: LabelReader, check: RowCheck | None) -> C
 
 def _described(batch: Batch, read_labels: LabelReader, form: InputForm) -> dict[str, np.ndarray]:
     """The batch's part of each of the arrays of a `Census`."""
-    inputs = fingerprints.of_rows(batch.x)
+    taken = inputs = fingerprints.of_rows(batch.x)
+    if form.tokenizer and any(leaf.dtype.kind in "OSU" for leaf in nests.flatten(batch.x)):
+        tokens = (form.tokenizer(part.x) for part in batch.slices(_TOKENIZED_AT_ONCE))
+        taken = np.concatenate([fingerprints.of_rows(part) for part in tokens])
     rounded, coarse = (fingerprints.of_rows(batch.x, cast) for cast in fingerprints.HALF_PRECISIONS)
     return {
         "inputs": inputs,
-        "taken": _token_prints(batch, form) if _is_tokenized(batch, form) else inputs,
+        "taken": taken,
         "rounded": rounded,
         "coarse": coarse,
         "unordered": fingerprints.of_values(batch.x),
         "keys": _keys(batch, read_labels, inputs),
         "magnitudes": fingerprints.magnitudes(batch.x),
-        "classes": classes_of(batch.y, batch.size),
+        "classes": _classes_of(batch.y, batch.size),
     }
 
 
-def _is_tokenized(batch: Batch, form: InputForm) -> bool:
-    has_text = any(leaf.dtype.kind in "OSU" for leaf in nests.flatten(batch.x))
-    return has_text and form.tokenizer is not None
-
-
-def _token_prints(batch: Batch, form: InputForm) -> np.ndarray:
-    assert form.tokenizer is not None
-    tokens = (form.tokenizer(part.x) for part in batch.slices(_TOKENIZED_AT_ONCE))
-    return np.concatenate([fingerprints.of_rows(part) for part in tokens])
+def _classes_of(y: Nest, rows: int) -> np.ndarray:
+    """Each row's class, from numbers or one-hot rows. `NO_CLASS` for any other kind of label."""
+    unknown = np.full(rows, NO_CLASS, np.int32)
+    labels, *others = nests.flatten(y) or [None]
+    if others or labels is None or labels.dtype.kind not in "biuf" or labels.ndim > 2:
+        return unknown
+    labels = labels.reshape(rows, -1)
+    if labels.shape[1] > 1:
+        is_one_hot = ((labels == 1).sum(axis=1) == 1) & (np.count_nonzero(labels, axis=1) == 1)
+        return np.where(is_one_hot, labels.argmax(axis=1), unknown).astype(np.int32)
+    numbers = labels[:, 0].astype(np.float64)
+    is_class = (numbers >= 0) & (numbers < _MOST_CLASSES) & (numbers == np.floor(numbers))
+    return np.where(is_class, numbers, unknown).astype(np.int32)
 
 
 def _reject_endless(keys: np.ndarray) -> None:
@@ -370,25 +377,6 @@ def _earlier_equals(values: np.ndarray) -> np.ndarray:
     return ranks[np.argsort(order)]
 
 
-def numbered(values: np.ndarray) -> np.ndarray:
-    """Numbers the distinct values from 0, in order of first appearance."""
-    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(first))[inverse]
-
-
-@contextlib.contextmanager
-def progress_bar(title: str, total: int, verbose: bool) -> Iterator[Callable[[int], None]]:
-    """Yields a function that takes the number of steps just done."""
-    if not verbose:
-        yield lambda steps: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), redirect_stdout=False) as bar:
-        task = bar.add_task(title, total=total)
-        yield lambda steps: bar.advance(task, steps)
-
-
-def log_slower_path(name: str, path: str, reason: str) -> None:
-    logging.getLogger("keras_pacbayes").info("%r %s, because %s.", name, path, printable(reason))
+def _lowest(prints: np.ndarray, rows: Batch, count: int) -> tuple[np.ndarray, Batch]:
+    distinct, positions = np.unique(prints, return_index=True)
+    return distinct[:count], rows.take(positions[:count])

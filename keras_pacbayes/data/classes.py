@@ -67,17 +67,6 @@ def as_number(value: Any) -> float | None:
     return float(text) if _NUMBER.fullmatch(text) else None
 
 
-def as_numbers(values: np.ndarray) -> np.ndarray | None:
-    """Cells of text as numbers, which are integers if all are whole. None if any is a word."""
-    distinct, places = distinct_texts(values)
-    found = [as_number(text) for text in distinct]
-    if None in found:
-        return None
-    numbers = np.array(found, np.float64)
-    is_whole = np.all(np.abs(numbers) < 2**53) and np.all(numbers == np.round(numbers))
-    return (numbers.astype(np.int64) if is_whole else numbers)[places]
-
-
 def position_of(value: Any, names: Sequence[str]) -> int | None:
     """Of the name that is spelt as `value` is, or else of the only one that means the same."""
     if (text := as_text(value)) in names:
@@ -243,9 +232,21 @@ def class_numbers(labels: Nest, names: Sequence[str], among: np.ndarray | None =
     return numbers
 
 
-def _as_numbers(labels: np.ndarray | None) -> np.ndarray | None:
-    numbers = as_numbers(labels) if labels is not None and is_text(labels) else None
-    return labels if numbers is None else numbers
+def label_in_words(label: int) -> str:
+    return "padding" if label == PADDING_LABEL else f"the label {label}"
+
+
+def _as_numbers(labels: Any) -> Any:
+    """Text that spells numbers becomes those, and integers if all are whole."""
+    if not is_text(labels):
+        return labels
+    distinct, places = distinct_texts(labels)
+    found = [as_number(text) for text in distinct]
+    if None in found:
+        return labels
+    numbers = np.array(found, np.float64)
+    is_whole = np.all(np.abs(numbers) < 2**53) and np.all(numbers == np.round(numbers))
+    return (numbers.astype(np.int64) if is_whole else numbers)[places]
 
 
 def _missing(text: str) -> ValueError:
@@ -254,7 +255,3 @@ def _missing(text: str) -> ValueError:
         f"`y` {what}. Label such rows, or drop them by a rule that does not look at the model's "
         f"errors.{' If it is a class, list all classes as `class_names=`.' if text else ''}"
     )
-
-
-def label_in_words(label: int) -> str:
-    return "padding" if label == PADDING_LABEL else f"the label {label}"

@@ -18,46 +18,6 @@ Slices = dict[str, np.ndarray]
 """For each name, every row's value as text."""
 
 
-def read_slices(slices: Any, rows: Rows) -> Slices:
-    if slices is None:
-        return {}
-    is_named = isinstance(slices, Mapping) or is_table(slices)
-    if not is_named or not all(isinstance(name, str) and name for name in slices):
-        raise ValueError(
-            "`slices` must be a table, or a dict from names to one value for each row, such as "
-            f'`{{"site": site}}`. Received: an object of type {type(slices).__name__}'
-        )
-    check_indexes({**rows.given._asdict(), "slices": {name: slices[name] for name in slices}})
-    found = {name: _values(name, slices[name], rows) for name in slices}
-    if found:
-        rows.census.require_one_order("`slices` are matched to rows by position")
-    return found
-
-
-def _values(name: str, column: Any, rows: Rows) -> np.ndarray:
-    values = np.asarray(column, None if isinstance(column, np.ndarray) else object)
-    if values.shape not in ((rows.census.rows,), (rows.census.rows, 1)):
-        raise ValueError(
-            f"The slice {name!r} has the shape {values.shape}. Pass one value for each of the "
-            f"{rows.census.rows:,} rows."
-        )
-    texts = classes.unified(values.ravel())
-    distinct, numbers = np.unique(texts, return_inverse=True)
-    if len(distinct) > _MOST_VALUES:
-        raise ValueError(
-            f"The slice {name!r} has {len(distinct):,} values, and each would get its own bounds. "
-            f"Put them into at most {_MOST_VALUES} ranges, chosen without looking at the results."
-        )
-    for groups, weights, count in rows.readings if rows.unit == "group" else ():
-        if len(np.unique((groups * _MOST_VALUES + numbers)[weights > 0])) > count:
-            raise CertificationError(
-                f"The slice {name!r} varies within a group, or between groups that share an input. "
-                "With `groups`, slice by what is true of a whole group. If groups share inputs by "
-                'chance, pass `duplicates="natural"`.'
-            )
-    return texts
-
-
 def _any_of(words: str) -> str:
     return f"(?:{'|'.join(words.split())})s?"
 
@@ -101,6 +61,22 @@ _REMEDY = (
 )
 
 
+def read_slices(slices: Any, rows: Rows) -> Slices:
+    if slices is None:
+        return {}
+    is_named = isinstance(slices, Mapping) or is_table(slices)
+    if not is_named or not all(isinstance(name, str) and name for name in slices):
+        raise ValueError(
+            "`slices` must be a table, or a dict from names to one value for each row, such as "
+            f'`{{"site": site}}`. Received: an object of type {type(slices).__name__}'
+        )
+    check_indexes({**rows.given._asdict(), "slices": {name: slices[name] for name in slices}})
+    found = {name: _slice_values(name, slices[name], rows) for name in slices}
+    if found:
+        rows.census.require_one_order("`slices` are matched to rows by position")
+    return found
+
+
 def refuse_repeating_ids(
     spare: Mapping[Any, Any], groups: Any = None, remedy: str = _REMEDY
 ) -> None:
@@ -110,8 +86,11 @@ def refuse_repeating_ids(
     already paid for. `remedy` may hold `{name}`.
     """
     for name, column in spare.items():
-        values = _repeated_values(column, groups)
-        if values is not None and _looks_like_an_id(name, values):
+        rows = pd.DataFrame({"value": _spelt(column)})
+        if groups is not None and np.size(groups) == len(rows):
+            rows = rows.assign(group=np.ravel(groups)).drop_duplicates()
+        values = _present(rows["value"])
+        if 1 < values.nunique() < len(values) and _looks_like_an_id(name, values):
             raise CertificationError(
                 f"The unused column {name!r} looks like an id, and it repeats: {len(values):,} "
                 f"rows have {values.nunique():,} values. Rows from one source are not "
@@ -148,6 +127,30 @@ def is_an_id(name: str, column: Any) -> bool:
     return bool(is_a_serial) or _has_an_ids_name(name, values)
 
 
+def _slice_values(name: str, column: Any, rows: Rows) -> np.ndarray:
+    values = np.asarray(column, None if isinstance(column, np.ndarray) else object)
+    if values.shape not in ((rows.census.rows,), (rows.census.rows, 1)):
+        raise ValueError(
+            f"The slice {name!r} has the shape {values.shape}. Pass one value for each of the "
+            f"{rows.census.rows:,} rows."
+        )
+    texts = classes.unified(values.ravel())
+    distinct, numbers = np.unique(texts, return_inverse=True)
+    if len(distinct) > _MOST_VALUES:
+        raise ValueError(
+            f"The slice {name!r} has {len(distinct):,} values, and each would get its own bounds. "
+            f"Put them into at most {_MOST_VALUES} ranges, chosen without looking at the results."
+        )
+    for groups, weights, count in rows.readings if rows.unit == "group" else ():
+        if len(np.unique((groups * _MOST_VALUES + numbers)[weights > 0])) > count:
+            raise CertificationError(
+                f"The slice {name!r} varies within a group, or between groups that share an input. "
+                "With `groups`, slice by what is true of a whole group. If groups share inputs by "
+                'chance, pass `duplicates="natural"`.'
+            )
+    return texts
+
+
 def _spelt(column: Any) -> pd.Series:
     """As text in one spelling. Empty unless each row has one value."""
     is_flat = np.ndim(column) and np.size(column) == len(column)
@@ -158,15 +161,6 @@ def _spelt(column: Any) -> pd.Series:
 
 def _present(values: pd.Series) -> pd.Series:
     return values[~values.isin(["", "unknown"])]
-
-
-def _repeated_values(column: Any, groups: Any) -> pd.Series | None:
-    """Once for each group. None if all differ, or all are the same."""
-    rows = pd.DataFrame({"value": _spelt(column)})
-    if groups is not None and np.size(groups) == len(rows):
-        rows = rows.assign(group=np.ravel(groups)).drop_duplicates()
-    values = _present(rows["value"])
-    return values if 1 < values.nunique() < len(values) else None
 
 
 def _words(name: Any) -> str:

@@ -1,5 +1,10 @@
-"""Fingerprints of rows, however padded. Saved models hold them, so they must not change."""
+"""64-bit fingerprints of rows and group ids. Saved models hold them, so they must not change.
 
+A row's fingerprint ignores its dtype, its shape and zeros at its end, so a row is recognised after
+a cast, a reshape or different padding. A collision can only cause a refusal or a smaller n.
+"""
+
+import functools
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,18 +30,9 @@ _FILLS_TRIED = 3
 _SHARE_OF_LONG_RUNS = 0.2
 
 
-# 64-bit fingerprints of rows and group ids. Saved models hold them, so they must not change. A
-# row's fingerprint ignores its dtype, its shape and zeros at its end, so a row is recognised after
-# a cast, a reshape or different padding. A collision can only cause a refusal or a smaller n.
-
-
 def of_rows(arrays: Nest, cast: Any = None) -> np.ndarray:
     """One fingerprint per row, after a cast to one of `HALF_PRECISIONS` if that is given."""
-    leaves = nests.flatten(arrays)
-    prints = _of_leaf(leaves[0], cast)
-    for leaf in leaves[1:]:
-        prints = combine(prints, _of_leaf(leaf, cast))
-    return prints
+    return functools.reduce(combine, (_of_leaf(leaf, cast) for leaf in nests.flatten(arrays)))
 
 
 def of_values(arrays: Nest) -> np.ndarray:
@@ -77,23 +73,6 @@ def of_group_keys(groups: Any) -> np.ndarray:
     return _hashed(classes.canonical(name).encode() for name in names)[places]
 
 
-def _group_names(groups: Any) -> tuple[list[str], np.ndarray]:
-    """The distinct ids, and each row's place among them."""
-    ids = np.asarray(groups, dtype=object)
-    if ids.ndim == 2 and ids.shape[1] == 1:
-        ids = ids[:, 0]
-    if ids.ndim != 1:
-        raise ValueError(f"`groups` must hold one id per row. Received: shape {ids.shape}")
-    found: dict[str, int] = {}
-    places = [found.setdefault(_group_name(group), len(found)) for group in ids]
-    if missing := [name for name in found if classes.is_missing(name)]:
-        raise ValueError(
-            f"`groups` holds {missing[0]!r}, which stands for a missing id. Give such rows their "
-            "ids, or drop them. If it is an id, rename it."
-        )
-    return list(found), np.array(places, np.int64)
-
-
 def layout(arrays: Nest) -> str:
     """How a row's parts are arranged. Fingerprints compare only within one layout."""
     leaves = nests.flatten(arrays)
@@ -111,6 +90,50 @@ def magnitudes(arrays: Nest) -> np.ndarray:
             flat = leaf.reshape(len(leaf), -1).astype(np.float32, copy=False)
             largest = np.maximum(largest, np.fmax.reduce(np.abs(flat), axis=1, initial=0))
     return largest
+
+
+class PaddedRow(NamedTuple):
+    """One row, of whose positions along `axis` the last or first `length` are padding.
+
+    Attributes:
+        leaves: the flat positions of the inputs that have that axis, such as tokens and their mask.
+    """
+
+    x: Nest
+    leaves: tuple[int, ...]
+    axis: int
+    at_end: bool
+    length: int
+
+    @property
+    def width(self) -> int:
+        return nests.flatten(self.x)[self.leaves[0]].shape[self.axis]
+
+    def with_padding(self, length: int) -> Nest:
+        positions = np.minimum(np.arange(self.width - self.length + length), self.width - 1)
+        if not self.at_end:
+            positions = (self.width - 1 - positions)[::-1]
+        parts = [
+            np.take(leaf, positions, self.axis) if number in self.leaves else leaf
+            for number, leaf in enumerate(nests.flatten(self.x))
+        ]
+        return nests.pack_sequence_as(self.x, parts)
+
+
+def padded_rows(batches: Sequence[Batch]) -> Iterator[PaddedRow]:
+    """The most padded row of each batch, for each axis whose length differs between the batches.
+
+    Of a single batch, the first axis of a row is searched.
+    """
+    for leaves, axis in _varying_axes(batches):
+        prints = [_position_prints(batch, leaves, axis) for batch in batches]
+        zero = of_rows([np.zeros((1, 1))] * len(leaves))[0]
+        for at_end in (True, False):
+            oriented = prints if at_end else [each[:, ::-1] for each in prints]
+            for batch, lengths in zip(batches, _padding_lengths(oriented, zero), strict=False):
+                row = int(np.argmax(lengths))
+                if lengths[row]:
+                    yield PaddedRow(batch.take([row]).x, leaves, axis, at_end, int(lengths[row]))
 
 
 def _of_leaf(leaf: np.ndarray, cast: Any) -> np.ndarray:
@@ -169,6 +192,23 @@ def _utf8(value: Any) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
+def _group_names(groups: Any) -> tuple[list[str], np.ndarray]:
+    """The distinct ids, and each row's place among them."""
+    ids = np.asarray(groups, dtype=object)
+    if ids.ndim == 2 and ids.shape[1] == 1:
+        ids = ids[:, 0]
+    if ids.ndim != 1:
+        raise ValueError(f"`groups` must hold one id per row. Received: shape {ids.shape}")
+    found: dict[str, int] = {}
+    places = [found.setdefault(_group_name(group), len(found)) for group in ids]
+    if missing := [name for name in found if classes.is_missing(name)]:
+        raise ValueError(
+            f"`groups` holds {missing[0]!r}, which stands for a missing id. Give such rows their "
+            "ids, or drop them. If it is an id, rename it."
+        )
+    return list(found), np.array(places, np.int64)
+
+
 def _group_name(group: Any) -> str:
     if isinstance(group, str | bytes):
         return _utf8(group).decode("utf-8", "backslashreplace")
@@ -178,50 +218,6 @@ def _group_name(group: Any) -> str:
         "Each of `groups` must be a whole number or a string, and none may be missing. "
         f"Received: {group!r}"
     )
-
-
-class PaddedRow(NamedTuple):
-    """One row, of whose positions along `axis` the last or first `length` are padding.
-
-    Attributes:
-        leaves: the flat positions of the inputs that have that axis, such as tokens and their mask.
-    """
-
-    x: Nest
-    leaves: tuple[int, ...]
-    axis: int
-    at_end: bool
-    length: int
-
-    @property
-    def width(self) -> int:
-        return nests.flatten(self.x)[self.leaves[0]].shape[self.axis]
-
-    def with_padding(self, length: int) -> Nest:
-        positions = np.minimum(np.arange(self.width - self.length + length), self.width - 1)
-        if not self.at_end:
-            positions = (self.width - 1 - positions)[::-1]
-        parts = [
-            np.take(leaf, positions, self.axis) if number in self.leaves else leaf
-            for number, leaf in enumerate(nests.flatten(self.x))
-        ]
-        return nests.pack_sequence_as(self.x, parts)
-
-
-def padded_rows(batches: Sequence[Batch]) -> Iterator[PaddedRow]:
-    """The most padded row of each batch, for each axis whose length differs between the batches.
-
-    Of a single batch, the first axis of a row is searched.
-    """
-    for leaves, axis in _varying_axes(batches):
-        prints = [_position_prints(batch, leaves, axis) for batch in batches]
-        zero = of_rows([np.zeros((1, 1))] * len(leaves))[0]
-        for at_end in (True, False):
-            oriented = prints if at_end else [each[:, ::-1] for each in prints]
-            for batch, lengths in zip(batches, _padding_lengths(oriented, zero), strict=False):
-                row = int(np.argmax(lengths))
-                if lengths[row]:
-                    yield PaddedRow(batch.take([row]).x, leaves, axis, at_end, int(lengths[row]))
 
 
 def _varying_axes(batches: Sequence[Batch]) -> list[tuple[tuple[int, ...], int]]:

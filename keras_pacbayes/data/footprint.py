@@ -21,6 +21,7 @@ _DEVIATIONS = 5
 _DISTINCTIVE = 16
 
 _ARRAYS = ("inputs", "counts", "rounded", "coarse", "groups", "ungrouped", "unordered", "tokens")
+_NOTES = ("layouts", "scales", "columns")
 
 # So few rows can have the same values in another order by chance, whatever the other rows show.
 _FEWEST_REORDERED = 5
@@ -136,9 +137,7 @@ class Footprint:
 
     def merged(self, other: "Footprint", other_rows: bool = False) -> "Footprint":
         """Adding the same rows a second time changes nothing. With `other_rows`, counts add up."""
-        is_same = np.array_equal(self.inputs, other.inputs) and np.array_equal(
-            self.counts, other.counts
-        )
+        is_same = all(map(np.array_equal, (self.inputs, self.counts), (other.inputs, other.counts)))
         combine = np.add if other_rows and not is_same else np.maximum
         inputs = np.union1d(self.inputs, other.inputs)
         counts = np.zeros(len(inputs), np.int64)
@@ -165,13 +164,8 @@ class Footprint:
 
     def to_parts(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         arrays = {name: getattr(self, name) for name in _ARRAYS}
-        notes = {
-            "layouts": self.layouts,
-            "scales": self.scales,
-            "columns": self.columns,
-            "classes": list(self.classes.items()),
-        }
-        return arrays, notes
+        notes = {name: getattr(self, name) for name in _NOTES}
+        return arrays, {**notes, "classes": list(self.classes.items())}
 
     @classmethod
     def from_parts(cls, read_array: Callable[[str], Any], notes: dict[str, Any]) -> "Footprint":
@@ -192,11 +186,12 @@ class Footprint:
         found = self._form_problems(census, seen_by) + self.column_problems(census, seen_by)
         same = self._same_inputs(census)
         shared_rows = f"{same.sum():,} of the {census.rows:,} rows have inputs that {seen_by}"
-        if duplicates == COPIES and same.any():
-            found.append(f'{shared_rows}. {remedy} Pass `duplicates="copies"` to `split` too.')
-        elif duplicates != COPIES and self._shares_too_many(census, same):
+        if duplicates == COPIES:
+            if same.any():
+                found.append(f'{shared_rows}. {remedy} Pass `duplicates="copies"` to `split` too.')
+        elif (excess := self._excess_over_chance(census, same)) > 0:
             found.append(f"{shared_rows}, which is more than natural repeats would give. {remedy}")
-        elif duplicates != COPIES and self._shares_too_few(census, same):
+        elif excess < 0:
             found.append(
                 f"The rows that {seen_by} have repeated inputs, and these share far fewer of them "
                 f"than chance would give{', as if they were copies' * (duplicates == NATURAL)}. If "
@@ -211,8 +206,7 @@ class Footprint:
         if census.groups is not None and census.group_keys is not None:
             # Stored files of format 2 hold the ids as they were spelt.
             is_shared = np.isin([census.group_keys, census.groups], self.groups).any(axis=0)
-            shared = len(np.unique(census.groups[is_shared]))
-            if shared:
+            if shared := len(np.unique(census.groups[is_shared])):
                 found.append(
                     f"{shared:,} of the ids in `groups` are of groups that {seen_by}. {remedy}"
                 )
@@ -248,9 +242,8 @@ class Footprint:
         near = np.isin(census.unordered, self.unordered) & ~same
         expected = self._chance_meetings(self.unordered, census.unordered, census)
         met = len(np.unique(census.inputs[near]))
-        return (
-            int(near.sum()) if met > expected + 6 * math.sqrt(expected) + _FEWEST_REORDERED else 0
-        )
+        is_beyond_chance = met > expected + 6 * math.sqrt(expected) + _FEWEST_REORDERED
+        return int(near.sum()) if is_beyond_chance else 0
 
     def _chance_meetings(self, ours: np.ndarray, theirs: np.ndarray, census: Census) -> float:
         """Under a coarser fingerprint, inputs meet across two sets about as often as within one."""
@@ -276,32 +269,21 @@ class Footprint:
             if low > _RESCALED * other_high > 0 or other_low > _RESCALED * high > 0
         ][:1]
 
-    def _shares_too_many(self, census: Census, same: np.ndarray) -> bool:
-        expected, slack = self._chance_overlap(census)
-        counts = Counts.of(self.inputs, self.counts, census.inputs)
-        return bool(same.any() and (same.mean() > expected + slack or counts.are_too_alike()))
-
-    def _shares_too_few(self, census: Census, same: np.ndarray) -> bool:
-        if census.groups is not None or not self.has_repeats:  # A group keeps its own repeats.
-            return False
-        expected, slack = self._chance_overlap(census)
-        counts = Counts.of(self.inputs, self.counts, census.inputs)
-        if counts.were_copied_after_the_split():
-            return False
-        return bool(same.mean() < expected - slack or counts.lack_a_common_input())
-
-    def _chance_overlap(self, census: Census) -> tuple[float, float]:
-        """The share of rows that chance would repeat (Good-Turing), and how far that may be off."""
+    def _excess_over_chance(self, census: Census, same: np.ndarray) -> int:
+        """1 if more rows are the `same` than chance explains, -1 if fewer are, and otherwise 0."""
+        # The share of rows that chance would repeat (Good-Turing), and how far that may be off.
         expected = 1 - np.sum(self.counts == 1) / self.rows
         before = len(self.groups) or self.rows
         now = int(census.declared_units().max()) + 1
         slack = 6 * math.sqrt(expected * (1 - expected) * (4 / before + 1 / now))
-        return expected, slack + 10 * (1 / before + 1 / now)
-
-
-def _scale(census: Census) -> tuple[float, float]:
-    low, high = np.percentile(np.nan_to_num(census.magnitudes), [10, 90])
-    return float(low), float(high)
+        slack += 10 * (1 / before + 1 / now)
+        counts = Counts.of(self.inputs, self.counts, census.inputs)
+        if same.any() and (same.mean() > expected + slack or counts.are_too_alike()):
+            return 1
+        keeps_repeats = census.groups is not None  # A group keeps its own on one side.
+        if keeps_repeats or not self.has_repeats or counts.were_copied_after_the_split():
+            return 0
+        return -1 if same.mean() < expected - slack or counts.lack_a_common_input() else 0
 
 
 def declared_sets(data: Any, form: InputForm, argument: str) -> list[Given]:
@@ -337,6 +319,11 @@ def footprint_of(sets: Sequence[Census]) -> Footprint:
     for census in sets:
         footprint = footprint.merged(Footprint.of(census), other_rows=True)
     return footprint
+
+
+def _scale(census: Census) -> tuple[float, float]:
+    low, high = np.percentile(np.nan_to_num(census.magnitudes), [10, 90])
+    return float(low), float(high)
 
 
 def _is_set(data: Any) -> bool:

@@ -40,13 +40,10 @@ class Preprocessing(abc.ABC):
     def has_preprocessor(self) -> bool:
         return self._function is not None
 
-    def is_bypassed(self, x: Nest) -> bool:
-        """Whether there is a preprocessor, and `x` has been through it. Only tokens show that."""
-        is_tokens = isinstance(x, dict) and len(self._names) > 1 and set(self._names) <= set(x)
-        return self.has_preprocessor and is_tokens
-
     def runs_on(self, x: Nest) -> bool:
-        return self.has_preprocessor and not self.is_bypassed(x)
+        """Whether there is a preprocessor that `x` has not been through. Only tokens show that."""
+        is_tokens = isinstance(x, dict) and len(self._names) > 1 and set(self._names) <= set(x)
+        return self.has_preprocessor and not is_tokens
 
     def __call__(self, x: Nest, y: Nest) -> tuple[Nest, Nest]:
         """On arrays. A language model's padding gets `PADDING_LABEL`."""
@@ -183,11 +180,6 @@ def column_problem(found: tuple[str, ...], expected: tuple[str, ...], whose: str
     )
 
 
-def _holds_text(column: Any) -> bool:
-    values = np.asarray(column)
-    return values.dtype.kind in "OSU" and any(isinstance(value, str | bytes) for value in values)
-
-
 def check_indexes(arguments: dict[str, Any]) -> None:
     """Refuses pandas objects, among `arguments` or their entries, that label their rows unalike.
 
@@ -199,12 +191,18 @@ def check_indexes(arguments: dict[str, Any]) -> None:
         return
     first_name, first = next((each for each in found if not _is_reset(each[1])), found[0])
     for name, index in found:
-        if _disagree(first, index):
+        differs = len(index) == len(first) and not first.equals(index)  # Rows are counted later.
+        if differs and (not _is_reset(index) or {*index} == {*first}):
             raise ValueError(
                 f"The pandas indexes of `{first_name}` and `{name}` differ, and rows are matched "
                 "by position. If the indexes say which rows belong together, put them in one "
                 "order, as `y.loc[x.index]` does. If the positions do, reset both indexes."
             )
+
+
+def _holds_text(column: Any) -> bool:
+    values = np.asarray(column)
+    return values.dtype.kind in "OSU" and any(isinstance(value, str | bytes) for value in values)
 
 
 def _indexes(name: str, data: Any) -> Iterator[tuple[str, Any]]:
@@ -216,12 +214,6 @@ def _indexes(name: str, data: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(data, list | tuple) and len(data) <= _MOST_INPUTS:
         for number, part in enumerate(data):
             yield from _indexes(f"{name}[{number}]", part)
-
-
-def _disagree(first: Any, second: Any) -> bool:
-    if len(first) != len(second) or first.equals(second):  # Lengths are checked with the rows.
-        return False
-    return not _is_reset(second) or {*first} == {*second}
 
 
 def _is_reset(index: Any) -> bool:

@@ -16,14 +16,13 @@ from keras_pacbayes.data.census import (
     UNKNOWN,
     Census,
     LabelReader,
-    Probes,
     RowCheck,
     no_labels,
     numbered,
     reread,
     take_census,
 )
-from keras_pacbayes.data.sources import Given, Source, open_source
+from keras_pacbayes.data.sources import Given, Source
 
 TRIAL_ROWS = 16
 
@@ -85,15 +84,6 @@ class Rows:
             checks.choice("duplicates", duplicates, DUPLICATES)
         census = take_census(source, given.groups, read_labels, check)
         return cls(given, source, census, duplicates or UNKNOWN, read_labels)
-
-    def part(self, given: Given, kept: np.ndarray) -> "Rows":
-        """The `kept` rows, which are also `given` on their own. It keeps nothing of the others."""
-        source = open_source(given.x, given.y, self.source.form)
-        census, probes = self.census.subset(kept), Probes()
-        for chunk, positions in reread(source, census, self.read_labels):
-            probes.add(chunk, census.inputs[positions])
-        census = replace(census, probes=probes.batches(), one_shape=probes.one_shape)
-        return Rows(given, source, census, self.duplicates, self.read_labels)
 
     def of_class(self, label: int) -> "Rows | None":
         """Those with one true class, if there are any. `given` and `probe` stay those of all."""

@@ -10,15 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_pacbayes._types import is_py_dataset, is_tf_dataset
-from keras_pacbayes.data import classes, nests
-from keras_pacbayes.data.arrays import Batch, as_arrays, joined, keeping_doubles, rows_within
-from keras_pacbayes.data.forms import (
-    UNKNOWN_FORM,
-    InputForm,
-    check_indexes,
-    column_names,
-    with_padding_marked,
-)
+from keras_pacbayes.data import classes, forms, nests
+from keras_pacbayes.data.arrays import Batch, Doubles, as_arrays, joined, rows_within
+from keras_pacbayes.data.forms import UNKNOWN_FORM, InputForm
 from keras_pacbayes.errors import CertificationError
 
 _CHUNK_BYTES = 2**26
@@ -137,7 +131,7 @@ class Given(NamedTuple):
         """`x` may also be one side of `split(dataset)`."""
         if y is None and isinstance(x, tuple) and len(x) == 2 and is_dataset(x[0]):
             x, y = x
-        check_indexes({"x": x, "y": y, "groups": groups})
+        forms.check_indexes({"x": x, "y": y, "groups": groups})
         return cls(x, y, groups)
 
 
@@ -155,9 +149,7 @@ def open_source(
         return _Arrays(x, y, form)
     if y is not None:
         raise ValueError("`y` must be None when `x` is a dataset, which yields its own labels.")
-    if is_tf_dataset(x):
-        return _TfData(x, form, needs_labels)
-    return _PyDataset(x, form, needs_labels)
+    return _Dataset(x, form, needs_labels)
 
 
 class _Arrays(Source):
@@ -166,7 +158,7 @@ class _Arrays(Source):
     def __init__(self, x: Any, y: Any, form: InputForm) -> None:
         self._given, self.form = as_arrays(x, y, form), form
         self._rows = self._given._replace(y=classes.class_numbers(self._given.y, form.classes))
-        self.columns = column_names(form.arranged(x))
+        self.columns = forms.column_names(form.arranged(x))
 
     def as_given(self) -> Iterator[Batch]:
         return iter([self._given])
@@ -190,32 +182,13 @@ class _Derived(Source):
 
 
 class _Dataset(Source):
-    _needs_labels: bool
-    _elements: Callable[[], Iterator[Any]]
-
-    def batches(self) -> Iterator[Batch]:
-        names = self.form.classes
-        # One batch may not show whether numbers are the classes' names or their positions.
-        among = self.labels if classes.has_codes(names) else None
-        for x, y in self.as_given():
-            yield Batch(x, classes.class_numbers(y, names, among) if names else y)
-
-    def as_given(self) -> Iterator[Batch]:
-        for element in self._elements():
-            if self.form.is_language_model and isinstance(element, tuple) and len(element) == 3:
-                element = (element[0], with_padding_marked(*element[1:]))
-            x, y = _unpack(element, self._needs_labels)
-            leaves = nests.flatten(x)
-            if not leaves or getattr(leaves[0], "shape", (1,))[:1] == (0,):
-                continue
-            batch = as_arrays(x, y, self.form).dense()
-            self.columns = column_names(self.form.arranged(x))
-            self.has_batch_mates |= batch.size > 1
-            yield batch._replace(x=keeping_doubles(batch.x)) if self.form.takes_doubles else batch
-
-
-class _TfData(_Dataset):
     def __init__(self, dataset: Any, form: InputForm, needs_labels: bool) -> None:
+        self.form, self._needs_labels = form, needs_labels
+        if is_py_dataset(dataset):
+            if dataset.num_batches is None:
+                raise CertificationError(ENDLESS + " Give the PyDataset a `__len__`.")
+            self._elements = lambda: self._items(dataset)
+            return
         from keras_pacbayes.backend import pipelines
 
         if pipelines.repeats_forever(dataset):
@@ -228,24 +201,40 @@ class _TfData(_Dataset):
             )
         self.known_to_end = bool(dataset.cardinality() >= 0)
         self.random = pipelines.alters_at_random(dataset)
-        self.form, self._needs_labels = form, needs_labels
         if not pipelines.is_batched(dataset, form):
             dataset = pipelines.in_batches(dataset, _BATCH_SIZE)
         self._elements = lambda: pipelines.elements(dataset)
 
+    def batches(self) -> Iterator[Batch]:
+        names = self.form.classes
+        # One batch may not show whether numbers are the classes' names or their positions.
+        among = self.labels if classes.has_codes(names) else None
+        for x, y in self.as_given():
+            yield Batch(x, classes.class_numbers(y, names, among) if names else y)
 
-class _PyDataset(_Dataset):
-    def __init__(self, dataset: Any, form: InputForm, needs_labels: bool) -> None:
-        if dataset.num_batches is None:
-            raise CertificationError(ENDLESS + " Give the PyDataset a `__len__`.")
-        self._dataset, self.form, self._needs_labels = dataset, form, needs_labels
+    def as_given(self) -> Iterator[Batch]:
+        for element in self._elements():
+            if self.form.is_language_model and isinstance(element, tuple) and len(element) == 3:
+                element = (element[0], forms.with_padding_marked(*element[1:]))
+            x, y = _unpack(element, self._needs_labels)
+            leaves = nests.flatten(x)
+            if not leaves or getattr(leaves[0], "shape", (1,))[:1] == (0,):
+                continue
+            batch = as_arrays(x, y, self.form).dense()
+            self.columns = forms.column_names(self.form.arranged(x))
+            self.has_batch_mates |= batch.size > 1
+            if self.form.takes_doubles:  # `predict` rounds arrays to float32, but not a dataset.
+                inputs = Batch(batch.x, None)
+                marked = inputs.mapped(lambda a: a.view(Doubles) if a.dtype == np.float64 else a)
+                batch = batch._replace(x=marked.x)
+            yield batch
 
-    def _elements(self) -> Iterator[Any]:
-        self._dataset.on_epoch_begin()
-        items = (self._dataset[index] for index in range(self._dataset.num_batches))
+    def _items(self, dataset: Any) -> Iterator[Any]:
+        dataset.on_epoch_begin()
+        items = (dataset[index] for index in range(dataset.num_batches))
         # As in Keras, a list stands for the tuple (inputs, labels).
         yield from (tuple(item) if self._is_a_pair(item) else item for item in items)
-        self._dataset.on_epoch_end()
+        dataset.on_epoch_end()
 
     def _is_a_pair(self, item: Any) -> bool:
         if not isinstance(item, list) or len(item) not in (2, 3):

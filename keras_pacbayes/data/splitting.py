@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,32 +10,25 @@ import numpy as np
 from keras_pacbayes import _checks as checks
 from keras_pacbayes._types import is_tf_dataset
 from keras_pacbayes.data.arrays import Batch, read_lists, select_rows
-from keras_pacbayes.data.census import COPIES, no_labels, raw_labels, reread
+from keras_pacbayes.data.census import COPIES, Probes, no_labels, raw_labels, reread
 from keras_pacbayes.data.rows import Rows
-from keras_pacbayes.data.sources import Given, Source, is_dataset, open_source
+from keras_pacbayes.data.sources import Given, is_dataset, open_source
 
 VERSION = 2
 
 
-# Random streams that no ordinary seed gives. Users shuffle and simulate their rows with
-# `default_rng(0)`. A split drawn from that same stream undoes their shuffle, and weights drawn from
-# it depend on their rows.
-
-
 def private_seed(purpose: str, *numbers: int) -> int:
-    """A seed for one purpose. Stored certificates rely on it."""
+    """A seed for one purpose, whose stream no ordinary seed gives. Stored certificates rely on it.
+
+    Users shuffle and simulate their rows with `default_rng(0)`. A split drawn from that same stream
+    undoes their shuffle, and weights drawn from it depend on their rows.
+    """
     text = " ".join(["keras-pacbayes", purpose, *map(str, numbers)])
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:16], "little")
 
 
 def private_generator(purpose: str, *numbers: int) -> np.random.Generator:
     return np.random.default_rng(private_seed(purpose, *numbers))
-
-
-def private_permutation(purpose: str, seed: int, count: int) -> np.ndarray:
-    """The same in every version of NumPy, and unrelated to that of any other `count`."""
-    bits = np.random.PCG64(private_seed(purpose, seed, count)).random_raw(count)
-    return np.argsort(bits, kind="stable")
 
 
 class SplitRule(NamedTuple):
@@ -105,7 +99,14 @@ def split_rows(rows: Rows, rule: SplitRule) -> tuple[Rows, Rows]:
 
 
 def part_of(rows: Rows, kept: np.ndarray) -> Rows:
-    return rows.part(_side(rows, kept), kept)
+    """The `kept` rows on their own. It keeps nothing of the others."""
+    given = _side(rows, kept)
+    source = open_source(given.x, given.y, rows.source.form)
+    census, probes = rows.census.subset(kept), Probes()
+    for chunk, positions in reread(source, census, rows.read_labels):
+        probes.add(chunk, census.inputs[positions])
+    census = replace(census, probes=probes.batches(), one_shape=probes.one_shape)
+    return Rows(given, source, census, rows.duplicates, rows.read_labels)
 
 
 def split_digest(rows: Rows) -> str:
@@ -114,15 +115,6 @@ def split_digest(rows: Rows) -> str:
     order = census.keys.astype("<u8").tobytes() if census.ordered else b""
     units = split_units(rows).astype("<i8").tobytes() if census.ordered else b""
     return hashlib.sha256(census.digest.encode() + order + units).hexdigest()
-
-
-def _is_plain_text(x: Any) -> bool:
-    if is_tf_dataset(x):
-        from keras_pacbayes.backend import pipelines
-
-        return pipelines.is_text(x)
-    is_column = isinstance(x, list | tuple) or getattr(x, "ndim", None) == 1
-    return is_column and isinstance(next(iter(x), None), str | bytes)
 
 
 def split_units(rows: Rows) -> np.ndarray:
@@ -155,18 +147,28 @@ def divide(rows: Rows, rule: SplitRule) -> np.ndarray:
     if version == 1:
         # What `default_rng(seed)` gave then. NumPy keeps only this class's stream fixed.
         ranks = np.random.RandomState(np.random.PCG64(seed)).permutation(count)
-    else:
-        ranks = private_permutation("split", seed, count)
+    else:  # The same in every version of NumPy, and unrelated to that of any other `count`.
+        bits = np.random.PCG64(private_seed("split", seed, count)).random_raw(count)
+        ranks = np.argsort(bits, kind="stable")
     return ranks[split_units(rows)] < wanted
+
+
+def _is_plain_text(x: Any) -> bool:
+    if is_tf_dataset(x):
+        from keras_pacbayes.backend import pipelines
+
+        return pipelines.is_text(x)
+    is_column = isinstance(x, list | tuple) or getattr(x, "ndim", None) == 1
+    return is_column and isinstance(next(iter(x), None), str | bytes)
 
 
 def _side(rows: Rows, kept: np.ndarray) -> Given:
     (x, y, groups), numbers = rows.given, np.flatnonzero(kept)
-    ids = select_rows(groups, numbers, False)
+    ids = select_rows(groups, numbers)
     if is_dataset(x):
         return Given(_filtered(rows, kept), None, ids)
-    columns = read_lists(x, y, rows.source.form)
-    return Given(select_rows(x, numbers, columns.x), select_rows(y, numbers, columns.y), ids)
+    x_as_columns, y_as_columns = read_lists(x, y, rows.source.form)
+    return Given(select_rows(x, numbers, x_as_columns), select_rows(y, numbers, y_as_columns), ids)
 
 
 def _filtered(rows: Rows, chosen: np.ndarray) -> Any:
@@ -176,14 +178,10 @@ def _filtered(rows: Rows, chosen: np.ndarray) -> Any:
         for chunk, positions in reread(rows.source, rows.census, rows.read_labels):
             yield chunk.take(chosen[positions])
 
-    shapes = _common_shapes(rows.source)
-    return pipelines.streaming(chunks, rows.source.first_rows(1), shapes, int(chosen.sum()))
-
-
-def _common_shapes(source: Source) -> list[tuple[int | None, ...]]:
-    """Each part's row shape, with None where it varies between batches."""
-    seen = {batch.row_shapes for batch in source.batches()}
-    return [
-        tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
-        for shapes in zip(*seen, strict=True)
+    # Each part's row shape, with None where it varies between batches.
+    seen = {batch.row_shapes for batch in rows.source.batches()}
+    shapes = [
+        tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*part, strict=True))
+        for part in zip(*seen, strict=True)
     ]
+    return pipelines.streaming(chunks, rows.source.first_rows(1), shapes, int(chosen.sum()))

@@ -204,27 +204,18 @@ def highest_decides(columns: int, threshold: float) -> bool:
     return columns > 2 or (columns == 2 and threshold == 0.5)
 
 
-def predicted_classes(output: Output, threshold: float) -> Tensor:
-    """The predictions, one-hot, with two columns for a binary output."""
-    xp = output.xp
-    if highest_decides(output.classes, threshold):
-        return xp.one_hot(xp.argmax(output.scores, axis=-1), output.classes, dtype="float32")
-    positive = xp.cast(output.second_above(threshold), "float32")
-    return xp.concatenate([1 - positive, positive], axis=-1)
-
-
 def read_classes(
     labels: np.ndarray, shape: tuple[Any, ...], ignore_label: int | None, soft: bool
 ) -> np.ndarray:
     """Checks labels against an output's `shape`, and returns class numbers."""
-    labels = as_numbers(labels)
+    labels = _as_floats(labels)
     classes = max(shape[-1], 2)
     positions = shape[1:-1]
-    if fits(labels.shape[1:], (*positions, 1)):
+    if _fits(labels.shape[1:], (*positions, 1)):
         labels = labels[..., 0]
-    elif fits(labels.shape[1:], (*positions, classes)):
+    elif _fits(labels.shape[1:], (*positions, classes)):
         return _from_one_hot(labels, soft)
-    elif not fits(labels.shape[1:], positions):
+    elif not _fits(labels.shape[1:], positions):
         raise ValueError(
             f"`y` has rows of shape {labels.shape[1:]}, but the model's output has {shape[1:]}. "
             f"Pass class numbers with rows of shape {positions}, or one-hot labels with "
@@ -249,10 +240,10 @@ def read_classes(
 
 def read_columns(y: np.ndarray, shape: tuple[Any, ...]) -> np.ndarray:
     """A target for each column of an output. For a single column, `y` may lack that axis."""
-    y = as_numbers(y)
+    y = _as_floats(y)
     if shape[-1] == 1 and y.ndim == len(shape) - 1:
         y = y[..., None]
-    if not fits(y.shape[1:], shape[1:]):
+    if not _fits(y.shape[1:], shape[1:]):
         raise ValueError(
             f"`y` has rows of shape {y.shape[1:]}, but the model's output has {shape[1:]}. Pass "
             "one target for each column."
@@ -260,7 +251,7 @@ def read_columns(y: np.ndarray, shape: tuple[Any, ...]) -> np.ndarray:
     return y
 
 
-def as_numbers(labels: np.ndarray) -> np.ndarray:
+def _as_floats(labels: np.ndarray) -> np.ndarray:
     if labels.dtype.kind in "OSU":
         raise ValueError(
             "`y` holds text. Number the classes from 0, in the order of the model's outputs."
@@ -268,7 +259,7 @@ def as_numbers(labels: np.ndarray) -> np.ndarray:
     return labels.astype(np.float64 if labels.dtype.itemsize > 4 else np.float32)
 
 
-def fits(shape: tuple[int, ...], expected: tuple[Any, ...]) -> bool:
+def _fits(shape: tuple[int, ...], expected: tuple[Any, ...]) -> bool:
     """Compares shapes, where None in `expected` stands for any length."""
     return len(shape) == len(expected) and all(
         want in (None, have) for have, want in zip(shape, expected, strict=True)

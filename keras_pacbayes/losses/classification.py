@@ -54,7 +54,11 @@ class DecisionLoss(ClassLoss):
         return super().read_labels(y, shape, soft)
 
     def _predicted(self, output: Output) -> Tensor:
-        return base.predicted_classes(output, self.threshold)
+        xp = output.xp
+        if base.highest_decides(output.classes, self.threshold):
+            return xp.one_hot(xp.argmax(output.scores, axis=-1), output.classes, dtype="float32")
+        positive = xp.cast(output.second_above(self.threshold), "float32")
+        return xp.concatenate([1 - positive, positive], axis=-1)
 
     def decision_rule(self, classes: int) -> str:
         if base.highest_decides(classes, self.threshold):
@@ -153,9 +157,8 @@ class Brier(ClassLoss):
         return base.nan_as_error(values, output)
 
     def definition(self, classes: int) -> str:
-        return (
-            f"The loss is {'(p - y)^2' if classes == 1 else 'the sum of (p - y)^2 over classes'}."
-        )
+        formula = "(p - y)^2" if classes == 1 else "the sum of (p - y)^2 over classes"
+        return f"The loss is {formula}."
 
 
 class FlooredCrossEntropy(ClassLoss):
@@ -183,9 +186,8 @@ class FlooredCrossEntropy(ClassLoss):
         is_binary = len(scores.shape) == 1 or scores.shape[-1] == 1
         xp, output = namespace_of(scores), Output(scores, from_logits)
         floor = self.smoothing / (2 if is_binary else output.classes)
-        floored = (1 - self.smoothing) * (
-            output.sigmoid() if is_binary else output.softmax()
-        ) + floor
+        probabilities = output.sigmoid() if is_binary else output.softmax()
+        floored = (1 - self.smoothing) * probabilities + floor
         if not from_logits:
             return floored
         if not is_binary:

@@ -10,7 +10,6 @@ import numpy as np
 from keras_pacbayes._types import Nest, Tensor
 from keras_pacbayes.data import nests
 from keras_pacbayes.data.classes import PADDING_LABEL
-from keras_pacbayes.data.nests import NUMPY, namespace_of
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues, padded
 from keras_pacbayes.losses.classification import DecisionLoss
 from keras_pacbayes.losses.regression import RawLoss
@@ -78,14 +77,17 @@ class ModelLoss(abc.ABC):
         is_event = any(part.loss.is_event for part in self.parts())
         return is_event and len(self.shapes) == 1 and len(self.shapes[0]) <= 2
 
+    @abc.abstractmethod
     def skipping_padding(self) -> "ModelLoss":
         """The same loss for a language model, whose labels may be `PADDING_LABEL`."""
-        return self
 
     def surrogate(self) -> "ModelLoss":
-        return self
+        return self._with_each(lambda loss: loss.surrogate())
 
     def target(self) -> "ModelLoss":
+        return self._with_each(lambda loss: loss.target())
+
+    def _with_each(self, changed: Callable[[BoundedLoss], BoundedLoss]) -> "ModelLoss":
         return self
 
     def measure(
@@ -126,8 +128,8 @@ def as_output(
 ) -> Output:
     if len(scores.shape) == 1:
         scores = scores[:, None]
-    xp = namespace_of(scores)
-    is_wide = xp is NUMPY and (scores.dtype.kind in "iu" or scores.dtype.itemsize > 4)
+    xp = nests.namespace_of(scores)
+    is_wide = xp is nests.NUMPY and (scores.dtype.kind in "iu" or scores.dtype.itemsize > 4)
     scores = xp.cast(scores, "float64" if is_wide else "float32")
     weights = None
     for factor in (mask, sample_weight):
@@ -170,7 +172,7 @@ class PerOutput(ModelLoss):
                 part._replace(values=part.values * (scale / max(scales)))
                 for part, scale in zip(parts, scales, strict=True)
             ]
-        xp = namespace_of(parts[0].values)
+        xp = nests.namespace_of(parts[0].values)
         shares = xp.stack([part.weights for part in parts])
         if sample_weight is None:  # An output counts the same however much of it is padding.
             shares = xp.cast(shares > 0, "float32")
@@ -239,12 +241,6 @@ class PerOutput(ModelLoss):
                 part.loss.ignore_label = PADDING_LABEL
         return skipping
 
-    def surrogate(self) -> ModelLoss:
-        return self._with_each(lambda loss: loss.surrogate())
-
-    def target(self) -> ModelLoss:
-        return self._with_each(lambda loss: loss.target())
-
     def _with_each(self, changed: Callable[[BoundedLoss], BoundedLoss]) -> ModelLoss:
         scored = [part._replace(loss=changed(part.loss)) for part in self._scored]
         return PerOutput(scored, self._names)
@@ -291,7 +287,7 @@ class CustomLoss(ModelLoss):
 
     def rows(self, y: Nest, outputs: Nest, masks: Masks, sample_weight: Nest = None) -> RowValues:
         first = nests.flatten(outputs)[0]
-        xp = namespace_of(first)
+        xp = nests.namespace_of(first)
         values = self._function(y, outputs)
         if isinstance(values, np.ndarray):
             values = values.astype(np.float32)

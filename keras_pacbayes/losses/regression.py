@@ -36,7 +36,7 @@ class RegressionLoss(BoundedLoss):
         return base.read_columns(y, shape)
 
     def rows(self, y: Tensor, output: Output) -> RowValues:
-        values = base.nan_as_error(self._positions(*aligned(y, output)), output)
+        values = base.nan_as_error(self._positions(*_aligned(y, output)), output)
         return base.within_rows(values, base.position_weights(output.xp.ones_like(values), output))
 
     def get_config(self) -> dict[str, Any]:
@@ -166,13 +166,6 @@ class _SmoothMiss(OutsideTolerance):
         return xp.mean(miss / (miss + self.tolerance), axis=-1)
 
 
-def aligned(y: Tensor, output: Output) -> tuple[Tensor, Tensor, Namespace]:
-    """Targets and predictions. Outside training they are float64, or rounding could hide errors."""
-    xp = output.xp
-    dtype = "float64" if xp is NUMPY else "float32"
-    return base.padded(xp.cast(y, dtype), output.scores), xp.cast(output.scores, dtype), xp
-
-
 class Unbounded:
     """A non-negative loss as it is, without clipping.
 
@@ -228,7 +221,7 @@ class RawLoss(BoundedLoss):
             logs = _log_probabilities(output)
             values = -xp.sum(xp.where(targets > 0, logs, 0.0) * targets, axis=-1)
         else:
-            y, predicted, _ = aligned(y, output)
+            y, predicted, _ = _aligned(y, output)
             errors = xp.abs(predicted - y)
             errors = errors * errors if self._kind == "squared_error" else errors
             values = xp.cast(xp.mean(errors, axis=-1), "float32")
@@ -239,15 +232,6 @@ class RawLoss(BoundedLoss):
         return "Nothing is clipped."
 
 
-def _log_probabilities(output: Output) -> Tensor:
-    xp = output.xp
-    if not output.from_logits:
-        return xp.log(base.class_probabilities(output))
-    if output.classes > 1:
-        return xp.log_softmax(output.scores, axis=-1)
-    return xp.log_sigmoid(xp.concatenate([-output.scores, output.scores], axis=-1))
-
-
 def is_function(loss: Any) -> bool:
     return callable(loss) and not isinstance(loss, type) and not is_keras_loss(loss)
 
@@ -255,3 +239,19 @@ def is_function(loss: Any) -> bool:
 def require_bounded(loss: Any) -> None:
     if isinstance(loss, Unbounded):
         raise CertificationError(NEEDS_CHERNOFF)
+
+
+def _aligned(y: Tensor, output: Output) -> tuple[Tensor, Tensor, Namespace]:
+    """Targets and predictions. Outside training they are float64, or rounding could hide errors."""
+    xp = output.xp
+    dtype = "float64" if xp is NUMPY else "float32"
+    return base.padded(xp.cast(y, dtype), output.scores), xp.cast(output.scores, dtype), xp
+
+
+def _log_probabilities(output: Output) -> Tensor:
+    xp = output.xp
+    if not output.from_logits:
+        return xp.log(base.class_probabilities(output))
+    if output.classes > 1:
+        return xp.log_softmax(output.scores, axis=-1)
+    return xp.log_sigmoid(xp.concatenate([-output.scores, output.scores], axis=-1))

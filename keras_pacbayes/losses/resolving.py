@@ -11,18 +11,10 @@ from scipy.special import expit
 from keras_pacbayes import losses
 from keras_pacbayes._types import Nest, Tensor
 from keras_pacbayes.data import nests
-from keras_pacbayes.losses import base
+from keras_pacbayes.losses import base, model_loss
 from keras_pacbayes.losses.base import BoundedLoss, Output
 from keras_pacbayes.losses.classification import ZeroOne
-from keras_pacbayes.losses.model_loss import (
-    CustomLoss,
-    Masks,
-    ModelLoss,
-    PerOutput,
-    ScoredOutput,
-    as_output,
-    by_output,
-)
+from keras_pacbayes.losses.model_loss import Masks, ModelLoss, ScoredOutput
 from keras_pacbayes.losses.regression import RawLoss, Unbounded, is_function
 
 _PUBLIC = [getattr(losses, name) for name in losses.__all__]
@@ -44,9 +36,9 @@ def check_loss(loss: Any) -> None:
     if isinstance(loss, dict | list | tuple):
         for part in loss.values() if isinstance(loss, dict) else loss:
             if part is not None:
-                built_in(part)
+                _built_in(part)
     elif not (is_custom(loss) or isinstance(loss, Unbounded)):
-        built_in(loss)
+        _built_in(loss)
 
 
 def resolve_loss(
@@ -55,38 +47,19 @@ def resolve_loss(
     """`names` are those of the model's outputs. `from_logits` is called only if it matters."""
     if isinstance(loss, Unbounded):
         if not isinstance(loss.loss, str):
-            return CustomLoss(loss.loss, is_bounded=False)
+            return model_loss.CustomLoss(loss.loss, is_bounded=False)
         loss = RawLoss(loss.loss)
     elif is_custom(loss):
-        return CustomLoss(loss)
-    parts = by_output(loss, names, "loss") if isinstance(loss, dict | list | tuple) else None
-    parts = parts or [loss] * len(names)
-    scored = {i: built_in(part) for i, part in enumerate(parts) if part is not None}
+        return model_loss.CustomLoss(loss)
+    is_by_output = isinstance(loss, dict | list | tuple)
+    parts = model_loss.by_output(loss, names, "loss") if is_by_output else [loss] * len(names)
+    scored = {i: _built_in(part) for i, part in enumerate(parts) if part is not None}
     if not scored:
         raise ValueError("`loss` scores none of the model's outputs. Give at least one a loss.")
     matters = any(part.reads_probabilities for part in scored.values())
     flags = from_logits() if matters else [True] * len(names)
-    return PerOutput([ScoredOutput(i, names[i], flags[i], scored[i]) for i in scored], names)
-
-
-def built_in(loss: Any) -> BoundedLoss:
-    if isinstance(loss, BoundedLoss):
-        return loss
-    names = [name for name, kind in BY_NAME.items() if _needs_no_arguments(kind)]
-    if isinstance(loss, str) and loss in names:
-        return BY_NAME[loss]()
-    raise ValueError(
-        f"`loss` must be one of {', '.join(map(repr, names))}, an instance from `kpb.losses` such "
-        "as `SquaredError(low, high)`, a list or dict of those, or a function (y_true, y_pred) "
-        "that returns one value in [0, 1] per example. Keras's own losses are unbounded; "
-        f"`kpb.losses.Unbounded` takes such a loss for all outputs. Received: loss={loss!r}"
-    )
-
-
-def _needs_no_arguments(kind: type) -> bool:
-    return all(
-        each.default is not each.empty for each in inspect.signature(kind).parameters.values()
-    )
+    outputs = [ScoredOutput(i, names[i], flags[i], part) for i, part in scored.items()]
+    return model_loss.PerOutput(outputs, names)
 
 
 def loss_config(loss: ModelLoss) -> LossConfig:
@@ -162,7 +135,7 @@ class DecisionRule:
 
     def read(self, outputs: Nest, masks: Masks) -> Decisions:
         scores = np.asarray(nests.flatten(outputs)[self.position])
-        output = as_output(scores, self.from_logits, masks.get(self.position))
+        output = model_loss.as_output(scores, self.from_logits, masks.get(self.position))
         scores, invalid = output.scores, np.isnan(output.scores).any(axis=-1)
         if base.highest_decides(output.classes, self.loss.threshold):
             classes = scores.argmax(axis=-1)
@@ -189,7 +162,7 @@ class DecisionRule:
 
         They fall where the cross-entropy rises, but keep their gradient for a confident output.
         """
-        output = as_output(nests.flatten(outputs)[self.position], self.from_logits)
+        output = model_loss.as_output(nests.flatten(outputs)[self.position], self.from_logits)
         targets, counted = base.class_targets(classes, output, self.loss.ignore_label)
         xp, logits = output.xp, output.scores
         if not self.from_logits:
@@ -212,3 +185,23 @@ def share_per_row(values: np.ndarray, counted: np.ndarray) -> np.ndarray:
     """The mean over each row's counted positions, and 0 where there are none."""
     values, counted = (a.reshape(len(a), -1) for a in (values, counted))
     return (values * counted).sum(axis=1) / np.maximum(counted.sum(axis=1), 1)
+
+
+def _built_in(loss: Any) -> BoundedLoss:
+    if isinstance(loss, BoundedLoss):
+        return loss
+    names = [name for name, kind in BY_NAME.items() if _needs_no_arguments(kind)]
+    if isinstance(loss, str) and loss in names:
+        return BY_NAME[loss]()
+    raise ValueError(
+        f"`loss` must be one of {', '.join(map(repr, names))}, an instance from `kpb.losses` such "
+        "as `SquaredError(low, high)`, a list or dict of those, or a function (y_true, y_pred) "
+        "that returns one value in [0, 1] per example. Keras's own losses are unbounded; "
+        f"`kpb.losses.Unbounded` takes such a loss for all outputs. Received: loss={loss!r}"
+    )
+
+
+def _needs_no_arguments(kind: type) -> bool:
+    return all(
+        each.default is not each.empty for each in inspect.signature(kind).parameters.values()
+    )

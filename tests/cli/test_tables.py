@@ -72,7 +72,7 @@ def test_each_form_gives_the_same_cells(table, name):
         assert found.numbers(found.find(column, "")).tolist() == FRAME[column].tolist()
     scores = found.values(found.find("prediction", ""))
     assert list(map(float, scores)) == FRAME["prediction"].tolist()
-    assert not found.cautions()
+    assert not found.cautions
 
 
 def test_numbers_are_those_of_pandas(table):
@@ -92,7 +92,7 @@ def test_a_very_long_cell(table):
 
 
 def test_empty_rows_among_the_others_are_counted(table):
-    assert "2 empty rows" in table(f"label,prediction\n{ROWS}\n,\n{ROWS}").cautions()[0]
+    assert "2 empty rows" in table(f"label,prediction\n{ROWS}\n,\n{ROWS}").cautions[0]
 
 
 def test_a_label_that_is_spelt_like_a_column_is_no_header(table):
