@@ -13,11 +13,12 @@ from keras import layers
 import keras_pacbayes as kpb
 from keras_pacbayes.backend import backend
 from keras_pacbayes.backend.keras_private import tf
-from keras_pacbayes.backend.reference import run_draws, run_sharded, trace_usage
+from keras_pacbayes.backend.reference import run_draws, run_sharded
 from keras_pacbayes.backend.tensors import to_tensors
 from keras_pacbayes.certificates.arithmetic import recorded_measurement, recorded_theorem
 from keras_pacbayes.certificates.evidence import loss_scale
 from keras_pacbayes.data.sources import Given
+from keras_pacbayes.guarantees.predictor import Effort
 from keras_pacbayes.guarantees.reading import Reading, read_unlabelled
 from keras_pacbayes.models.meters import MonteCarlo
 from keras_pacbayes.models.predictors import Posterior
@@ -106,4 +107,4 @@ def run_shards(model, draws, x, key):
 
 def monte_carlo(model, x, **options):
     rows = read_unlabelled(Posterior(model), Given(x), Reading(duplicates="natural"))
-    return MonteCarlo(model, rows, trace_usage(model.network, x), scheduler=None, **options)
+    return MonteCarlo(Posterior(model).meter(rows, None, Effort()), **options)

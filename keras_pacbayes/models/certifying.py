@@ -3,26 +3,19 @@
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from keras_pacbayes import _checks as checks
-from keras_pacbayes import _files as files
 from keras_pacbayes._files import FilePath, check_folder
 from keras_pacbayes._text import some
 from keras_pacbayes.backend.attack import PGD, check_attack
 from keras_pacbayes.backend.outputs import same_signature
+from keras_pacbayes.bounds import pac_bayes
 from keras_pacbayes.bounds.budget import Budget
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
-from keras_pacbayes.bounds.pac_bayes import (
-    THEOREMS,
-    THEOREMS_AFTER_PREVIOUS,
-    CumulantBound,
-    DrawBound,
-    MeanBound,
-    VoteBound,
-)
+from keras_pacbayes.bounds.pac_bayes import THEOREMS, THEOREMS_AFTER_PREVIOUS, CumulantBound
 from keras_pacbayes.bounds.theorem import InconsistentError, Theorem
 from keras_pacbayes.certificates.arithmetic import check_arithmetic
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
@@ -36,12 +29,8 @@ from keras_pacbayes.guarantees.holdout import held_out_method, held_out_part
 from keras_pacbayes.guarantees.issuing import Finding, Method, issue
 from keras_pacbayes.guarantees.predictor import Effort, Role
 from keras_pacbayes.guarantees.reading import Declared, Reading, read_sample
-from keras_pacbayes.losses.cumulants import (
-    Cumulant,
-    EmpiricalInputGradient,
-    SecondMoment,
-    check_cumulant,
-)
+from keras_pacbayes.losses import cumulants
+from keras_pacbayes.losses.cumulants import Cumulant, check_cumulant
 from keras_pacbayes.losses.model_loss import with_class_axis
 from keras_pacbayes.losses.regression import Unbounded, require_bounded
 from keras_pacbayes.losses.resolving import DecisionRule, loss_config
@@ -163,13 +152,13 @@ class Options:
             return
         if not theorem.is_gibbs:
             return
-        has_moment = isinstance(cumulant, SecondMoment) or cumulant.second_moment
+        has_moment = isinstance(cumulant, cumulants.SecondMoment) or cumulant.second_moment
         if isinstance(self.loss, Unbounded) and not has_moment:
             raise CertificationError(
                 "Rare draws could have any loss, so the Monte Carlo step needs its own assumption. "
                 'Give the cumulant a `second_moment=`, or use `predictor="draw"`, which needs none.'
             )
-        if isinstance(cumulant, EmpiricalInputGradient) and cumulant.largest is None:
+        if isinstance(cumulant, cumulants.EmpiricalInputGradient) and cumulant.largest is None:
             raise CertificationError(
                 "Rare draws could have any gradient, so the Monte Carlo step needs its own "
                 'assumption. Give the cumulant `largest=`, or use `predictor="draw"`, which needs '
@@ -222,7 +211,7 @@ def certify(
     previous: Certificate | None = None,
     passes: int | None = None,
     batch_size: int | None = None,
-    checkpoint: files.FilePath | None = None,
+    checkpoint: FilePath | None = None,
     verbose: bool = True,
 ) -> Certificate:
     """Proves an upper bound on the model's mean loss on new data.
@@ -285,35 +274,13 @@ def certify(
     >>> certificate.n, certificate.bound > certificate.empirical_risk
     (500, True)
     """
+    arguments = locals()
     posterior = Posterior(require_stochastic(model, "certify"))
-    options = Options(
-        delta=delta,
-        method=method,
-        loss=loss,
-        predictor=predictor,
-        groups=groups,
-        seed=seed,
-        attempts=attempts,
-        duplicates=duplicates,
-        from_logits=from_logits,
-        votes=votes,
-        unlabelled=unlabelled,
-        unlabelled_groups=unlabelled_groups,
-        trained_on=trained_on,
-        held_out=held_out,
-        prevalence=prevalence,
-        attack=attack,
-        cumulant=cumulant,
-        previous=previous,
-        passes=passes,
-        batch_size=batch_size,
-        checkpoint=checkpoint,
-        verbose=verbose,
-    ).checked()
-    theorem = options.theorem()
-    audited = _audit(posterior, Given.of(x, y, groups), options)
-    fresh = None if unlabelled is None else _audit_unlabelled(audited, options)
-    chosen = chosen_method(theorem, audited, options, fresh)
+    options = Options(**{each.name: arguments[each.name] for each in fields(Options)}).checked()
+    theorem, given = options.theorem(), Given.of(x, y, groups)
+    sample = read_sample(posterior, given, options.reading, options.declared, Role.PAC_BAYES)
+    audited = check(posterior, sample, options.declared, Role.PAC_BAYES)
+    chosen = chosen_method(theorem, audited, options)
     budget = Budget.of(options.delta).among(attempts=audited.attempts)
     if previous is not None:
         budget = _after(previous, budget, posterior)
@@ -374,6 +341,11 @@ def certify_per_class(
     budget = Budget.of(asked.delta).among(classes=len(parts), attempts=audited.attempts)
     route = posterior.route(KINDS[asked.predictor])
     if route.is_held_out and history.certified_as and "method" not in options:
+        if asked.passes is not None:
+            raise ValueError(
+                "These rows are held out from the model, and a hold-out bound meets each once. "
+                "Leave `passes` out, or give a `method` for a PAC-Bayes bound."
+            )
         method = held_out_method(route.kind, audited)
         budget = budget.among(candidates=audited.candidates)
     else:
@@ -422,49 +394,41 @@ def audit(
     >>> audit(kpb.make_stochastic(net, prior_source="untrained"))
     """
     posterior = Posterior(require_stochastic(model, "audit"))
-    options = Options(
-        loss=loss,
-        duplicates=duplicates,
-        from_logits=from_logits,
-        trained_on=trained_on,
-        prevalence=prevalence,
-    )
+    declared = Declared(trained_on, prevalence=prevalence)
     if x is not None:
-        _audit(posterior, Given.of(x, y, groups), options)
+        given, reading = Given.of(x, y, groups), Reading(loss, duplicates, from_logits)
+        sample = read_sample(posterior, given, reading, declared, Role.PAC_BAYES)
+        check(posterior, sample, declared, Role.PAC_BAYES)
         return
+    declared.check()
     posterior.check_ready()
     if problems := posterior.review(None, None, Role.PAC_BAYES, False).problems:
         raise CertificationError(problems)
 
 
-def chosen_method(
-    theorem: Theorem, audited: Audit, options: Options, fresh: Audit | None = None
-) -> Method:
+def chosen_method(theorem: Theorem, audited: Audit, options: Options) -> Method:
     """It refuses the rows and losses that the theorem does not cover."""
     assert audited.loss is not None
-    measure: Callable[..., Finding] = partial(methods.for_gibbs, theorem)
-    if isinstance(theorem, DrawBound):
-        measure = methods.for_a_draw
-    elif isinstance(theorem, VoteBound):
-        DecisionRule.of(audited.loss, '`predictor="vote"`')
-        measure = partial(methods.for_a_vote, theorem, options.votes)
-    elif isinstance(theorem, MeanBound):
-        assert fresh is not None
-        measure = partial(methods.for_the_mean, theorem, fresh)
-    elif isinstance(theorem, CumulantBound):
-        two_moments = options.cumulant is None and not audited.loss.is_zero_or_one()
-        gradients = isinstance(options.cumulant, EmpiricalInputGradient)
-        theorem = CumulantBound(theorem.is_gibbs, two_moments, gradients)
-        measure = partial(methods.with_a_cumulant, theorem, options.cumulant)
-    elif options.previous is not None:
-        _check_previous(options.previous, audited, options)
-        measure = partial(methods.after_previous, options.previous)
+    measure: Callable[..., Finding]
+    match theorem:
+        case pac_bayes.DrawBound():
+            measure = methods.for_a_draw
+        case pac_bayes.VoteBound():
+            DecisionRule.of(audited.loss, '`predictor="vote"`')
+            measure = partial(methods.for_a_vote, theorem, options.votes)
+        case pac_bayes.MeanBound():
+            measure = partial(methods.for_the_mean, theorem, _audit_unlabelled(audited, options))
+        case CumulantBound():
+            two_moments = options.cumulant is None and not audited.loss.is_zero_or_one()
+            gradients = isinstance(options.cumulant, cumulants.EmpiricalInputGradient)
+            theorem = CumulantBound(theorem.is_gibbs, two_moments, gradients)
+            measure = partial(methods.with_a_cumulant, theorem, options.cumulant)
+        case _ if options.previous is not None:
+            _check_previous(options.previous, audited, options)
+            measure = partial(methods.after_previous, options.previous)
+        case _:
+            measure = partial(methods.for_gibbs, theorem)
     return Method(theorem, measure)
-
-
-def _audit(posterior: Posterior, given: Given, options: Options) -> Audit:
-    sample = read_sample(posterior, given, options.reading, options.declared, Role.PAC_BAYES)
-    return check(posterior, sample, options.declared, Role.PAC_BAYES)
 
 
 def _audit_unlabelled(audited: Audit, options: Options) -> Audit:
@@ -480,7 +444,7 @@ def _audit_unlabelled(audited: Audit, options: Options) -> Audit:
             "The error and the disagreement must both have groups, or neither. Pass `groups=` "
             "and `unlabelled_groups=` together."
         )
-    given = Given(options.unlabelled, None, options.unlabelled_groups)
+    given = Given.of(options.unlabelled, None, options.unlabelled_groups)
     reading = Reading(duplicates=audited.rows.duplicates)
     declared = options.declared._replace(rows="the unlabelled rows")
     return audit_unlabelled(audited.predictor, given, reading, declared, audited.rows.census)
@@ -489,8 +453,9 @@ def _audit_unlabelled(audited: Audit, options: Options) -> Audit:
 def _check_previous(previous: Certificate, audited: Audit, options: Options) -> None:
     """`previous` must bound the very risk that the excess loss is measured against."""
     assert audited.loss is not None
+    assert isinstance(audited.predictor, Posterior)
     problems = []
-    if not _is_for_the_start(cast(Posterior, audited.predictor), previous):
+    if not _is_for_the_start(audited.predictor, previous):
         problems.append(
             "`previous` is not for the predictor that this model started from. Pass the Gibbs "
             "certificate of the model given to `next_stage`, as it was then, or a "

@@ -1,6 +1,8 @@
 """`SelectiveClassifier`."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -16,9 +18,9 @@ from keras_pacbayes.data.forms import column_problem
 from keras_pacbayes.data.sources import Given, open_source
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.guarantees import issuing
-from keras_pacbayes.guarantees.auditing import Audit, check
+from keras_pacbayes.guarantees.auditing import check
 from keras_pacbayes.guarantees.classes import declared_names
-from keras_pacbayes.guarantees.reading import Declared, Reading, read_sample
+from keras_pacbayes.guarantees.reading import Declared, Reading, Sample, read_sample
 from keras_pacbayes.losses.resolving import recorded_loss
 from keras_pacbayes.models import guarantee, thresholds
 from keras_pacbayes.models.guarantee import Guarantee, counting
@@ -72,11 +74,9 @@ class SelectiveClassifier:
     ) -> None:
         if not isinstance(model, keras.Model):
             raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
-        model = as_stochastic(model)
+        self._model = as_stochastic(model)
         self._threshold = checks.probability("threshold", threshold)
-        self._scorer = Scorer(model, score, draws, seed, loss, from_logits)
-        self._model = model
-        self._form = self._scorer.predictor.form  # It keeps a Task's traced preprocessor.
+        self._scorer = Scorer(self._model, score, draws, seed, loss, from_logits)
         self._columns: tuple[str, ...] = ()
         self._guarantee: Guarantee | None = None
 
@@ -106,7 +106,7 @@ class SelectiveClassifier:
         prevalence: str | None = None,
         class_names: Any = None,
         **options: Any,
-    ) -> "SelectiveClassifier":
+    ) -> Self:
         """Abstains as rarely as it can while certifying `error` among accepted inputs.
 
         Args:
@@ -128,14 +128,11 @@ class SelectiveClassifier:
         """
         error = checks.fraction("error", error, 0.01)
         budget, new = Budget.of(delta), cls._with_fixed_draws(model, options)
-        predictor, declared = new._scorer.predictor, Declared(trained_on, held_out, prevalence)
-        names = declared_names(new._form, class_names)
-        reading = Reading(new._scorer.loss, duplicates, new._scorer.from_logits, names)
-        sample = read_sample(predictor, Given.of(x, y, groups), reading, declared)
-        audit = check(predictor, sample, declared)
-        budget = budget.among(attempts=audit.attempts, candidates=audit.candidates)
-        choice = thresholds.for_error(new._scorer.tally(audit.rows), error, budget)
-        return new._adopt(choice, audit, budget.total)
+        scorer, declared = new._scorer, Declared(trained_on, held_out, prevalence)
+        names = declared_names(scorer.predictor.form, class_names)
+        reading = Reading(scorer.loss, duplicates, scorer.from_logits, names)
+        sample = read_sample(scorer.predictor, Given.of(x, y, groups), reading, declared)
+        return new._calibrated(sample, declared, thresholds.for_error, error, budget)
 
     @classmethod
     def for_rejection_rate(
@@ -150,7 +147,7 @@ class SelectiveClassifier:
         trained_on: Any = None,
         held_out: bool = False,
         **options: Any,
-    ) -> "SelectiveClassifier":
+    ) -> Self:
         """Abstains as often as `rejection_rate` provably allows, judged on unlabelled rows.
 
         The error among accepted inputs is not bounded.
@@ -168,13 +165,10 @@ class SelectiveClassifier:
         """
         rate = checks.fraction("rejection_rate", rejection_rate, 0.1)
         budget, new = Budget.of(delta), cls._with_fixed_draws(model, options)
-        predictor, declared = new._scorer.predictor, Declared(trained_on, held_out)
-        given, reading = Given.of(x, None, groups), Reading(duplicates=duplicates)
-        sample = read_sample(predictor, given, reading, declared, unlabelled="x")
-        audit = check(predictor, sample, declared)
-        budget = budget.among(attempts=audit.attempts, candidates=audit.candidates)
-        choice = thresholds.for_rejection_rate(new._scorer.tally(audit.rows), rate, budget)
-        return new._adopt(choice, audit, budget.total)
+        given, declared = Given.of(x, None, groups), Declared(trained_on, held_out)
+        reading = Reading(duplicates=duplicates)
+        sample = read_sample(new._scorer.predictor, given, reading, declared, unlabelled="x")
+        return new._calibrated(sample, declared, thresholds.for_rejection_rate, rate, budget)
 
     @classmethod
     def from_certificate(
@@ -183,7 +177,7 @@ class SelectiveClassifier:
         certificate: Certificate,
         rejection_rate: float,
         draws: int = 32,
-    ) -> "SelectiveClassifier":
+    ) -> Self:
         """The paper's Eq. 4: a threshold of bound / `rejection_rate`, which needs no more data.
 
         A certificate on "zero_one" gives the "vote" score, and one on "expected_error" the
@@ -199,7 +193,7 @@ class SelectiveClassifier:
         bound, options = guarantee.read_certificate(model, certificate, rate)
         threshold = derived.markov_threshold(bound, rate)
         new = cls(model, draws=draws, threshold=threshold, seed=None, **options)
-        new._guarantee = guarantee.guarantee(new._model, certificate, bound, threshold, rate)
+        new._guarantee = guarantee.by_markov(new._model, certificate, bound, threshold, rate)
         return new
 
     def predict(self, x: Any, batch_size: int | None = None) -> Predictions:
@@ -220,7 +214,7 @@ class SelectiveClassifier:
         files.write_json(path, "classifier", FORMAT_VERSION, self._content())
 
     @classmethod
-    def load(cls, path: files.FilePath, model: keras.Model) -> "SelectiveClassifier":
+    def load(cls, path: files.FilePath, model: keras.Model) -> Self:
         """Reads a file written by `save`.
 
         Args:
@@ -232,7 +226,7 @@ class SelectiveClassifier:
     def _predict(self, x: Any, batch_size: int | None, independent: bool) -> Predictions:
         """With `independent`, no two rows share any randomness."""
         self._scorer.check_unchanged()
-        source = open_source(x, None, self._form, needs_labels=False)
+        source = open_source(x, None, self._scorer.predictor.form, needs_labels=False)
         parts: list[Scored] = []
         rows, noise = 0, np.random.default_rng()
         for chunk in source.prepared().chunks():
@@ -251,16 +245,12 @@ class SelectiveClassifier:
         tables = [self._columns]
         if record := record_of(self._model):
             tables += [*record.prior_rows.columns, *record.used_rows.columns]
-        for expected in tables:
-            if problem := column_problem(
-                columns, expected, "the table that the model was set up on"
-            ):
+        for known in tables:
+            if problem := column_problem(columns, known, "the table that the model was set up on"):
                 raise CertificationError(problem)
 
     @classmethod
-    def _with_fixed_draws(
-        cls, model: keras.Model, options: dict[str, Any]
-    ) -> "SelectiveClassifier":
+    def _with_fixed_draws(cls, model: keras.Model, options: dict[str, Any]) -> Self:
         if "threshold" in options or options.get("seed", 0) is None:
             raise ValueError(
                 "The threshold is chosen from the rows, for one fixed set of draws. Leave out "
@@ -268,15 +258,22 @@ class SelectiveClassifier:
             )
         return cls(model, **options)
 
-    def _adopt(
-        self, choice: thresholds.Choice, audit: Audit, delta: float
-    ) -> "SelectiveClassifier":
-        rows = audit.rows
+    def _calibrated(
+        self,
+        sample: Sample,
+        declared: Declared,
+        choose: Callable[[thresholds.Tally, float, Budget], thresholds.Choice],
+        target: float,
+        budget: Budget,
+    ) -> Self:
+        audit = check(self._scorer.predictor, sample, declared)
+        rows, each = audit.rows, budget.among(attempts=audit.attempts, candidates=audit.candidates)
+        choice = choose(self._scorer.tally(rows), target, each)
         self._threshold, self._columns = choice.threshold, rows.census.columns
         self._guarantee = Guarantee(
             rejection_rate=choice.rejection_rate,
             error=choice.error,
-            delta=delta,
+            delta=budget.total,
             method="holdout",
             n=rows.n,
             population=audit.scope.population(),
@@ -305,12 +302,12 @@ class SelectiveClassifier:
             signature=signature(network_of(self._model)),
             columns=list(self._columns),
         )
-        return guarantee.content_of(rule, self._guarantee)
+        return {"rule": asdict(rule), "guarantee": self._guarantee and asdict(self._guarantee)}
 
     @classmethod
     def _from_content(
         cls, content: dict[str, Any], version: int, path: files.FilePath, model: keras.Model
-    ) -> "SelectiveClassifier":
+    ) -> Self:
         model = as_stochastic(model)
         rule, proved = guarantee.read_content(content, version, path, model)
         loss, from_logits = recorded_loss(rule.loss_config)
@@ -324,7 +321,6 @@ class SelectiveClassifier:
             from_logits=from_logits,
         )
         guarantee.check_made_for(rule, model, new._scorer.digest)
-        new._scorer.fix_draws(rule.seed)
-        new._scorer.loss_config = rule.loss_config
+        new._scorer.seed, new._scorer.loss_config = rule.seed, rule.loss_config
         new._columns, new._guarantee = tuple(rule.columns), proved
         return new

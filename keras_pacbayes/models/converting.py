@@ -36,13 +36,7 @@ from keras_pacbayes.models.declarations import (
 )
 from keras_pacbayes.models.digests import frozen_digests, preprocessor_digest
 from keras_pacbayes.models.families import FAMILIES
-from keras_pacbayes.models.history import (
-    as_stochastic,
-    attempts_of,
-    candidates_of,
-    is_view,
-    require_stochastic,
-)
+from keras_pacbayes.models.history import as_stochastic, is_view, require_stochastic, tries_of
 from keras_pacbayes.models.layers import Stochastic, WrapperUse
 from keras_pacbayes.models.objective import Companion, companion_of, inherited_records
 from keras_pacbayes.models.record import Facts
@@ -183,7 +177,7 @@ def seal(
 
     `origin` is the model that it was made from. Whatever that was picked from counts too.
     """
-    network, tried = model.network, candidates * candidates_of(origin) * attempts_of(origin)
+    network, tried = model.network, candidates * tries_of(origin)
     digests = [value for _, value in frozen_digests(network, model.distributions)]
     facts = Facts(source, tried, digests, preprocessor=preprocessor_digest(network), **more)
     # Unlike a converted copy, the network behind a view is the user's to extend or wrap.

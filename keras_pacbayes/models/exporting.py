@@ -11,16 +11,9 @@ from keras_pacbayes.certificates.metrics.result import require_result
 from keras_pacbayes.certificates.scope import IN_KERAS, KINDS, NETWORK, PRIOR, kind_named
 from keras_pacbayes.data.classes import in_order
 from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.models import plain
 from keras_pacbayes.models.exported import Mark, note_export, put_mark
-from keras_pacbayes.models.history import network_of, record_of, require_stochastic
-from keras_pacbayes.models.plain import (
-    altering_parts,
-    exported_name,
-    finished,
-    has_certified_weights,
-    plain_network,
-    preprocessor_problem,
-)
+from keras_pacbayes.models.history import network_of, record_of, require_stochastic, tries_of
 from keras_pacbayes.models.predictors import Fixed, Posterior
 from keras_pacbayes.models.record import Record
 from keras_pacbayes.models.stochastic_model import StochasticModel
@@ -62,15 +55,15 @@ def export(model: keras.Model, certificate: Evidence) -> keras.Model:
             f"This certificate is for the predictor {certificate.predictor!r}, which is not one "
             'fixed network of this model. Certify with `predictor="draw"` or `predictor="mean"`.'
         )
-    if problem := preprocessor_problem(certificate, model):
+    if problem := plain.preprocessor_problem(certificate, model):
         raise CertificationError(problem)
-    network = plain_network(predictor.network, predictor.weights)
-    if not has_certified_weights(network, certificate):
+    network = plain.plain_network(predictor.network, predictor.weights)
+    if not plain.has_certified_weights(network, certificate):
         raise CertificationError(
             "`certificate` was issued for other weights than `model` has. Load the model that was "
             "certified, or certify this one."
         )
-    if preprocessor_problem(certificate, network):
+    if plain.preprocessor_problem(certificate, network):
         raise CertificationError(
             "A copy of the Task's preprocessor differs from the one that was certified. Make a new "
             "one, give all settings to its constructor, and certify again."
@@ -80,10 +73,11 @@ def export(model: keras.Model, certificate: Evidence) -> keras.Model:
             f"`model` has the certified weights in other layers. {SAME_LAYERS}"
         )
     history, names = opened.history, (*certificate.class_names,)
-    tries = history.candidates * history.attempts
-    put_mark(network, Mark(tries, history.needs_groups, names != in_order(names)))
-    if parts := altering_parts(certificate, base_of(network_of(model))):
-        network = finished(network, parts, exported_name(certificate), certificate.input_dtypes)
+    put_mark(network, Mark(tries_of(model), history.needs_groups, names != in_order(names)))
+    if parts := plain.altering_parts(certificate, base_of(network_of(model))):
+        network = plain.finished(
+            network, parts, plain.exported_name(certificate), certificate.input_dtypes
+        )
     if (record := record_of(model)) and history.is_as_recorded:
         # `fit_and_certify` held its rows out. Other users may have chosen the posterior by theirs.
         is_prior = kind is PRIOR or (history.certified_as and history.is_at_its_prior)

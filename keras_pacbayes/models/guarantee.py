@@ -1,6 +1,5 @@
 """What is proved about a rule for abstaining, and how the two are stored."""
 
-import dataclasses
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -122,7 +121,7 @@ def read_certificate(
     return bound, {"score": score, "loss": losses, "from_logits": from_logits}
 
 
-def guarantee(
+def by_markov(
     model: StochasticModel, certificate: Certificate, bound: float, threshold: float, rate: float
 ) -> Guarantee:
     ignores = certificate.loss_config[0].get("ignore_label") is not None
@@ -143,7 +142,7 @@ def guarantee(
     )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class StoredRule:
     """`seed` is the one that `exact_draw` takes, not the user's."""
 
@@ -155,11 +154,6 @@ class StoredRule:
     model_digest: str
     signature: list[Finite]
     columns: list[str]
-
-
-def content_of(rule: StoredRule, guarantee: Guarantee | None) -> dict[str, Any]:
-    proved = None if guarantee is None else dataclasses.asdict(guarantee)
-    return {"rule": dataclasses.asdict(rule), "guarantee": proved}
 
 
 def read_content(

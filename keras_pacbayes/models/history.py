@@ -23,9 +23,9 @@ def as_stochastic(model: Any) -> Any:
     """For a plain model that trains on a bound, a view that shares all of its state."""
     if isinstance(model, StochasticModel) or (companion := companion_of(model)) is None:
         return model
-    parts = graph.layers_of(model)
-    if any(isinstance(part.layer, StochasticModel) for part in parts):
+    if graph.layers_in(model, StochasticModel):
         return model
+    parts = graph.layers_of(model)
     choices = [
         (i, part.path, ()) for i, part in enumerate(parts) if isinstance(part.layer, Stochastic)
     ]
@@ -82,25 +82,10 @@ def digest_of(model: keras.Model) -> str:
     return with_preprocessor(saved_digest(model), model)
 
 
-def candidates_of(model: keras.Model) -> int:
-    """The number of priors that it may have been picked from."""
+def tries_of(model: keras.Model) -> int:
+    """How many priors and calls of `fit_and_certify` it may have been picked from."""
     record = record_of(model)
-    return record.facts.candidates if record else mark_of(model).tries
-
-
-def attempts_of(model: keras.Model) -> int:
-    """The number of calls of `fit_and_certify` that it may have been picked from."""
-    record = record_of(model)
-    return record.facts.attempts if record else 1
-
-
-def has_whole_record(model: keras.Model) -> bool:
-    """Whether nothing outside its record has shaped it, as far as the audit can tell."""
-    if not isinstance(model, StochasticModel):
-        return is_as_exported(model)
-    # A posterior that has moved without any rows was given its values from elsewhere.
-    has_moved = any(np.any(each.standardised()[0]) for each in model.distributions)
-    return bool(model.record.used_rows.rows) or not has_moved
+    return record.facts.candidates * record.facts.attempts if record else mark_of(model).tries
 
 
 def history_of(model: keras.Model) -> History:
@@ -109,8 +94,13 @@ def history_of(model: keras.Model) -> History:
         return History(
             candidates=mark.tries, needs_groups=mark.grouped, has_unsorted_classes=mark.unsorted
         )
-    facts, is_as_recorded = record.facts, has_whole_record(model)
-    is_stochastic = isinstance(model, StochasticModel)
+    facts, is_stochastic = record.facts, isinstance(model, StochasticModel)
+    if is_stochastic:
+        # A posterior that has moved without any rows was given its values from elsewhere.
+        has_moved = any(np.any(each.standardised()[0]) for each in model.distributions)
+        is_as_recorded = bool(record.used_rows.rows) or not has_moved
+    else:
+        is_as_recorded = is_as_exported(model)
     has_scale_grid = is_stochastic and any(each.prior_count > 1 for each in model.distributions)
     has_groups = len(record.prior_rows.groups) + len(record.used_rows.groups) > 0
     return History(

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import keras
 import numpy as np
@@ -17,7 +17,7 @@ from keras_pacbayes._types import Tensor
 from keras_pacbayes.backend import backend, graph
 from keras_pacbayes.backend.attack import Threat
 from keras_pacbayes.backend.outputs import rounding_tolerance
-from keras_pacbayes.backend.reference import Assignments, Usage
+from keras_pacbayes.backend.reference import Usage
 from keras_pacbayes.bounds import sampling
 from keras_pacbayes.bounds.classical import round_up
 from keras_pacbayes.data.arrays import Batch
@@ -36,11 +36,9 @@ from keras_pacbayes.models.frozen_part import FrozenPart, find_frozen_part
 from keras_pacbayes.models.rules import LOCAL, LOCAL_NOISE, WEIGHTS
 from keras_pacbayes.models.runner import Evaluator, Runner
 from keras_pacbayes.models.scheduling import Scheduler
-from keras_pacbayes.models.stochastic_model import StochasticModel
 
 if TYPE_CHECKING:
-    from keras_pacbayes.models.predictors import Fixed
-
+    from keras_pacbayes.models.predictors import Fixed, KerasPredictor
 
 # With these, the Monte Carlo term is a small part of the PAC-Bayes term, unless cost forbids it.
 _MOST_PASSES = 200
@@ -58,10 +56,98 @@ _FEATURES_PER_PART = 2**26
 _ROUNDING_TRIALS = 2
 
 
-# Bounding the posterior's empirical risk from a number of draws fixed in advance. Every row is
-# evaluated several times, each evaluation with a weight of at most 1, so that the weighted losses
-# add up, in expectation, to a known multiple of the empirical risk. The evaluations are cut into
-# groups of equal size, and each group has a fresh draw of the weights.
+@dataclass(frozen=True)
+class KerasMeter(Meter):
+    """With a `threat`, the loss is that on inputs attacked through the very weights in use."""
+
+    predictor: KerasPredictor
+    usage: Usage
+    scheduler: Scheduler
+    threat: Threat | None
+
+    def batch_size(self, wanted: int | None = None) -> int:
+        return self.usage.independent_batch_size(wanted)
+
+    def evaluator(self, fixed: Predictor) -> tuple[Evaluator, Callable[[], list[Tensor]]]:
+        """And what gives the values that its calls take, on the device in use."""
+        network = cast("Fixed", fixed)
+        return network.evaluator(self.threat), backend.resident(network.values)
+
+    def runner(self, fixed: Predictor) -> Run:
+        evaluator, values = self.evaluator(fixed)
+        return lambda batch, noise: evaluator(batch, noise, values())
+
+    def run_parts(self, title: str, size: int, parts: Iterable[PendingPart]) -> list[np.ndarray]:
+        return self.scheduler.run(title, self.rows, size, parts, self.rows.census.rows)
+
+    def is_random(self) -> bool:
+        return bool(self.usage.written)
+
+    def rounding_slack(self, covered: Predictor) -> float:
+        """The mean change in a row's loss when each weight of a matrix moves by the tolerance."""
+        fixed = cast("Fixed", covered)
+        values = {id(variable): value for variable, value in fixed.weights}
+        matrices = [
+            weight
+            for part, own in graph.weights_of(fixed.network)
+            for weight in graph.parameters_among(part.layer, own)
+            if len(weight.shape) > 1
+        ]
+        centres = [np.asarray(values.pop(id(weight), weight)) for weight in matrices]
+        others = [variable for variable in fixed.variables if id(variable) in values]
+        evaluator = Evaluator(Runner(fixed.network), given=[*matrices, *others])
+        tolerance = rounding_tolerance(fixed.network)
+
+        def moved(changes: list[np.ndarray], sign: int) -> Callable[[], list[Tensor]]:
+            pairs = zip(centres, changes, strict=True)
+            ends = [(centre + sign * change).astype(centre.dtype) for centre, change in pairs]
+            return backend.resident([*ends, *values.values()])
+
+        def trial() -> float:
+            changes = [tolerance * self.noise.choice([-1, 1], c.shape) * c for c in centres]
+            ends = moved(changes, 1), moved(changes, -1)
+
+            def score(batch: Batch, noise: np.random.Generator) -> np.ndarray:
+                up, down = (self.loss.measure(batch.y, *evaluator(batch, noise, e())) for e in ends)
+                return np.abs(up - down)[None]
+
+            return float(self.row_means("Measuring", score).max())
+
+        return max(trial() for _ in range(_ROUNDING_TRIALS))
+
+    def monte_carlo(self, needs_inputs: bool = False, **options: Any) -> MonteCarlo:
+        """With `needs_inputs`, a score is given real inputs, and not a frozen part's features."""
+        return MonteCarlo(self, None if needs_inputs else self._frozen_part, **options)
+
+    def risks(self, covered: Predictor) -> list[float]:
+        if not covered.kind.is_random:
+            return super().risks(covered)
+        return [each.mean for each in self._draw_for_each_row().risks("Measuring", once=True)]
+
+    def outputs_by_row(
+        self, covered: Predictor, passes: int = 1
+    ) -> Iterator[tuple[int, np.ndarray, Outputs]]:
+        if not covered.kind.is_random:
+            return super().outputs_by_row(covered)
+        return self._draw_for_each_row().by_row(passes)
+
+    def affordable_passes(self) -> int:
+        if not self.predictor.kind.is_random:
+            return 1
+        draws = self.monte_carlo()
+        return draws.passes if draws.per_example else 1  # Whole weights for each row are costly.
+
+    def _draw_for_each_row(self) -> MonteCarlo:
+        """One pass, in which no two rows share a draw, so that their losses are independent."""
+        once = replace(self, effort=self.effort._replace(passes=1))
+        return once.monte_carlo(groups=self.rows.census.rows)
+
+    @cached_property
+    def _frozen_part(self) -> FrozenPart | None:
+        if self.threat or not self.rows.census.one_shape:
+            return None
+        network, draw = self.predictor.network, self.predictor.probing_weights()
+        return find_frozen_part(network, draw, self.rows.probe.x, self.usage)
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,11 +194,15 @@ def highest(readings: list[Sampled], delta: float) -> tuple[float, Sampled]:
 class MonteCarlo:
     """Fresh draws of a model's weights, laid out over rows from sizes alone, never from a loss.
 
+    Every row is evaluated several times, each time with a weight of at most 1, so that the weighted
+    losses add up, in expectation, to a known multiple of the empirical risk. The evaluations are
+    cut into groups of equal size, and each group has a fresh draw.
+
     Args:
+        frozen: the layers to run only once for each row.
         prior_noise: makes the draws the prior's, and multiplies their noise.
         whole_weights: forbids drawing a layer's activations in place of its weights. That has the
             same law for one row, but not for rows together or for a gradient.
-        frozen: the layers to run only once for each row.
         groups: about how many independent draws to make.
 
     Attributes:
@@ -122,25 +212,24 @@ class MonteCarlo:
 
     def __init__(
         self,
-        model: StochasticModel,
-        rows: Rows,
-        usage: Usage,
-        scheduler: Scheduler,
-        *,
-        threat: Threat | None = None,
+        meter: KerasMeter,
+        frozen: FrozenPart | None = None,
         prior_noise: float | None = None,
         whole_weights: bool = False,
-        frozen: FrozenPart | None = None,
-        passes: int | None = None,
-        batch_size: int | None = None,
         groups: int | None = None,
     ) -> None:
-        self._rows, self._scheduler, self._frozen = rows, scheduler, frozen
-        network, usage = (frozen.rest, frozen.usage) if frozen else (model.network, usage)
+        model, rows, threat = meter.predictor.model, meter.rows, meter.threat
+        self._rows, self._loss, self._scheduler = rows, meter.loss, meter.scheduler
+        self._frozen = frozen
+        network, usage = (frozen.rest, frozen.usage) if frozen else (model.network, meter.usage)
         # Under attack the weights meet a row at every step.
         sampling = WEIGHTS if threat or whole_weights else LOCAL
         runner = Runner(network, model.distributions, usage, sampling)
-        self.evaluator = Evaluator(runner, _laws(model, prior_noise), threat=threat)
+        laws: list[Law] = [
+            each if prior_noise is None else PriorLaw(each, prior_noise * each.stretch)
+            for each in model.distributions
+        ]
+        self.evaluator = Evaluator(runner, laws, threat=threat)
 
         cost = 1 + 2 * threat.attack.steps if threat else 1
         flops, shared_weights = cost * usage.flops, 0
@@ -150,9 +239,9 @@ class MonteCarlo:
             else:
                 shared_weights += site.distribution.size
         self.per_example = not (shared_weights or usage.written)
-        self.passes = passes or self._affordable_passes(flops)
+        self.passes = meter.effort.passes or self._affordable_passes(flops)
         evaluations = self.passes * rows.census.rows
-        batch_size = min(batch_size or usage.batch_size, evaluations)
+        batch_size = min(meter.effort.batch_size or usage.batch_size, evaluations)
         self._group_size, self.groups_per_batch = batch_size, 1
         if not self.per_example:
             weights = max(shared_weights, 1)
@@ -169,6 +258,13 @@ class MonteCarlo:
     def outputs(self, batch: Batch, noise: np.random.Generator) -> Outputs:
         """For a batch that a score was given. Each call has fresh draws."""
         return self.evaluator(batch, noise, count=self.groups_per_batch)
+
+    def losses(self, batch: Batch, noise: np.random.Generator) -> np.ndarray:
+        return self._loss.measure(batch.y, *self.outputs(batch, noise))
+
+    def risks(self, title: str, once: bool = False) -> list[Sampled]:
+        """The mean of `losses`, for each reading of the rows."""
+        return self.measure(title, self.losses, once)[0]
 
     def by_row(self, passes: int) -> Iterator[tuple[int, np.ndarray, Outputs]]:
         """A pass's number, some rows' positions, and their outputs under fresh draws."""
@@ -241,12 +337,6 @@ def _rows_per_pass(rows: Rows) -> int:
     return min(rows.census.rows, int(1e-6 + 1 / np.median(rows.shares.max(axis=0))))
 
 
-def _laws(model: StochasticModel, prior_noise: float | None) -> Sequence[Law]:
-    if prior_noise is None:
-        return list(model.distributions)
-    return [PriorLaw(each, prior_noise * each.stretch) for each in model.distributions]
-
-
 def _batches(repeats: np.ndarray, size: int) -> Iterator[np.ndarray]:
     """Row numbers, pass after pass, until row i has come up `repeats[i]` times."""
     pending = np.empty(0, np.int64)
@@ -257,126 +347,3 @@ def _batches(repeats: np.ndarray, size: int) -> Iterator[np.ndarray]:
             pending = pending[size:]
     if len(pending):
         yield pending
-
-
-@dataclass(frozen=True)
-class NetworkMeter(Meter):
-    """With a `threat`, the loss is that on inputs attacked through the very weights in use."""
-
-    model: keras.Model
-    usage: Usage
-    scheduler: Scheduler
-    threat: Threat | None
-
-    def batch_size(self, wanted: int | None = None) -> int:
-        return self.usage.independent_batch_size(wanted)
-
-    def runner(self, fixed: Predictor) -> Run:
-        network = cast("Fixed", fixed)
-        evaluator, values = network.evaluator(self.threat), backend.resident(network.values)
-        return lambda batch, noise: evaluator(batch, noise, values())
-
-    def run_parts(self, title: str, size: int, parts: Iterable[PendingPart]) -> list[np.ndarray]:
-        return self.scheduler.run(title, self.rows, size, parts, self.rows.census.rows)
-
-    def is_random(self) -> bool:
-        return bool(self.usage.written)
-
-    def rounding_slack(self, covered: Predictor) -> float:
-        """The mean change in a row's loss when each weight of a matrix moves by the tolerance."""
-        fixed = cast("Fixed", covered)
-        values = {id(variable): value for variable, value in fixed.weights}
-        matrices = [
-            weight
-            for part, own in graph.weights_of(fixed.network)
-            for weight in graph.parameters_among(part.layer, own)
-            if len(weight.shape) > 1
-        ]
-        centres = [np.asarray(values.pop(id(weight), weight)) for weight in matrices]
-        others = [variable for variable in fixed.variables if id(variable) in values]
-        evaluator = Evaluator(Runner(fixed.network), given=[*matrices, *others])
-        tolerance = rounding_tolerance(fixed.network)
-
-        def moved(changes: list[np.ndarray], sign: int) -> Callable[[], list[Tensor]]:
-            pairs = zip(centres, changes, strict=True)
-            ends = [(centre + sign * change).astype(centre.dtype) for centre, change in pairs]
-            return backend.resident([*ends, *values.values()])
-
-        def trial() -> float:
-            changes = [tolerance * self.noise.choice([-1, 1], c.shape) * c for c in centres]
-            ends = moved(changes, 1), moved(changes, -1)
-
-            def score(batch: Batch, noise: np.random.Generator) -> np.ndarray:
-                up, down = (self.loss.measure(batch.y, *evaluator(batch, noise, e())) for e in ends)
-                return np.abs(up - down)[None]
-
-            return float(self.row_means("Measuring", score).max())
-
-        return max(trial() for _ in range(_ROUNDING_TRIALS))
-
-
-@dataclass(frozen=True)
-class PosteriorMeter(NetworkMeter):
-    """It can also measure new draws. `probing_weights` are one of those."""
-
-    model: StochasticModel
-    probing_weights: Callable[[], Assignments]
-
-    def monte_carlo(
-        self,
-        prior_noise: float | None = None,
-        whole_weights: bool = False,
-        groups: int | None = None,
-        needs_inputs: bool = False,
-    ) -> MonteCarlo:
-        """With `needs_inputs`, a score is given real inputs, and not a frozen part's features."""
-        return MonteCarlo(
-            self.model,
-            self.rows,
-            self.usage,
-            self.scheduler,
-            threat=self.threat,
-            prior_noise=prior_noise,
-            whole_weights=whole_weights,
-            frozen=None if needs_inputs else self._frozen_part,
-            passes=self.effort.passes,
-            batch_size=self.effort.batch_size,
-            groups=groups,
-        )
-
-    def losses(self, draws: MonteCarlo, batch: Batch, noise: np.random.Generator) -> np.ndarray:
-        """Each row's loss under a fresh draw."""
-        return self.loss.measure(batch.y, *draws.outputs(batch, noise))
-
-    def sampled_risks(self, draws: MonteCarlo, title: str, once: bool = False) -> list[Sampled]:
-        """The mean of `losses`, for each reading of the rows."""
-        return draws.measure(title, functools.partial(self.losses, draws), once)[0]
-
-    def risks(self, covered: Predictor) -> list[float]:
-        if not covered.kind.is_random:
-            return super().risks(covered)
-        sampled = self.sampled_risks(self._draw_for_each_row(), "Measuring", once=True)
-        return [each.mean for each in sampled]
-
-    def outputs_by_row(
-        self, covered: Predictor, passes: int = 1
-    ) -> Iterator[tuple[int, np.ndarray, Outputs]]:
-        if not covered.kind.is_random:
-            return super().outputs_by_row(covered)
-        return self._draw_for_each_row().by_row(passes)
-
-    def affordable_passes(self) -> int:
-        draws = self.monte_carlo()
-        return draws.passes if draws.per_example else 1  # Whole weights for each row are costly.
-
-    def _draw_for_each_row(self) -> MonteCarlo:
-        """One pass, in which no two rows share a draw, so that their losses are independent."""
-        once = replace(self, effort=self.effort._replace(passes=1))
-        return once.monte_carlo(groups=self.rows.census.rows)
-
-    @cached_property
-    def _frozen_part(self) -> FrozenPart | None:
-        if self.threat or not self.rows.census.one_shape:
-            return None
-        draw = self.probing_weights()
-        return find_frozen_part(self.model.network, draw, self.rows.probe.x, self.usage)

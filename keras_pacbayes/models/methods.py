@@ -1,10 +1,10 @@
 """How each PAC-Bayes theorem's numbers are measured."""
 
-import abc
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,16 +12,8 @@ from keras_pacbayes._types import Nest, Tensor
 from keras_pacbayes.backend import backend
 from keras_pacbayes.backend.attack import squared_gradient_norms
 from keras_pacbayes.backend.tensors import to_tensors
-from keras_pacbayes.bounds import cramer, localized
+from keras_pacbayes.bounds import cramer, localized, pac_bayes
 from keras_pacbayes.bounds.budget import Shares
-from keras_pacbayes.bounds.pac_bayes import (
-    GRID_POINT,
-    SPLIT_LOSSES,
-    CumulantBound,
-    LocalizedBound,
-    MeanBound,
-    VoteBound,
-)
 from keras_pacbayes.bounds.theorem import Measurement, Theorem, worst
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.evidence import claim_digest, loss_scale
@@ -30,19 +22,12 @@ from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.guarantees.auditing import Audit
 from keras_pacbayes.guarantees.issuing import Finding
-from keras_pacbayes.guarantees.predictor import Predictor, Score
-from keras_pacbayes.losses.cumulants import (
-    Cumulant,
-    Custom,
-    Observed,
-    Quadratic,
-    SecondMoment,
-    Weights,
-)
+from keras_pacbayes.guarantees.predictor import Predictor
+from keras_pacbayes.losses import cumulants
+from keras_pacbayes.losses.cumulants import Cumulant, Observed, Weights
 from keras_pacbayes.losses.resolving import NO_CLASS, DecisionRule, share_per_row
-from keras_pacbayes.models.meters import PosteriorMeter, highest
-from keras_pacbayes.models.predictors import Fixed, OneDraw
-from keras_pacbayes.models.runner import Evaluator
+from keras_pacbayes.models.meters import KerasMeter, highest
+from keras_pacbayes.models.predictors import OneDraw
 
 # A declared second moment is refused if the rows show this many times more.
 _CONTRADICTION = 3
@@ -57,158 +42,48 @@ _PREVIOUS_HOLDS = (
 )
 
 
-class LossMoments(abc.ABC):
-    """Losses are divided by their unit."""
-
-    covered: Predictor
-
-    def __init__(self, meter: PosteriorMeter, shares: Mapping[str, float]) -> None:
-        self._meter, self._shares = meter, shares
-
-    @abc.abstractmethod
-    def losses(self, second_moment: float | None) -> dict[str, float]:
-        """The entries "risk" and "square_risk", and the terms that bound them from above.
-
-        Args:
-            second_moment: the declared one, if the loss is unbounded.
-        """
-
-    @abc.abstractmethod
-    def weights(self) -> Weights: ...
-
-    @abc.abstractmethod
-    def gradient(self, cumulant: Cumulant) -> float:
-        """An upper bound on the mean squared gradient norm, in the loss's own units."""
-
-    def _gradient_norms(
-        self, evaluator: Evaluator, groups: int, values: Callable[[], list[Tensor]] = list
-    ) -> Score:
-        loss = self._meter.loss
-        if not loss.is_smooth():
-            raise CertificationError(
-                f"The loss {loss.name!r} has no gradient, and so no log-Sobolev inequality."
-            )
-
-        def traced(x: Tensor, y: Nest, given: list[Tensor], key: Tensor) -> Tensor:
-            return squared_gradient_norms(
-                lambda moved: loss.rows(y, *evaluator.forward(moved, given, key)).values, x, axes=2
-            )
-
-        compiled = backend.compiled(traced, evaluator.variables)
-
-        def norms(batch: Batch, noise: np.random.Generator) -> np.ndarray:
-            x, y = to_tensors((batch.grouped(groups), batch.y))
-            found = np.asarray(compiled(x, y, values(), backend.new_key(noise)), np.float64)
-            return np.where(np.isnan(found), np.inf, found)[None] * loss.unit**2
-
-        return norms
-
-
-class DrawMoments(LossMoments):
-    def __init__(self, meter: PosteriorMeter, shares: Mapping[str, float]) -> None:
-        super().__init__(meter, shares)
-        self.covered = self._draw = cast(OneDraw, meter.covered(DRAW))
-
-    def losses(self, second_moment: float | None) -> dict[str, float]:
-        risk, square = self._meter.moments(self._draw).max(axis=1).tolist()
-        return {"risk": risk, "square_risk": square}
-
-    def weights(self) -> Weights:
-        flat = np.concatenate([value.ravel() for value in self._draw.exact.values], dtype="f8")
-        return Weights(flat, np.zeros_like(flat))
-
-    def gradient(self, cumulant: Cumulant) -> float:
-        norms = self._gradient_norms(self._draw.evaluator(), 1, backend.resident(self._draw.values))
-        return float(self._meter.row_means("Measuring gradients", norms).max())
-
-
-class GibbsMoments(LossMoments):
-    def __init__(self, meter: PosteriorMeter, shares: Mapping[str, float]) -> None:
-        super().__init__(meter, shares)
-        self.covered = meter.predictor
-
-    def losses(self, second_moment: float | None) -> dict[str, float]:
-        meter, delta, level = self._meter, self._shares["monte_carlo"], 1.0
-        draws = meter.monte_carlo()
-        if second_moment:
-            count = draws.passes * meter.rows.census.rows // draws.rows_per_draw
-            level = cramer.clip_level(second_moment, count, delta)
-
-        def score(batch: Batch, noise: np.random.Generator) -> np.ndarray:
-            values = meter.losses(draws, batch, noise)
-            return np.stack([np.minimum(values / level, 1), values, values * values])
-
-        clipped, raw, squares = draws.measure("Certifying", score)
-        upper, worst = highest(clipped, delta)
-        terms = {"square_risk": max(each.raw_mean for each in squares), **draws.terms()}
-        if second_moment:
-            terms |= {"risk": raw[clipped.index(worst)].raw_mean, "clipped_risk": worst.mean}
-            terms |= {"clip": level, "second_moment": second_moment}
-            return terms | worst.record(upper, "clipped_")
-        if "square_monte_carlo" in self._shares:
-            square_bound, square = highest(squares, self._shares["square_monte_carlo"])
-            terms |= {"square_risk": square.mean, **square.record(square_bound, "square_")}
-        return {"risk": worst.mean, **terms, **worst.record(upper)}
-
-    def weights(self) -> Weights:
-        pairs = [each.mean_and_variance(np) for each in self._meter.model.distributions]
-        return Weights(*map(np.concatenate, zip(*pairs, strict=True)))
-
-    def gradient(self, cumulant: Cumulant) -> float:
-        largest = getattr(cumulant, "largest", math.inf)
-        draws = replace(self._meter, threat=None).monte_carlo(whole_weights=True, needs_inputs=True)
-        norms = self._gradient_norms(draws.evaluator, draws.groups_per_batch)
-
-        def score(batch: Batch, noise: np.random.Generator) -> np.ndarray:
-            values = norms(batch, noise)
-            if values.max() > largest:
-                raise CertificationError(
-                    f"The squared gradient norm was declared to be at most {largest:g}, but it "
-                    f'reached {values.max():.3g}. Raise `largest`, or use `predictor="draw"`.'
-                )
-            return values / largest
-
-        readings = draws.measure("Measuring gradients", score)[0]
-        return largest * highest(readings, self._shares["gradient_monte_carlo"])[0]
-
-
-def for_gibbs(theorem: Theorem, meter: PosteriorMeter, shares: Shares) -> Finding:
+def for_gibbs(theorem: Theorem, meter: KerasMeter, shares: Shares) -> Finding:
     draws, (kl, price) = meter.monte_carlo(), meter.predictor.complexity()
     readings = []
-    for risk in meter.sampled_risks(draws, "Certifying"):
+    for risk in draws.risks("Certifying"):
         terms = risk.record(risk.upper_bound(shares["monte_carlo"])) | draws.terms() | price
         readings.append(Measurement(risk.mean, kl, meter.rows.n, terms, shares))
-    if isinstance(theorem, LocalizedBound):
+    if isinstance(theorem, pac_bayes.LocalizedBound):
         readings = _localized(theorem, meter, readings)
     return Finding(meter.predictor, worst(theorem, readings))
 
 
 def _localized(
-    theorem: LocalizedBound, meter: PosteriorMeter, readings: list[Measurement]
+    theorem: pac_bayes.LocalizedBound, meter: KerasMeter, readings: list[Measurement]
 ) -> list[Measurement]:
     wanted, found = localized.affordable_prior_draws(meter.model.stochastic_size()), []
     # The draws bound Z only if all of a group's rows share them.
     draws = meter.monte_carlo(prior_noise=1.0, whole_weights=True, groups=wanted)
-    for each, risk in zip(readings, meter.sampled_risks(draws, "Localizing"), strict=True):
+    for each, risk in zip(readings, draws.risks("Localizing"), strict=True):
         logs = localized.log_partition_bounds(risk.scale * risk.values, each.shares["partition"])
         _, point = localized.best_on_grid(theorem.form, each.pac_bayes_terms(), logs)
-        terms = {"prior_draws": len(risk.values), **dict(zip(GRID_POINT, point, strict=True))}
+        terms = {
+            "prior_draws": len(risk.values),
+            **dict(zip(pac_bayes.GRID_POINT, point, strict=True)),
+        }
         found.append(_with_terms(each, terms))
     return found
 
 
-def for_a_draw(meter: PosteriorMeter, shares: Shares) -> Finding:
+def for_a_draw(meter: KerasMeter, shares: Shares) -> Finding:
     draw = meter.covered(DRAW)
     _, terms = draw.complexity()
     return Finding(draw, Measurement(max(meter.risks(draw)), None, meter.rows.n, terms, shares))
 
 
-def for_a_vote(theorem: VoteBound, votes: int, meter: PosteriorMeter, shares: Shares) -> Finding:
+def for_a_vote(
+    theorem: pac_bayes.VoteBound, votes: int, meter: KerasMeter, shares: Shares
+) -> Finding:
     gibbs, draws = for_gibbs(theorem.gibbs, meter, shares).numbers, meter.monte_carlo()
 
     def both_err(batch: Batch, noise: np.random.Generator) -> np.ndarray:
         # For pixels or tokens, the smaller error rate is at least the share at which both err.
-        return np.minimum(meter.losses(draws, batch, noise), meter.losses(draws, batch, noise))
+        return np.minimum(draws.losses(batch, noise), draws.losses(batch, noise))
 
     readings = draws.measure("Certifying pairs of draws", both_err)[0]
     upper, pairs = highest(readings, shares["tandem_monte_carlo"])
@@ -217,21 +92,21 @@ def for_a_vote(theorem: VoteBound, votes: int, meter: PosteriorMeter, shares: Sh
 
 
 def for_the_mean(
-    theorem: MeanBound, fresh: Audit, meter: PosteriorMeter, shares: Shares
+    theorem: pac_bayes.MeanBound, fresh: Audit, meter: KerasMeter, shares: Shares
 ) -> Finding:
     """`fresh` has the unlabelled rows."""
     gibbs, mean = for_gibbs(theorem.gibbs, meter, shares).numbers, meter.covered(MEAN)
     once = replace(meter, rows=fresh.rows, effort=meter.effort._replace(passes=1))
-    terms = {"disagreement": _disagreement(once, cast(Fixed, mean)), "unlabelled_n": fresh.rows.n}
+    terms = {"disagreement": _disagreement(once, mean), "unlabelled_n": fresh.rows.n}
     digests = {"unlabelled": fresh.rows.census.digest}
     return Finding(mean, _with_terms(gibbs, terms), digests, [_FRESH_ROWS], fresh.scope.provisos)
 
 
-def _disagreement(meter: PosteriorMeter, mean: Fixed) -> float:
+def _disagreement(meter: KerasMeter, mean: Predictor) -> float:
     """Each row meets a draw of its own, so that the rows stay independent."""
     rule = DecisionRule.of(meter.loss, '`predictor="mean"`')
     draws = meter.monte_carlo(groups=meter.rows.census.rows, needs_inputs=True)
-    evaluator, values = mean.evaluator(), backend.resident(mean.values)
+    evaluator, values = meter.evaluator(mean)
 
     def differs(batch: Batch, noise: np.random.Generator) -> np.ndarray:
         size = meter.usage.independent_batch_size(batch.size)
@@ -245,17 +120,17 @@ def _disagreement(meter: PosteriorMeter, mean: Fixed) -> float:
     return max(reading.mean for reading in readings)
 
 
-def after_previous(previous: Certificate, meter: PosteriorMeter, shares: Shares) -> Finding:
+def after_previous(previous: Certificate, meter: KerasMeter, shares: Shares) -> Finding:
     draws, (kl, price) = meter.monte_carlo(), meter.predictor.complexity()
     earlier = meter.monte_carlo(prior_noise=1.0 if previous.predictor == GIBBS.name else 0.0)
 
     def split_losses(batch: Batch, noise: np.random.Generator) -> np.ndarray:
-        new, old = meter.losses(draws, batch, noise), meter.losses(earlier, batch, noise)
+        new, old = draws.losses(batch, noise), earlier.losses(batch, noise)
         return np.stack([new, np.maximum(new - old, 0), 1 - np.maximum(old - new, 0)])
 
     terms = {**draws.terms(), **price, "previous_bound": previous.bound / loss_scale(previous)}
     measured = draws.measure("Certifying", split_losses)
-    for prefix, readings in zip(SPLIT_LOSSES, measured, strict=True):
+    for prefix, readings in zip(pac_bayes.SPLIT_LOSSES, measured, strict=True):
         upper, sample = highest(readings, shares[f"{prefix}monte_carlo"])
         terms |= {f"{prefix}risk": sample.mean, **sample.record(upper, prefix)}
     return Finding(
@@ -268,11 +143,10 @@ def after_previous(previous: Certificate, meter: PosteriorMeter, shares: Shares)
 
 
 def with_a_cumulant(
-    theorem: CumulantBound, cumulant: Cumulant | None, meter: PosteriorMeter, shares: Shares
+    theorem: pac_bayes.CumulantBound, cumulant: Cumulant | None, meter: KerasMeter, shares: Shares
 ) -> Finding:
-    loss = meter.loss
-    moments = GibbsMoments(meter, shares) if theorem.is_gibbs else DrawMoments(meter, shares)
-    declared = cumulant.value if isinstance(cumulant, SecondMoment) else None
+    loss, covered = meter.loss, meter.covered(GIBBS if theorem.is_gibbs else DRAW)
+    declared = cumulant.value if isinstance(cumulant, cumulants.SecondMoment) else None
     claims = [f"{cumulant.claim()} The user declares this."] if cumulant else []
     if cumulant and theorem.is_gibbs and not loss.is_bounded and declared is None:
         declared = cumulant.second_moment
@@ -280,7 +154,11 @@ def with_a_cumulant(
             "Over posterior draws and these rows, the mean of the squared loss is at most "
             f"{declared:g}. The user declares this."
         )
-    terms = moments.losses(None if loss.is_bounded else declared)
+    if theorem.is_gibbs:
+        terms = _gibbs_moments(meter, shares, None if loss.is_bounded else declared)
+    else:
+        risk, square = meter.moments(covered).max(axis=1).tolist()
+        terms = {"risk": risk, "square_risk": square}
     if declared and (seen := terms["square_risk"] * loss.unit**2) > _CONTRADICTION * declared:
         raise CertificationError(
             f"The second moment was declared to be at most {declared:g}, but on these rows it "
@@ -291,16 +169,15 @@ def with_a_cumulant(
             "The second moment and `passes`, which set where the loss is clipped, were fixed "
             "without these rows or the trained posterior. The user declares this."
         )
-    kl, price = moments.covered.complexity()
+    kl, price = covered.complexity()
     terms |= price
     found = Measurement(terms.pop("risk"), kl, meter.rows.n, terms, shares, loss.is_bounded)
     if cumulant is None:
-        return Finding(moments.covered, found)
+        return Finding(covered, found)
 
     terms["chernoff_events"] = cumulant.events
-    observed = Observed(
-        moments.weights, lambda: moments.gradient(cumulant), theorem.complexity(found), np
-    )
+    gradient = partial(_gradient_bound, meter, covered, cumulant, shares)
+    observed = Observed(partial(_weights, meter, covered), gradient, theorem.complexity(found), np)
     terms.update(_declared_terms(cumulant, observed, loss.unit))
     proviso = DECLARED_TAILS
     if meter.rows.unit == "group":
@@ -309,16 +186,93 @@ def with_a_cumulant(
             "What the user declares is of a group's mean loss, with all groups counting "
             "equally. A constant that holds for a random row need not hold for a random group."
         )
-    return Finding(moments.covered, found, assumptions=claims, provisos=[proviso])
+    return Finding(covered, found, assumptions=claims, provisos=[proviso])
+
+
+def _gibbs_moments(
+    meter: KerasMeter, shares: Shares, second_moment: float | None
+) -> dict[str, float]:
+    """The loss's two moments and their bounds. An unbounded one has a declared `second_moment`."""
+    draws, delta, level = meter.monte_carlo(), shares["monte_carlo"], 1.0
+    if second_moment:
+        count = draws.passes * meter.rows.census.rows // draws.rows_per_draw
+        level = cramer.clip_level(second_moment, count, delta)
+
+    def score(batch: Batch, noise: np.random.Generator) -> np.ndarray:
+        values = draws.losses(batch, noise)
+        return np.stack([np.minimum(values / level, 1), values, values * values])
+
+    clipped, raw, squares = draws.measure("Certifying", score)
+    upper, sample = highest(clipped, delta)
+    terms = {"square_risk": max(each.raw_mean for each in squares), **draws.terms()}
+    if second_moment:
+        terms |= {"risk": raw[clipped.index(sample)].raw_mean, "clipped_risk": sample.mean}
+        terms |= {"clip": level, "second_moment": second_moment}
+        return terms | sample.record(upper, "clipped_")
+    if "square_monte_carlo" in shares:
+        square_bound, square = highest(squares, shares["square_monte_carlo"])
+        terms |= {"square_risk": square.mean, **square.record(square_bound, "square_")}
+    return {"risk": sample.mean, **terms, **sample.record(upper)}
+
+
+def _weights(meter: KerasMeter, covered: Predictor) -> Weights:
+    if isinstance(covered, OneDraw):
+        flat = np.concatenate([value.ravel() for value in covered.exact.values], dtype="f8")
+        return Weights(flat, np.zeros_like(flat))
+    pairs = [each.mean_and_variance(np) for each in meter.predictor.model.distributions]
+    return Weights(*map(np.concatenate, zip(*pairs, strict=True)))
+
+
+def _gradient_bound(
+    meter: KerasMeter, covered: Predictor, cumulant: Cumulant, shares: Shares
+) -> float:
+    """On the mean squared gradient norm, in the loss's own units."""
+    meter, loss = replace(meter, threat=None), meter.loss
+    if not loss.is_smooth():
+        raise CertificationError(
+            f"The loss {loss.name!r} has no gradient, and so no log-Sobolev inequality."
+        )
+    if covered.kind is DRAW:
+        (evaluator, values), groups = meter.evaluator(covered), 1
+    else:
+        draws = meter.monte_carlo(whole_weights=True, needs_inputs=True)
+        evaluator, values, groups = draws.evaluator, list, draws.groups_per_batch
+
+    def traced(x: Tensor, y: Nest, given: list[Tensor], key: Tensor) -> Tensor:
+        return squared_gradient_norms(
+            lambda moved: loss.rows(y, *evaluator.forward(moved, given, key)).values, x, axes=2
+        )
+
+    compiled = backend.compiled(traced, evaluator.variables)
+
+    def norms(batch: Batch, noise: np.random.Generator) -> np.ndarray:
+        x, y = to_tensors((batch.grouped(groups), batch.y))
+        found = np.asarray(compiled(x, y, values(), backend.new_key(noise)), np.float64)
+        return np.where(np.isnan(found), np.inf, found)[None] * loss.unit**2
+
+    if covered.kind is DRAW:
+        return float(meter.row_means("Measuring gradients", norms).max())
+    largest = getattr(cumulant, "largest", math.inf)
+
+    def shares_of_largest(batch: Batch, noise: np.random.Generator) -> np.ndarray:
+        if (found := norms(batch, noise)).max() > largest:
+            raise CertificationError(
+                f"The squared gradient norm was declared to be at most {largest:g}, but it "
+                f'reached {found.max():.3g}. Raise `largest`, or use `predictor="draw"`.'
+            )
+        return found / largest
+
+    readings = draws.measure("Measuring gradients", shares_of_largest)[0]
+    return largest * highest(readings, shares["gradient_monte_carlo"])[0]
 
 
 def _declared_terms(cumulant: Cumulant, observed: Observed, unit: float) -> dict[str, float]:
-    if isinstance(cumulant, Quadratic):
+    if isinstance(cumulant, cumulants.Quadratic):
         variance = _checked(cumulant.variance_proxy(observed))
         if not math.isfinite(variance):
             raise CertificationError("The cumulant's variance is infinite, so it bounds nothing.")
         return {"variance_proxy": variance / unit**2, "sub_gamma_scale": cumulant.tail / unit}
-    assert isinstance(cumulant, Custom)
+    assert isinstance(cumulant, cumulants.Custom)
     weights = observed.weights()
 
     def psi(lam: float) -> float:

@@ -11,7 +11,6 @@ import numpy as np
 
 from keras_pacbayes import _checks as checks
 from keras_pacbayes import _files as files
-from keras_pacbayes._files import Count, Finite
 from keras_pacbayes.bounds import sampling
 from keras_pacbayes.data import fingerprints
 from keras_pacbayes.data.census import numbered
@@ -32,8 +31,8 @@ class _State:
     false_alarm: float
     horizon: int
     seen: Annotated[int, msgspec.Meta(ge=0, lt=_LONGEST)]
-    alarm_at: Count | None
-    log_wealth: Annotated[list[Finite], msgspec.Meta(min_length=_BETS, max_length=_BETS)]
+    alarm_at: files.Count | None
+    log_wealth: Annotated[list[files.Finite], msgspec.Meta(min_length=_BETS, max_length=_BETS)]
 
 
 class DriftMonitor:

@@ -1,6 +1,5 @@
 """Ordinary Keras models made of a predictor, and whether one is that of a result."""
 
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,9 +43,10 @@ def plain_network(network: keras.Model, weights: Assignments) -> keras.Model:
         parameters = learnt & set(map(id, graph.parameters_among(part.layer, own)))
         for original, weight in zip(own, copied, strict=True):
             weight.trainable |= id(original) in parameters
-    if _wrappers(copy):
-        copy = _unwrapped(copy)
-    if left := _wrappers(copy):
+    wrappers = graph.layers_of(copy, Stochastic)
+    if wrappers and all(part.in_graph for part in wrappers):
+        copy = keras.models.clone_model(copy, clone_function=_unwrapped, recursive=True)
+    if left := [part.path for part in graph.layers_of(copy, Stochastic)]:
         raise ValueError(
             f"{some(left)} from `kpb.layers` cannot be taken out of a subclassed model. Build the "
             "model from plain Keras layers, and let `make_stochastic` convert them."
@@ -54,21 +54,11 @@ def plain_network(network: keras.Model, weights: Assignments) -> keras.Model:
     return copy
 
 
-def _wrappers(network: keras.Model) -> list[str]:
-    return [part.path for part in graph.layers_of(network) if isinstance(part.layer, Stochastic)]
-
-
-def _unwrapped(network: keras.Model) -> keras.Model:
-    def inner(layer: keras.Layer) -> keras.Layer:
-        if not isinstance(layer, Stochastic):
-            return layer
-        layer.layer.name = layer.name
-        return layer.layer
-
-    parts = graph.layers_of(network)
-    if not all(part.in_graph for part in parts if isinstance(part.layer, Stochastic)):
-        return network
-    return keras.models.clone_model(network, clone_function=inner, recursive=True)
+def _unwrapped(layer: keras.Layer) -> keras.Layer:
+    if not isinstance(layer, Stochastic):
+        return layer
+    layer.layer.name = layer.name
+    return layer.layer
 
 
 def finished(
@@ -90,7 +80,9 @@ def finished(
 
 
 def _task_class() -> Any:
-    return importlib.import_module("keras_pacbayes.predictors.finished_task").FinishedTask
+    from keras_pacbayes.models.finished_task import FinishedTask  # It imports keras-hub.
+
+    return FinishedTask
 
 
 @keras.saving.register_keras_serializable("keras_pacbayes", "FinishedTask")

@@ -15,24 +15,15 @@ import numpy as np
 from keras_pacbayes._types import Nest, Tensor
 from keras_pacbayes._version import __version__
 from keras_pacbayes.backend import backend, copying, graph, keras_private
-from keras_pacbayes.backend.adapters import Adapted, base_of, merged_into_base
+from keras_pacbayes.backend.adapters import base_of, merged_into_base
 from keras_pacbayes.backend.attack import Threat, check_attack
 from keras_pacbayes.backend.inputs import check_inputs, check_values
-from keras_pacbayes.backend.outputs import made_up_inputs, same_signature, sampled, signature
+from keras_pacbayes.backend.outputs import same_signature, sampled, signature
 from keras_pacbayes.backend.reference import Assignments, Usage, trace_usage
 from keras_pacbayes.backend.tensors import to_numpy, to_tensors
+from keras_pacbayes.certificates import scope
 from keras_pacbayes.certificates.evidence import Evidence
-from keras_pacbayes.certificates.scope import (
-    DRAW,
-    GIBBS,
-    IN_KERAS,
-    KINDS,
-    MEAN,
-    NETWORK,
-    PRIOR,
-    VOTE,
-    Kind,
-)
+from keras_pacbayes.certificates.scope import DRAW, GIBBS, MEAN, PRIOR, VOTE, Kind
 from keras_pacbayes.certificates.verification import OTHER_KIND, Verification
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.census import Census
@@ -53,49 +44,18 @@ from keras_pacbayes.guarantees.predictor import (
 )
 from keras_pacbayes.losses.model_loss import ModelLoss
 from keras_pacbayes.losses.resolving import loss_config
+from keras_pacbayes.models import plain, prior_checks, running_checks
 from keras_pacbayes.models.declarations import check_preprocessor, reject_unadapted
 from keras_pacbayes.models.digests import certified_digest, saved_digest, weights_digest
 from keras_pacbayes.models.history import as_stochastic, digest_of, form_of, history_of, network_of
-from keras_pacbayes.models.meters import NetworkMeter, PosteriorMeter
+from keras_pacbayes.models.meters import KerasMeter
 from keras_pacbayes.models.output_losses import loss_for_shapes, outputs_of
-from keras_pacbayes.models.plain import (
-    altering_parts,
-    check_last_step,
-    check_preprocessor_digest,
-    finishes_alike,
-    has_certified_weights,
-)
-from keras_pacbayes.models.prior_checks import (
-    adapting_provisos,
-    changed_parts,
-    non_finite_problems,
-    untrained_problems,
-    unused_preprocessor_problems,
-    weight_problems,
-)
 from keras_pacbayes.models.runner import Evaluator, Runner
-from keras_pacbayes.models.running_checks import (
-    PaddingFindings,
-    behaviour_problems,
-    check_padding,
-    deployment_problems,
-    preprocessor_problems,
-    preprocessor_provisos,
-    reject_attack,
-)
 from keras_pacbayes.models.scheduling import Scheduler
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
 _BITS = 52
 
-_ROWS_ARE_VALID = (
-    "The rows are one finite set, the same on every pass, with valid labels and no blanks that the "
-    "model leaves unfilled."
-)
-_ROWS_ARE_SCORED_ALONE = (
-    "On rows from across the data, no output depended on batch mates, earlier rows or unseeded "
-    "noise, and none differed from that of `predict`."
-)
 _SAME_WEIGHTS = "The model's weights have the recorded digest."
 _OTHER_WEIGHTS = "The model is not the one that was certified: its weights have another digest."
 
@@ -144,10 +104,6 @@ class KerasPredictor(Predictor):
     @abc.abstractmethod
     def draw(self, noise: np.random.Generator) -> list[Tensor]:
         """Values for `variables`."""
-
-    @abc.abstractmethod
-    def exact_draw(self, seed: int, number: int) -> ExactDraw:
-        """The same on every back end."""
 
     @abc.abstractmethod
     def signature(self) -> list[float]:
@@ -217,29 +173,17 @@ class KerasPredictor(Predictor):
         self, rows: Rows | None, loss: ModelLoss | None, role: Role, has_trained_on: bool
     ) -> Review:
         """What shows when the model runs on some of the rows, or else on made-up inputs."""
-        network, draw = network_of(self.model), self.probing_weights()
-        if rows is None:
-            x = made_up_inputs(network)
-            return Review([] if x is None else self._behaviour_problems(draw, x, None))
-        usage, padding = self.usage(rows.probe.x), PaddingFindings()
-        block, _ = next(rows.blocks(usage.independent_batch_size()))
-        problems = self._behaviour_problems(draw, rows.probe.x, block.x)
-        problems += preprocessor_problems(network, rows)
-        # Only a function of the row alone can be compared between two runs.
-        if not (problems or usage.written):
-            padding = check_padding(network, draw, rows, loss)
-            problems += [*padding.problems, *deployment_problems(self.model, draw, rows)]
-        provisos = [*adapting_provisos(self.model), *padding.provisos, *preprocessor_provisos(rows)]
-        return Review(problems, provisos, [_ROWS_ARE_VALID, _ROWS_ARE_SCORED_ALONE])
+        found = running_checks.review(self.model, self.probing_weights(), rows, loss, self.usage)
+        return found._replace(
+            provisos=[*prior_checks.adapting_provisos(self.model), *found.provisos]
+        )
 
-    def meter(self, rows: Rows, loss: ModelLoss, effort: Effort) -> NetworkMeter:
+    def meter(self, rows: Rows, loss: ModelLoss, effort: Effort) -> KerasMeter:
         if attack := check_attack(effort.attack):
-            reject_attack(rows.source)
+            running_checks.reject_attack(rows.source)
         noise = noise_for(self, rows, effort.seed)
         usage, threat = self.usage(rows.probe.x), Threat(attack, loss) if attack else None
-        return NetworkMeter(
-            self, rows, loss, effort, noise, self.model, usage, Scheduler(noise), threat
-        )
+        return KerasMeter(self, rows, loss, effort, noise, usage, Scheduler(noise), threat)
 
     def identity(self, rows: Rows) -> Identity:
         network, digests, dtypes = network_of(self.model), self.digests(), []
@@ -252,16 +196,16 @@ class KerasPredictor(Predictor):
         return Identity(digests, self.signature(), dtypes, versions)
 
     def check_identity(self, result: Evidence, found: Verification) -> Predictor:
-        if result.predictor not in IN_KERAS:
+        if result.predictor not in scope.IN_KERAS:
             found.problems.append(OTHER_KIND)
             return self
-        check_preprocessor_digest(result, self.model, found)
-        inside = check_last_step(result, self.model, found)
+        plain.check_preprocessor_digest(result, self.model, found)
+        inside = plain.check_last_step(result, self.model, found)
         measured = self if inside is self.model else Fixed(inside, wrapper=self.model)
         if not (found and measured._check_weights(result, found)):
             return measured
         if result.signature:
-            covered = measured.of_kind(IN_KERAS[result.predictor], result.digests)
+            covered = measured.of_kind(scope.IN_KERAS[result.predictor], result.digests)
             found.note(
                 covered.has_signature(result.signature),
                 "On made-up inputs the model gives the recorded outputs.",
@@ -279,13 +223,6 @@ class KerasPredictor(Predictor):
     @abc.abstractmethod
     def _check_weights(self, result: Evidence, found: Verification) -> bool: ...
 
-    def _behaviour_problems(self, draw: Assignments, x: Nest, block: Nest) -> list[str]:
-        network, usage = network_of(self.model), self.usage(x)
-        problems = behaviour_problems(network, draw, x, usage, block)
-        if isinstance(network, Adapted):
-            problems += network.merging_problems(usage.shared)
-        return problems
-
 
 class Fixed(KerasPredictor):
     """One network: a plain model, or a stochastic one with `values` for its `centres()`.
@@ -299,7 +236,7 @@ class Fixed(KerasPredictor):
     def __init__(
         self,
         model: keras.Model,
-        kind: Kind = NETWORK,
+        kind: Kind = scope.NETWORK,
         values: Sequence[Tensor] | None = None,
         wrapper: keras.Model | None = None,
     ) -> None:
@@ -324,14 +261,11 @@ class Fixed(KerasPredictor):
     def draw(self, noise: np.random.Generator) -> list[Tensor]:
         return self.values
 
-    def exact_draw(self, seed: int, number: int) -> ExactDraw:
-        return ExactDraw(self.values, 0.0)
-
     def check_on_rows(self, result: Evidence, rows: Rows, found: Verification) -> None:
         if self.wrapper is None:
             return
-        parts = altering_parts(result, self.model)
-        if not finishes_alike(self.wrapper, self.model, parts, rows.probe.x):
+        parts = plain.altering_parts(result, self.model)
+        if not plain.finishes_alike(self.wrapper, self.model, parts, rows.probe.x):
             found.problems.append("On these rows the model differs from the network inside it.")
 
     def _check_weights(self, result: Evidence, found: Verification) -> bool:
@@ -342,7 +276,7 @@ class Fixed(KerasPredictor):
             )
         if result.kl is not None or "log_ratio" in result.terms:
             found.not_checked.append("The KL or the log ratio: they need the stochastic model.")
-        return found.note(has_certified_weights(self.model, result), _SAME_WEIGHTS, other)
+        return found.note(plain.has_certified_weights(self.model, result), _SAME_WEIGHTS, other)
 
 
 class OneDraw(Fixed):
@@ -380,7 +314,7 @@ class Posterior(KerasPredictor):
 
     def route(self, kind: Kind | None) -> Route:
         """By a hold-out bound wherever there is one, since that is the tighter."""
-        kind = kind or KINDS.get(self.history.certified_as, GIBBS)
+        kind = kind or scope.KINDS.get(self.history.certified_as, GIBBS)
         if kind is PRIOR:
             return Route(kind, Role.HELD_FROM_PRIOR, True)
         if self.history.is_at_its_prior and kind is not VOTE:
@@ -396,9 +330,6 @@ class Posterior(KerasPredictor):
         samples = [each.sample(backend.new_key(noise), 1)[0] for each in self.model.distributions]
         return [stacked[0] for weights in samples for stacked in weights]
 
-    def exact_draw(self, seed: int, number: int) -> ExactDraw:
-        return exact_draw(self.model, seed, number)
-
     def complexity(self) -> tuple[float | None, dict[str, float]]:
         return self.model.kl(), {"log_priors": self.model.log_priors()}
 
@@ -410,13 +341,13 @@ class Posterior(KerasPredictor):
         self, rows: Rows | None, loss: ModelLoss | None, role: Role, has_trained_on: bool
     ) -> Review:
         model, checks = self.model, []
-        problems = unused_preprocessor_problems(model)
+        problems = prior_checks.unused_preprocessor_problems(model)
         if role is not Role.HELD_OUT:
-            problems += weight_problems(model)
+            problems += prior_checks.weight_problems(model)
             checks.append("The prior and all frozen weights and statistics are as at conversion.")
         else:
-            problems += non_finite_problems(model)
-            if not has_trained_on and changed_parts(model):
+            problems += prior_checks.non_finite_problems(model)
+            if not has_trained_on and prior_checks.changed_parts(model):
                 problems.append(
                     "A frozen weight or the prior changed after `make_stochastic`, on rows that "
                     "were not recorded. Pass them as `trained_on=`, to show that these are fresh."
@@ -424,19 +355,16 @@ class Posterior(KerasPredictor):
         found = super().review(rows, loss, role, has_trained_on)
         problems += found.problems
         if rows and loss:
-            problems += untrained_problems(model, rows, loss, self.usage(rows.probe.x))
+            problems += prior_checks.untrained_problems(model, rows, loss, self.usage(rows.probe.x))
         if self.history.source == "untrained":
             checks.append("The prior network shows no sign of training.")
         return found._replace(problems=problems, checks=[*checks, *found.checks])
 
-    def meter(self, rows: Rows, loss: ModelLoss, effort: Effort) -> PosteriorMeter:
+    def meter(self, rows: Rows, loss: ModelLoss, effort: Effort) -> KerasMeter:
         meter = super().meter(rows, loss, effort)
-        parts = {**vars(meter), "probing_weights": self.probing_weights}
-        if effort.subject is not None:
-            parts["scheduler"] = self._shared(meter)
-        return PosteriorMeter(**parts)
+        return meter if effort.subject is None else replace(meter, scheduler=self._shared(meter))
 
-    def _shared(self, meter: NetworkMeter) -> Scheduler:
+    def _shared(self, meter: KerasMeter) -> Scheduler:
         """It shares the work out between devices, processes and interrupted runs."""
         effort, loss = meter.effort, meter.loss
         software = (__version__, keras.backend.backend())
@@ -462,8 +390,8 @@ class Posterior(KerasPredictor):
         if "model" in digests:
             if not found.note(self.digest == digests["model"], _SAME_WEIGHTS, _OTHER_WEIGHTS):
                 return False
-            found.problems += weight_problems(self.model)
-        covered = self.of_kind(IN_KERAS[result.predictor], digests)
+            found.problems += prior_checks.weight_problems(self.model)
+        covered = self.of_kind(scope.IN_KERAS[result.predictor], digests)
         if "network" in digests:
             matches = covered.digests().get("network") == digests["network"]
             found.note(matches, f"Its {result.predictor} has the recorded digest.", _OTHER_WEIGHTS)

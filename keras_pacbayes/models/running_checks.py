@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -11,11 +11,11 @@ import numpy as np
 from keras_pacbayes._text import first_cause, some
 from keras_pacbayes._types import Nest
 from keras_pacbayes.backend import backend, graph, keras_private, tasks
-from keras_pacbayes.backend.adapters import base_of, merged_into_base
+from keras_pacbayes.backend.adapters import Adapted, base_of, merged_into_base
 from keras_pacbayes.backend.copying import copy_of_layer
 from keras_pacbayes.backend.feeding import with_text_as_tensors
 from keras_pacbayes.backend.inputs import takes_other_lengths
-from keras_pacbayes.backend.outputs import rounding_tolerance
+from keras_pacbayes.backend.outputs import made_up_inputs, rounding_tolerance
 from keras_pacbayes.backend.reference import Assignments, Result, Usage, run_with
 from keras_pacbayes.backend.tasks import GraphPreprocessing
 from keras_pacbayes.backend.tensors import to_numpy, to_tensors
@@ -25,6 +25,7 @@ from keras_pacbayes.data.rows import TRIAL_ROWS, Rows
 from keras_pacbayes.data.sources import Source
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.guarantees.issuing import is_preprocessed
+from keras_pacbayes.guarantees.predictor import Review
 from keras_pacbayes.guarantees.probing import Activations, BatchProbe, differ
 from keras_pacbayes.losses.model_loss import ModelLoss
 from keras_pacbayes.models.digests import digest_for, preprocessor_digest
@@ -48,22 +49,63 @@ _OWN_PREDICT = (
     "A bound is measured on what the model returns when it is called. Move any preprocessing or "
     "decision from `predict` and `predict_step` into `call`."
 )
+_CHECKS = (
+    "The rows are one finite set, the same on every pass, with valid labels and no blanks that the "
+    "model leaves unfilled.",
+    "On rows from across the data, no output depended on batch mates, earlier rows or unseeded "
+    "noise, and none differed from that of `predict`.",
+)
 
 
-def behaviour_problems(
+def review(
+    model: keras.Model,
+    draw: Assignments,
+    rows: Rows | None,
+    loss: ModelLoss | None,
+    usage_on: Callable[[Nest], Usage],
+) -> Review:
+    """What shows when the model runs on some of the rows, or else on made-up inputs."""
+    network = network_of(model)
+    if rows is None:
+        x = made_up_inputs(network)
+        return Review([] if x is None else _behaviour_problems(network, draw, x, usage_on(x)))
+    usage, padding = usage_on(rows.probe.x), Review()
+    block, _ = next(rows.blocks(usage.independent_batch_size()))
+    problems = _behaviour_problems(network, draw, rows.probe.x, usage, block.x)
+    problems += _preprocessor_problems(network, rows)
+    # Only a function of the row alone can be compared between two runs.
+    if not (problems or usage.written):
+        padding = _review_padding(network, draw, rows, loss)
+        problems += [*padding.problems, *_deployment_problems(model, draw, rows)]
+    provisos, preprocessing = [*padding.provisos], rows.source.form.preprocessing
+    if preprocessing is not None and not is_preprocessed(rows):
+        # Tokens that the user made may not be those that the Task's own preprocessor would.
+        also = ", labelled and masked" if preprocessing.is_language_model else ""
+        provisos.append(f"new rows are tokenized{also} exactly as these were")
+    return Review(problems, provisos, _CHECKS)
+
+
+def reject_attack(source: Source) -> None:
+    preprocessing = source.form.preprocessing
+    if preprocessing and preprocessing.runs_on(source.first_rows(1).x):
+        raise CertificationError(
+            "An attack moves the network's inputs, and so would not be one on the rows that the "
+            "Task's preprocessor takes. Make the Task with `preprocessor=None`, and attack the "
+            "preprocessed rows."
+        )
+
+
+def _behaviour_problems(
     network: keras.Model, weights: Assignments, inputs: Nest, usage: Usage, block: Nest = None
 ) -> list[str]:
-    """`weights` should be a draw: a branch that starts at zero hides what it does.
-
-    `block` is a batch as it will be measured.
-    """
+    """`block` is a batch as it will be measured."""
     seeds = set(map(id, graph.seed_states(network)))
     paths = {
         id(weight): f"{part.path}/{weight.name}"
         for part, own in graph.weights_of(network)
         for weight in own
     }
-    problems = []
+    problems = [*network.merging_problems(usage.shared)] if isinstance(network, Adapted) else []
     if state := [paths[id(v)] for v in usage.written if id(v) in paths]:
         problems.append(
             f"Each prediction changes {some(state)}, so it depends on earlier rows. Remove "
@@ -119,42 +161,34 @@ def _run(
     return to_numpy(keras.tree.flatten(outputs)), inside
 
 
-class PaddingFindings(NamedTuple):
-    problems: tuple[str, ...] = ()
-    provisos: tuple[str, ...] = ()
-
-
-def check_padding(
+def _review_padding(
     network: keras.Model, weights: Assignments, rows: Rows, loss: ModelLoss | None
-) -> PaddingFindings:
+) -> Review:
     """Rows of one length are certified as they are. Padding by batch ties a row to its mates."""
     first = rows.probe.take([0]).x
-    if rows.census.one_shape and _has_images(first):
-        return PaddingFindings()
+    has_images = any(leaf.ndim > 3 for leaf in keras.tree.flatten(first))
+    if rows.census.one_shape and has_images:
+        return Review()
     padded = sorted(padded_rows(rows.probes), key=lambda row: -row.length / row.width)
     # A declared shape may not be enforced. Trying another comes last, as TensorFlow logs a failure.
     if not padded or (rows.census.one_shape and not takes_other_lengths(network, first, axis=1)):
-        return PaddingFindings()
+        return Review()
     widest = max(row.width for row in padded)
     parts = loss.parts() if loss else []
     scored = {part.position for part in parts if part.loss.ignore_label is None}
     effects = (_effect(network, weights, row, widest, scored) for row in padded[:_ROWS_TRIED])
     if not (effect := next(filter(None, effects), None)):
-        return PaddingFindings()
+        return Review()
     if rows.census.one_shape:
-        return PaddingFindings(provisos=(f"new rows are padded alike, to length {widest}",))
+        return Review(provisos=(f"new rows are padded alike, to length {widest}",))
     if not rows.source.has_batch_mates:
-        return PaddingFindings(provisos=("new rows are padded by the same rule",))
+        return Review(provisos=("new rows are padded by the same rule",))
     problem = (
         f"The batches are padded to different lengths, and {effect}. So a row's result depends on "
         "its batch mates, and the length can give away its label. Mask the padding, as with "
         "`Embedding(..., mask_zero=True)`, or pad all rows to one fixed length, here and in use."
     )
-    return PaddingFindings(problems=(problem,))
-
-
-def _has_images(inputs: Nest) -> bool:
-    return any(leaf.ndim > 3 for leaf in keras.tree.flatten(inputs))
+    return Review(problems=(problem,))
 
 
 def _effect(
@@ -194,7 +228,7 @@ def _real_positions(
     return first[tuple(index)], second[tuple(index)]
 
 
-def preprocessor_problems(network: keras.Model, rows: Rows) -> list[str]:
+def _preprocessor_problems(network: keras.Model, rows: Rows) -> list[str]:
     if not is_preprocessed(rows):
         return []
     raw = rows.census.probes[0].take(slice(TRIAL_ROWS))
@@ -228,26 +262,6 @@ def _changes_when_saved(network: keras.Model, rows: Rows) -> bool:
     return _batches_differ(rows.probes[0], Batch(*copied(rows.census.probes[0].x, None)))
 
 
-def preprocessor_provisos(rows: Rows) -> tuple[str, ...]:
-    """Tokens that the user made may not be those that the Task's own preprocessor would."""
-    preprocessing = rows.source.form.preprocessing
-    if preprocessing is None or is_preprocessed(rows):
-        return ()
-    if preprocessing.is_language_model:
-        return ("new rows are tokenized, labelled and masked exactly as these were",)
-    return ("new rows are tokenized exactly as these were",)
-
-
-def reject_attack(source: Source) -> None:
-    preprocessing = source.form.preprocessing
-    if preprocessing and preprocessing.runs_on(source.first_rows(1).x):
-        raise CertificationError(
-            "An attack moves the network's inputs, and so would not be one on the rows that the "
-            "Task's preprocessor takes. Make the Task with `preprocessor=None`, and attack the "
-            "preprocessed rows."
-        )
-
-
 def _batches_differ(first: Batch, second: Batch) -> bool:
     def differ(a: np.ndarray, b: np.ndarray) -> bool:
         if a.shape != b.shape or a.dtype.kind != "f":
@@ -258,10 +272,11 @@ def _batches_differ(first: Batch, second: Batch) -> bool:
     return any(map(differ, keras.tree.flatten(first.x), keras.tree.flatten(second.x)))
 
 
-def deployment_problems(model: keras.Model, draw: Assignments, rows: Rows) -> list[str]:
+def _deployment_problems(model: keras.Model, draw: Assignments, rows: Rows) -> list[str]:
     """The layers and `predict` of Keras and keras-hub need no trial: the tests hold them to it."""
     network, inputs = base_of(network_of(model)), rows.probe.x
-    if _has_lost_a_mask(network, inputs):
+    inside = inside_of(network)
+    if inside is not None and run_with(inside, [], to_tensors(inputs)).masks:
         return [
             f"{network.name!r} clips or floors its outputs, which drops their mask, so padding "
             "would be scored. Pass the network inside it, with the loss that clips or floors."
@@ -279,14 +294,14 @@ def deployment_problems(model: keras.Model, draw: Assignments, rows: Rows) -> li
         except ValueError:  # Then `export` refuses too, and only the model itself can be run.
             if not _has_own_predict(network):
                 return []
-    elif not (_has_own_predict(network) or _has_stochastic_layers(network)):
+    elif not (_has_own_predict(network) or graph.layers_in(network, Stochastic)):
         return []
 
     expected = run_with(measured, weights, to_tensors(inputs)).outputs
-    if not _outputs_differ(expected, _called(deployed, inputs), network):
-        return _predict_problems(
-            deployed, rows.census.probes[0].take(slice(TRIAL_ROWS)).x, expected
-        )
+    with keras.StatelessScope():
+        called = deployed(to_tensors(inputs), training=False)
+    if not _outputs_differ(expected, called, network):
+        return _predict_problems(deployed, rows, expected)
     if deployed is network:
         return [
             f"{network.name!r} has trained layers from `kpb.layers`, and would be measured at "
@@ -298,27 +313,20 @@ def deployment_problems(model: keras.Model, draw: Assignments, rows: Rows) -> li
     ]
 
 
-def _has_lost_a_mask(network: keras.Model, inputs: Nest) -> bool:
-    inside = inside_of(network)
-    return inside is not None and bool(run_with(inside, [], to_tensors(inputs)).masks)
-
-
-def _predict_problems(network: keras.Model, inputs: Nest, expected: Nest) -> list[str]:
+def _predict_problems(network: keras.Model, rows: Rows, expected: Nest) -> list[str]:
     if not _has_own_predict(network):
         return []
+    inputs = rows.census.probes[0].take(slice(TRIAL_ROWS)).x
+    if graph.is_from_keras_hub(network, "Task"):  # It would read a list of two columns as two rows.
+        inputs = keras.tree.lists_to_tuples(inputs)
     try:
-        found = network.predict(with_text_as_tensors(_as_predict_takes(network, inputs)), verbose=0)
+        found = network.predict(with_text_as_tensors(inputs), verbose=0)
     except Exception as error:  # The user's code can fail in any way.
         cause = first_cause(error)
         return [f"The `predict` of {network.name!r} fails on these rows: {cause} {_OWN_PREDICT}"]
     if _outputs_differ(expected, found, network):
         return [f"The `predict` of {network.name!r} differs from its `call`. {_OWN_PREDICT}"]
     return []
-
-
-def _called(network: keras.Model, inputs: Nest) -> Nest:
-    with keras.StatelessScope():
-        return network(to_tensors(inputs), training=False)
 
 
 def _outputs_differ(expected: Nest, found: Nest, network: keras.Model) -> bool:
@@ -330,20 +338,9 @@ def _outputs_differ(expected: Nest, found: Nest, network: keras.Model) -> bool:
     return len(first) != len(second) or any(differ(a, b, allowed) for a, b in pairs)
 
 
-def _as_predict_takes(network: keras.Model, inputs: Nest) -> Nest:
-    """A Task would read a list of two columns as two rows."""
-    return (
-        keras.tree.lists_to_tuples(inputs) if graph.is_from_keras_hub(network, "Task") else inputs
-    )
-
-
 def _has_own_predict(network: keras.Model) -> bool:
     methods = (getattr(type(network), name, None) for name in _PREDICTING)
     is_replaced = any(name in vars(network) for name in _PREDICTING)
     # `functools.wraps` copies a function's module, but not its globals.
     homes = (getattr(method, "__globals__", {}).get("__name__", "") for method in methods if method)
     return is_replaced or any(not home.startswith(_STOCK) for home in homes)
-
-
-def _has_stochastic_layers(network: keras.Model) -> bool:
-    return any(isinstance(part.layer, Stochastic) for part in graph.layers_of(network))

@@ -4,15 +4,13 @@ A part's noise follows from its number alone, so the result does not depend on w
 when.
 """
 
-import collections
-import contextlib
 import io
 import queue
 import time
 import uuid
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,7 +18,6 @@ from typing import Any
 import numpy as np
 
 from keras_pacbayes import _files as files
-from keras_pacbayes._files import digest
 from keras_pacbayes._text import printable
 from keras_pacbayes.backend import backend
 from keras_pacbayes.backend.base import Team
@@ -115,12 +112,11 @@ class Scheduler:
     ) -> list[np.ndarray]:
         """Each part's values, in order. `layout` says how `rows` were cut into parts."""
         seed = int.from_bytes(self.noise.bytes(16))
-        name = digest([self.subject, title, repr((layout, seed)), *rows.identity()])[:32]
+        name = files.digest([self.subject, title, repr((layout, seed)), *rows.identity()])[:32]
         self._check_sharing(rows, name)
-        done: Parts = {}
         try:
             with progress_bar(title, total, self.verbose) as advance:
-                count = self._run_own(parts, seed, name, done, advance)
+                done, count = self._run_own(parts, seed, name, advance)
         except Exception:
             self.team.exchange(b"")  # Or the other processes would wait for ever.
             raise
@@ -145,52 +141,43 @@ class Scheduler:
             )
 
     def _run_own(
-        self,
-        parts: Iterable[PendingPart],
-        seed: int,
-        name: str,
-        done: Parts,
-        advance: Callable[[int], None],
-    ) -> int:
-        """Fills `done` with this process's parts, and returns the number of all parts."""
+        self, parts: Iterable[PendingPart], seed: int, name: str, advance: Callable[[int], None]
+    ) -> tuple[Parts, int]:
+        """This process's parts, and the number of all parts."""
         journal = self.checkpoint and Journal(self.checkpoint, name, np.array(self.trial))
-        count = 0
-        done.update(journal.read() if journal else {})
+        done, count = journal.read() if journal else {}, 0
 
-        def noise(number: int) -> np.random.Generator:
-            return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(number,)))
-
-        def finish(number: int, size: int, values: np.ndarray) -> None:
-            done[number] = values
-            advance(size)
-            if journal:
-                journal.add(number, values)
-
-        with contextlib.ExitStack() as stack:
-            if journal:
-                stack.callback(journal.save)
-            submit = stack.enter_context(_spread(self.team.devices, finish))
+        def left_to_do() -> Iterator[tuple[int, PendingPart]]:
+            nonlocal count
             for number, part in enumerate(parts):
                 count += 1
                 if number in done or number % self.team.size not in self.team.replicas:
                     advance(part.size)
                 else:
-                    submit(number, part, noise(number))
-        return count
+                    yield number, part
+
+        try:
+            for number, size, values in _measured(left_to_do(), self.team.devices, seed):
+                done[number] = values
+                advance(size)
+                if journal:
+                    journal.add(number, values)
+        finally:
+            if journal:
+                journal.save()
+        return done, count
 
 
-@contextlib.contextmanager
-def _spread(
-    devices: tuple[Any, ...], finish: Callable[[int, int, np.ndarray], None]
-) -> Iterator[Callable[[int, PendingPart, np.random.Generator], None]]:
-    """Yields a function that measures a part on a free device. `finish` runs in this thread."""
+def _measured(
+    parts: Iterable[tuple[int, PendingPart]], devices: tuple[Any, ...], seed: int
+) -> Iterator[tuple[int, int, np.ndarray]]:
+    """Each part's number, size and values, from whichever device is free."""
     free: queue.SimpleQueue[Any] = queue.SimpleQueue()
     for device in devices:
         free.put(device)
 
-    def measure(
-        number: int, part: PendingPart, noise: np.random.Generator
-    ) -> tuple[int, int, np.ndarray]:
+    def measure(number: int, part: PendingPart) -> tuple[int, int, np.ndarray]:
+        noise = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(number,)))
         device = free.get()
         try:
             with backend.on_device(device):
@@ -199,16 +186,12 @@ def _spread(
             free.put(device)
 
     if len(devices) == 1:
-        yield lambda *task: finish(*measure(*task))
+        yield from (measure(*each) for each in parts)
         return
-    running: collections.deque[Future[tuple[int, int, np.ndarray]]] = collections.deque()
-
-    def submit(*task: Any) -> None:
-        running.append(pool.submit(measure, *task))
-        if len(running) > len(devices):  # A waiting part holds its rows in memory.
-            finish(*running.popleft().result())
-
     with ThreadPoolExecutor(len(devices)) as pool:
-        yield submit
-        while running:
-            finish(*running.popleft().result())
+        running = []
+        for each in parts:
+            running.append(pool.submit(measure, *each))
+            if len(running) > len(devices):  # A waiting part holds its rows in memory.
+                yield running.pop(0).result()
+        yield from (task.result() for task in running)

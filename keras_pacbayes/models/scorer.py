@@ -3,7 +3,7 @@
 import math
 import operator
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,55 +22,23 @@ from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import open_source
 from keras_pacbayes.data.splitting import private_generator, private_seed
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.losses.resolving import (
-    DecisionRule,
-    Decisions,
-    LossConfig,
-    check_loss,
-    loss_config,
-)
+from keras_pacbayes.losses.resolving import DecisionRule, LossConfig, check_loss, loss_config
 from keras_pacbayes.models import thresholds
 from keras_pacbayes.models.history import digest_of, network_of, require_stochastic
 from keras_pacbayes.models.output_losses import declared_from_logits, resolved_loss
-from keras_pacbayes.models.predictors import KerasPredictor, Posterior, keras_predictor
+from keras_pacbayes.models.predictors import Posterior, exact_draw, keras_predictor
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.models.thresholds import Scored
 
 SCORES = ("confidence", "vote", "importance")
 
 _MOST_KEPT_WEIGHTS = 2**27
-
-Member = tuple[list[Tensor], float]
-
 # A piece's probabilities are held several times over, in float64.
 _OUTPUTS_PER_PIECE = 2**19
 _TRIAL_ROWS = 4
 
-
-class Snapshot:
-    """A copy of the weights, and the objects that the layers hold, such as vocabularies."""
-
-    def __init__(self, model: keras.Model) -> None:
-        self._layers = [part.layer for part in graph.layers_of(model)]
-        self._attributes = self._current_attributes()
-        self._weights = graph.all_weights(model)
-        self._copies = backend.resident([np.array(weight.numpy()) for weight in self._weights])
-        self._are_equal = backend.compiled(self._compare, self._weights)
-
-    def is_current(self) -> bool:
-        """False need not mean a change that matters."""
-        now = self._current_attributes()
-        if len(now) != len(self._attributes) or not all(map(operator.is_, now, self._attributes)):
-            return False
-        return bool(self._are_equal(self._copies()))
-
-    def _current_attributes(self) -> list[object]:
-        return [value for layer in self._layers for value in vars(layer).values()]
-
-    def _compare(self, copies: list[Tensor]) -> Tensor:
-        pairs = zip(self._weights, copies, strict=True)
-        are_equal = [ops.all(weight.value == copy) for weight, copy in pairs]
-        return ops.all(ops.stack([True, *are_equal]))
+Member = tuple[list[Tensor], float]
+"""A draw's values and its log ratio."""
 
 
 @dataclass(frozen=True)
@@ -92,65 +60,12 @@ class Predictions:
     unmasked: np.ndarray
 
 
-class Ensemble:
-    """Draws of a predictor, fixed by `seed` or else new at each use."""
-
-    def __init__(self, predictor: KerasPredictor, score: str, draws: int, seed: int | None) -> None:
-        self._predictor, self._score, self._draws, self._seed = predictor, score, draws, seed
-        self._evaluator = predictor.evaluator()
-        self._kept: list[Member] = []
-
-    def __call__(
-        self, rows: Batch, rule: DecisionRule, batch_size: int, noise: np.random.Generator
-    ) -> Scored:
-        probabilities, votes, total = np.zeros(()), np.zeros(()), -np.inf
-        for values, log_ratio in self._members():
-            member = rule.read(*self._evaluator.in_batches(rows, batch_size, noise, values))
-            probabilities = probabilities + member.probabilities / self._draws
-            if self._score == "vote":
-                votes = votes + _one_hot(member)
-            elif self._score == "importance":
-                total = np.logaddexp(total, -log_ratio)
-                votes = votes + np.exp(-log_ratio - total) * (_one_hot(member) - votes)
-        if self._score == "confidence":
-            shares, classes = probabilities, rule.choose(probabilities)
-        else:
-            shares = votes / self._draws if self._score == "vote" else votes
-            classes = shares.argmax(axis=-1)
-        risk = 1 - np.take_along_axis(shares, classes[..., None], axis=-1)[..., 0]
-        return Scored(classes, np.clip(risk, 0, 1), probabilities.astype("f4"), member.unmasked)
-
-    def highest_risk(self, rule: DecisionRule, classes: int) -> float:
-        """Unless an output is NaN."""
-        if self._score == "confidence":
-            return 1 - rule.least_chosen_probability(classes)
-        if self._score == "vote":
-            return 1 - math.ceil(self._draws / classes) / self._draws
-        return 1 - 1 / classes
-
-    def _members(self) -> Iterator[Member]:
-        if self._kept:
-            return iter(self._kept)
-        seed = secrets.randbits(128) if self._seed is None else self._seed
-        draws = (self._predictor.exact_draw(seed, number) for number in range(self._draws))
-        members = (([*map(ops.convert_to_tensor, d.values)], d.log_ratio) for d in draws)
-        size = sum(math.prod(variable.shape) for variable in self._predictor.variables)
-        if self._seed is None or size * self._draws > _MOST_KEPT_WEIGHTS:
-            return members
-        self._kept = list(members)
-        return iter(self._kept)
-
-
-def _one_hot(member: Decisions) -> np.ndarray:
-    """A draw with a NaN output casts no vote."""
-    return member.classes[..., None] == np.arange(member.probabilities.shape[-1])
-
-
 class Scorer:
     """The arguments are those of `SelectiveClassifier`.
 
     Attributes:
         seed: the one that `exact_draw` takes, not the user's. With None, the draws are not fixed.
+            It may be replaced until the first rows are scored.
         loss_config: empty until the model's outputs are known.
     """
 
@@ -175,14 +90,12 @@ class Scorer:
         self.digest = self.predictor.digest
         self.loss, self.from_logits = loss, declared_from_logits(model, from_logits)
         self.loss_config: LossConfig = []
-        self._snapshot: Snapshot | None = None
+        self._snapshot: _Snapshot | None = None
         self._prepared: dict[str, tuple[DecisionRule, Usage]] = {}
+        self._evaluator = self.predictor.evaluator()
+        self._kept: list[Member] = []
         # The stored seed has few enough bits to survive any reader of JSON.
-        self.fix_draws(None if seed is None else private_seed("classifier", seed) % 2**53)
-
-    def fix_draws(self, seed: int | None) -> None:
-        self.seed = seed
-        self._ensemble = Ensemble(self.predictor, self.score, self.draws, seed)
+        self.seed = None if seed is None else private_seed("classifier", seed) % 2**53
 
     def check_unchanged(self) -> None:
         if self._snapshot and self._snapshot.is_current():
@@ -191,13 +104,14 @@ class Scorer:
             raise CertificationError(
                 "The model's weights have changed since this classifier was made. Make a new one."
             )
-        self._snapshot = Snapshot(self.model)
+        self._snapshot = _Snapshot(self.model)
 
     def prepare(self, rows: Batch) -> tuple[DecisionRule, Usage]:
         """Checks and traces the model, once for each shape of rows."""
         shapes = repr(keras.tree.map_structure(lambda leaf: str(leaf.shape[1:]), rows.x))
         if shapes not in self._prepared:
-            sample = _trial_inputs(rows)
+            spread = np.linspace(0, rows.size - 1, _TRIAL_ROWS).astype(int)
+            sample = without_blanks(rows.take(spread)).x
             self.predictor.trial(sample)
             loss = resolved_loss(self.model, self.loss, self.from_logits, sample)
             rule = DecisionRule.of(loss, "`SelectiveClassifier`")
@@ -219,19 +133,61 @@ class Scorer:
         rule, usage = self.prepare(rows)
         size = usage.independent_batch_size(batch_size)
         for piece in rows.slices(max(_OUTPUTS_PER_PIECE // usage.outputs, 1)):
-            yield self._ensemble(piece, rule, size, noise)
+            yield self._score_piece(piece, rule, size, noise)
 
     def tally(self, rows: Rows) -> thresholds.Tally:
         noise = private_generator("calibration", self.seed or 0)
         rule, _ = self.prepare(rows.probe)
         trial = next(self.scored(rows.probe.take([0]), None, np.random.default_rng(0)))
-        highest_risk = self._ensemble.highest_risk(rule, trial.probabilities.shape[-1])
+        highest_risk = self._highest_risk(rule, trial.probabilities.shape[-1])
         candidates = thresholds.grid(self.score, self.draws, highest_risk)
         return thresholds.tally(rows, candidates, rule, lambda c: self.scored(c, None, noise))
 
+    def _score_piece(
+        self, rows: Batch, rule: DecisionRule, batch_size: int, noise: np.random.Generator
+    ) -> Scored:
+        probabilities, votes, total = np.zeros(()), np.zeros(()), -np.inf
+        for values, log_ratio in self._members():
+            member = rule.read(*self._evaluator.in_batches(rows, batch_size, noise, values))
+            probabilities = probabilities + member.probabilities / self.draws
+            if self.score == "confidence":
+                continue
+            # A draw with a NaN output casts no vote.
+            vote = member.classes[..., None] == np.arange(probabilities.shape[-1])
+            if self.score == "vote":
+                votes = votes + vote
+            else:
+                total = np.logaddexp(total, -log_ratio)
+                votes = votes + np.exp(-log_ratio - total) * (vote - votes)
+        if self.score == "confidence":
+            shares, classes = probabilities, rule.choose(probabilities)
+        else:
+            shares = votes / self.draws if self.score == "vote" else votes
+            classes = shares.argmax(axis=-1)
+        risk = 1 - np.take_along_axis(shares, classes[..., None], axis=-1)[..., 0]
+        return Scored(classes, np.clip(risk, 0, 1), probabilities.astype("f4"), member.unmasked)
 
-def _trial_inputs(rows: Batch) -> Nest:
-    return without_blanks(rows.take(np.linspace(0, rows.size - 1, _TRIAL_ROWS).astype(int))).x
+    def _highest_risk(self, rule: DecisionRule, classes: int) -> float:
+        """Unless an output is NaN."""
+        if self.score == "confidence":
+            return 1 - rule.least_chosen_probability(classes)
+        if self.score == "vote":
+            return 1 - math.ceil(self.draws / classes) / self.draws
+        return 1 - 1 / classes
+
+    def _members(self) -> Iterable[Member]:
+        if not isinstance(self.model, StochasticModel):
+            return [([], 0.0)]
+        if self._kept:
+            return self._kept
+        seed = secrets.randbits(128) if self.seed is None else self.seed
+        draws = (exact_draw(self.model, seed, number) for number in range(self.draws))
+        members = (([*map(ops.convert_to_tensor, d.values)], d.log_ratio) for d in draws)
+        size = sum(math.prod(variable.shape) for variable in self.predictor.variables)
+        if self.seed is None or size * self.draws > _MOST_KEPT_WEIGHTS:
+            return members
+        self._kept = list(members)
+        return self._kept
 
 
 def sample_predictions(
@@ -280,3 +236,29 @@ def sample_predictions(
             outputs.append(evaluator.in_batches(chunk, batch_size, noise, weights).values)
     joined = [keras.tree.map_structure(lambda *a: np.concatenate(a), *outputs) for outputs in parts]
     return keras.tree.map_structure(lambda *a: np.stack(a), *joined)
+
+
+class _Snapshot:
+    """A copy of the weights, and the objects that the layers hold, such as vocabularies."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._layers = [part.layer for part in graph.layers_of(model)]
+        self._attributes = self._current_attributes()
+        self._weights = graph.all_weights(model)
+        self._copies = backend.resident([np.array(weight.numpy()) for weight in self._weights])
+        self._are_equal = backend.compiled(self._compare, self._weights)
+
+    def is_current(self) -> bool:
+        """False need not mean a change that matters."""
+        now = self._current_attributes()
+        if len(now) != len(self._attributes) or not all(map(operator.is_, now, self._attributes)):
+            return False
+        return bool(self._are_equal(self._copies()))
+
+    def _current_attributes(self) -> list[object]:
+        return [value for layer in self._layers for value in vars(layer).values()]
+
+    def _compare(self, copies: list[Tensor]) -> Tensor:
+        pairs = zip(self._weights, copies, strict=True)
+        are_equal = [ops.all(weight.value == copy) for weight, copy in pairs]
+        return ops.all(ops.stack([True, *are_equal]))

@@ -3,6 +3,7 @@ import math
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from keras import layers, ops
 from scipy import stats
@@ -235,3 +236,24 @@ def test_export_refuses_what_the_certificate_does_not_cover():
 def test_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
         certify(untrained(), *blobs(20), **options)
+
+
+def test_unlabelled_rows_and_their_groups_must_have_one_index():
+    (x, y), fresh = blobs(60), pd.DataFrame(blobs(30)[0] + 1)
+    groups = pd.Series(range(100, 130))[::-1]
+    options = {"groups": np.arange(60), "unlabelled": fresh, "unlabelled_groups": groups}
+    with pytest.raises(ValueError, match="index"):
+        certify(untrained(), x, y, predictor="mean", **options)
+
+
+def test_classes_that_are_held_out_take_no_passes():
+    x, y = blobs(200)
+    net = keras.Sequential([keras.Input(x.shape[1:]), layers.Dense(int(y.max()) + 1)])
+    model, _ = kpb.fit_and_certify(net, x, y, "untrained", epochs=1, verbose=False)
+    with pytest.raises(ValueError, match="Leave `passes` out"):
+        kpb.certify_per_class(model, x, y, passes=3)
+
+
+def test_an_audit_without_rows_checks_its_declarations():
+    with pytest.raises(ValueError, match="`prevalence`"):
+        kpb.audit(untrained(), prevalence="both")
