@@ -13,7 +13,7 @@ from keras_pacbayes._text import some
 from keras_pacbayes.backend.attack import PGD, check_attack
 from keras_pacbayes.backend.outputs import same_signature
 from keras_pacbayes.bounds import pac_bayes
-from keras_pacbayes.bounds.budget import Budget
+from keras_pacbayes.bounds.budget import Budget, Shares
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
 from keras_pacbayes.bounds.pac_bayes import THEOREMS, THEOREMS_AFTER_PREVIOUS, CumulantBound
 from keras_pacbayes.bounds.theorem import InconsistentError, Theorem
@@ -409,7 +409,7 @@ def audit(
 def chosen_method(theorem: Theorem, audited: Audit, options: Options) -> Method:
     """It refuses the rows and losses that the theorem does not cover."""
     assert audited.loss is not None
-    measure: Callable[..., Finding]
+    measure: Callable[[Any, Shares], Finding]
     match theorem:
         case pac_bayes.DrawBound():
             measure = methods.for_a_draw

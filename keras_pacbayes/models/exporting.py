@@ -80,14 +80,10 @@ def export(model: keras.Model, certificate: Evidence) -> keras.Model:
         )
     if (record := record_of(model)) and history.is_as_recorded:
         # `fit_and_certify` held its rows out. Other users may have chosen the posterior by theirs.
-        is_prior = kind is PRIOR or (history.certified_as and history.is_at_its_prior)
-        note_export(network, _of_the_prior(record) if is_prior else record)
+        if kind is PRIOR or (history.certified_as and history.is_at_its_prior):
+            # What the posterior met has no bearing on the prior's network.
+            whole, record = record, Record()
+            record.prior_rows = whole.prior_rows
+            record.facts = replace(whole.facts, unseen_training=False)
+        note_export(network, record)
     return network
-
-
-def _of_the_prior(record: Record) -> Record:
-    """What the posterior met has no bearing on the prior's network."""
-    own = Record()
-    own.prior_rows = record.prior_rows
-    own.facts = replace(record.facts, unseen_training=False)
-    return own

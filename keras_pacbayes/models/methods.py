@@ -22,7 +22,7 @@ from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.guarantees.auditing import Audit
 from keras_pacbayes.guarantees.issuing import Finding
-from keras_pacbayes.guarantees.predictor import Predictor
+from keras_pacbayes.guarantees.predictor import Meter, Predictor
 from keras_pacbayes.losses import cumulants
 from keras_pacbayes.losses.cumulants import Cumulant, Observed, Weights
 from keras_pacbayes.losses.resolving import NO_CLASS, DecisionRule, share_per_row
@@ -56,7 +56,7 @@ def for_gibbs(theorem: Theorem, meter: KerasMeter, shares: Shares) -> Finding:
 def _localized(
     theorem: pac_bayes.LocalizedBound, meter: KerasMeter, readings: list[Measurement]
 ) -> list[Measurement]:
-    wanted, found = localized.affordable_prior_draws(meter.model.stochastic_size()), []
+    wanted, found = localized.affordable_prior_draws(meter.predictor.model.stochastic_size()), []
     # The draws bound Z only if all of a group's rows share them.
     draws = meter.monte_carlo(prior_noise=1.0, whole_weights=True, groups=wanted)
     for each, risk in zip(readings, draws.risks("Localizing"), strict=True):
@@ -70,7 +70,7 @@ def _localized(
     return found
 
 
-def for_a_draw(meter: KerasMeter, shares: Shares) -> Finding:
+def for_a_draw(meter: Meter, shares: Shares) -> Finding:
     draw = meter.covered(DRAW)
     _, terms = draw.complexity()
     return Finding(draw, Measurement(max(meter.risks(draw)), None, meter.rows.n, terms, shares))

@@ -54,13 +54,6 @@ def plain_network(network: keras.Model, weights: Assignments) -> keras.Model:
     return copy
 
 
-def _unwrapped(layer: keras.Layer) -> keras.Layer:
-    if not isinstance(layer, Stochastic):
-        return layer
-    layer.layer.name = layer.name
-    return layer.layer
-
-
 def finished(
     network: keras.Model, parts: Sequence[ScoredOutput], name: str, dtypes: Sequence[str]
 ) -> keras.Model:
@@ -77,23 +70,6 @@ def finished(
         pairs = zip(names, outputs, strict=True)
         outputs = type(outputs)(keras.layers.Identity(name=name)(each) for name, each in pairs)
     return keras.Model(inputs, outputs, name=name)
-
-
-def _task_class() -> Any:
-    from keras_pacbayes.models.finished_task import FinishedTask  # It imports keras-hub.
-
-    return FinishedTask
-
-
-@keras.saving.register_keras_serializable("keras_pacbayes", "FinishedTask")
-class _FinishedTaskLoader:
-    """Holds that class's place with Keras, so that importing this library needs no keras-hub."""
-
-    get_config = None
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> keras.Model:
-        return _task_class().from_config(config)
 
 
 def inside_of(model: keras.Model) -> keras.Model | None:
@@ -127,37 +103,12 @@ def finishes_alike(
     return agrees(raw) and agrees_when_scaled(1e4) and agrees_when_scaled(-1e4)
 
 
-def _blank_row(spec: keras.KerasTensor) -> np.ndarray:
-    dtype = str if spec.dtype == "string" else spec.dtype
-    return np.zeros([size or 1 for size in spec.shape], dtype)
-
-
 def finish(outputs: Nest, parts: Sequence[ScoredOutput]) -> Nest:
     leaves = keras.tree.flatten(outputs)
     for part in parts:
         scores = keras.ops.cast(leaves[part.position], "float32")
         leaves[part.position] = part.loss.as_deployed(scores, part.from_logits)
     return keras.tree.pack_sequence_as(outputs, leaves)
-
-
-def _symbolic_inputs(network: keras.Model, dtypes: Sequence[str]) -> Nest:
-    declared, rows = keras_private.graph_inputs(network), made_up_inputs(network, dtypes)
-    if declared is None and rows is None:
-        raise ValueError(
-            f"The outputs of {network.name!r} must be clipped or floored, and it does not say what "
-            "inputs it takes. Wrap it as `keras.Model(inputs, net(inputs))` before converting it."
-        )
-    # A model that took its shapes from its first call may take other lengths as well.
-    axes = range(1, max(np.ndim(leaf) for leaf in keras.tree.flatten(rows)))
-    open_axes = {axis for axis in axes if takes_other_lengths(network, rows, axis)}
-
-    def like(spec: keras.KerasTensor) -> keras.KerasTensor:
-        shape = [None if axis in open_axes else size for axis, size in enumerate(spec.shape)]
-        name = getattr(spec, "name", None)
-        is_text = getattr(spec.dtype, "kind", None) == "U"
-        return keras.Input(shape[1:], dtype="string" if is_text else spec.dtype, name=name)
-
-    return keras.tree.map_structure(like, rows if declared is None else declared)
 
 
 def has_certified_weights(network: keras.Model, certificate: Evidence) -> bool:
@@ -181,14 +132,9 @@ def preprocessor_problem(certificate: Evidence, model: keras.Model) -> str | Non
     )
 
 
-def alters_outputs(certificate: Evidence) -> bool:
-    losses, _ = recorded_loss(certificate.loss_config)
-    return any(loss.alters_outputs for loss in losses.values())
-
-
 def altering_parts(certificate: Evidence, network: keras.Model) -> list[ScoredOutput]:
     """The certificate's losses that clip or floor an output of `network`."""
-    if not alters_outputs(certificate):
+    if not _alters_outputs(certificate):
         return []
     losses, _ = recorded_loss(certificate.loss_config)
     names = list(output_ranks(network, certificate.input_dtypes))
@@ -208,17 +154,9 @@ def exported_name(certificate: Evidence) -> str:
     return f"{NAME_PREFIX}{digest([certificate.digests.get('data', '')])[:8]}"
 
 
-def check_preprocessor_digest(c: Evidence, model: keras.Model, found: Verification) -> None:
-    problem = preprocessor_problem(c, model)
-    if "preprocessor" in c.digests:
-        found.note(not problem, "The Task's preprocessor has the recorded digest.", problem or "")
-    elif problem:
-        found.cautions.append(problem)
-
-
 def check_last_step(c: Evidence, model: keras.Model, found: Verification) -> keras.Model:
     """Returns the model that was measured, without what `export` put around it."""
-    if isinstance(model, StochasticModel) or not alters_outputs(c):
+    if isinstance(model, StochasticModel) or not _alters_outputs(c):
         return model
     if model.name != exported_name(c) or (network := inside_of(model)) is None:
         found.cautions.append(
@@ -232,3 +170,56 @@ def check_last_step(c: Evidence, model: keras.Model, found: Verification) -> ker
         "The model does not clip or floor its outputs as the certificate says.",
     )
     return network
+
+
+def _unwrapped(layer: keras.Layer) -> keras.Layer:
+    if not isinstance(layer, Stochastic):
+        return layer
+    layer.layer.name = layer.name
+    return layer.layer
+
+
+def _task_class() -> Any:
+    from keras_pacbayes.models.finished_task import FinishedTask  # It imports keras-hub.
+
+    return FinishedTask
+
+
+@keras.saving.register_keras_serializable("keras_pacbayes", "FinishedTask")
+class _FinishedTaskLoader:
+    """Holds that class's place with Keras, so that importing this library needs no keras-hub."""
+
+    get_config = None
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> keras.Model:
+        return _task_class().from_config(config)
+
+
+def _blank_row(spec: keras.KerasTensor) -> np.ndarray:
+    dtype = str if spec.dtype == "string" else spec.dtype
+    return np.zeros([size or 1 for size in spec.shape], dtype)
+
+
+def _symbolic_inputs(network: keras.Model, dtypes: Sequence[str]) -> Nest:
+    declared, rows = keras_private.graph_inputs(network), made_up_inputs(network, dtypes)
+    if declared is None and rows is None:
+        raise ValueError(
+            f"The outputs of {network.name!r} must be clipped or floored, and it does not say what "
+            "inputs it takes. Wrap it as `keras.Model(inputs, net(inputs))` before converting it."
+        )
+    # A model that took its shapes from its first call may take other lengths as well.
+    axes = range(1, max(np.ndim(leaf) for leaf in keras.tree.flatten(rows)))
+    open_axes = {axis for axis in axes if takes_other_lengths(network, rows, axis)}
+
+    def like(spec: keras.KerasTensor) -> keras.KerasTensor:
+        shape = [None if axis in open_axes else size for axis, size in enumerate(spec.shape)]
+        name = getattr(spec, "name", None)
+        is_text = getattr(spec.dtype, "kind", None) == "U"
+        return keras.Input(shape[1:], dtype="string" if is_text else spec.dtype, name=name)
+
+    return keras.tree.map_structure(like, rows if declared is None else declared)
+
+
+def _alters_outputs(certificate: Evidence) -> bool:
+    return any(loss.alters_outputs for loss in recorded_loss(certificate.loss_config)[0].values())

@@ -45,7 +45,7 @@ from keras_pacbayes.guarantees.predictor import (
 from keras_pacbayes.losses.model_loss import ModelLoss
 from keras_pacbayes.losses.resolving import loss_config
 from keras_pacbayes.models import plain, prior_checks, running_checks
-from keras_pacbayes.models.declarations import check_preprocessor, reject_unadapted
+from keras_pacbayes.models.declarations import REMEDY, check_preprocessor, reject_unadapted
 from keras_pacbayes.models.digests import certified_digest, saved_digest, weights_digest
 from keras_pacbayes.models.history import as_stochastic, digest_of, form_of, history_of, network_of
 from keras_pacbayes.models.meters import KerasMeter
@@ -56,6 +56,7 @@ from keras_pacbayes.models.stochastic_model import StochasticModel
 
 _BITS = 52
 
+_SAME_PREPROCESSOR = "The Task's preprocessor has the recorded digest."
 _SAME_WEIGHTS = "The model's weights have the recorded digest."
 _OTHER_WEIGHTS = "The model is not the one that was certified: its weights have another digest."
 
@@ -173,10 +174,7 @@ class KerasPredictor(Predictor):
         self, rows: Rows | None, loss: ModelLoss | None, role: Role, has_trained_on: bool
     ) -> Review:
         """What shows when the model runs on some of the rows, or else on made-up inputs."""
-        found = running_checks.review(self.model, self.probing_weights(), rows, loss, self.usage)
-        return found._replace(
-            provisos=[*prior_checks.adapting_provisos(self.model), *found.provisos]
-        )
+        return running_checks.review(self.model, self.probing_weights(), rows, loss, self.usage)
 
     def meter(self, rows: Rows, loss: ModelLoss, effort: Effort) -> KerasMeter:
         if attack := check_attack(effort.attack):
@@ -199,7 +197,11 @@ class KerasPredictor(Predictor):
         if result.predictor not in scope.IN_KERAS:
             found.problems.append(OTHER_KIND)
             return self
-        plain.check_preprocessor_digest(result, self.model, found)
+        problem = plain.preprocessor_problem(result, self.model)
+        if "preprocessor" in result.digests:
+            found.note(not problem, _SAME_PREPROCESSOR, problem or "")
+        elif problem:
+            found.cautions.append(problem)
         inside = plain.check_last_step(result, self.model, found)
         measured = self if inside is self.model else Fixed(inside, wrapper=self.model)
         if not (found and measured._check_weights(result, found)):
@@ -340,22 +342,18 @@ class Posterior(KerasPredictor):
     def review(
         self, rows: Rows | None, loss: ModelLoss | None, role: Role, has_trained_on: bool
     ) -> Review:
-        model, checks = self.model, []
-        problems = prior_checks.unused_preprocessor_problems(model)
-        if role is not Role.HELD_OUT:
-            problems += prior_checks.weight_problems(model)
-            checks.append("The prior and all frozen weights and statistics are as at conversion.")
-        else:
-            problems += prior_checks.non_finite_problems(model)
-            if not has_trained_on and prior_checks.changed_parts(model):
-                problems.append(
-                    "A frozen weight or the prior changed after `make_stochastic`, on rows that "
-                    "were not recorded. Pass them as `trained_on=`, to show that these are fresh."
-                )
+        problems, checks = prior_checks.problems_for(self.model, role, has_trained_on), []
         found = super().review(rows, loss, role, has_trained_on)
         problems += found.problems
-        if rows and loss:
-            problems += prior_checks.untrained_problems(model, rows, loss, self.usage(rows.probe.x))
+        if role is not Role.HELD_OUT:
+            checks.append("The prior and all frozen weights and statistics are as at conversion.")
+        if rows and loss and self.history.source == "untrained":
+            usage = self.usage(rows.probe.x)
+            if prior_checks.knows_the_labels(self.model, rows.probes[0], loss, usage):
+                problems.append(
+                    '`prior_source="untrained"` was declared, but the prior predicts these labels '
+                    f"far better than the same weights shuffled. {REMEDY}"
+                )
         if self.history.source == "untrained":
             checks.append("The prior network shows no sign of training.")
         return found._replace(problems=problems, checks=[*checks, *found.checks])

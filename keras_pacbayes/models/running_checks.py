@@ -29,7 +29,7 @@ from keras_pacbayes.guarantees.predictor import Review
 from keras_pacbayes.guarantees.probing import Activations, BatchProbe, differ
 from keras_pacbayes.losses.model_loss import ModelLoss
 from keras_pacbayes.models.digests import digest_for, preprocessor_digest
-from keras_pacbayes.models.history import is_view, network_of
+from keras_pacbayes.models.history import is_view, network_of, record_of
 from keras_pacbayes.models.layers import Stochastic, WrapperUse
 from keras_pacbayes.models.plain import inside_of, plain_network
 from keras_pacbayes.models.stochastic_model import StochasticModel
@@ -78,6 +78,9 @@ def review(
         padding = _review_padding(network, draw, rows, loss)
         problems += [*padding.problems, *_deployment_problems(model, draw, rows)]
     provisos, preprocessing = [*padding.provisos], rows.source.form.preprocessing
+    if (record := record_of(model)) and record.facts.adapted_elsewhere:
+        names = some(list(dict.fromkeys(record.facts.adapted_elsewhere)), 3)
+        provisos.insert(0, f"{names} was adapted on none of these rows (declared, not checked)")
     if preprocessing is not None and not is_preprocessed(rows):
         # Tokens that the user made may not be those that the Task's own preprocessor would.
         also = ", labelled and masked" if preprocessing.is_language_model else ""
