@@ -14,13 +14,14 @@ from keras_pacbayes._types import Namespace, Tensor
 _RELATIVE_MARGIN = 1e-10
 _ABSOLUTE_MARGIN = 1e-15
 
+TOLERANCE = 1e-8
+"""How far, as a share, a recorded number may be from the one that is worked out again."""
 MINIMUM_ROWS = 8
-
+"""Maurer's constant 2 sqrt(n) is proved from this sample size on."""
 TEMPERATURES = tuple(0.01 * 1.25**k for k in range(28))
+"""The grid of lambda / n, fixed before any data are seen."""
 
 _MIXED_TEMPERATURES = 128
-
-
 _MONTE_CARLO_SHARE = 0.2
 
 
@@ -45,21 +46,16 @@ def largest_risk(is_plausible: Callable[[float], bool], low: float = 0.0) -> flo
     return round_up(high)
 
 
-def binary_kl(q: float, p: float) -> float:
-    """KL divergence from Bernoulli(p) to Bernoulli(q), for p < 1."""
-    failures = 0.0 if q == 1 else (1 - q) * (math.log1p(-q) - math.log1p(-p))
-    return float(rel_entr(q, p)) + failures
-
-
 def kl_inverse(q: float, budget: float) -> float:
-    """The largest p >= q with `binary_kl(q, p) <= budget`."""
+    """The largest p >= q whose KL divergence kl(q || p) is at most `budget`."""
     if not (0 <= q <= 1 and budget >= 0):
         raise ValueError(f"Expected 0 <= q <= 1 and budget >= 0. Received: q={q}, budget={budget}")
-    return largest_risk(lambda p: binary_kl(q, p) <= budget + _ABSOLUTE_MARGIN, low=q)
 
+    def is_plausible(p: float) -> bool:
+        failures = 0.0 if q == 1 else (1 - q) * (math.log1p(-q) - math.log1p(-p))
+        return float(rel_entr(q, p)) + failures <= budget + _ABSOLUTE_MARGIN
 
-"""Maurer's constant 2 sqrt(n) is proved from this sample size on."""
-"""The grid of lambda / n, fixed before any data are seen."""
+    return largest_risk(is_plausible, low=q)
 
 
 @dataclass(frozen=True)

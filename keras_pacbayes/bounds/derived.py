@@ -25,11 +25,6 @@ def vote(gibbs_bound: float, tandem_bound: float, votes: int) -> float:
     return round_up(min(2 * gibbs_bound, 4 * second_moment))
 
 
-def mean_network(gibbs_bound: float, disagreement_bound: float) -> float:
-    """A fixed network errs only where a draw errs or differs from it."""
-    return round_up(gibbs_bound + disagreement_bound)
-
-
 def transferred(bound: float, distance_bound: float, power: int = 1) -> float:
     """The triangle inequality between two predictors. For squared errors it is on their roots."""
     return round_up(math.fsum(each ** (1 / power) for each in (bound, distance_bound)) ** power)

@@ -6,14 +6,7 @@ import numpy as np
 
 from keras_pacbayes.bounds import derived, sampling
 from keras_pacbayes.bounds.budget import Shares
-from keras_pacbayes.bounds.theorem import (
-    Bound,
-    InconsistentError,
-    Measurement,
-    Theorem,
-    Wording,
-    expect,
-)
+from keras_pacbayes.bounds.theorem import Bound, Measurement, Theorem, Wording, expect
 
 _SHARE = {"holdout": "The hold-out bound"}
 
@@ -68,10 +61,10 @@ CHERNOFF, CLOPPER_PEARSON, BETS = HeldOut(), ClopperPearson(), Bets()
 class Transfer(Theorem):
     """A first model's bound, plus one on its distance from another. `power` 2 is for squares."""
 
-    def __init__(self, name: str, title: str, distance: HeldOut, power: int = 1) -> None:
+    def __init__(self, name: str, by: str, distance: HeldOut, power: int = 1) -> None:
         self.name, self.power, self._distance = name, power, distance
         self.wording = Wording(
-            title,
+            f"Transfer by {by}",
             terms={
                 "previous_bound": "The first model's certificate",
                 "distance": "Measured distance between the models",
@@ -96,20 +89,13 @@ class Transfer(Theorem):
         return Bound(value, {"distance_bound": upper})
 
     def check(self, found: Measurement) -> None:
-        if "previous" not in found.shares:
-            raise InconsistentError("the first certificate's delta is not counted")
         before, distance = found.terms["previous_risk"], found.terms["distance"]
         expect("empirical_risk", found.risk, derived.transferred(before, distance, self.power))
 
 
-EXACT_TRANSFER = Transfer("transfer", "Transfer by disagreement (Clopper-Pearson)", CLOPPER_PEARSON)
-BOUNDED_TRANSFER = Transfer(
-    "transfer-kl", "Transfer by disagreement (Chernoff's kl form)", CHERNOFF
-)
+EXACT_TRANSFER = Transfer("transfer", "disagreement (Clopper-Pearson)", CLOPPER_PEARSON)
+BOUNDED_TRANSFER = Transfer("transfer-kl", "disagreement (Chernoff's kl form)", CHERNOFF)
 SQUARED_TRANSFER = Transfer(
-    "transfer-squared",
-    "Transfer by the root mean squared distance (Chernoff's kl form)",
-    CHERNOFF,
-    power=2,
+    "transfer-squared", "the root mean squared distance (Chernoff's kl form)", CHERNOFF, power=2
 )
 TRANSFERS = {each.name: each for each in (EXACT_TRANSFER, BOUNDED_TRANSFER, SQUARED_TRANSFER)}

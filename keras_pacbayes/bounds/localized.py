@@ -1,4 +1,8 @@
-"""The localized bound: its proved forms, and the paper's own, which are estimates."""
+"""The localized bound: its proved forms, and the paper's own, which are estimates.
+
+The prior is tilted by exp(-tilt * empirical risk), with tilt = xi * lambda, and Z(tilt) is the
+normaliser of that. The proved forms pay for a grid and bound log Z. docs/bounds.md has the proofs.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,25 +15,14 @@ from keras_pacbayes._types import Namespace, Tensor
 from keras_pacbayes.bounds.classical import TEMPERATURES, Terms, kl_inverse, largest_risk, round_up
 
 TILTS = (4.0, 8.0, 12.0, 16.0)
-
+"""The positive tilts of the grid. Tilt 0, which needs no bound on Z, is always added."""
 GRID_SIZE = len(TEMPERATURES) * (len(TILTS) + 1)
-
 PARTITION_SHARE = 0.1
-
+"""The part of delta that pays for the bounds on Z."""
 
 _FIXED_POINT_STEPS = 3
-
 _LEAST_DENOMINATOR = 0.01
 _NEGLIGIBLE_LOG_WEIGHT = -1e30
-
-
-# The localized bound in its proved forms: a union over a grid, and a bound on log Z. The prior is
-# tilted by exp(-tilt * empirical risk), with tilt = xi * lambda. Z(tilt) is the normaliser of that
-# distribution. docs/bounds.md has the proofs.
-
-
-"""The positive tilts of the grid. Tilt 0, which needs no bound on Z, is always added."""
-"""The part of delta that pays for the bounds on Z."""
 
 
 class GridPoint(NamedTuple):
@@ -223,7 +216,9 @@ def algorithm1(
     terms: Terms, shards: Shards, lam: Tensor, xi: Tensor, grid: Grid, xp: Namespace = np
 ) -> Breakdown:
     """Algorithm 1's objective. It reads neither `terms.kl` nor the level of the log ratios."""
-    centred = _centred(shards, xp)
+    # Log ratios are near -KL, and float32 would lose the risks beside them.
+    level = _largest(_log_weights(shards, 0.0, xp), xp)
+    centred = shards._replace(log_ratios=shards.log_ratios - level)
     cool, hot = (log_partition_estimate(centred, tilt, xp) for tilt in (xi * lam, lam))
     fit = (cool - hot) / ((1 - xi) * lam)
     return _with_penalties(fit, terms.confidence_cost(2 * grid.size), lam, xi, grid, xp)
@@ -261,13 +256,6 @@ def _log_weights(shards: Shards, tilt: Tensor, xp: Namespace) -> Tensor:
 def _largest(values: Tensor, xp: Namespace) -> Tensor:
     # The gradient of `max` is NaN on JAX whenever XLA computes its argument twice, differently.
     return xp.take(values, xp.argmax(values))
-
-
-def _centred(shards: Shards, xp: Namespace) -> Shards:
-    # Log ratios are near -KL, and float32 would lose the risks beside them.
-    return shards._replace(
-        log_ratios=shards.log_ratios - _largest(_log_weights(shards, 0.0, xp), xp)
-    )
 
 
 def _with_penalties(

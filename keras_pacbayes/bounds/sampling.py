@@ -10,7 +10,7 @@ from keras_pacbayes.bounds.classical import kl_inverse, largest_risk
 _BETS = np.array([1 - 2.0**-k for k in range(1, 6)] + [2.0**-k for k in range(2, 9)])
 
 BETS = 2.0 ** -np.arange(0.5, 8.5, 0.75)
-
+"""For `advance`: the share of the way from `rate` to 1 that the mean is bet to have moved."""
 NO_WEALTH = -1e30
 
 
@@ -55,16 +55,6 @@ def clopper_pearson(errors: float, count: int, delta: float) -> float:
     return largest_risk(is_plausible, low=errors / count)
 
 
-# A test for a rise in the mean of a stream, whose false-alarm probability holds for ever. At every
-# step a small stake is put on "the mean rises from here on". The stakes add up to 1, and while the
-# mean is at most `rate` no bet gains on average. By Ville's inequality the wealth then ever reaches
-# 1 / delta with probability at most delta. Losses on old bets are not held against new ones, so a
-# quiet spell costs nothing.
-
-
-"""The share of the way from `rate` to 1 that the mean is bet to have moved."""
-
-
 def log_stakes(first: int, count: int, horizon: int) -> np.ndarray:
     """The stakes at steps `first`, `first + 1`, ...: about 1 / horizon until the horizon.
 
@@ -77,7 +67,13 @@ def log_stakes(first: int, count: int, horizon: int) -> np.ndarray:
 def advance(
     log_wealth: np.ndarray, values: np.ndarray, rate: float, first: int, horizon: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each bet's log wealth after `values` in [0, 1], and the log of their mean at every step."""
+    """Each bet's log wealth after `values` in [0, 1], and the log of their mean at every step.
+
+    It tests for a rise in the mean of a stream. At every step a small stake is put on "the mean
+    rises from here on". The stakes add up to 1, and while the mean is at most `rate` no bet gains
+    on average. By Ville's inequality the wealth then ever reaches 1 / delta with probability at
+    most delta. Losses on old bets are not held against new ones, so a quiet spell costs nothing.
+    """
     gains = np.log1p(np.outer(values / rate - 1, BETS))
     growth = np.cumsum(gains, axis=0)
     stakes = log_stakes(first, len(values), horizon)[:, None] - (growth - gains)

@@ -10,9 +10,7 @@ import numpy as np
 
 from keras_pacbayes.bounds import sampling
 from keras_pacbayes.bounds.budget import Shares
-from keras_pacbayes.bounds.classical import Terms
-
-TOLERANCE = 1e-8
+from keras_pacbayes.bounds.classical import TOLERANCE, Terms
 
 
 class InconsistentError(ValueError):

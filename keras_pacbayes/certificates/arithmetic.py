@@ -5,17 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from keras_pacbayes.bounds.budget import adds_up
-from keras_pacbayes.bounds.classical import MINIMUM_ROWS
+from keras_pacbayes.bounds.classical import MINIMUM_ROWS, TOLERANCE
 from keras_pacbayes.bounds.held_out import CHERNOFF, CLOPPER_PEARSON, TRANSFERS
 from keras_pacbayes.bounds.pac_bayes import THEOREMS, THEOREMS_AFTER_PREVIOUS
-from keras_pacbayes.bounds.theorem import (
-    TOLERANCE,
-    InconsistentError,
-    Measurement,
-    Theorem,
-    expect,
-    proved,
-)
+from keras_pacbayes.bounds.theorem import InconsistentError, Measurement, Theorem, expect, proved
 from keras_pacbayes.certificates.evidence import loss_scale
 from keras_pacbayes.certificates.scope import DRAW, GIBBS, IN_KERAS, KINDS, NETWORK, VOTE
 
@@ -103,6 +96,8 @@ def recorded_measurement(claim: Certificate) -> Measurement:
 def _check_ranges(c: Certificate) -> None:
     if not adds_up(c.delta_spent, c.delta):
         raise InconsistentError("the parts of delta do not add up to delta")
+    if "previous_bound" in c.terms and "previous" not in c.delta_spent:
+        raise InconsistentError("the earlier certificate's delta is not counted")
     signed = ("log_ratio", "log_partition")
     if negative := [name for name, value in c.terms.items() if value < 0 and name not in signed]:
         raise InconsistentError(f"`{negative[0][:40]}` is negative")

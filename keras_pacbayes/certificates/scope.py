@@ -35,9 +35,9 @@ def carried_over(provisos: Sequence[str], model: str, rows: str) -> list[str]:
 class Scope:
     """Its fields are those of `Certificate`. Only a stored one brings `leaves_out`."""
 
-    leaves_out: tuple[str, ...] = ()
-    provisos: tuple[str, ...] = ()
-    cautions: tuple[str, ...] = ()
+    leaves_out: Sequence[str] = ()
+    provisos: Sequence[str] = ()
+    cautions: Sequence[str] = ()
 
     def joined(self, other: "Scope") -> "Scope":
         """For a statement that rests on both."""

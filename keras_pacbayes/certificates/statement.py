@@ -1,6 +1,7 @@
 """A certificate in words.
 
-People quote one sentence alone, so it names all that it would be false without.
+People quote one sentence alone, so it names all that it would be false without. Metrics,
+verdicts and guarantees share its parts.
 """
 
 from __future__ import annotations
@@ -34,11 +35,61 @@ LABELS = {
     "predictor": "The choice of predictor",
 }
 
+# A theorem adds the words for what is its own.
+TERM_LABELS = {
+    "risk_bound": "With Monte Carlo error",
+    "draws": "Independent draws",
+    "rows_per_draw": "Rows per draw",
+    "log_priors": "Price of choosing the prior (nats)",
+    "candidates": "Networks tried, at most",
+    "log_ratio": "Log posterior / prior (nats)",
+    "loss_scale": "Largest possible loss",
+}
+SHARE_LABELS = {
+    "pac_bayes": "The PAC-Bayes inequality",
+    "monte_carlo": "The Monte Carlo step",
+    "other_candidates": "The other networks tried",
+    "other_classes": "The other classes",
+    "other_attempts": "The other attempts",
+}
+_SAME_DATA = "the earlier certificate's rows were drawn alike"
+
+ONE_CALL = "fit_and_certify"
+"""The term that marks a certificate of `fit_and_certify` where it made no split."""
+_ANY_ROUTE = {
+    "monte_carlo": 'Raise `passes`, or use `predictor="draw"`, which has no such term.',
+    "rows": "Add rows: `rows_needed` estimates how many.",
+    "kl": (
+        "Learn the prior on part of the data, as `fit_and_certify` does, start from a pretrained "
+        "network, or make fewer weights stochastic."
+    ),
+    "predictor": '`predictor="draw"` is one fixed network, and has no such term.',
+    "measured": (
+        "If the prior network is poor, learn a better one on part of the data (`split`), train for "
+        "longer, or raise `prior_scale`. If it is good, lower `prior_scale`."
+    ),
+}
+_HOLD_OUT = {
+    "rows": "Hold out more rows.",
+    "measured": "Improve the model, and then bound it on rows that are still unused.",
+}
+_TRANSFER = {
+    "rows": "Add unlabelled rows, or labelled ones to the first certificate.",
+    "measured": "Improve the first model, or keep this one closer to it.",
+}
+_ONE_CALL = {
+    "monte_carlo": '`predictor="draw"` has no such term.',
+    "kl": "Give the prior a share of the rows with `prior_fraction`, or name fewer `layers`.",
+    "measured": "Improve the network, scale its inputs, or raise `epochs`.",
+}
+
 Table = list[tuple[str, str]]
 
 
-# The parts of a sentence that certificates, metrics, verdicts and guarantees share. People quote
-# such a sentence alone, so it names all that it would be false without.
+class Milestone(NamedTuple):
+    label: str
+    value: float
+    text: str
 
 
 def whole(
@@ -114,108 +165,7 @@ def parts(c: Certificate) -> dict[str, float]:
     return dict(zip(LABELS, values, strict=True))
 
 
-def most_to_blame(c: Certificate) -> str | None:
-    """For a bound that is more than a quarter above the measured loss, its largest other part."""
-    found = parts(c)
-    if c.bound <= 1.25 * found.pop("measured"):
-        return None
-    return max(found, key=found.__getitem__)
-
-
-def _share_without_kl(c: Certificate, risk: float) -> float:
-    """The share of the gap above `risk` that PAC-Bayes-kl would leave at a KL of 0."""
-    if "holdout" in c.delta_spent:
-        return 1.0
-    kl = max(c.kl or c.terms.get("log_ratio", 0), 0) + max(c.terms.get("log_priors", 0), 0)
-    risk = risk if risk < 1 and "unbounded" not in c.terms else 0.5
-    entry = math.log(2 * math.sqrt(c.n)) - math.log(c.delta)
-    without, whole = (kl_inverse(risk, (entry + more) / c.n) - risk for more in (0, kl))
-    return without / whole
-
-
-ONE_CALL = "fit_and_certify"
-"""The term that marks a certificate of `fit_and_certify` where it made no split."""
-_ANY_ROUTE = {
-    "monte_carlo": 'Raise `passes`, or use `predictor="draw"`, which has no such term.',
-    "rows": "Add rows: `rows_needed` estimates how many.",
-    "kl": (
-        "Learn the prior on part of the data, as `fit_and_certify` does, start from a pretrained "
-        "network, or make fewer weights stochastic."
-    ),
-    "predictor": '`predictor="draw"` is one fixed network, and has no such term.',
-    "measured": (
-        "If the prior network is poor, learn a better one on part of the data (`split`), train for "
-        "longer, or raise `prior_scale`. If it is good, lower `prior_scale`."
-    ),
-}
-_HOLD_OUT = {
-    "rows": "Hold out more rows.",
-    "measured": "Improve the model, and then bound it on rows that are still unused.",
-}
-_TRANSFER = {
-    "rows": "Add unlabelled rows, or labelled ones to the first certificate.",
-    "measured": "Improve the first model, or keep this one closer to it.",
-}
-_ONE_CALL = {
-    "monte_carlo": '`predictor="draw"` has no such term.',
-    "kl": "Give the prior a share of the rows with `prior_fraction`, or name fewer `layers`.",
-    "measured": "Improve the network, scale its inputs, or raise `epochs`.",
-}
-
-
-def for_part(certificate: Certificate, part: str) -> str:
-    """`part` is one of `Certificate.breakdown`."""
-    own: dict[str, str] = {}
-    if "distance" in certificate.delta_spent:
-        own = _TRANSFER
-    elif ONE_CALL in certificate.terms or "prior_fraction" in certificate.terms:
-        own = _ONE_CALL
-    elif "holdout" in certificate.delta_spent:
-        own = _HOLD_OUT
-    return own.get(part, _ANY_ROUTE[part])
-
-
-def for_weak_bound(certificate: Certificate) -> str:
-    """For one that is no better than ignoring the input."""
-    c = certificate
-    if (c.kl or c.terms.get("log_ratio", 0)) > c.n / 10:
-        return f"The KL is too large for n. {for_part(c, 'kl')}"
-    trivial = min(c.terms.get(name, c.bound) for name in ("guessing_risk", "constant_risk"))
-    if c.empirical_risk >= trivial / 2:
-        return f"The measured loss is high. {for_part(c, 'measured')}"
-    found = parts(c)
-    largest = max(("rows", "monte_carlo", "kl", "predictor"), key=found.__getitem__)
-    return f"The measured loss is low, but the margin above it is wide. {for_part(c, largest)}"
-
-
-class Milestone(NamedTuple):
-    label: str
-    value: float
-    text: str
-
-
-# A theorem adds the words for what is its own.
-TERM_LABELS = {
-    "risk_bound": "With Monte Carlo error",
-    "draws": "Independent draws",
-    "rows_per_draw": "Rows per draw",
-    "log_priors": "Price of choosing the prior (nats)",
-    "candidates": "Networks tried, at most",
-    "log_ratio": "Log posterior / prior (nats)",
-    "loss_scale": "Largest possible loss",
-}
-SHARE_LABELS = {
-    "pac_bayes": "The PAC-Bayes inequality",
-    "monte_carlo": "The Monte Carlo step",
-    "other_candidates": "The other networks tried",
-    "other_classes": "The other classes",
-    "other_attempts": "The other attempts",
-}
-_SAME_DATA = "the earlier certificate's rows were drawn alike"
-
-
-def headline(certificate: Certificate) -> str:
-    c = certificate
+def headline(c: Certificate) -> str:
     if reason := unsoundness(c):
         return unsound(reason)
     predictor = kind_named(c.predictor)
@@ -226,6 +176,97 @@ def headline(certificate: Certificate) -> str:
     claim = f"{predictor.subject} {_quantity(c)} on {data} is at most {limit}"
     earlier = [_SAME_DATA] if "previous" in c.delta_spent else []
     return whole(c, claim + predictor.when(c.terms), _ranges(c), earlier)
+
+
+def warnings(c: Certificate) -> list[str]:
+    """Its cautions, and whether a prediction that ignores its input would meet the bound."""
+    largest = math.inf if "unbounded" in c.terms else loss_scale(c)
+    found = []
+    if c.bound >= largest:
+        found.append("This bound is vacuous: no loss can exceed it.")
+    elif c.bound >= c.terms.get("guessing_risk", largest):
+        found.append("This bound is vacuous: guessing does as well.")
+    if c.bound >= (constant := c.terms.get("constant_risk", math.inf)):
+        found.append(
+            f"{'It' if found else 'This bound'} is no better than always predicting the "
+            f"{'cheapest' if c.loss == 'cost' else 'commonest'} class, a constant prediction that "
+            f"gives {_risk(c, constant, nearest=True)} on these rows."
+        )
+    return [*c.cautions, " ".join([*found, _for_a_weak_bound(c)])] if found else [*c.cautions]
+
+
+def is_rate(c: Certificate) -> bool:
+    return BY_NAME.get(c.loss, BoundedLoss).is_rate
+
+
+def steps(c: Certificate) -> list[Milestone]:
+    """From the measured loss, through the bounds on the way, to the certified one."""
+    labels, names = _labels(c), [name for name in ("risk_bound", "gibbs_bound") if name in c.terms]
+    bounds = [(labels.get(name, name), c.terms[name] * loss_scale(c)) for name in names]
+    bounds.append(("Certified", c.bound))
+    measured = Milestone(_wording(c).measured, c.empirical_risk, _risk(c, c.empirical_risk, True))
+    return [measured, *(Milestone(name, value, _risk(c, value)) for name, value in bounds)]
+
+
+def sections(c: Certificate) -> dict[str, Table]:
+    """Labels and values, as plain text."""
+    measured = steps(c)[0]
+    terms = [(measured.label, measured.text), ("n", counted(c))]
+    if c.kl is not None and "holdout" not in c.delta_spent:
+        terms.append(("KL (nats)", f"{c.kl:,.2f}"))
+    for name, label in _labels(c).items():
+        if value := c.terms.get(name):
+            if name == "variance_proxy":
+                value *= loss_scale(c) * loss_scale(c)
+            is_risk = name.endswith(("_bound", "distance"))
+            row = (label, _risk(c, value * loss_scale(c)) if is_risk else f"{value:,.6g}")
+            terms.insert(1 if name == "risk_bound" else len(terms), row)
+    shown = [(LABELS[k], _risk(c, part, nearest=True)) for k, part in parts(c).items() if part > 0]
+    return {
+        "What is covered": [
+            ("Predictor", kind_named(c.predictor).description),
+            ("Loss", f"The {c.quantity.rstrip(',')}. {c.loss_definition}"),
+            ("Output", logit_reading(c)),
+            ("Attack", c.attack and f"{c.attack}. It sees the weights and the true label."),
+            ("Prior", c.prior),
+            ("Method", _wording(c).title),
+        ],
+        "Terms": terms,
+        "Where the bound comes from": [*shown, ("Most to blame", _blame(c))],
+        **spending(c, {**SHARE_LABELS, **_wording(c).shares}),
+    }
+
+
+def counted(c: Evidence) -> str:
+    return f"{c.n:,} {c.unit}s" + (f" in {c.rows:,} rows" if c.rows != c.n else "")
+
+
+def summary(c: Certificate) -> str:
+    if unsoundness(c):
+        return headline(c)
+    paragraphs = (wrapped(text, "") for text in warnings(c))
+    return "\n".join([printable(headline(c)), *paragraphs])
+
+
+def spending(result: Evidence, labels: Mapping[str, str]) -> dict[str, Table]:
+    shares = [(labels.get(name, name), f"{part:.4g}") for name, part in result.delta_spent.items()]
+    return {f"How the failure probability of {result.delta:g} is spent": shares}
+
+
+def with_details(result: Evidence, summary: str, tables: Mapping[str, Table]) -> str:
+    """The whole text of a result, with any stored verdicts before its `tables`."""
+    if verdicts := [(k, "Met" if met else "Not met") for k, met in result.requirements.items()]:
+        tables = {"Requirements on the bounds above": verdicts, **tables}
+    lines = [summary]
+    for title, table in tables.items():
+        width = max((len(label) for label, _ in table), default=0) + 2
+        rows = (wrapped(value, f"  {printable(label):{width}}") for label, value in table if value)
+        lines += ["", title, *rows]
+    return "\n".join([*lines, "", "Assumptions", *(wrapped(a, "  - ") for a in result.assumptions)])
+
+
+def full_text(c: Certificate) -> str:
+    return headline(c) if unsoundness(c) else with_details(c, summary(c), sections(c))
 
 
 def _quantity(c: Certificate) -> str:
@@ -243,139 +284,60 @@ def _ranges(c: Certificate) -> list[str]:
     return list(dict.fromkeys(f"all targets lie between {low} and {high}" for low, high in ends))
 
 
-def warnings(certificate: Certificate) -> list[str]:
-    """What a reader should know before relying on the headline."""
-    verdict = _verdict(certificate)
-    advice = [f"{verdict} {for_weak_bound(certificate)}"] if verdict else []
-    return [*certificate.cautions, *advice]
+def _share_without_kl(c: Certificate, risk: float) -> float:
+    """The share of the gap above `risk` that PAC-Bayes-kl would leave at a KL of 0."""
+    if "holdout" in c.delta_spent:
+        return 1.0
+    kl = max(c.kl or c.terms.get("log_ratio", 0), 0) + max(c.terms.get("log_priors", 0), 0)
+    risk = risk if risk < 1 and "unbounded" not in c.terms else 0.5
+    entry = math.log(2 * math.sqrt(c.n)) - math.log(c.delta)
+    without, whole = (kl_inverse(risk, (entry + more) / c.n) - risk for more in (0, kl))
+    return without / whole
 
 
-def _verdict(c: Certificate) -> str | None:
-    """For a bound that a prediction which ignores its input would meet."""
-    largest = math.inf if "unbounded" in c.terms else loss_scale(c)
-    found = []
-    if c.bound >= largest:
-        found.append("This bound is vacuous: no loss can exceed it.")
-    elif c.bound >= c.terms.get("guessing_risk", largest):
-        found.append("This bound is vacuous: guessing does as well.")
-    if c.bound >= (constant := c.terms.get("constant_risk", math.inf)):
-        found.append(
-            f"{'It' if found else 'This bound'} is no better than always predicting the "
-            f"{'cheapest' if c.loss == 'cost' else 'commonest'} class, a constant prediction that "
-            f"gives {_risk(c, constant, nearest=True)} on these rows."
-        )
-    return " ".join(found) or None
+def _advice(c: Certificate, part: str) -> str:
+    """`part` is one of `Certificate.breakdown`."""
+    own: dict[str, str] = {}
+    if "distance" in c.delta_spent:
+        own = _TRANSFER
+    elif ONE_CALL in c.terms or "prior_fraction" in c.terms:
+        own = _ONE_CALL
+    elif "holdout" in c.delta_spent:
+        own = _HOLD_OUT
+    return own.get(part, _ANY_ROUTE[part])
 
 
-def is_rate(certificate: Certificate) -> bool:
-    return BY_NAME.get(certificate.loss, BoundedLoss).is_rate
+def _for_a_weak_bound(c: Certificate) -> str:
+    """For one that is no better than ignoring the input."""
+    if (c.kl or c.terms.get("log_ratio", 0)) > c.n / 10:
+        return f"The KL is too large for n. {_advice(c, 'kl')}"
+    trivial = min(c.terms.get(name, c.bound) for name in ("guessing_risk", "constant_risk"))
+    if c.empirical_risk >= trivial / 2:
+        return f"The measured loss is high. {_advice(c, 'measured')}"
+    found = parts(c)
+    largest = max(("rows", "monte_carlo", "kl", "predictor"), key=found.__getitem__)
+    return f"The measured loss is low, but the margin above it is wide. {_advice(c, largest)}"
 
 
-def steps(certificate: Certificate) -> list[Milestone]:
-    """From the measured loss, through the bounds on the way, to the certified one."""
-    c = certificate
-    label = _wording(c).measured
-    labels = _labels(c)
-    names = [name for name in ("risk_bound", "gibbs_bound") if name in c.terms]
-    bounds = [(labels.get(name, name), c.terms[name] * loss_scale(c)) for name in names]
-    return [
-        Milestone(label, c.empirical_risk, _risk(c, c.empirical_risk, nearest=True)),
-        *(
-            Milestone(name, value, _risk(c, value))
-            for name, value in [*bounds, ("Certified", c.bound)]
-        ),
-    ]
+def _wording(c: Certificate) -> Wording:
+    theorem = recorded_theorem(c)
+    return theorem.wording if theorem else Wording(c.method)
 
 
-def sections(certificate: Certificate) -> dict[str, Table]:
-    """Labels and values, as plain text."""
-    c = certificate
-    measured = steps(c)[0]
-    terms = [(measured.label, measured.text), ("n", counted(c))]
-    if c.kl is not None and "holdout" not in c.delta_spent:
-        terms.append(("KL (nats)", f"{c.kl:,.2f}"))
-    for name, label in _labels(c).items():
-        if value := c.terms.get(name):
-            if name == "variance_proxy":
-                value *= loss_scale(c) * loss_scale(c)
-            is_risk = name.endswith(("_bound", "distance"))
-            row = (label, _risk(c, value * loss_scale(c)) if is_risk else f"{value:,.6g}")
-            terms.insert(1 if name == "risk_bound" else len(terms), row)
-    share_labels = {**SHARE_LABELS, **_wording(c).shares}
-    return {
-        "What is covered": [
-            ("Predictor", kind_named(c.predictor).description),
-            ("Loss", f"The {c.quantity.rstrip(',')}. {c.loss_definition}"),
-            ("Output", logit_reading(c)),
-            ("Attack", c.attack and f"{c.attack}. It sees the weights and the true label."),
-            ("Prior", c.prior),
-            ("Method", _wording(c).title),
-        ],
-        "Terms": terms,
-        "Where the bound comes from": [
-            *(
-                (LABELS[name], _risk(c, part, nearest=True))
-                for name, part in parts(c).items()
-                if part > 0
-            ),
-            ("Most to blame", _blame(c)),
-        ],
-        f"How the failure probability of {c.delta:g} is spent": [
-            (share_labels.get(name, name), f"{part:.4g}") for name, part in c.delta_spent.items()
-        ],
-    }
+def _labels(c: Certificate) -> dict[str, str]:
+    return {**TERM_LABELS, **_wording(c).terms}
 
 
-def counted(c: Evidence) -> str:
-    return f"{c.n:,} {c.unit}s" + (f" in {c.rows:,} rows" if c.rows != c.n else "")
+def _blame(c: Certificate) -> str:
+    """For a bound that is more than a quarter above the measured loss, its largest other part."""
+    found = parts(c)
+    if c.bound <= 1.25 * found.pop("measured"):
+        return ""
+    part = max(found, key=found.__getitem__)
+    return f"{LABELS[part]}. {_advice(c, part)}"
 
 
-def summary(certificate: Certificate) -> str:
-    if unsoundness(certificate):
-        return headline(certificate)
-    paragraphs = (wrapped(text, "") for text in warnings(certificate))
-    return "\n".join([printable(headline(certificate)), *paragraphs])
-
-
-def stored_verdicts(result: Evidence) -> dict[str, Table]:
-    """A section, if there are any."""
-    table = [(text, "Met" if is_met else "Not met") for text, is_met in result.requirements.items()]
-    return {"Requirements on the bounds above": table} if table else {}
-
-
-def details(tables: Mapping[str, Table], assumptions: Sequence[str]) -> list[str]:
-    """Lines of text."""
-    lines = []
-    for title, table in tables.items():
-        width = max((len(label) for label, _ in table), default=0) + 2
-        rows = (wrapped(value, f"  {printable(label):{width}}") for label, value in table if value)
-        lines += ["", title, *rows]
-    return [*lines, "", "Assumptions", *(wrapped(text, "  - ") for text in assumptions)]
-
-
-def full_text(certificate: Certificate) -> str:
-    if unsoundness(certificate):
-        return headline(certificate)
-    tables = {**stored_verdicts(certificate), **sections(certificate)}
-    rest = details(tables, certificate.assumptions)
-    return "\n".join([summary(certificate), *rest])
-
-
-def _wording(certificate: Certificate) -> Wording:
-    theorem = recorded_theorem(certificate)
-    return theorem.wording if theorem else Wording(certificate.method)
-
-
-def _labels(certificate: Certificate) -> dict[str, str]:
-    return {**TERM_LABELS, **_wording(certificate).terms}
-
-
-def _blame(certificate: Certificate) -> str:
-    part = most_to_blame(certificate)
-    return f"{LABELS[part]}. {for_part(certificate, part)}" if part else ""
-
-
-def _risk(certificate: Certificate, value: float, nearest: bool = False) -> str:
+def _risk(c: Certificate, value: float, nearest: bool = False) -> str:
     """To three digits, and rounded up unless `nearest`."""
-    scale, suffix = (100, "%") if is_rate(certificate) else (1, "")
+    scale, suffix = (100, "%") if is_rate(c) else (1, "")
     return rounded_up(float(f"{value:.3g}") if nearest else value, scale) + suffix

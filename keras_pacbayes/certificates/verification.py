@@ -8,7 +8,7 @@ from keras_pacbayes._text import printable, some
 from keras_pacbayes.bounds.held_out import TRANSFERS
 from keras_pacbayes.bounds.theorem import InconsistentError
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.evidence import Evidence, checksum_of, loss_scale
+from keras_pacbayes.certificates.evidence import Evidence, loss_scale
 from keras_pacbayes.certificates.metrics.result import Result
 from keras_pacbayes.certificates.scope import COPIES, DECLARED_TAILS, Scope
 from keras_pacbayes.losses.base import BoundedLoss
@@ -83,14 +83,8 @@ def check_descriptions(c: Evidence) -> None:
     _check_definition(c)
     if isinstance(c, Certificate):
         _check_loss(c, losses)
-        _check_quantity(c, losses)
     else:
         _agree([type(each) for each in losses.values()] == [ZeroOne], "loss_config", "answers")
-
-
-def check_checksum(c: Evidence) -> None:
-    if c.checksum and c.checksum != checksum_of(c):
-        raise InconsistentError("it was edited after it was saved, since its checksum differs")
 
 
 def _agree(holds: object, first: str, second: str) -> None:
@@ -112,7 +106,7 @@ def _check_counts(c: Evidence) -> None:
 
 def _check_population(c: Evidence) -> None:
     try:
-        scope = Scope(leaves_out=(*c.leaves_out,))
+        scope = Scope(c.leaves_out)
         expected = [scope.population()]
         if "class" in c.terms:
             label = int(c.terms["class"])
@@ -151,16 +145,6 @@ def _check_definition(c: Evidence) -> None:
 
 
 def _check_loss(c: Certificate, losses: dict[str, BoundedLoss]) -> None:
-    if not losses:
-        return
-    name = "+".join(dict.fromkeys(loss.name for loss in losses.values()))
-    _agree(c.loss == name and "unbounded" not in c.terms, "loss", "loss_config")
-    if all("high" in part for part in c.loss_config):  # Other scales depend on the outputs.
-        scale = max(loss.scale(1) for loss in losses.values())
-        _agree(math.isclose(scale, loss_scale(c)), "loss_config", "terms")
-
-
-def _check_quantity(c: Certificate, losses: dict[str, BoundedLoss]) -> None:
     rest = c.quantity.removeprefix("next-token ")
     if c.attack:
         # Format 1 did not say which attack.
@@ -169,6 +153,11 @@ def _check_quantity(c: Certificate, losses: dict[str, BoundedLoss]) -> None:
     _agree(" under attack" not in rest, "attack", "quantity")
     if not losses:  # A user's own loss has no settings to compare with.
         return
+    name = "+".join(dict.fromkeys(loss.name for loss in losses.values()))
+    _agree(c.loss == name and "unbounded" not in c.terms, "loss", "loss_config")
+    if all("high" in part for part in c.loss_config):  # Other scales depend on the outputs.
+        scale = max(loss.scale(1) for loss in losses.values())
+        _agree(math.isclose(scale, loss_scale(c)), "loss_config", "terms")
     noun = " and ".join(dict.fromkeys(loss.noun for loss in losses.values())).rstrip(",")
     form = rf"{re.escape(noun)},?( \((output|averaged over outputs) .+\))?({_SETTING})*,?"
     _agree(re.fullmatch(form, rest), "quantity", "loss_config")

@@ -1,4 +1,8 @@
-"""The audit of every guarantee: whether rows are new, independent and like new data."""
+"""The audit of every guarantee: whether rows are new, independent and like new data.
+
+For repeated inputs that were declared neither copies nor chance, a bound is the larger of two: one
+on all rows, and one on the inputs that training did not see, once each. Some cases remain.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,23 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
-from keras_pacbayes.certificates.scope import (
-    COPIES,
-    EVENLY_COPIED,
-    OWN_PREVALENCE,
-    Scope,
-    declared_unseen,
-)
+from keras_pacbayes.certificates import scope
+from keras_pacbayes.certificates.scope import Scope
 from keras_pacbayes.data import census as label_counts
 from keras_pacbayes.data import nests
-from keras_pacbayes.data.census import (
-    NO_CLASS,
-    UNKNOWN,
-    Census,
-    Shift,
-    effective_counts,
-    largest_shift,
-)
+from keras_pacbayes.data.census import NO_CLASS, UNKNOWN, Census, Shift, largest_shift
 from keras_pacbayes.data.footprint import Footprint, footprint_of
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import Given
@@ -35,12 +27,18 @@ from keras_pacbayes.losses.regression import RegressionLoss
 
 _SET_ASIDE = "Use rows that were set aside before any training."
 _SECOND_PART = "Certify only the second part of `split`, and train the prior only on the first."
+_USED = "the posterior was trained or certified on"
 
 _FEWEST_NEW = 20
 # Fewer repeated inputs than these leave too few copies in training to move a bound.
 _FEW_REPEATED, _FEW_REPEATED_SHARE = 3, 0.01
 _CONFLICTING_SHARE = 0.05
 _MOST_COLUMNS = 32
+_NO_GROUPS = (
+    "The rows that the model was trained or certified on came in groups, and these have none. Pass "
+    "`groups=`."
+)
+_VOUCHED_FOR = "Whether the model trained on these rows. The user declares that it did not."
 _DECLARE = (
     'If identical inputs are independent examples, which new data repeat too, pass `duplicates="'
     'natural"`. If they are copies, pass `duplicates="copies"` here and to `split`, which then '
@@ -48,9 +46,114 @@ _DECLARE = (
 )
 
 
-# Whether rows are new to the model, independent, and like new data, as far as they can show. For
-# repeated inputs that were declared neither copies nor chance, a bound is the larger of two: one on
-# all rows, and one on the inputs that training did not see, once each. Some cases remain.
+@dataclass(frozen=True, kw_only=True)
+class Audit(Sample):
+    """A sample in which an audit for a predictor found no problem.
+
+    Attributes:
+        scope: which data a bound on them speaks of.
+        checks: what was checked, in words.
+        assumptions: what could not be, of the model.
+        attempts: how many results this one may be picked from. Every bound pays for them.
+        candidates: how many networks the rows may have picked this one from.
+    """
+
+    predictor: Predictor
+    role: Role
+    scope: Scope
+    checks: list[str]
+    assumptions: list[str]
+    attempts: int
+    candidates: int
+
+    def meter(self, effort: Effort | None = None) -> Meter:
+        return self.predictor.meter(self.rows, self.loss, effort or Effort())
+
+    def joined(self, other: "Audit") -> "Audit":
+        """For a statement that also rests on another audit of the same rows."""
+        is_same, rows = other.predictor is self.predictor, self.rows
+        whose = "" if is_same else "For the other model: "
+        if len(other.rows.seen):  # Two models may take the same rows as different tokens.
+            theirs = rows.census.taken[np.isin(other.rows.census.taken, other.rows.seen)]
+            rows = replace(rows, seen=np.union1d(rows.seen, theirs))
+        return replace(
+            self,
+            rows=rows,
+            scope=self.scope.joined(other.scope),
+            checks=self.checks + [whose + text for text in other.checks if text not in self.checks],
+            attempts=self.attempts * (1 if is_same else other.predictor.history.attempts),
+            candidates=self.candidates * (1 if is_same else other.candidates),
+        )
+
+
+def check(
+    predictor: Predictor,
+    sample: Sample,
+    declared: Declared,
+    role: Role = Role.HELD_OUT,
+    certified: Census | None = None,
+    by_class: bool = False,
+) -> Audit:
+    """The audit, or a refusal that lists every problem.
+
+    Args:
+        certified: other rows that the same call certifies on.
+        by_class: whether all that is asked holds whatever the classes' frequencies are.
+    """
+    history, loss, has_trained_on = predictor.history, sample.scoring, sample.training is not None
+    review = predictor.review(sample.rows, loss, role, has_trained_on)
+    seen = _seen_rows(history, role, sample.training or (), certified)
+    rows = with_seen(sample.rows, seen)
+    knows_training = has_trained_on or role is not Role.HELD_OUT or history.is_whole
+    must_vouch = not (knows_training or history.is_vouched_for)
+
+    problems = [*review.problems, *overlap_problems(rows, loss, seen, knows_training)]
+    if role is not Role.HELD_OUT:
+        problems += history.used_rows.column_problems(rows.census, _USED)
+    is_named = any(len(each.rows.groups) for each in seen)
+    if rows.census.groups is None and history.needs_groups and not is_named:
+        problems.append(_NO_GROUPS)
+    if must_vouch and not declared.held_out:
+        problems.append(_training_is_unknown(history, declared.subject))
+    earlier = [each.rows for each in seen] + [history.used_rows] * (role is Role.PAC_BAYES)
+    shift = class_shift(rows, earlier) if _has_classes(loss) and not by_class else None
+    if shift and declared.prevalence != "rows":
+        problems.append(_prevalence_problem(shift, rows, declared.prevalence))
+    if role is Role.PAC_BAYES and not problems:
+        problems += too_few_problems(rows)
+    if problems:
+        raise CertificationError(list(dict.fromkeys(problems)))
+
+    repeats, provisos = _scope_of_repeats(rows, seen), []
+    if not knows_training or history.source == "pretrained":
+        subject = "the pretrained network" if knows_training else declared.subject
+        provisos.append(scope.declared_unseen(subject, declared.rows))
+    provisos += [*repeats.provisos, *([scope.OWN_PREVALENCE] if shift else []), *review.provisos]
+    not_checked = [*review.not_checked, *([_VOUCHED_FOR] if must_vouch else [])]
+    return Audit(
+        rows=rows,
+        scoring=loss,
+        predictor=predictor,
+        role=role,
+        scope=replace(repeats, provisos=provisos),
+        checks=[*(each.compared(rows.census) for each in seen), *review.checks],
+        assumptions=[*review.assumptions, *(f"Not checked: {text}" for text in not_checked)],
+        attempts=int(declared.attempts) * history.attempts,
+        candidates=history.candidates,
+    )
+
+
+def audit_unlabelled(
+    predictor: Predictor,
+    given: Given,
+    reading: Reading,
+    declared: Declared,
+    certified: Census | None = None,
+) -> Audit:
+    """For an argument `unlabelled`. The `certified` rows may not recur in it."""
+    with naming("unlabelled"):
+        sample = read_sample(predictor, given, reading, declared, unlabelled="unlabelled")
+        return check(predictor, sample, declared, certified=certified)
 
 
 class Seen(NamedTuple):
@@ -71,35 +174,10 @@ class Seen(NamedTuple):
             )
         return found
 
-
-def seen_rows(
-    history: History, role: Role, trained_on: Sequence[Census], certified: Census | None = None
-) -> list[Seen]:
-    """All that is known of the rows that may not be among those in this role.
-
-    Args:
-        trained_on: what the user declares. `fit` records no groups, so it also supplies those.
-        certified: rows that the same call certifies on.
-    """
-    found, known = [], [*trained_on, *([certified] if certified else [])]
-    remedy = _SET_ASIDE if role is Role.HELD_OUT else _SECOND_PART
-    found.append(Seen(_with_groups(history.prior_rows, known), "the prior saw", remedy))
-    if role is Role.HELD_OUT:
-        used = _with_groups(history.used_rows, known)
-        found.append(Seen(used, "the posterior was trained or certified on", _SET_ASIDE))
-    if role is not Role.PAC_BAYES:
-        found.append(Seen(footprint_of(trained_on), "are in `trained_on`", _SET_ASIDE))
-    if certified:
-        found.append(Seen(Footprint.of(certified), "are being certified", _SET_ASIDE))
-    return [each for each in found if each.rows.rows]
-
-
-def _with_groups(rows: Footprint, known: Sequence[Census]) -> Footprint:
-    for census in known:
-        named = np.isin(census.inputs, rows.ungrouped)
-        if census.groups is not None and named.any():
-            rows = rows.merged(Footprint.of(census.subset(named)))
-    return rows
+    def compared(self, census: Census) -> str:
+        count = self.rows.has_seen(census).sum()
+        same = f"{count:,} have the same input as one" if count else "none is an exact copy of one"
+        return f"The rows were compared with the {self.rows.rows:,} that {self.by}, and {same}."
 
 
 def with_seen(rows: Rows, seen: Sequence[Seen]) -> Rows:
@@ -112,7 +190,7 @@ def overlap_problems(
 ) -> list[str]:
     """For rows that are `with_seen`. A plain leak makes the questions about repeats moot."""
     leaks = [text for each in seen for text in each.problems(rows.census, rows.duplicates)]
-    return leaks or repeat_problems(rows, knows_training, has_classes(loss))
+    return leaks or _repeat_problems(rows, knows_training, _has_classes(loss))
 
 
 def too_few_problems(rows: Rows) -> list[str]:
@@ -125,7 +203,38 @@ def too_few_problems(rows: Rows) -> list[str]:
     ]
 
 
-def repeat_problems(rows: Rows, knows_training: bool, by_class: bool) -> list[str]:
+def class_shift(rows: Rows, earlier: Sequence[Footprint]) -> Shift | None:
+    counts = rows.census.class_counts()
+    return next(filter(None, (largest_shift(each.classes, counts) for each in earlier)), None)
+
+
+def _seen_rows(
+    history: History, role: Role, trained_on: Sequence[Census], certified: Census | None
+) -> list[Seen]:
+    """All that is known of the rows that may not be among those in this role."""
+    known = [*trained_on, *([certified] if certified else [])]
+    remedy = _SET_ASIDE if role is Role.HELD_OUT else _SECOND_PART
+    found = [Seen(_with_groups(history.prior_rows, known), "the prior saw", remedy)]
+    if role is Role.HELD_OUT:
+        used = _with_groups(history.used_rows, known)
+        found.append(Seen(used, _USED, _SET_ASIDE))
+    if role is not Role.PAC_BAYES:
+        found.append(Seen(footprint_of(trained_on), "are in `trained_on`", _SET_ASIDE))
+    if certified:
+        found.append(Seen(Footprint.of(certified), "are being certified", _SET_ASIDE))
+    return [each for each in found if each.rows.rows]
+
+
+def _with_groups(rows: Footprint, known: Sequence[Census]) -> Footprint:
+    """`fit` records no groups, so declared rows supply those."""
+    for census in known:
+        named = np.isin(census.inputs, rows.ungrouped)
+        if census.groups is not None and named.any():
+            rows = rows.merged(Footprint.of(census.subset(named)))
+    return rows
+
+
+def _repeat_problems(rows: Rows, knows_training: bool, by_class: bool) -> list[str]:
     """`knows_training`: whether `rows.seen` covers all that the model has seen."""
     every = rows.readings[-1].n
     if rows.n < min(_FEWEST_NEW, every / 2) and (rows.duplicates == UNKNOWN or not rows.n):
@@ -152,18 +261,7 @@ def repeat_problems(rows: Rows, knows_training: bool, by_class: bool) -> list[st
     return []
 
 
-def repeat_cautions(rows: Rows) -> list[str]:
-    """Says why a bound is wider than the number of rows suggests."""
-    if rows.duplicates != UNKNOWN or 2 * rows.n > rows.readings[-1].n:
-        return []
-    return [
-        f"The repeated inputs may be copies, so the bound also had to hold on the {rows.n:,} "
-        f'{rows.unit}s that are new. If they are independent examples, `duplicates="natural"` is '
-        "tighter."
-    ]
-
-
-def _class_of_the_repeats(rows: Rows) -> label_counts.Shift | None:
+def _class_of_the_repeats(rows: Rows) -> Shift | None:
     """Compares the inputs that occur more than 1, 2, 4, ... times with the rest."""
     census = rows.census
     if (census.classes == NO_CLASS).any():
@@ -173,8 +271,8 @@ def _class_of_the_repeats(rows: Rows) -> label_counts.Shift | None:
     classes, units = census.classes[first], census.declared_units()[first]
     for most in 2 ** np.arange(int(counts.max() - 1).bit_length()):
         sides = (counts <= most, counts > most)
-        shares = (effective_counts(classes[s], units[s]) for s in sides if s.any())
-        if all(map(np.any, sides)) and (shift := label_counts.largest_shift(*shares)):
+        shares = (label_counts.effective_counts(classes[s], units[s]) for s in sides if s.any())
+        if all(map(np.any, sides)) and (shift := largest_shift(*shares)):
             return shift
     return None
 
@@ -190,31 +288,22 @@ def _repeats_that_may_be_split_copies(rows: Rows) -> int:
         return 0
     if counts.min() == counts.max():  # A split by row would have left uneven numbers.
         return 0
-    if not _is_small_table(census):  # Texts and images are often labelled several times.
-        return repeated
+    leaves = nests.flatten(census.probes[0].x)
+    is_one_text = len(leaves) == 1 and leaves[0].dtype.kind in "OSU" and leaves[0][:1].size == 1
+    if is_one_text or sum(leaf[:1].size for leaf in leaves) > _MOST_COLUMNS:
+        return repeated  # Texts and images are often labelled several times.
     # In a table, copies share their label.
     labelled = np.unique(np.stack([census.inputs, census.keys]), axis=1)
     conflicting = np.sum(np.unique(labelled[0], return_counts=True)[1] > 1)
     return 0 if conflicting > max(1, _CONFLICTING_SHARE * repeated) else repeated
 
 
-def _is_small_table(census: Census) -> bool:
-    leaves = nests.flatten(census.probes[0].x)
-    is_one_text = len(leaves) == 1 and leaves[0].dtype.kind in "OSU" and leaves[0][:1].size == 1
-    return not is_one_text and sum(leaf[:1].size for leaf in leaves) <= _MOST_COLUMNS
-
-
-def has_classes(loss: ModelLoss | None) -> bool:
+def _has_classes(loss: ModelLoss | None) -> bool:
     """Whole numbers may also be counts to predict."""
     return loss is not None and not any(isinstance(p.loss, RegressionLoss) for p in loss.parts())
 
 
-def class_shift(rows: Rows, earlier: Sequence[Footprint]) -> Shift | None:
-    counts = rows.census.class_counts()
-    return next(filter(None, (largest_shift(each.classes, counts) for each in earlier)), None)
-
-
-def prevalence_problem(shift: Shift, rows: Rows, prevalence: str | None) -> str:
+def _prevalence_problem(shift: Shift, rows: Rows, prevalence: str | None) -> str:
     found = (
         f"The class frequencies differ far beyond chance: class {rows.class_name(shift.label)} "
         f"makes up {shift.before:.1%} of the training rows, but {shift.now:.1%} of these. The "
@@ -232,133 +321,6 @@ def prevalence_problem(shift: Shift, rows: Rows, prevalence: str | None) -> str:
     )
 
 
-@dataclass(frozen=True)
-class Audit:
-    """A predictor and rows in which an audit found no problem.
-
-    Attributes:
-        scope: which data a bound on them speaks of.
-        checks: what was checked, in words.
-        assumptions: what could not be, of the model.
-        attempts: how many results this one may be picked from. Every bound pays for them.
-        candidates: how many networks the rows may have picked this one from.
-    """
-
-    predictor: Predictor
-    rows: Rows
-    loss: ModelLoss | None
-    role: Role
-    scope: Scope
-    checks: list[str]
-    assumptions: list[str]
-    attempts: int
-    candidates: int
-
-    def meter(self, effort: Effort | None = None) -> Meter:
-        assert self.loss is not None
-        return self.predictor.meter(self.rows, self.loss, effort or Effort())
-
-    def joined(self, other: "Audit") -> "Audit":
-        """For a statement that also rests on another audit of the same rows."""
-        is_same = other.predictor is self.predictor
-        whose = "" if is_same else "For the other model: "
-        checks = [whose + text for text in other.checks if text not in self.checks]
-        return replace(
-            self,
-            scope=self.scope.joined(other.scope),
-            checks=[*self.checks, *checks],
-            attempts=self.attempts * (1 if is_same else other.predictor.history.attempts),
-            candidates=self.candidates * (1 if is_same else other.candidates),
-            rows=replace(self.rows, seen=_seen_by_either(self.rows, other.rows)),
-        )
-
-
-def check(
-    predictor: Predictor,
-    sample: Sample,
-    declared: Declared,
-    role: Role = Role.HELD_OUT,
-    certified: Census | None = None,
-    by_class: bool = False,
-) -> Audit:
-    """The audit, or a refusal that lists every problem.
-
-    Args:
-        certified: other rows that the same call certifies on.
-        by_class: whether all that is asked holds whatever the classes' frequencies are.
-    """
-    history, (rows, loss, training) = predictor.history, sample
-    review = predictor.review(rows, loss, role, training is not None)
-    seen = seen_rows(history, role, training or (), certified)
-    knows_training = training is not None or role is not Role.HELD_OUT or history.is_whole
-    rows = with_seen(rows, seen)
-
-    problems = [*review.problems, *overlap_problems(rows, loss, seen, knows_training)]
-    problems += _record_problems(history, role, rows.census, seen)
-    if not (knows_training or declared.held_out or history.is_vouched_for):
-        problems.append(_training_is_unknown(history, declared.subject))
-    earlier = [each.rows for each in seen] + [history.used_rows] * (role is Role.PAC_BAYES)
-    shift = class_shift(rows, earlier) if has_classes(loss) and not by_class else None
-    if shift and declared.prevalence != "rows":
-        problems.append(prevalence_problem(shift, rows, declared.prevalence))
-    if role is Role.PAC_BAYES and not problems:
-        problems += too_few_problems(rows)
-    if problems:
-        raise CertificationError(list(dict.fromkeys(problems)))
-
-    has_repeats = rows.has_repeats or any(each.rows.has_repeats for each in seen)
-    provisos = (
-        *_vouched_for(history, declared, knows_training),
-        *([COPIES] if has_repeats and rows.duplicates == "copies" else []),
-        *([EVENLY_COPIED] if rows.has_repeats else []),
-        *([OWN_PREVALENCE] if shift else []),
-        *review.provisos,
-    )
-    not_checked = [*review.not_checked]
-    if not (knows_training or history.is_vouched_for):
-        not_checked.append(
-            "Whether the model trained on these rows. The user declares that it did not."
-        )
-    return Audit(
-        predictor=predictor,
-        rows=rows,
-        loss=loss,
-        role=role,
-        scope=Scope(provisos=provisos, cautions=tuple(repeat_cautions(rows))),
-        checks=[*(_compared(each, rows) for each in seen), *review.checks],
-        assumptions=[*review.assumptions, *(f"Not checked: {text}" for text in not_checked)],
-        attempts=int(declared.attempts) * history.attempts,
-        candidates=history.candidates,
-    )
-
-
-def audit_unlabelled(
-    predictor: Predictor,
-    given: Given,
-    reading: Reading,
-    declared: Declared,
-    certified: Census | None = None,
-) -> Audit:
-    """For an argument `unlabelled`. The `certified` rows may not recur in it."""
-    with naming("unlabelled"):
-        sample = read_sample(predictor, given, reading, declared, unlabelled="unlabelled")
-        return check(predictor, sample, declared, certified=certified)
-
-
-def _record_problems(history: History, role: Role, census: Census, seen: list[Seen]) -> list[str]:
-    problems = []
-    if role is not Role.HELD_OUT:
-        used = "the posterior was trained or certified on"
-        problems += history.used_rows.column_problems(census, used)
-    is_named = any(len(each.rows.groups) for each in seen)
-    if census.groups is None and history.needs_groups and not is_named:
-        problems.append(
-            "The rows that the model was trained or certified on came in groups, and these have "
-            "none. Pass `groups=`."
-        )
-    return problems
-
-
 def _training_is_unknown(history: History, subject: str) -> str:
     why = f"Nothing records all the rows that {subject} has seen, and a bound on those is false."
     if history.is_stochastic:
@@ -372,23 +334,16 @@ def _training_is_unknown(history: History, subject: str) -> str:
     )
 
 
-def _vouched_for(history: History, declared: Declared, knows_training: bool) -> list[str]:
-    """What the user declared the model not to have seen, for the statement."""
-    if not knows_training:
-        return [declared_unseen(declared.subject, declared.rows)]
-    if history.source == "pretrained":
-        return [declared_unseen("the pretrained network", declared.rows)]
-    return []
-
-
-def _compared(seen: Seen, rows: Rows) -> str:
-    shared = seen.rows.has_seen(rows.census).sum()
-    found = f"{shared:,} have the same input as one" if shared else "none is an exact copy of one"
-    return f"The rows were compared with the {seen.rows.rows:,} that {seen.by}, and {found}."
-
-
-def _seen_by_either(rows: Rows, other: Rows) -> np.ndarray:
-    """Two models may take the same rows as different tokens."""
-    if not len(other.seen):
-        return rows.seen
-    return np.union1d(rows.seen, rows.census.taken[np.isin(other.census.taken, other.seen)])
+def _scope_of_repeats(rows: Rows, seen: Sequence[Seen]) -> Scope:
+    """Its caution says why a bound is wider than the number of rows suggests."""
+    has_repeats = rows.has_repeats or any(each.rows.has_repeats for each in seen)
+    provisos = [scope.COPIES] if has_repeats and rows.duplicates == "copies" else []
+    provisos += [scope.EVENLY_COPIED] if rows.has_repeats else []
+    if rows.duplicates != UNKNOWN or 2 * rows.n > rows.readings[-1].n:
+        return Scope(provisos=provisos)
+    caution = (
+        f"The repeated inputs may be copies, so the bound also had to hold on the {rows.n:,} "
+        f'{rows.unit}s that are new. If they are independent examples, `duplicates="natural"` is '
+        "tighter."
+    )
+    return Scope(provisos=provisos, cautions=[caution])

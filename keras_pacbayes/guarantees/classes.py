@@ -5,31 +5,15 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterable, Sequence
+from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from keras_pacbayes._text import some
-from keras_pacbayes.data import classes as class_names
+from keras_pacbayes.data import classes as spelling
 from keras_pacbayes.data.arrays import Batch, without_blanks
-from keras_pacbayes.data.classes import (
-    are_counted,
-    as_number,
-    canonical,
-    checked_names,
-    class_number,
-    counted,
-    distinct_texts,
-    has_codes,
-    in_order,
-    may_be_names,
-    names_among,
-    order_in,
-    position_of,
-    positions_of,
-    positive_class,
-    spelt_as,
-)
+from keras_pacbayes.data.classes import are_counted, canonical, counted, position_of
 from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.data.rows import TRIAL_ROWS
 from keras_pacbayes.data.sources import Given, Source, open_source
@@ -56,7 +40,7 @@ _SCORE_OF = re.compile(rf"(?i)\.?(?:(?:{_WORDS})(?:[\W_]|(?=\d)))*(.+?)(?:[\W_](
 
 def declared_names(form: InputForm, given: Any) -> tuple[str, ...]:
     """The user's `class_names`, or else those that the model records."""
-    names, recorded = checked_names(given), form.classes
+    names, recorded = spelling.checked_names(given), form.classes
     keys = [[canonical(name) for name in each] for each in (names, recorded)]
     if names and recorded and keys[0] != keys[1]:
         raise ValueError(f"The model's classes are {some(recorded)}, and not {some(names)}.")
@@ -65,12 +49,12 @@ def declared_names(form: InputForm, given: Any) -> tuple[str, ...]:
 
 def names_to_learn(given: Given) -> tuple[str, ...]:
     """Two words in `y`, for an output that has yet to learn them. It may take them in any order."""
-    if order_in(given.y):
+    if spelling.order_in(given.y):
         return ()
     source = open_source(given.x, given.y, needs_labels=False)
-    if not class_names.is_text(source.first_rows(1).y) or source.labels is None:
+    if not spelling.is_text(source.first_rows(1).y) or source.labels is None:
         return ()
-    names = names_among(source.labels)
+    names = spelling.names_among(source.labels)
     return names if len(names) == 2 and not are_counted(names) else ()
 
 
@@ -82,47 +66,25 @@ def names_for_scores(
     `trial` are some of the rows, and `ordered` the categories of an ordered Categorical.
     """
     count = class_count(loss)
-    if count is None or not may_be_names(trial.y):
+    if count is None or not spelling.may_be_names(trial.y):
         return ()
     if ordered:
         return () if are_counted(ordered) else tuple(ordered)
-    (part,), is_text = loss.parts(), class_names.is_text(trial.y)
+    (part,), is_text = loss.parts(), spelling.is_text(trial.y)
     if not is_text:
         # This spares most datasets a pass over their labels. A few rows miss most of many classes.
         seem_counted = np.isin(trial.y, range(count)).all() and (0 in trial.y or count > trial.size)
         if (seem_counted and not source.fixed) or part.loss.ignore_label is not None:
             return ()
-    if (names := occurring(source)) is None:
+    if (names := _occurring(source)) is None:
         return ()
     if all(position_of(name, counted(count)) is not None for name in names):
         return counted(count) if is_text else ()
     if not is_text and len(names) != count:
         return ()  # The loss names a label that is out of range.
     columns = with_class_axis(loss.shapes[part.position])[-1]
-    check_order_is_known(names, columns, part.loss)
+    _check_order_is_known(names, columns, part.loss)
     return names
-
-
-def occurring(source: Source) -> tuple[str, ...] | None:
-    """The classes in the labels. None for labels that are one-hot or measurements."""
-    labels = source.labels
-    if labels is None or (labels.dtype.kind == "f" and (np.nan_to_num(labels) % 1).any()):
-        return None
-    return names_among(labels)
-
-
-def check_order_is_known(names: Sequence[str], columns: int, loss: BoundedLoss) -> None:
-    """For `names` that were only sorted. One score, or a threshold, singles out the second."""
-    singles_out = columns == 1 or getattr(loss, "threshold", 0.5) != 0.5
-    if len(names) != 2 or not singles_out or positive_class(names, 2) == 1:
-        return
-    if (*map(canonical, names),) in _NO_AND_YES:
-        return
-    what = "the model's one output" if columns == 1 else "the threshold"
-    raise ValueError(
-        f"The classes are {names[0]!r} and {names[1]!r}, and nothing says which of them {what} is "
-        "for. List both as `class_names=`, with that one second. Or pass the labels as 0 and 1."
-    )
 
 
 def check_may_be_sorted(history: History) -> None:
@@ -168,10 +130,9 @@ def check_names(names: Sequence[str], loss: ModelLoss) -> None:
 
 def class_numbers(wanted: Any, names: Sequence[str], count: int) -> list[int]:
     """A user's `classes`, as sorted positions."""
-    listed = (
-        list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]
-    )
-    numbers = [class_number(each, names, count) for each in listed]
+    is_many = isinstance(wanted, Iterable) and not isinstance(wanted, str)
+    listed = wanted if is_many else [wanted]
+    numbers = [spelling.class_number(each, names, count) for each in listed]
     if not numbers or None in numbers:
         known = f"some of {some(names)}" if names else f"numbers from 0 to {count - 1}"
         raise ValueError(f"`classes` must list {known}. Received: {wanted!r}")
@@ -205,10 +166,32 @@ def match_outputs(
     return _match_one_score(model, names, bool(known))
 
 
+def _occurring(source: Source) -> tuple[str, ...] | None:
+    """The classes in the labels. None for labels that are one-hot or measurements."""
+    labels = source.labels
+    if labels is None or (labels.dtype.kind == "f" and (np.nan_to_num(labels) % 1).any()):
+        return None
+    return spelling.names_among(labels)
+
+
+def _check_order_is_known(names: Sequence[str], columns: int, loss: BoundedLoss) -> None:
+    """For `names` that were only sorted. One score, or a threshold, singles out the second."""
+    singles_out = columns == 1 or getattr(loss, "threshold", 0.5) != 0.5
+    if len(names) != 2 or not singles_out or spelling.positive_class(names, 2) == 1:
+        return
+    if (*map(canonical, names),) in _NO_AND_YES:
+        return
+    what = "the model's one output" if columns == 1 else "the threshold"
+    raise ValueError(
+        f"The classes are {names[0]!r} and {names[1]!r}, and nothing says which of them {what} is "
+        "for. List both as `class_names=`, with that one second. Or pass the labels as 0 and 1."
+    )
+
+
 def _in_labels(source: Source, trial: Any, loss: BoundedLoss) -> tuple[str, ...]:
-    if isinstance(trial, np.ndarray) and not may_be_names(trial):
+    if isinstance(trial, np.ndarray) and not spelling.may_be_names(trial):
         return counted(trial.shape[-1])  # One-hot rows.
-    names = occurring(source) or ()
+    names = _occurring(source) or ()
     if loss.ignore_label is not None:  # It is no class, and only a position can differ from it.
         numbers = [
             int(name) for name in names if name.isdecimal() and int(name) != loss.ignore_label
@@ -223,9 +206,9 @@ def _are_classes(outputs: np.ndarray, names: Sequence[str]) -> bool:
     if outputs.dtype.kind != "f":
         return True
     values = np.unique(outputs[~np.isnan(outputs)])
-    if len(names) == 2 and not has_codes(names):
+    if len(names) == 2 and not spelling.has_codes(names):
         return False
-    are_named = values.size and (positions_of(values, names) >= 0).all()
+    are_named = values.size and (spelling.positions_of(values, names) >= 0).all()
     return bool(are_named or (len(names) != 2 and (values == np.round(values)).all()))
 
 
@@ -242,30 +225,24 @@ def _match_classes(
         raise ValueError(f"The labels hold only {some(names)}. List all classes as `class_names=`.")
     model.read_as(classes=names)
     outputs = model.raw_outputs(x)
-    spelt = spelt_as(outputs, names, "what the model returns")
-    places = positions_of(outputs, spelt)
-    returned = some(sorted(distinct_texts(outputs)[0]))
+    spelt = spelling.spelt_as(outputs, names, "what the model returns")
+    places = spelling.positions_of(outputs, spelt)
+    returned = some(sorted(spelling.distinct_texts(outputs)[0]))
     if (places < 0).all():
         raise ValueError(
             f"The model returns none of the classes {some(names)}, but {returned}. Give "
             "the labels and the predictions the same names, or return scores as numbers."
         )
-    if spelt != names and not is_known:
-        _check_positions(names, outputs, loss)
+    if spelt != names and not is_known:  # The predictions count from 0, and the labels do not.
+        if outputs.dtype.kind != "b" and spelling.has_codes(names):
+            raise ValueError(
+                f"The labels are {some(names)}, and the model returns {returned}. List the classes "
+                "as `class_names=`: in the order that it counts them from 0, or with any that has "
+                "no rows."
+            )
+        _check_order_is_known(names, 1, loss)
     model.read_as(classes=spelt)
     return names
-
-
-def _check_positions(names: Sequence[str], outputs: np.ndarray, loss: BoundedLoss) -> None:
-    """For predictions that count from 0, and labels that do not."""
-    if outputs.dtype.kind == "b" or not has_codes(names):
-        check_order_is_known(names, 1, loss)
-    else:
-        raise ValueError(
-            f"The labels are {some(names)}, and the model returns "
-            f"{some(sorted(distinct_texts(outputs)[0]))}. List the classes as "
-            "`class_names=`: in the order that it counts them from 0, or with any that has no rows."
-        )
 
 
 def _match_columns(
@@ -279,7 +256,7 @@ def _match_columns(
         # Words that match no class leave the order open. Numbers count the outputs.
         are_words = not (any(map(_ends_in_a_digit, titles)) or all(map(_ends_in_a_digit, names)))
         is_open = bool(columns) and are_words and not is_known
-        if is_open or any(as_number(name) is None for name in matched):
+        if is_open or any(spelling.as_number(name) is None for name in matched):
             raise ValueError(
                 f"The columns of scores are {some(columns)}, and none is named after the class "
                 f"{next(name for name in names if name not in matched)!r}. Name each after its "
@@ -288,8 +265,8 @@ def _match_columns(
         return ()
     if not is_known:  # A column also declares a class that has no rows.
         others = [title for title in titles if position_of(title, names) is None]
-        names = in_order([*names, *others])
-        check_order_is_known(names, len(columns), loss)
+        names = spelling.in_order([*names, *others])
+        _check_order_is_known(names, len(columns), loss)
     places = [position_of(name, titles) for name in names]
     if sorted(place for place in places if place is not None) != [*range(len(columns))]:
         raise ValueError(
@@ -319,7 +296,8 @@ def _match_one_score(model: Outside, names: tuple[str, ...], is_known: bool) -> 
 
 def _titles(columns: Sequence[str], names: Sequence[str]) -> list[str]:
     """The columns' names, without as much of their shared start and end as leaves most classes."""
-    start, end = _shared_start(columns), _shared_start([column[::-1] for column in columns])
+    both_ways = [*columns], [column[::-1] for column in columns]
+    start, end = (len(commonprefix(each)) for each in both_ways)  # noqa: RUF071  They are no paths.
     cuts = itertools.product(range(start + 1), range(end + 1))
     readings = [
         [_class_of(column, names) for column in columns],
@@ -327,11 +305,6 @@ def _titles(columns: Sequence[str], names: Sequence[str]) -> list[str]:
     ]
     keys = {*map(canonical, names)}
     return max(readings, key=lambda titles: len(keys & {*map(canonical, titles)}))
-
-
-def _shared_start(texts: Sequence[str]) -> int:
-    letters = zip(*texts, strict=False)
-    return len(list(itertools.takewhile(lambda each: len({*each}) == 1, letters)))
 
 
 def _ends_in_a_digit(title: str) -> bool:

@@ -19,7 +19,7 @@ from keras_pacbayes.guarantees.predictor import Predictor
 from keras_pacbayes.guarantees.reading import Declared, Reading, Sample, read_sample, trial_inputs
 from keras_pacbayes.losses.base import highest_decides
 from keras_pacbayes.losses.classification import ZeroOne
-from keras_pacbayes.losses.model_loss import ModelLoss, with_class_axis
+from keras_pacbayes.losses.model_loss import with_class_axis
 from keras_pacbayes.losses.resolving import NO_CLASS, DecisionRule
 
 # In standard deviations. Chance exceeds it about once in 30,000 times.
@@ -31,20 +31,13 @@ class Baseline(NamedTuple):
 
     Attributes:
         places: for each of its classes, the position among the model's.
+        has_threshold: whether the user gave one.
     """
 
     audit: Audit
-    loss: ModelLoss
     rule: DecisionRule
     places: np.ndarray
-
-    @property
-    def has_scores(self) -> bool:
-        return self.audit.predictor.has_scores
-
-    @property
-    def _columns(self) -> int:
-        return int(with_class_axis(self.loss.shapes[0])[-1])
+    has_threshold: bool = False
 
     def predictions(self) -> np.ndarray:
         """As positions among the model's classes."""
@@ -58,9 +51,9 @@ class Baseline(NamedTuple):
     def terms(self, seen: Observations) -> dict[str, float]:
         """Its measured error, and how `verify` is to read it."""
         terms = {"baseline_error": self.error(seen)}
-        if self.has_scores:
+        if self.audit.predictor.has_scores:
             terms["baseline_from_logits"] = int(self.rule.from_logits)
-        if not highest_decides(self._columns, self.rule.loss.threshold):
+        if not highest_decides(_columns(self.audit), self.rule.loss.threshold):
             terms["baseline_threshold"] = self.rule.loss.threshold
         if self.places.tolist() == [1, 0]:
             terms["baseline_reversed"] = 1
@@ -69,26 +62,26 @@ class Baseline(NamedTuple):
     def assumption(self) -> str:
         return (
             "The baseline was fixed without these rows too. For it: "
-            f"{self.rule.loss.decision_rule(self._columns)}"
+            f"{self.rule.loss.decision_rule(_columns(self.audit))}"
         )
 
-    def check(self, seen: Observations, has_threshold: bool) -> None:
+    def check(self, seen: Observations) -> None:
         """Whatever handicaps the baseline flatters the model, so signs of misreading are refused.
 
         Losing to a constant is honest for a model that seeks a rare class. It then still tells the
         commonest class from the others, and its threshold is known.
         """
         assert seen.baseline is not None
-        if not self.has_scores and (others := np.sum(seen.baseline == NO_CLASS)):
-            names = self.audit.rows.source.form.classes
+        has_scores, names = self.audit.predictor.has_scores, self.audit.rows.source.form.classes
+        if not has_scores and (others := np.sum(seen.baseline == NO_CLASS)):
             raise CertificationError(
                 f"For {others:,} rows the baseline returns none of the classes {some(names)}. Give "
                 "it the labels' names or numbers. If there are more, list all as `class_names=`."
             )
         is_common = seen.labels == np.bincount(seen.labels).argmax()
         worth = self.audit.rows.n / len(is_common)
-        is_named = not are_counted(self.audit.rows.source.form.classes)
-        if self.has_scores and is_named and _fits_another_order(seen, len(self.places), worth):
+        count = len(self.places)
+        if has_scores and not are_counted(names) and _fits_another_order(seen, count, worth):
             raise CertificationError(
                 "The baseline errs far less with its classes in another order, so it seems to be "
                 "misread. Give its classes in the model's order, and one score as that of the "
@@ -100,7 +93,7 @@ class Baseline(NamedTuple):
         says_common = seen.baseline == seen.labels[is_common][0]
         agreement = (is_common - is_common.mean()) * (says_common - says_common.mean())
         is_informative = _is_above_zero(agreement, worth)
-        if is_informative and (has_threshold or not self.has_scores or len(self.places) > 2):
+        if is_informative and (self.has_threshold or not has_scores or count > 2):
             return
         remedy = (
             "Pass the threshold that it is used with as `baseline_threshold=`, even if that is 0.5."
@@ -114,63 +107,62 @@ class Baseline(NamedTuple):
         )
 
 
-def baseline_reading(
-    baseline: Predictor, given: Given, model: Sample, reading: Reading, threshold: float | None
-) -> Reading:
-    """`reading` is the model's, whose `from_logits` is for whichever does not show its outputs."""
-    assert model.loss is not None
-    count = classes.single_label_classes(model.loss)
-    names = model.rows.source.form.classes or counted(count)
-    # Where two classes were only sorted, the baseline must show its order by itself.
-    columns = with_class_axis(model.loss.shapes[0])[-1]
-    is_ordered = count > 2 or columns == 1 or reading.loss.threshold != 0.5 or reading.class_names
-    with naming("baseline"):
-        if not (reading.class_names or baseline.form.classes or are_counted(names)):
-            classes.check_may_be_sorted(baseline.history)
-        is_shown = baseline.returns_logits(trial_inputs(baseline, given.x)) is not None
-    return Reading(
-        loss=ZeroOne(0.5 if threshold is None else threshold),
-        from_logits=None if is_shown else reading.from_logits,
-        class_names=names if is_ordered else (),
-    )
+class Comparison(NamedTuple):
+    """The rows that were `given`, and the `model`'s sample of those that `kept` marks."""
+
+    given: Given
+    model: Sample
+    kept: np.ndarray
+
+    def with_baseline(
+        self, baseline: Predictor, reading: Reading, declared: Declared, threshold: float | None
+    ) -> Baseline:
+        """`reading` is the model's. Its `from_logits` is for whichever does not show that."""
+        count = classes.single_label_classes(self.model.loss)
+        names = self.model.rows.source.form.classes or counted(count)
+        # Where two classes were only sorted, the baseline must show its order by itself.
+        singles_out = _columns(self.model) == 1 or reading.loss.threshold != 0.5
+        with naming("baseline"):
+            if not (reading.class_names or baseline.form.classes or are_counted(names)):
+                classes.check_may_be_sorted(baseline.history)
+            is_shown = baseline.returns_logits(trial_inputs(baseline, self.given.x)) is not None
+        own = Reading(
+            loss=ZeroOne(0.5 if threshold is None else threshold),
+            from_logits=None if is_shown else reading.from_logits,
+            class_names=names if count > 2 or singles_out or reading.class_names else (),
+        )
+        return self._audited(baseline, own, declared)._replace(has_threshold=threshold is not None)
+
+    def as_recorded(self, baseline: Predictor, claim: CertifiedMetrics) -> Baseline:
+        """For `verify`: the baseline, read as it was for `claim`."""
+        terms, names = claim.terms, (*claim.class_names,) or counted(claim.class_count)
+        from_logits = terms.get("baseline_from_logits")
+        own = Reading(
+            loss=ZeroOne(terms.get("baseline_threshold", 0.5)),
+            from_logits=None if from_logits is None else bool(from_logits),
+            class_names=names[::-1] if terms.get("baseline_reversed") else names,
+        )
+        return self._audited(baseline, own, Declared(held_out=True, prevalence="rows"))
+
+    def _audited(self, baseline: Predictor, reading: Reading, declared: Declared) -> Baseline:
+        rows, names = self.model.rows, baseline.form.classes or reading.class_names
+        if baseline.kind.name in IN_KERAS and are_counted(names):
+            names = ()
+        reading = reading._replace(duplicates=rows.duplicates, class_names=names)
+        declared = declared._replace(subject="the baseline")
+        with naming("baseline"):
+            rows.census.require_one_order("The two models are compared row by row")
+            own = read_sample(baseline, self.given, reading, declared).part(self.kept)
+            count, needed = map(classes.single_label_classes, (own.loss, self.model.loss))
+            if count != needed:
+                raise ValueError(f"It has {count} classes, and the model has {needed}.")
+            places = _places(own.rows.source.form.classes, rows.source.form.classes, count)
+            rule = DecisionRule.of(own.loss, "`baseline`")
+            return Baseline(check(baseline, own, declared), rule, places)
 
 
-def recorded_reading(claim: CertifiedMetrics) -> Reading:
-    """For `verify`: how the baseline was read for `claim`."""
-    terms, names = claim.terms, (*claim.class_names,) or counted(claim.class_count)
-    from_logits = terms.get("baseline_from_logits")
-    return Reading(
-        loss=ZeroOne(terms.get("baseline_threshold", 0.5)),
-        from_logits=None if from_logits is None else bool(from_logits),
-        class_names=names[::-1] if terms.get("baseline_reversed") else names,
-    )
-
-
-def audit_baseline(
-    baseline: Predictor,
-    given: Given,
-    reading: Reading,
-    declared: Declared,
-    model: Sample,
-    kept: np.ndarray,
-) -> Baseline:
-    """`reading` is its own. `model` has the rows that are certified, which `kept` marks."""
-    assert model.loss is not None
-    names = baseline.form.classes or reading.class_names
-    if baseline.kind.name in IN_KERAS and are_counted(names):
-        names = ()
-    reading = reading._replace(duplicates=model.rows.duplicates, class_names=names)
-    declared = declared._replace(subject="the baseline")
-    with naming("baseline"):
-        model.rows.census.require_one_order("The two models are compared row by row")
-        own = read_sample(baseline, given, reading, declared).part(kept)
-        assert own.loss is not None
-        counts = classes.single_label_classes(own.loss), classes.single_label_classes(model.loss)
-        if counts[0] != counts[1]:
-            raise ValueError(f"It has {counts[0]} classes, and the model has {counts[1]}.")
-        places = _places(own.rows.source.form.classes, model.rows.source.form.classes, counts[0])
-        rule = DecisionRule.of(own.loss, "`baseline`")
-        return Baseline(check(baseline, own, declared), own.loss, rule, places)
+def _columns(sample: Sample) -> int:
+    return int(with_class_axis(sample.loss.shapes[0])[-1])
 
 
 def _places(own: tuple[str, ...], names: tuple[str, ...], count: int) -> np.ndarray:

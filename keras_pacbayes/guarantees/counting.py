@@ -12,21 +12,8 @@ from scipy.special import logsumexp
 from scipy.stats import rankdata
 
 from keras_pacbayes.bounds.held_out import BETS
-from keras_pacbayes.certificates.metrics.table import (
-    ERROR,
-    FALSE_ALARM,
-    MISORDERED,
-    MISSED,
-    NO_OVERLAP,
-    NOT_ONLY_OLD_WRONG,
-    ONLY_NEW_WRONG,
-    OUTSIDE_TOP,
-    WRONG_CALL,
-    WRONG_CLEAR,
-    Rate,
-    RateBound,
-    RateTally,
-)
+from keras_pacbayes.certificates.metrics import table
+from keras_pacbayes.certificates.metrics.table import Rate, RateBound, RateTally
 from keras_pacbayes.data import nests
 from keras_pacbayes.data.census import reread
 from keras_pacbayes.data.rows import Rows
@@ -67,35 +54,35 @@ class Observations(NamedTuple):
 
 
 class Event(NamedTuple):
-    """Both functions take what was observed, and the rate's number."""
+    """Both functions take what was observed, and the rate's number. The default is all rows."""
 
     happens: Callable[[Observations, int], np.ndarray]
-    among: Callable[[Observations, int], np.ndarray] = lambda seen, _: np.ones(
-        len(seen.labels), bool
-    )
+    among: Callable[[Observations, int], np.ndarray] | None = None
 
 
 EVENTS = {
-    ERROR: Event(lambda seen, _: seen.is_wrong),
-    OUTSIDE_TOP: Event(lambda seen, k: seen.ranks > k),
-    MISSED: Event(lambda seen, _: seen.is_wrong, among=lambda seen, c: seen.labels == c),
-    FALSE_ALARM: Event(Observations.claims, among=lambda seen, c: seen.labels != c),
-    WRONG_CALL: Event(lambda seen, _: seen.is_wrong, among=Observations.claims),
-    WRONG_CLEAR: Event(
+    table.ERROR: Event(lambda seen, _: seen.is_wrong),
+    table.OUTSIDE_TOP: Event(lambda seen, k: seen.ranks > k),
+    table.MISSED: Event(lambda seen, _: seen.is_wrong, among=lambda seen, c: seen.labels == c),
+    table.FALSE_ALARM: Event(Observations.claims, among=lambda seen, c: seen.labels != c),
+    table.WRONG_CALL: Event(lambda seen, _: seen.is_wrong, among=Observations.claims),
+    table.WRONG_CLEAR: Event(
         lambda seen, c: (seen.labels == c) | (seen.predicted == NO_CLASS),
         among=lambda seen, c: seen.predicted != c,
     ),
-    NO_OVERLAP: Event(
+    table.NO_OVERLAP: Event(
         lambda seen, _: seen.is_wrong, among=lambda seen, c: (seen.labels == c) | seen.claims(c)
     ),
-    ONLY_NEW_WRONG: Event(lambda seen, _: seen.is_wrong & ~seen.baseline_is_wrong),
-    NOT_ONLY_OLD_WRONG: Event(lambda seen, _: seen.is_wrong | ~seen.baseline_is_wrong),
+    table.ONLY_NEW_WRONG: Event(lambda seen, _: seen.is_wrong & ~seen.baseline_is_wrong),
+    table.NOT_ONLY_OLD_WRONG: Event(lambda seen, _: seen.is_wrong | ~seen.baseline_is_wrong),
 }
 
 
 def observe(meter: Meter, predictor: Predictor, passes: int = 1) -> Observations:
     rule = DecisionRule.of(meter.loss, "`certify_metrics`")
-    labels = _labels_of(meter.rows)
+    rows, labels = meter.rows, np.empty(meter.rows.census.rows, np.int64)
+    for chunk, positions in reread(rows.source, rows.census, rows.read_labels):
+        labels[positions] = rows.read_labels(chunk.y)[0]
     predicted, ranks = np.empty((2, passes, len(labels)), np.int32)
     scores = np.empty((len(labels), 0))
     for number, positions, outputs in meter.outputs_by_row(predictor, passes):
@@ -115,13 +102,6 @@ def observe(meter: Meter, predictor: Predictor, passes: int = 1) -> Observations
             scores = np.empty((len(labels), values.shape[1]))
         scores[positions] = values
     return Observations(labels, predicted, ranks, scores)
-
-
-def _labels_of(rows: Rows) -> np.ndarray:
-    labels = np.empty(rows.census.rows, np.int64)
-    for chunk, positions in reread(rows.source, rows.census, rows.read_labels):
-        labels[positions] = rows.read_labels(chunk.y)[0]
-    return labels
 
 
 def _log_odds(logits: np.ndarray) -> np.ndarray:
@@ -160,9 +140,11 @@ _Counted = tuple[float, int, tuple[np.ndarray, np.ndarray] | None]
 def _by_row(
     rate: Rate, seen: Observations, rows: Rows, in_subset: np.ndarray
 ) -> Iterator[_Counted]:
-    for weights in _row_weights(rows):
-        weights = weights * in_subset
-        if rate.event == MISORDERED:
+    """Identical inputs as chance repeats, then as copies of which one counts."""
+    once = [rows.one_of_each & (rows.readings[0].weights > 0)] if rows.has_repeats else []
+    for counted in (True, *once):
+        weights = (in_subset & counted).astype(np.float64)
+        if rate.event == table.MISORDERED:
             measured, count = _misordered(seen, rate.number, weights)
         else:
             happens, among = _indicators(rate, seen)
@@ -187,15 +169,9 @@ def _by_group(
 def _indicators(rate: Rate, seen: Observations) -> tuple[np.ndarray, np.ndarray]:
     """For each row, the share of passes in which the event happened, and in which it could."""
     event = EVENTS[rate.event]
-    among = np.atleast_2d(event.among(seen, rate.number))
+    every = np.ones(len(seen.labels), bool)
+    among = np.atleast_2d(event.among(seen, rate.number) if event.among else every)
     return (event.happens(seen, rate.number) & among).mean(axis=0), among.mean(axis=0)
-
-
-def _row_weights(rows: Rows) -> Iterator[np.ndarray]:
-    """Identical inputs as chance repeats, then as copies of which one counts."""
-    yield np.ones(rows.census.rows)
-    if rows.has_repeats:
-        yield (rows.one_of_each & (rows.readings[0].weights > 0)).astype(np.float64)
 
 
 def _misordered(seen: Observations, label: int, weights: np.ndarray) -> tuple[float, float]:

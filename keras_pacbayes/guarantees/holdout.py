@@ -12,6 +12,7 @@ from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.scope import MEAN, PRIOR, Kind
 from keras_pacbayes.data.sources import Given
 from keras_pacbayes.data.splitting import SplitRule, divide, split_digest
+from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.guarantees.auditing import Audit, check
 from keras_pacbayes.guarantees.classes import declared_names
 from keras_pacbayes.guarantees.issuing import Finding, Method, issue
@@ -98,7 +99,11 @@ def holdout_bound(
 
 def held_out_method(kind: Kind, audit: Audit) -> Method:
     """The predictor may be random, as a prior is. Then each row meets a draw of its own."""
-    assert audit.loss is not None
+    if audit.role is Role.PAC_BAYES and not audit.predictor.history.is_at_its_prior:
+        raise CertificationError(
+            "The posterior has left the prior, so these rows are not held out from it. Use "
+            "`certify`."
+        )
     is_binomial = audit.loss.is_zero_or_one() and audit.rows.are_whole
     theorem = CLOPPER_PEARSON if is_binomial else CHERNOFF
 

@@ -21,24 +21,129 @@ from keras_pacbayes.losses.classification import Cost, Dice, ZeroOne
 from keras_pacbayes.losses.model_loss import ModelLoss, with_class_axis
 from keras_pacbayes.losses.resolving import loss_config
 
-UNUSED_ROWS = (
-    "These rows had no part in training, tuning or choosing the model, or in fitting any scaler or "
-    "vocabulary."
-)
-ONE_ATTACK = (
+_SOURCES = {"untrained": "untrained", "pretrained": "pretrained on data independent of these rows"}
+_NO_SHARED_SOURCE = "No source, such as a patient or a document, is on both sides of the split."
+_ONE_ATTACK = (
     "The attack was fixed without looking at these rows. The bound covers this attack alone, and "
     "another may cause more errors."
 )
 _MOST_COLUMNS = 100
 
 
+class Finding(NamedTuple):
+    """What a method measured. The fields after `numbers` only go into the certificate."""
+
+    covered: Predictor
+    numbers: Measurement
+    digests: Mapping[str, str] = {}
+    assumptions: Sequence[str] = ()
+    provisos: Sequence[str] = ()
+
+
+class Method(NamedTuple):
+    """A theorem, and how to measure for it. `measure` is given the theorem's shares of delta."""
+
+    theorem: Theorem
+    measure: Callable[[Meter, Shares], Finding]
+
+
+def issue(
+    method: Method,
+    audit: Audit,
+    meter: Meter,
+    budget: Budget,
+    terms: Mapping[str, float] | None = None,
+) -> Certificate:
+    """On the meter's rows, which are the audited ones, or those of the class `terms["class"]`."""
+    shares = method.theorem.shares(budget.left)
+    spent = budget.spent_on(shares)
+    found = method.measure(meter, shares)
+    bound = proved(method.theorem, found.numbers)
+
+    rows, loss, attack = meter.rows, meter.loss, meter.effort.attack
+    terms = {**found.numbers.terms, **bound.steps, **(terms or {})}
+    if loss.unit != 1 or not loss.is_bounded:
+        terms["loss_scale" if loss.is_bounded else "unbounded"] = loss.unit
+    if rows.is_labelled and "class" not in terms:  # Within a class, a constant says nothing.
+        terms |= trivial_risks(rows, loss)
+    found = found._replace(numbers=replace(found.numbers, terms=terms))
+    return Certificate(
+        bound=float(bound.value) * loss.unit,
+        empirical_risk=float(found.numbers.risk) * loss.unit,
+        method=method.theorem.name,
+        loss=loss.name,
+        quantity=_quantity(loss, rows, attack),
+        attack=str(attack or ""),
+        **evidence(audit, meter, found, budget, spent),
+    )
+
+
+def evidence(
+    audit: Audit, meter: Meter, found: Finding, budget: Budget, spent: Shares
+) -> dict[str, Any]:
+    """The fields of `Evidence`. The rows count as used from here on."""
+    predictor, rows, scope, numbers = audit.predictor, meter.rows, audit.scope, found.numbers
+    identity, names = found.covered.identity(rows), rows.source.form.classes
+    digests = {**identity.digests, **found.digests, "data": rows.census.digest}
+    if audit.role is Role.PAC_BAYES:
+        digests = {"model": predictor.digest, **digests}
+        predictor.note_use(audit.rows.census)
+    label = int(numbers.terms["class"]) if "class" in numbers.terms else None
+    picked = f"picked from at most {audit.attempts:,}"
+    if audit.attempts == 1:
+        picked = "not picked as the best of several"
+    history = predictor.history
+    learnt = f"learnt on {history.prior_rows.rows:,} rows" if history.prior_rows.rows else ""
+    origin = [history.source, learnt] if history.is_stochastic else []
+    return {
+        "delta": budget.total,
+        "delta_spent": spent,
+        "kl": numbers.kl,
+        "n": numbers.n,
+        "unit": rows.unit_of(numbers.n),
+        "terms": numbers.terms,
+        "predictor": found.covered.kind.name,
+        "assumptions": [
+            *about_rows(rows),
+            *_about_model(history, audit.role, audit.attempts),
+            *audit.assumptions,
+            *found.assumptions,
+            *([_ONE_ATTACK] if meter.effort.attack else []),
+            f"This result was {picked} certificates.",
+        ],
+        "loss_definition": meter.loss.definition(),
+        "loss_config": loss_config(meter.loss),
+        "class_names": list(names),
+        "population": scope.population(names[label] if names and label is not None else label),
+        "leaves_out": list(scope.leaves_out),
+        "provisos": list(dict.fromkeys([*scope.provisos, *found.provisos])),
+        "cautions": list(scope.cautions),
+        "duplicates": rows.duplicates,
+        "seen_inputs": rows.seen_as_text(),
+        "rows": rows.census.rows,
+        "prior": ", then ".join(filter(None, origin)),
+        "checks": audit.checks,
+        "seed": meter.effort.seed,
+        "digests": digests,
+        "input_dtypes": list(identity.input_dtypes),
+        "signature": list(identity.signature),
+        "versions": {
+            "keras-pacbayes": __version__,
+            **identity.versions,
+            "numpy": np.__version__,
+            "scipy": scipy.__version__,
+        },
+        "date": datetime.now(UTC).date().isoformat(),
+    }
+
+
 def about_rows(rows: Rows) -> list[str]:
     units = "groups" if rows.unit == "group" else "examples"
     found = [
         f"The {units} were drawn independently from one distribution, and new data come from the "
-        "same one. None were kept or dropped because of the model's errors."
+        "same one. None were kept or dropped because of the model's errors.",
+        *_about_repeats(rows),
     ]
-    found += _about_repeats(rows)
     if is_preprocessed(rows):
         found.append(
             "New rows go through the Task's preprocessor as its `predict` runs it in tf.data. "
@@ -85,37 +190,30 @@ def is_preprocessed(rows: Rows) -> bool:
     return preprocessing is not None and preprocessing.runs_on(rows.census.probes[0].x)
 
 
-def _about_prior_training(history: History) -> list[str]:
-    seen, found = history.prior_rows, []
-    if history.source == "untrained":
-        found.append("The prior network was untrained, as the user declares.")
-    if history.source == "pretrained":
-        found.append(
-            "The prior network was pretrained on data independent of these rows, as the user "
-            "declares."
-        )
-    if seen.rows:
-        others = "further rows" if history.source else "rows"
-        found.append(
-            f"The prior network was trained on no {others} but the {seen.rows:,} recorded for it."
-        )
-    if len(seen.ungrouped):
-        found.append("No source, such as a patient or a document, is on both sides of the split.")
-    return found
-
-
 def about_candidates(candidates: int) -> list[str]:
     """For a bound from held-out rows."""
     if candidates == 1:
-        return [UNUSED_ROWS]
+        return [
+            "These rows had no part in training, tuning or choosing the model, or in fitting any "
+            "scaler or vocabulary."
+        ]
     return [
         f"These rows at most picked the model from {candidates:,} that were fixed without them. "
         "They had no other part in training or tuning it, or in fitting any scaler or vocabulary."
     ]
 
 
-def about_model(history: History, role: Role, attempts: int) -> list[str]:
-    found = _about_prior_training(history) if history.is_stochastic else []
+def _about_model(history: History, role: Role, attempts: int) -> list[str]:
+    found = []
+    if history.is_stochastic:
+        seen, others = history.prior_rows, "further rows" if history.source else "rows"
+        if history.source:
+            found.append(f"The prior network was {_SOURCES[history.source]}, as the user declares.")
+        if seen.rows:
+            recorded = f"the {seen.rows:,} recorded for it"
+            found.append(f"The prior network was trained on no {others} but {recorded}.")
+        if len(seen.ungrouped):
+            found.append(_NO_SHARED_SOURCE)
     if role is not Role.PAC_BAYES:
         return [*found, *about_candidates(history.candidates)]
     count = history.candidates
@@ -129,121 +227,6 @@ def about_model(history: History, role: Role, attempts: int) -> list[str]:
         f"These rows had no part in choosing the architecture, {scale}, the split, the loss, any "
         f"scaler or vocabulary, or when the prior's training stopped. {tried} tried{each}.",
     ]
-
-
-def about_attempts(attempts: int) -> list[str]:
-    if attempts == 1:
-        return ["This result was not picked as the best of several certificates."]
-    return [f"This result was picked from at most {attempts:,} certificates."]
-
-
-def declared_prior(history: History) -> str:
-    if not history.is_stochastic:
-        return ""
-    learnt = f"learnt on {rows:,} rows" if (rows := history.prior_rows.rows) else ""
-    return ", then ".join(filter(None, [history.source, learnt]))
-
-
-class Finding(NamedTuple):
-    """What a method measured. The fields after `numbers` only go into the certificate."""
-
-    covered: Predictor
-    numbers: Measurement
-    digests: Mapping[str, str] = {}
-    assumptions: Sequence[str] = ()
-    provisos: Sequence[str] = ()
-
-
-class Method(NamedTuple):
-    """A theorem, and how to measure for it. `measure` is given the theorem's shares of delta."""
-
-    theorem: Theorem
-    measure: Callable[[Meter, Shares], Finding]
-
-
-def issue(
-    method: Method,
-    audit: Audit,
-    meter: Meter,
-    budget: Budget,
-    terms: Mapping[str, float] | None = None,
-) -> Certificate:
-    """On the meter's rows, which are the audited ones, or those of the class `terms["class"]`."""
-    shares = method.theorem.shares(budget.left)
-    spent = budget.spent_on(shares)
-    found = method.measure(meter, shares)
-    bound = proved(method.theorem, found.numbers)
-
-    rows, loss, attack = meter.rows, meter.loss, meter.effort.attack
-    terms = {**found.numbers.terms, **bound.steps, **(terms or {})}
-    if loss.unit != 1 or not loss.is_bounded:
-        terms["loss_scale" if loss.is_bounded else "unbounded"] = loss.unit
-    if rows.is_labelled and "class" not in terms:  # Within a class, a constant says nothing.
-        terms |= trivial_risks(rows, loss)
-    return Certificate(
-        bound=float(bound.value) * loss.unit,
-        empirical_risk=float(found.numbers.risk) * loss.unit,
-        method=method.theorem.name,
-        loss=loss.name,
-        quantity=_quantity(loss, rows, attack),
-        attack=str(attack or ""),
-        **evidence(
-            audit, meter, found._replace(numbers=replace(found.numbers, terms=terms)), budget, spent
-        ),
-    )
-
-
-def evidence(
-    audit: Audit, meter: Meter, found: Finding, budget: Budget, spent: Shares
-) -> dict[str, Any]:
-    """The fields of `Evidence`. The rows count as used from here on."""
-    predictor, rows, scope, numbers = audit.predictor, meter.rows, audit.scope, found.numbers
-    identity, names = found.covered.identity(rows), rows.source.form.classes
-    digests = {**identity.digests, **found.digests, "data": rows.census.digest}
-    if audit.role is Role.PAC_BAYES:
-        digests = {"model": predictor.digest, **digests}
-        predictor.note_use(audit.rows.census)
-    label = int(numbers.terms["class"]) if "class" in numbers.terms else None
-    return {
-        "delta": budget.total,
-        "delta_spent": spent,
-        "kl": numbers.kl,
-        "n": numbers.n,
-        "unit": rows.unit_of(numbers.n),
-        "terms": numbers.terms,
-        "predictor": found.covered.kind.name,
-        "assumptions": [
-            *about_rows(rows),
-            *about_model(predictor.history, audit.role, audit.attempts),
-            *audit.assumptions,
-            *found.assumptions,
-            *([ONE_ATTACK] if meter.effort.attack else []),
-            *about_attempts(audit.attempts),
-        ],
-        "loss_definition": meter.loss.definition(),
-        "loss_config": loss_config(meter.loss),
-        "class_names": list(names),
-        "population": scope.population(names[label] if names and label is not None else label),
-        "leaves_out": list(scope.leaves_out),
-        "provisos": list(dict.fromkeys([*scope.provisos, *found.provisos])),
-        "cautions": list(scope.cautions),
-        "duplicates": rows.duplicates,
-        "seen_inputs": rows.seen_as_text(),
-        "rows": rows.census.rows,
-        "prior": declared_prior(predictor.history),
-        "checks": audit.checks,
-        "seed": meter.effort.seed,
-        "digests": digests,
-        "input_dtypes": list(identity.input_dtypes),
-        "signature": list(identity.signature),
-        "versions": {
-            "keras-pacbayes": __version__,
-            **identity.versions,
-            "numpy": np.__version__,
-            "scipy": scipy.__version__,
-        },
-        "date": datetime.now(UTC).date().isoformat(),
-    }
 
 
 def _quantity(loss: ModelLoss, rows: Rows, attack: Any) -> str:

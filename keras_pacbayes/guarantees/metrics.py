@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,19 +16,19 @@ from keras_pacbayes.bounds.theorem import Measurement
 from keras_pacbayes.certificates.metrics import requirements, table
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
 from keras_pacbayes.certificates.metrics.table import NEED_SCORES, Question, Rate, RateBound, Subset
-from keras_pacbayes.certificates.scope import DRAW, GIBBS, MEAN, Scope
+from keras_pacbayes.certificates.scope import DRAW, GIBBS, MEAN, VOTE, Scope
 from keras_pacbayes.data.columns import Slices, read_slices
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import Given
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.guarantees.auditing import check
+from keras_pacbayes.guarantees.auditing import Audit, check
 from keras_pacbayes.guarantees.classes import class_numbers, declared_names, single_label_classes
-from keras_pacbayes.guarantees.comparing import Baseline, audit_baseline, baseline_reading
-from keras_pacbayes.guarantees.counting import Observations, observe, tally
+from keras_pacbayes.guarantees.comparing import Baseline, Comparison
+from keras_pacbayes.guarantees.counting import observe, tally
 from keras_pacbayes.guarantees.holdout import held_out_part
 from keras_pacbayes.guarantees.issuing import Finding, evidence, trivial_risks
 from keras_pacbayes.guarantees.opening import open_predictor
-from keras_pacbayes.guarantees.predictor import Meter, Role, Route
+from keras_pacbayes.guarantees.predictor import Role, Route
 from keras_pacbayes.guarantees.reading import Declared, Reading, read_sample, trial_inputs
 from keras_pacbayes.losses.classification import ZeroOne
 from keras_pacbayes.losses.model_loss import with_class_axis
@@ -39,6 +39,10 @@ _MOST_PASSES = 100
 # A file of so many still loads.
 _MOST_BOUNDS = 4000
 
+_INVALID = (
+    "got NaN, or a class that is none of those listed under the assumptions. They count against "
+    "the model. If it has further classes, list all as `class_names`."
+)
 _NAMED_BEFOREHAND = (
     "The metrics, classes, slices and threshold were named before any result on these rows was "
     "seen. A slice's value is a property of the example alone."
@@ -109,7 +113,7 @@ def certify_metrics(
     (True, True)
     """
     required = requirements.parse_all(require)
-    names = metric_names(metrics, [each.metric for each in required], baseline is not None)
+    names = _metric_names(metrics, [each.metric for each in required], baseline is not None)
     if baseline_threshold is not None:
         baseline_threshold = checks.fraction("baseline_threshold", baseline_threshold, 0.5)
         if baseline is None:
@@ -119,7 +123,8 @@ def certify_metrics(
 
     opened = open_predictor(model, given.x)
     kind = None if predictor is None else _KINDS[checks.choice("predictor", predictor, _KINDS)]
-    route = opened.route(kind)
+    if (route := opened.route(kind)).kind is VOTE:  # Its metrics have no bound.
+        route = opened.route(GIBBS)
 
     named = declared_names(opened.form, class_names)
     reading = own = Reading(ZeroOne(threshold), duplicates, from_logits, named)
@@ -128,7 +133,6 @@ def certify_metrics(
     whole = read_sample(opened, given, own, declared, route.role)
     kept, split = held_out_part(opened.history, whole)
     sample, columns = whole.part(kept), read_slices(slices, whole.rows)
-    assert sample.loss is not None
     count = single_label_classes(sample.loss)
     method = _method_for(route, sample.rows, names, opened.has_scores)
     texts, wanted = _wanted_classes(classes, required, sample.rows, count)
@@ -141,50 +145,18 @@ def certify_metrics(
         audit = audit.joined(strict)
     if baseline is not None:
         old = open_predictor(baseline, given.x, "baseline")
-        old_reading = baseline_reading(old, given, sample, reading, baseline_threshold)
-        other = audit_baseline(old, given, old_reading, declared, sample, kept)
+        comparison = Comparison(given, sample, kept)
+        other = comparison.with_baseline(old, reading, declared, baseline_threshold)
         audit = audit.joined(other.audit)
 
     # A PAC-Bayes bound pays for the other priors among its own terms.
     candidates = audit.candidates if route.is_held_out else 1
     budget = budget.among(attempts=audit.attempts, candidates=candidates)
+
     asked = questions(names, wanted, count, columns)
-    shares = shares_of_delta(asked, count, budget)
-
-    meter = audit.meter()
-    seen, found = _observed(meter, route, other, baseline_threshold is not None)
-    numbers = replace(found.numbers, terms={**found.numbers.terms, "classes": count, **split})
-    rate_bound = RateBound(method, numbers.terms, numbers.kl, audit.rows.census.rows)
-    tallies = {}
-    for rate, share in shares.items():
-        column, value = rate.subset
-        in_subset = columns[column][kept] == value if column else np.ones(len(seen.labels), bool)
-        tallies[rate] = tally(rate_bound, rate, share, seen, audit.rows, in_subset)
-    answers = [
-        table.answer(each, [tallies[rate] for rate in table.rates_for(each, count)])
-        for each in asked
-    ]
-    audit = replace(audit, scope=audit.scope.joined(Scope(cautions=_invalid_outputs(seen))))
-    spent = budget.spent_on({"metrics": math.fsum(shares.values())})
-    fields = evidence(audit, meter, found._replace(numbers=numbers), budget, spent)
-    result = CertifiedMetrics(answers=answers, tallies=[*tallies.values()], method=method, **fields)
+    certified = {name: values[kept] for name, values in columns.items()}
+    result = _issue(method, route, asked, certified, audit, other, budget, split)
     return requirements.with_requirements(result, texts)
-
-
-def metric_names(metrics: Any, required: Sequence[str], has_baseline: bool) -> list[str]:
-    listed = (
-        list(metrics)
-        if isinstance(metrics, Iterable) and not isinstance(metrics, str)
-        else [metrics]
-    )
-    names = list(map(table.canonical_name, [*listed, *required]))
-    if has_baseline:
-        names.append(table.ERROR_INCREASE)
-    elif table.ERROR_INCREASE in names:
-        raise ValueError(f"The metric {table.ERROR_INCREASE!r} needs a `baseline`.")
-    if not names:
-        raise ValueError('`metrics` is empty. Name at least one, such as "error".')
-    return list(dict.fromkeys(names))
 
 
 def questions(
@@ -216,6 +188,18 @@ def shares_of_delta(
     sizes = Counter(rate.subset.column for rate in rates)
     each = budget.among(slices=len(sizes))
     return {rate: each.among(rates=sizes[rate.subset.column]).left for rate in rates}
+
+
+def _metric_names(metrics: Any, required: Sequence[str], has_baseline: bool) -> list[str]:
+    is_many = isinstance(metrics, Iterable) and not isinstance(metrics, str)
+    names = list(map(table.canonical_name, [*(metrics if is_many else [metrics]), *required]))
+    if has_baseline:
+        names.append(table.ERROR_INCREASE)
+    elif table.ERROR_INCREASE in names:
+        raise ValueError(f"The metric {table.ERROR_INCREASE!r} needs a `baseline`.")
+    if not names:
+        raise ValueError('`metrics` is empty. Name at least one, such as "error".')
+    return list(dict.fromkeys(names))
 
 
 def _sets_of_classes(name: str, classes: Sequence[int], class_count: int) -> list[list[int]]:
@@ -256,27 +240,51 @@ def _method_for(route: Route, rows: Rows, metrics: Sequence[str], has_scores: bo
     return method
 
 
-def _observed(
-    meter: Meter, route: Route, baseline: Baseline | None, has_threshold: bool
-) -> tuple[Observations, Finding]:
-    """What the model and its baseline predict, and what the result records of that."""
-    draw_seed = meter.predictor.history.draw_seed if route.is_held_out else ""
+def _issue(
+    method: str,
+    route: Route,
+    asked: Sequence[Question],
+    columns: Slices,
+    audit: Audit,
+    baseline: Baseline | None,
+    budget: Budget,
+    split: Mapping[str, float],
+) -> CertifiedMetrics:
+    """Runs the model and its baseline, and bounds each rate that the questions need."""
+    rows, loss, count = audit.rows, audit.loss, single_label_classes(audit.loss)
+    shares, meter = shares_of_delta(asked, count, budget), audit.meter()
+    draw_seed = audit.predictor.history.draw_seed if route.is_held_out else ""
     covered = meter.covered(route.kind, draw_seed)
     kl, terms = covered.complexity()
     if route.kind is GIBBS:  # An exact bound allows one pass.
         terms["passes"] = 1 if route.is_held_out else min(meter.affordable_passes(), _MOST_PASSES)
     seen = observe(meter, covered, int(terms.get("passes", 1)))
-    terms["constant_risk"] = trivial_risks(meter.rows, meter.loss)["constant_risk"]
-    if meter.loss.parts()[0].from_logits and with_class_axis(meter.loss.shapes[0])[-1] > 1:
+    terms["constant_risk"] = trivial_risks(rows, loss)["constant_risk"]
+    if loss.parts()[0].from_logits and with_class_axis(loss.shapes[0])[-1] > 1:
         terms["softmax"] = 1
     digests, assumed = {}, [_NAMED_BEFOREHAND]
     if baseline:
         seen = seen._replace(baseline=baseline.predictions())
-        baseline.check(seen, has_threshold)
+        baseline.check(seen)
         terms |= baseline.terms(seen)
         digests["baseline"] = baseline.audit.predictor.digest
         assumed.append(baseline.assumption())
-    return seen, Finding(covered, Measurement(0, kl, meter.rows.n, terms, {}), digests, assumed)
+    terms |= {"classes": count, **split}
+
+    rate_bound, tallies = RateBound(method, terms, kl, rows.census.rows), {}
+    for rate, share in shares.items():
+        column, value = rate.subset
+        in_subset = columns[column] == value if column else np.ones(len(seen.labels), bool)
+        tallies[rate] = tally(rate_bound, rate, share, seen, rows, in_subset)
+    answers = [table.answer(q, [tallies[r] for r in table.rates_for(q, count)]) for q in asked]
+
+    if invalid := np.sum((seen.predicted == NO_CLASS).any(axis=0)):
+        caution = Scope(cautions=[f"{invalid:,} rows {_INVALID}"])
+        audit = replace(audit, scope=audit.scope.joined(caution))
+    found = Finding(covered, Measurement(0, kl, rows.n, terms, {}), digests, assumed)
+    spent = budget.spent_on({"metrics": math.fsum(shares.values())})
+    fields = evidence(audit, meter, found, budget, spent)
+    return CertifiedMetrics(answers=answers, tallies=[*tallies.values()], method=method, **fields)
 
 
 def _wanted_classes(
@@ -288,12 +296,3 @@ def _wanted_classes(
     names = requirements.all_names(named, count)
     texts, wanted = requirements.planned(required, names, listed)
     return texts, sorted(wanted) or requirements.usual_classes(names)
-
-
-def _invalid_outputs(seen: Observations) -> tuple[str, ...]:
-    if not (count := np.sum((seen.predicted == NO_CLASS).any(axis=0))):
-        return ()
-    return (
-        f"{count:,} rows got NaN, or a class that is none of those listed under the assumptions. "
-        "They count against the model. If it has further classes, list all as `class_names`.",
-    )

@@ -21,19 +21,9 @@ from keras_pacbayes.data.columns import named_as_ids
 from keras_pacbayes.data.forms import UNKNOWN_FORM, InputForm, is_table
 from keras_pacbayes.data.rows import TRIAL_ROWS, Rows
 from keras_pacbayes.data.sources import Source
+from keras_pacbayes.guarantees import predictor as base
 from keras_pacbayes.guarantees.classes import match_outputs
-from keras_pacbayes.guarantees.predictor import (
-    Effort,
-    History,
-    Identity,
-    Meter,
-    Outputs,
-    Predictor,
-    Review,
-    Role,
-    Run,
-    noise_for,
-)
+from keras_pacbayes.guarantees.predictor import Effort, Meter, Outputs, Predictor, Review, Role
 from keras_pacbayes.guarantees.probing import BatchProbe
 from keras_pacbayes.guarantees.reading import check_is_not_squashed_twice, reads_the_size
 from keras_pacbayes.losses.classification import DecisionLoss
@@ -45,11 +35,6 @@ _INPUTS_PER_BATCH, _LARGEST_BATCH = 2**20, 4096
 _ROWS_TO_SWAP = 256
 # A linear output that was trained towards 0 and 1 overshoots by less.
 _FAR_FROM_PROBABILITIES = 2
-
-_PADDED_BY_BATCH = (
-    "The batches are padded to different lengths, and whether that changes a row's result cannot "
-    "be checked outside Keras. Pad all rows to one fixed length, or pass batches of one row."
-)
 
 
 class Outside(Predictor):
@@ -98,8 +83,10 @@ class Outside(Predictor):
     def outputs_for(self, x: Nest) -> Nest:
         """Floats, with at least two axes."""
         outputs = self.raw_outputs(x)
-        if self._classes:
-            return self._one_hot(outputs[:, 0])
+        if self._classes:  # An unknown class gives NaN, which counts as an error.
+            places = positions_of(outputs[:, 0], self._classes)
+            one_hot = places[:, None] == np.arange(len(self._classes))
+            return np.where(one_hot.any(axis=1, keepdims=True), one_hot, np.nan)
         if self._wanted_columns:
             outputs = outputs[:, [self.columns.index(name) for name in self._wanted_columns]]
         if any(map(is_text, nests.flatten(outputs))):
@@ -107,7 +94,10 @@ class Outside(Predictor):
                 f"The {self.kind.name} returns text, and the loss needs numbers. Return scores, or "
                 "certify the error rate."
             )
-        return nests.map_structure(_as_floats, outputs)
+        # A threshold is compared in the outputs' own precision, as it is in use.
+        return nests.map_structure(
+            lambda a: a if a.dtype == "float32" else a.astype(float), outputs
+        )
 
     def raw_outputs(self, x: Nest) -> Nest:
         """As it returns them, with at least two axes."""
@@ -141,7 +131,12 @@ class Outside(Predictor):
             if _look_like_probabilities(values):
                 check_is_not_squashed_twice(part, values.shape)
             elif reads_the_size(part.loss, values.shape):
-                _refuse_percentages(values)
+                if np.nanmin(values) >= 0 and (top := np.nanmax(values)) > _FAR_FROM_PROBABILITIES:
+                    raise ValueError(
+                        f"The scores reach {top:.3g} and none is negative, so they seem to be "
+                        "neither probabilities nor logits. Give them as probabilities: divide "
+                        "percentages by 100."
+                    )
             elif declared is None:
                 flags[part.position] = isinstance(part.loss, DecisionLoss)
         resolved = resolve_loss(loss, names, lambda: flags)
@@ -173,14 +168,14 @@ class Outside(Predictor):
     def meter(self, rows: Rows, loss: ModelLoss, effort: Effort) -> Meter:
         if effort.attack is not None:
             raise ValueError("An attack needs the gradients of a Keras model. Leave `attack` out.")
-        return _OutsideMeter(self, rows, loss, effort, noise_for(self, rows, effort.seed))
+        return _OutsideMeter(self, rows, loss, effort, base.noise_for(self, rows, effort.seed))
 
     @property
     def digest(self) -> str:
         return digest([self.kind.name, *self.digests().values()])
 
-    def identity(self, rows: Rows) -> Identity:
-        return Identity(self.digests())
+    def identity(self, rows: Rows) -> base.Identity:
+        return base.Identity(self.digests())
 
     def check_identity(self, result: Evidence, found: Verification) -> Predictor:
         if result.predictor != (name := self.kind.name):
@@ -197,7 +192,11 @@ class Outside(Predictor):
 
     def _problems(self, rows: Rows) -> list[str]:
         if not rows.census.one_shape and rows.source.has_batch_mates:
-            return [_PADDED_BY_BATCH]
+            return [
+                "The batches are padded to different lengths, and whether that changes a row's "
+                "result cannot be checked outside Keras. Pad all rows to one fixed length, or pass "
+                "batches of one row."
+            ]
         name = self.kind.name
         probe = BatchProbe(name, lambda x: (nests.flatten(self.outputs_for(x)), []), rows.probe.x)
         if probe.randomness():
@@ -214,18 +213,12 @@ class Outside(Predictor):
             ]
         return []
 
-    def _one_hot(self, classes: np.ndarray) -> np.ndarray:
-        """An unknown class gives NaN, which counts as an error."""
-        places = positions_of(classes, self._classes)
-        one_hot = places[:, None] == np.arange(len(self._classes))
-        return np.where(one_hot.any(axis=1, keepdims=True), one_hot, np.nan)
-
 
 class _OutsideMeter(Meter):
     def batch_size(self, wanted: int | None = None) -> int:
         return wanted or _batch_size(self.rows)
 
-    def runner(self, fixed: Predictor) -> Run:
+    def runner(self, fixed: Predictor) -> base.Run:
         return lambda batch, noise: fixed.trial(batch.x)
 
 
@@ -235,8 +228,7 @@ class UsersFunction(Outside):
     kind = FUNCTION
     not_checked = (
         "A function has no digest, so nothing ties this result to a file. Its weights, its "
-        "handling of blanks and padding, and which columns it reads could not "
-        "be inspected."
+        "handling of blanks and padding, and which columns it reads could not be inspected."
     )
 
     def __init__(self, function: Callable[[Any], Any], x: Any) -> None:
@@ -259,7 +251,8 @@ class UsersFunction(Outside):
         outputs = self._function(batch)
         if isinstance(outputs, dict):
             return {str(name): _copied(each) for name, each in outputs.items()}
-        if isinstance(outputs, list | tuple) and len(outputs) == 1 and _is_array(outputs[0]):
+        is_single = isinstance(outputs, list | tuple) and len(outputs) == 1
+        if is_single and len(getattr(outputs[0], "shape", ())):
             (outputs,) = outputs  # As ONNX Runtime returns it.
         values = _copied(outputs)
         self.columns = tuple(map(as_text, self._column_names(outputs, values)))
@@ -306,8 +299,8 @@ class StoredPredictions(Outside):
         self._predictions = class_numbers(self._cells, ())
 
     @property
-    def history(self) -> History:
-        return History(is_vouched_for=True)
+    def history(self) -> base.History:
+        return base.History(is_vouched_for=True)
 
     def row_numbers(self) -> np.ndarray:
         return np.arange(len(self._predictions))[:, None]
@@ -339,15 +332,6 @@ def _look_like_probabilities(values: np.ndarray) -> bool:
     return bool(np.all(np.abs(np.nan_to_num(values) - 0.5) <= 0.5))
 
 
-def _refuse_percentages(values: np.ndarray) -> None:
-    if np.nanmin(values) >= 0 and np.nanmax(values) > _FAR_FROM_PROBABILITIES:
-        raise ValueError(
-            f"The scores reach {np.nanmax(values):.3g} and none is negative, so they seem to be "
-            "neither probabilities nor logits. Give them as probabilities: divide percentages by "
-            "100."
-        )
-
-
 def _require_names(outputs: Nest, **arguments: Any) -> None:
     """Refuses a list with an entry for each output, unless the names say which is which."""
     if not isinstance(outputs, dict) or len(outputs) < 2:
@@ -362,11 +346,6 @@ def _require_names(outputs: Nest, **arguments: Any) -> None:
             )
 
 
-def _as_floats(values: np.ndarray) -> np.ndarray:
-    """A threshold is compared in the outputs' own precision, as it is in use."""
-    return values if values.dtype == np.float32 else values.astype(np.float64)
-
-
 def _column(values: np.ndarray, dtype: Any) -> pd.Series:
     """Left to itself, pandas would infer a type for objects, and so change their blanks."""
     return pd.Series(values, dtype=values.dtype).astype(dtype)
@@ -378,7 +357,3 @@ def _copied(outputs: Any) -> np.ndarray:
     if array.ndim and array.dtype.kind in "OV":
         array = to_array(outputs, "its output", may_mix=True)
     return np.array(array)
-
-
-def _is_array(value: Any) -> bool:
-    return len(getattr(value, "shape", ())) > 0

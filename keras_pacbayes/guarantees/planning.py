@@ -29,12 +29,16 @@ def default_prior_fraction(
     wanted: Any, n: int, is_from_scratch: bool, is_transferred: bool
 ) -> float:
     """`wanted` is the user's argument."""
+
+    def at(curve: dict[int, float]) -> float:
+        return float(np.interp(math.log(n), np.log([*curve]), [*curve.values()]))
+
     if wanted is None:
         if n < FEWEST_TO_SPLIT:
             return 0.0
-        share = _at(n, _FROM_SCRATCH) if is_from_scratch else _PRETRAINED
+        share = at(_FROM_SCRATCH) if is_from_scratch else _PRETRAINED
         if is_transferred:
-            share = max(share, _at(n, _LEAST_FOR_A_TRANSFER))
+            share = max(share, at(_LEAST_FOR_A_TRANSFER))
         return min(share, 1 - MINIMUM_ROWS / n)
     fraction = checks.probability("prior_fraction", wanted)
     if n - round(fraction * n) < MINIMUM_ROWS:
@@ -43,10 +47,6 @@ def default_prior_fraction(
             "independent examples for the bound. Lower it."
         )
     return fraction
-
-
-def _at(n: int, curve: dict[int, float]) -> float:
-    return float(np.interp(math.log(n), np.log([*curve]), [*curve.values()]))
 
 
 def rows_needed(

@@ -27,6 +27,8 @@ from keras_pacbayes.losses.model_loss import ModelLoss
 BATCHES_PER_PART = 16
 
 Score = Callable[[Batch, np.random.Generator], np.ndarray]
+"""A value per row, or several stacked. Where the network has a frozen part, `x` holds features."""
+Run = Callable[[Batch, np.random.Generator], "Outputs"]
 
 
 class Outputs(NamedTuple):
@@ -226,10 +228,6 @@ class Identity(NamedTuple):
     signature: Sequence[float] = ()
     input_dtypes: Sequence[str] = ()
     versions: Mapping[str, str] = {}
-
-
-"""A value per row, or several stacked. Where the network has a frozen part, `x` holds features."""
-Run = Callable[[Batch, np.random.Generator], Outputs]
 
 
 class Effort(NamedTuple):

@@ -90,7 +90,9 @@ class BatchProbe:
         return next(changed, self._name)
 
     def _differ(self, ours: np.ndarray, theirs: np.ndarray, scale: np.ndarray) -> bool:
-        largest = 0.0 if scale.dtype.kind in "OSU" else largest_value(scale)
+        """The tolerance is a share of the largest value in `scale`."""
+        is_text = scale.dtype.kind in "OSU"
+        largest = 0.0 if is_text else float(np.abs(_on_a_linear_scale(scale)).max(initial=0))
         return differ(ours, theirs, self._tolerance, largest)
 
 
@@ -98,25 +100,17 @@ def differ(first: np.ndarray, second: np.ndarray, tolerance: float, size: float 
     """`size` is the largest value among other rows, in case these happen to be near 0."""
     if first.shape != second.shape or first.dtype.kind in "OSU":
         return not np.array_equal(first, second)
-    pair = on_a_linear_scale(np.concatenate([first, second]))
+    pair = _on_a_linear_scale(np.concatenate([first, second]))
     size = max(size, np.abs(pair).max(initial=0))
     return bool(np.abs(pair[: len(first)] - pair[len(first) :]).max(initial=0) > tolerance * size)
 
 
-def largest_value(outputs: np.ndarray) -> float:
-    """What the tolerance is a share of."""
-    return float(np.abs(on_a_linear_scale(outputs)).max(initial=0))
-
-
-def on_a_linear_scale(outputs: np.ndarray) -> np.ndarray:
+def _on_a_linear_scale(outputs: np.ndarray) -> np.ndarray:
     """Confident probabilities hide any change in their logits."""
     values = np.nan_to_num(np.asarray(outputs, np.float64), posinf=0, neginf=0)
-    return np.log(np.maximum(values, 1e-30)) if is_softmax(values) else values
-
-
-def is_softmax(outputs: np.ndarray) -> bool:
-    has_classes = outputs.ndim > 1 and outputs.shape[-1] > 1
-    return has_classes and outputs.min(initial=0) >= 0 and np.allclose(outputs.sum(-1), 1, 1e-2)
+    has_classes = values.ndim > 1 and values.shape[-1] > 1
+    is_softmax = has_classes and values.min(initial=0) >= 0 and np.allclose(values.sum(-1), 1, 1e-2)
+    return np.log(np.maximum(values, 1e-30)) if is_softmax else values
 
 
 def _telling_rows(inputs: Nest, outputs: Sequence[np.ndarray]) -> list[int]:

@@ -1,7 +1,7 @@
 """Reading a user's rows and loss for a predictor. Raw `x` ends here."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,73 +28,6 @@ from keras_pacbayes.losses.resolving import check_loss, is_custom
 
 _FEWEST_DISTINCT = 20
 _ENOUGH_ROWS = 10_000
-
-
-def check_from_logits(from_logits: Any) -> bool | None:
-    if from_logits is not None and not isinstance(from_logits, bool):
-        raise ValueError(f"`from_logits` must be True, False or None. Received: {from_logits!r}")
-    return from_logits
-
-
-def bound_loss(
-    predictor: Predictor, loss: Any, from_logits: bool | None, x: Nest
-) -> tuple[ModelLoss, Outputs]:
-    """`loss`, bound to the shapes of the predictor's outputs, and those for the inputs `x`."""
-    tried = predictor.trial(x)
-    shapes = [leaf.shape for leaf in nests.flatten(tried.values)]
-    varying = [(None, *[None] * len(shape[1:-1]), *shape[1:][-1:]) for shape in shapes]
-    return predictor.resolve(loss, check_from_logits(from_logits), x, tried).bind(varying), tried
-
-
-def checked_loss(
-    predictor: Predictor, loss: Any, from_logits: bool | None, sample: Batch, soft: bool = False
-) -> ModelLoss:
-    """Binds `loss` and tries it on `sample`, so that a mismatch shows before any long work."""
-    return tried_on(sample, loss, *bound_loss(predictor, loss, from_logits, sample.x), soft)
-
-
-def tried_on(
-    sample: Batch, loss: Any, resolved: ModelLoss, tried: Outputs, soft: bool = False
-) -> ModelLoss:
-    """`checked_loss`, with what `bound_loss` gave for the sample."""
-    outputs, masks = tried
-    shapes = [tuple(leaf.shape) for leaf in nests.flatten(outputs)]
-    if any(shape[:1] != (sample.size,) for shape in shapes):
-        raise ValueError(
-            f"Each output of the model must have one row per example, but {sample.size} examples "
-            f"gave shapes {shapes}. Keep pixels and tokens on axes of their own."
-        )
-    resolved.bind(shapes).read_labels(sample.y, soft)
-    values = resolved.measure(sample.y, outputs, masks, allow_unscored=soft)
-    if is_custom(loss) and sample.size > 1:
-        _check_row_by_row(resolved, Batch(outputs, sample.y), values)
-    return resolved
-
-
-def reads_the_size(loss: BoundedLoss, shape: tuple[int, ...]) -> bool:
-    """Whether a score's size matters to the loss, and not only which score is the highest."""
-    if isinstance(loss, DecisionLoss):
-        return not highest_decides(with_class_axis(shape)[-1], loss.threshold)
-    return loss.reads_probabilities
-
-
-def check_is_not_squashed_twice(part: ScoredOutput, shape: tuple[int, ...]) -> None:
-    if part.from_logits and reads_the_size(part.loss, shape):
-        raise ValueError(
-            "`from_logits=True` was given, but the outputs all lie between 0 and 1, as "
-            "probabilities do. Leave it out."
-        )
-
-
-def _check_row_by_row(loss: ModelLoss, scored: Batch, values: np.ndarray) -> None:
-    # Two copies of a row, not one, in case the function squeezes its arguments.
-    for row in range(min(scored.size, 8)):
-        outputs, y = scored.take([row, row])
-        if not np.allclose(loss.measure(y, outputs, {}), values[row], atol=1e-4):
-            raise ValueError(
-                "`loss` gives an example a different value depending on the rest of its batch. It "
-                "must be a function of that example's label and output alone."
-            )
 
 
 class Reading(NamedTuple):
@@ -137,20 +70,26 @@ class Declared(NamedTuple):
             checks.choice("prevalence", self.prevalence, ("rows", "training"))
 
 
-class Sample(NamedTuple):
+@dataclass(frozen=True)
+class Sample:
     """Rows that were read for a guarantee.
 
     Attributes:
-        loss: None for unlabelled ones.
+        scoring: their `loss`, which unlabelled ones lack.
         training: the sets in `trained_on`, if that was given.
     """
 
     rows: Rows
-    loss: ModelLoss | None = None
+    scoring: ModelLoss | None = None
     training: Sequence[Census] | None = None
 
+    @property
+    def loss(self) -> ModelLoss:
+        assert self.scoring is not None
+        return self.scoring
+
     def part(self, kept: np.ndarray) -> "Sample":
-        return self if kept.all() else self._replace(rows=part_of(self.rows, kept))
+        return self if kept.all() else replace(self, rows=part_of(self.rows, kept))
 
 
 def read_sample(
@@ -185,7 +124,7 @@ def read_sample(
     if trained_on is None:
         return sample
     form = replace(predictor.form, classes=sample.rows.source.form.classes)
-    return sample._replace(training=read_declared(trained_on, form, "trained_on"))
+    return replace(sample, training=read_declared(trained_on, form, "trained_on"))
 
 
 def read_labelled(
@@ -210,7 +149,7 @@ def open_labelled(
         source, reading.loss, reading.class_names or form.classes, ordered
     )
     trial = without_blanks(source.trial_rows(TRIAL_ROWS))
-    loss, tried = bound_loss(predictor, reading.loss, reading.from_logits, trial.x)
+    loss, _ = bound_loss(predictor, reading.loss, reading.from_logits, trial.x)
     if not names:
         names = classes.names_for_scores(source, trial, loss, ordered)
         if not (ordered or are_counted(names)):
@@ -219,7 +158,7 @@ def open_labelled(
         source = open_source(given.x, given.y, replace(form, classes=names))
         trial = without_blanks(source.trial_rows(TRIAL_ROWS))
         classes.check_names(names, loss)
-    return source, tried_on(trial, reading.loss, loss, tried)
+    return source, checked_loss(predictor, reading.loss, reading.from_logits, trial)
 
 
 def read_unlabelled(
@@ -235,6 +174,62 @@ def read_unlabelled(
 def trial_inputs(predictor: Predictor, x: Any) -> Nest:
     source = open_source(x, None, predictor.form, needs_labels=False)
     return without_blanks(source.trial_rows(TRIAL_ROWS)).x
+
+
+def check_from_logits(from_logits: Any) -> bool | None:
+    if from_logits is not None and not isinstance(from_logits, bool):
+        raise ValueError(f"`from_logits` must be True, False or None. Received: {from_logits!r}")
+    return from_logits
+
+
+def bound_loss(
+    predictor: Predictor, loss: Any, from_logits: bool | None, x: Nest
+) -> tuple[ModelLoss, Outputs]:
+    """`loss`, bound to the shapes of the predictor's outputs, and those for the inputs `x`."""
+    tried = predictor.trial(x)
+    shapes = [leaf.shape for leaf in nests.flatten(tried.values)]
+    varying = [(None, *[None] * len(shape[1:-1]), *shape[1:][-1:]) for shape in shapes]
+    return predictor.resolve(loss, check_from_logits(from_logits), x, tried).bind(varying), tried
+
+
+def checked_loss(
+    predictor: Predictor, loss: Any, from_logits: bool | None, sample: Batch, soft: bool = False
+) -> ModelLoss:
+    """Binds `loss` and tries it on `sample`, so that a mismatch shows before any long work."""
+    resolved, (outputs, masks) = bound_loss(predictor, loss, from_logits, sample.x)
+    shapes = [tuple(leaf.shape) for leaf in nests.flatten(outputs)]
+    if any(shape[:1] != (sample.size,) for shape in shapes):
+        raise ValueError(
+            f"Each output of the model must have one row per example, but {sample.size} examples "
+            f"gave shapes {shapes}. Keep pixels and tokens on axes of their own."
+        )
+    resolved.bind(shapes).read_labels(sample.y, soft)
+    values = resolved.measure(sample.y, outputs, masks, allow_unscored=soft)
+    if is_custom(loss) and sample.size > 1:
+        # Two copies of a row, not one, in case the function squeezes its arguments.
+        for row in range(min(sample.size, 8)):
+            own, y = Batch(outputs, sample.y).take([row, row])
+            if not np.allclose(resolved.measure(y, own, {}), values[row], atol=1e-4):
+                raise ValueError(
+                    "`loss` gives an example a different value depending on the rest of its batch. "
+                    "It must be a function of that example's label and output alone."
+                )
+    return resolved
+
+
+def reads_the_size(loss: BoundedLoss, shape: tuple[int, ...]) -> bool:
+    """Whether a score's size matters to the loss, and not only which score is the highest."""
+    if isinstance(loss, DecisionLoss):
+        return not highest_decides(with_class_axis(shape)[-1], loss.threshold)
+    return loss.reads_probabilities
+
+
+def check_is_not_squashed_twice(part: ScoredOutput, shape: tuple[int, ...]) -> None:
+    if part.from_logits and reads_the_size(part.loss, shape):
+        raise ValueError(
+            "`from_logits=True` was given, but the outputs all lie between 0 and 1, as "
+            "probabilities do. Leave it out."
+        )
 
 
 def _spare_columns(predictor: Predictor, x: Any) -> dict[Any, Any]:
@@ -278,9 +273,5 @@ def _ends_read_off(
     is_continuous = [len(np.unique(each)) >= _FEWEST_DISTINCT for each in np.concatenate(sample).T]
     is_suspect = np.logical_and(at_ends == 1, is_continuous)
     is_rescaled = is_suspect.all(axis=0)  # As by a min-max scaler.
-    return ends[:, 0][is_suspect & (is_rescaled | ~_is_natural_limit(ends[:, 0]))].tolist()
-
-
-def _is_natural_limit(ends: np.ndarray) -> np.ndarray:
-    """0, or the end of a share or a percentage."""
-    return np.isin(np.abs(ends), (0, 1, 100))
+    is_natural = np.isin(np.abs(ends[:, 0]), (0, 1, 100))  # As for a share or a percentage.
+    return ends[:, 0][is_suspect & (is_rescaled | ~is_natural)].tolist()

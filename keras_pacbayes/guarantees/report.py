@@ -40,7 +40,7 @@ _DIGESTS = {
     "draw_seed": "Seed of the draw",
 }
 
-MOST_METRICS = 80
+_MOST_METRICS = 80
 
 _LIGHT, _DARK = "#9db4cc", "#1f4e79"
 _LONGEST_LABEL = 64
@@ -108,12 +108,12 @@ def _content(result: Result) -> dict[str, Any]:
             "sections": statement.sections(result),
             "lines": [],
             "statements": [],
-            "chart": _embedded(steps_chart(result)),
+            "chart": _embedded(_steps_chart(result)),
             "chart_caption": "From the measured loss to the certified bound.",
         }
     lines, caption = wording.lines(result), "Each measured value, and its certified bound."
-    if len(lines) > MOST_METRICS:
-        caption += f" Only the first {MOST_METRICS} are shown."
+    if len(lines) > _MOST_METRICS:
+        caption += f" Only the first {_MOST_METRICS} are shown."
     return {
         "headline": wording.headline(result),
         "warnings": wording.warnings(result),
@@ -121,7 +121,7 @@ def _content(result: Result) -> dict[str, Any]:
         "lines": lines,
         "table_notes": wording.table_notes(result, lines),
         "statements": [wording.sentence(result, answer) for answer in result.answers],
-        "chart": _embedded(metrics_chart(result)),
+        "chart": _embedded(_metrics_chart(result)),
         "chart_caption": caption,
     }
 
@@ -140,7 +140,7 @@ def _embedded(figure: Figure) -> str:
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
 
 
-def steps_chart(certificate: Certificate) -> Figure:
+def _steps_chart(certificate: Certificate) -> Figure:
     steps = statement.steps(certificate)
     figure = Figure(figsize=(7.5, 0.7 + 0.45 * len(steps)), layout="constrained")
     axes = figure.subplots()
@@ -155,8 +155,8 @@ def steps_chart(certificate: Certificate) -> Figure:
     return figure
 
 
-def metrics_chart(claim: CertifiedMetrics) -> Figure:
-    answers, lines = claim.answers[:MOST_METRICS], wording.lines(claim)[:MOST_METRICS]
+def _metrics_chart(claim: CertifiedMetrics) -> Figure:
+    answers, lines = claim.answers[:_MOST_METRICS], wording.lines(claim)[:_MOST_METRICS]
     figure = Figure(figsize=(8, 1 + 0.26 * len(answers)), layout="constrained")
     axes, places = figure.subplots(), range(len(answers))
     bounds = [answer.bound for answer in answers]

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ _MOST_VALUES_CLIPPED = 0.2
 _MOST_ROWS_FAR_OUT = 0.1
 
 Details = dict[str, Any]
+"""What the interpreter says of one input or output."""
 Row = dict[str, np.ndarray]
 # Keras's `export` writes one function under both names.
 _SIGNATURES_OF_EXPORT = ["serve", "serving_default"]
@@ -31,11 +32,9 @@ _SIGNATURES_OF_EXPORT = ["serve", "serving_default"]
 _BRIGHT_PIXEL = 200
 
 
-# The units of a quantized input. An array of the input's own type holds codes, as the interpreter
-# takes them. Any other holds real values. `Clipping` shows whether the rows bear that reading out.
-
-
 class Quantization(NamedTuple):
+    """An array of the input's own type holds codes. Any other holds real values."""
+
     scale: float
     zero: int
     dtype: np.dtype
@@ -50,77 +49,45 @@ class Quantization(NamedTuple):
         codes = np.iinfo(self.dtype)
         return np.clip(np.round(reals / self.scale) + self.zero, codes.min, codes.max)
 
-    def reals(self, codes: np.ndarray) -> np.ndarray:
-        return (codes.astype(np.float64) - self.zero) * self.scale
-
-
-@dataclass
-class Clipping:
-    """How the rows of one input fare if they are taken for real values."""
-
-    name: str
-    quantization: Quantization
-    rows: int = 0
-    rows_clipped: int = 0
-    rows_far_out: int = 0
-    values: int = 0
-    values_clipped: int = 0
-    lowest: float = np.inf
-    highest: float = -np.inf
-    are_codes: bool = False
-    readings_differ: bool = False
-
-    def add(self, batch: np.ndarray) -> None:
-        low, high = self.quantization.limits
-        values = batch.reshape(len(batch), -1).astype(np.float64)
-        excess = np.maximum(low - values, values - high)
-        clipped = excess > self.quantization.scale
-        self.rows += len(values)
-        self.rows_clipped += int(clipped.any(axis=1).sum())
-        self.rows_far_out += int((excess > (high - low) / 2).any(axis=1).sum())
-        self.values += values.size
-        self.values_clipped += int(clipped.sum())
-        self.lowest, self.highest = min(self.lowest, values.min()), max(self.highest, values.max())
-        if batch.dtype == self.quantization.dtype:
-            self.are_codes = True
-            self.readings_differ |= bool(np.abs(self.quantization.codes(values) - values).max() > 1)
-
-    def problems(self) -> list[str]:
-        scale, zero, dtype = self.quantization
-        may_be_real = (
-            self.values_clipped <= _MOST_VALUES_CLIPPED * self.values
-            and self.rows_far_out <= _MOST_ROWS_FAR_OUT * self.rows
-        )
+    def review(self, name: str, batches: Iterable[np.ndarray]) -> Review:
+        """Whether the rows of the input `name` bear out the reading that their type gives them."""
+        (scale, zero, dtype), (low, high) = self, self.limits
+        counts, ends, are_codes, readings_differ = np.zeros(5, int), [], False, False
+        for batch in batches:
+            values = batch.reshape(len(batch), -1).astype(np.float64)
+            excess = np.maximum(low - values, values - high)
+            is_out, is_far = excess > scale, excess > (high - low) / 2
+            by_row = len(values), is_out.any(axis=1).sum(), is_far.any(axis=1).sum()
+            counts += [*by_row, values.size, is_out.sum()]
+            ends += [values.min(), values.max()]
+            if batch.dtype == dtype:
+                are_codes = True
+                readings_differ |= bool(np.abs(self.codes(values) - values).max() > 1)
+        rows, clipped, far_out, size, values_clipped = counts.tolist()
+        is_in_range = values_clipped <= _MOST_VALUES_CLIPPED * size
+        may_be_real = is_in_range and far_out <= _MOST_ROWS_FAR_OUT * rows
         found = (
-            f"The file's input {self.name!r} is quantized to {dtype} for real values from "
-            f"{self._range()}, and the rows run from {self.lowest:.4g} to {self.highest:.4g}"
+            f"The file's input {name!r} is quantized to {dtype} for real values from {low:.4g} to "
+            f"{high:.4g}, and the rows run from {min(ends):.4g} to {max(ends):.4g}"
         )
-        if self.are_codes and may_be_real and self.readings_differ:
-            return [
+        problems, provisos = [], []
+        if are_codes and may_be_real and readings_differ:
+            problems.append(
                 f"{found}, so they could be real values or codes. Pass floats: the same numbers if "
                 f"they are real values, or (x - {zero}) * {scale:.8g} if they are codes."
-            ]
-        if not self.are_codes and not may_be_real:
-            return [
-                f"{found}, so {self.rows_clipped:,} of {self.rows:,} would be clipped. Scale them "
-                f"as in training, or pass an array of {dtype} if they are quantized already. If "
-                "the device clips them too, do so yourself with `np.clip`."
-            ]
-        return []
-
-    def provisos(self) -> list[str]:
-        if self.are_codes or not self.rows_clipped:
-            return []
-        return [
-            f"the .tflite file's input is clipped to its range of {self._range()}, as it was in "
-            f"{self.rows_clipped:,} of {self.rows:,} rows"
-        ]
-
-    def _range(self) -> str:
-        return "{:.4g} to {:.4g}".format(*self.quantization.limits)
-
-
-"""What the interpreter says of one input or output."""
+            )
+        if not are_codes and not may_be_real:
+            problems.append(
+                f"{found}, so {clipped:,} of {rows:,} would be clipped. Scale them as in training, "
+                f"or pass an array of {dtype} if they are quantized already. If the device clips "
+                "them too, do so yourself with `np.clip`."
+            )
+        if not are_codes and clipped:
+            provisos.append(
+                f"the .tflite file's input is clipped to its range of {low:.4g} to {high:.4g}, as "
+                f"it was in {clipped:,} of {rows:,} rows"
+            )
+        return Review(problems, provisos)
 
 
 class TFLiteFile(Outside):
@@ -166,19 +133,16 @@ class TFLiteFile(Outside):
         found = super().review(rows, loss, role, has_trained_on)
         if rows is None:
             return found
-        tallies = [
-            Clipping(name, quantization)
-            for name, details in self._interpreter.inputs.items()
-            if (quantization := _quantization(details))
-        ]
-        for chunk, _ in rows.chunks() if tallies else ():
-            for tally in tallies:
-                tally.add(self._by_name(chunk.x)[tally.name])
-        provisos = [proviso for tally in tallies for proviso in tally.provisos()]
+        problems, provisos = [*found.problems], list[str]()
+        for name, details in self._interpreter.inputs.items():
+            if quantization := _quantization(details):
+                batches = (self._by_name(chunk.x)[name] for chunk, _ in rows.chunks())
+                units = quantization.review(name, batches)
+                problems += units.problems
+                provisos += units.provisos
         if any(map(self._interpreter.keeps_state, self._rows(rows.probe.x))):
             provisos.append("the .tflite file's variables are reset before each row")
-        misread = [problem for tally in tallies for problem in tally.problems()]
-        return found._replace(problems=[*found.problems, *misread], provisos=provisos)
+        return found._replace(problems=problems, provisos=provisos)
 
     def digests(self) -> dict[str, str]:
         return {"file": self._sha256}
@@ -300,5 +264,5 @@ def _as_input(values: np.ndarray, details: Details) -> np.ndarray:
 
 
 def _as_output(values: np.ndarray, details: Details) -> np.ndarray:
-    quantization = _quantization(details)
-    return quantization.reals(values) if quantization else values
+    scale, zero = details["quantization"]
+    return (values.astype(np.float64) - zero) * scale if scale else values

@@ -9,15 +9,10 @@ from keras_pacbayes.bounds import derived
 from keras_pacbayes.bounds.budget import Budget, Shares
 from keras_pacbayes.bounds.held_out import BOUNDED_TRANSFER, EXACT_TRANSFER, SQUARED_TRANSFER
 from keras_pacbayes.bounds.theorem import Measurement, worst
+from keras_pacbayes.certificates import scope
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
 from keras_pacbayes.certificates.evidence import claim_digest, loss_scale
-from keras_pacbayes.certificates.scope import (
-    FUNCTION,
-    Scope,
-    carried_over,
-    kind_named,
-    omits_common_input,
-)
+from keras_pacbayes.certificates.scope import Scope
 from keras_pacbayes.data import nests
 from keras_pacbayes.data.arrays import without_blanks
 from keras_pacbayes.data.sources import Given
@@ -41,10 +36,6 @@ _LOSSES = (ZeroOne, AbsoluteError, SquaredError)
 _SAME_DATA = "The unlabelled rows come from the same distribution as the first certificate's rows."
 _FIRST = "the first model"
 _SAME_FUNCTION = "the first function was still the one that its certificate is for"
-_COMMON_INPUT = (
-    "The certificate leaves out a frequent input, so the two bounds would speak of different data. "
-    "Split and certify again."
-)
 
 
 def transfer(
@@ -87,7 +78,8 @@ def transfer(
     True
     """
     c, budget = require_certificate(certificate), Budget.of(delta)
-    if _owner(certified_net) is _owner(other_net) and c.predictor == FUNCTION.name:
+    owners = [getattr(each, "__self__", each) for each in (certified_net, other_net)]
+    if (is_function := c.predictor == scope.FUNCTION.name) and owners[0] is owners[1]:
         raise CertificationError(
             "`certified_net` and `other_net` are one object. If it was refitted, the certified "
             "model is gone: keep that, and refit a copy."
@@ -98,10 +90,8 @@ def transfer(
     _check_certificate(c, first, other, budget, groups)
 
     declared = Declared(trained_on, held_out, attempts=attempts)
-    first_from_logits = recorded_loss(c.loss_config)[1]
-    reading = Reading(
-        transferable_loss(c.loss_config), c.duplicates, first_from_logits, (*c.class_names,)
-    )
+    loss, (_, first_from_logits) = transferable_loss(c.loss_config), recorded_loss(c.loss_config)
+    reading = Reading(loss, c.duplicates, first_from_logits, (*c.class_names,))
     with naming("certified_net"):
         first_audit = _audited(c, first, given, reading, declared._replace(subject=_FIRST))
         first_meter = first_audit.meter()
@@ -110,9 +100,16 @@ def transfer(
         count = classes.class_count(first_meter.loss) or 0
         reading = reading._replace(from_logits=from_logits, class_count=count)
         other_audit = _audited(c, other, given, reading, declared)
-        _check_same_outputs(first_meter.loss, other_audit.loss)
+        shape, needed = _row_shape(other_audit.loss), _row_shape(first_audit.loss)
+        if shape != needed:
+            raise ValueError(
+                f"Its outputs have rows of shape {shape}, and the certified model's have {needed}. "
+                "The two must predict the same thing in the same form."
+            )
     audit = other_audit.joined(first_audit)
-    audit = replace(audit, scope=_scope_of(c).joined(audit.scope))
+    provisos = scope.carried_over(c.provisos, _FIRST, "the labelled rows")
+    provisos += [_SAME_FUNCTION] if is_function else []
+    audit = replace(audit, scope=Scope(c.leaves_out, provisos, c.cautions).joined(audit.scope))
 
     # These may be the very inputs whose labels picked either network from several.
     candidates = max(first_audit.candidates, other_audit.candidates)
@@ -138,10 +135,6 @@ def check_groups(first_has_groups: bool, groups: Any, argument: str) -> None:
         )
 
 
-def _owner(model: Any) -> Any:
-    return getattr(model, "__self__", model)
-
-
 def _check_certificate(
     c: Certificate, first: Predictor, other: Predictor, budget: Budget, groups: Any
 ) -> None:
@@ -159,8 +152,11 @@ def _check_certificate(
         )
     if not (found := verify(c, first)):
         raise CertificationError(found.problems)
-    if omits_common_input(first.history.prior_rows, c.leaves_out):
-        raise CertificationError(_COMMON_INPUT)
+    if scope.omits_common_input(first.history.prior_rows, c.leaves_out):
+        raise CertificationError(
+            "The certificate leaves out a frequent input, so the two bounds would speak of "
+            "different data. Split and certify again."
+        )
     check_groups(c.unit == "group", groups, "groups")
 
 
@@ -175,28 +171,13 @@ def _audited(
     if len(loss.shapes) > 1:
         named, _ = recorded_loss(c.loss_config)
         loss, _ = bound_loss(predictor, named, reading.from_logits, inputs)
-    return replace(audit, loss=loss)
+    return replace(audit, scoring=loss)
 
 
-def _check_same_outputs(first: ModelLoss, other: ModelLoss | None) -> None:
-    assert other is not None
-
-    def shape(loss: ModelLoss) -> tuple[int | None, ...]:
-        (part,) = loss.parts()
-        *positions, last = with_class_axis(loss.shapes[part.position])[1:]
-        return (*positions, max(last, 2) if isinstance(part.loss, ZeroOne) else last)
-
-    if shape(first) != shape(other):
-        raise ValueError(
-            f"Its outputs have rows of shape {shape(other)}, and the certified model's have "
-            f"{shape(first)}. The two must predict the same thing in the same form."
-        )
-
-
-def _scope_of(c: Certificate) -> Scope:
-    unchanged = [_SAME_FUNCTION] if c.predictor == FUNCTION.name else []
-    earlier = carried_over(c.provisos, _FIRST, "the labelled rows")
-    return Scope((*c.leaves_out,), (*earlier, *unchanged), (*c.cautions,))
+def _row_shape(loss: ModelLoss) -> tuple[int | None, ...]:
+    (part,) = loss.parts()
+    *positions, last = with_class_axis(loss.shapes[part.position])[1:]
+    return (*positions, max(last, 2) if isinstance(part.loss, ZeroOne) else last)
 
 
 def _by_distance(previous: Certificate, first: Meter, audit: Audit) -> Method:
@@ -229,7 +210,7 @@ def _by_distance(previous: Certificate, first: Meter, audit: Audit) -> Method:
 def _predictions(c: Certificate, meter: Meter) -> np.ndarray:
     """Each row's, as a label would be given, or NaN. A vote has new draws for each row."""
     votes = int(c.terms.get("votes", 1))
-    covered = meter.predictor.of_kind(kind_named(c.predictor), c.digests)
+    covered = meter.predictor.of_kind(scope.kind_named(c.predictor), c.digests)
     found: np.ndarray | None = None
     for number, positions, outputs in meter.outputs_by_row(covered, votes):
         values = _as_labels(meter.loss, outputs)

@@ -2,22 +2,21 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from keras_pacbayes.bounds.held_out import TRANSFERS
 from keras_pacbayes.bounds.theorem import InconsistentError
-from keras_pacbayes.certificates import verification
 from keras_pacbayes.certificates.arithmetic import check_arithmetic
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.evidence import Paths, describe_files, loss_scale
+from keras_pacbayes.certificates.evidence import Paths, checksum_of, describe_files, loss_scale
 from keras_pacbayes.certificates.metrics.arithmetic import check_metrics, rate_bound_of
 from keras_pacbayes.certificates.metrics.requirements import check_verdicts
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, Result, require_result
 from keras_pacbayes.certificates.metrics.table import NEED_A_BASELINE
 from keras_pacbayes.certificates.scope import kind_named
-from keras_pacbayes.certificates.verification import Verification
+from keras_pacbayes.certificates.verification import Verification, check_descriptions
 from keras_pacbayes.data.classes import position_of
 from keras_pacbayes.data.columns import Slices, read_slices
 from keras_pacbayes.data.footprint import Footprint
@@ -25,13 +24,12 @@ from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import Given, open_source
 from keras_pacbayes.data.splitting import SplitRule, divide
-from keras_pacbayes.guarantees import counting
 from keras_pacbayes.guarantees.auditing import class_shift
-from keras_pacbayes.guarantees.comparing import Baseline, audit_baseline, recorded_reading
-from keras_pacbayes.guarantees.counting import observe
+from keras_pacbayes.guarantees.comparing import Baseline, Comparison
+from keras_pacbayes.guarantees.counting import observe, tally
 from keras_pacbayes.guarantees.opening import open_predictor
 from keras_pacbayes.guarantees.predictor import Effort, Meter, Predictor
-from keras_pacbayes.guarantees.reading import Declared, Reading, Sample, read_labelled
+from keras_pacbayes.guarantees.reading import Reading, Sample, read_labelled
 from keras_pacbayes.losses.resolving import recorded_loss
 
 # As a share of the loss. A larger difference must be one that rounding can explain.
@@ -43,16 +41,6 @@ _UNFAIR_SPLIT = (
     "The label frequencies differ far beyond chance between the two sides of the split, so it was "
     "not random, and the certificate may be false. Train and certify again."
 )
-
-
-class _Again(NamedTuple):
-    """What `verify` was given. `kept` marks the certified rows among all of those."""
-
-    given: Given
-    sample: Sample
-    kept: np.ndarray
-    slices: Slices
-    baseline: Any
 
 
 def verify(
@@ -111,12 +99,17 @@ def verify(
         _check_unlabelled(certificate, predictor, given, found)
     elif certificate.loss_config or loss is not None:
         whole, kept = _read_again(certificate, predictor, given, loss)
-        again = _Again(given, whole.part(kept), kept, read_slices(slices, whole.rows), baseline)
-        if not kept.all() and class_shift(
-            again.sample.rows, [Footprint.of(whole.rows.census.subset(~kept))]
-        ):
+        again, columns = Comparison(given, whole.part(kept), kept), read_slices(slices, whole.rows)
+        others = [] if kept.all() else [Footprint.of(whole.rows.census.subset(~kept))]
+        if others and class_shift(again.model.rows, others):
             found.cautions.append(_UNFAIR_SPLIT)
-        _check_rows(certificate, predictor, again, found)
+        meter = _check_rows(certificate, predictor, again.model, found)
+        if meter and isinstance(certificate, Certificate):
+            _check_risk(certificate, meter, found)
+        elif meter and isinstance(certificate, CertifiedMetrics):
+            columns = _columns(certificate, columns, kept, found)
+            other = _baseline(certificate, again, baseline, found)
+            _check_tallies(certificate, meter, columns, other, found)
     else:
         raise ValueError(
             "The certificate is for a user's own loss or an unbounded one, which the rows need. "
@@ -156,12 +149,13 @@ def _check_arithmetic(c: Result, found: Verification) -> list[str]:
         check_metrics(c)
         unverified = []
         found.checked.append("The bounds agree with the recorded counts.")
-    verification.check_descriptions(c)
+    check_descriptions(c)
     found.checked += ["The parts of delta add up.", "Its descriptions agree with each other."]
     if c.requirements:
         check_verdicts(c)
         found.checked.append("Judged again, the stored requirements get the stored verdicts.")
-    verification.check_checksum(c)
+    if c.checksum and c.checksum != checksum_of(c):
+        raise InconsistentError("it was edited after it was saved, since its checksum differs")
     return unverified
 
 
@@ -202,9 +196,9 @@ def _read_again(
     return read(replace(form, names=()))
 
 
-def _check_rows(c: Result, predictor: Predictor, again: _Again, found: Verification) -> None:
-    whole, loss, _ = again.sample
-    assert loss is not None
+def _check_rows(c: Result, predictor: Predictor, read: Sample, found: Verification) -> Meter | None:
+    """Returns a meter of the covered predictor, where its loss on these rows can be repeated."""
+    whole, loss = read.rows, read.loss
     predictor.check_on_rows(c, whole, found)
     rows = (whole.of_class(int(c.terms["class"])) if "class" in c.terms else None) or whole
     rows = rows.with_seen_from(c.seen_inputs)
@@ -220,7 +214,7 @@ def _check_rows(c: Result, predictor: Predictor, again: _Again, found: Verificat
         "The rows, labels and groups have the recorded digest, and give the recorded n.",
         "The data are not those that were certified: their digest or their n differs.",
     ):
-        return
+        return None
     if predictor.history.is_stochastic:
         seen = predictor.history.prior_rows
         overlap = seen.problems(whole.census, c.duplicates, "the prior saw", "Certify again.")
@@ -231,18 +225,16 @@ def _check_rows(c: Result, predictor: Predictor, again: _Again, found: Verificat
     is_attacked = isinstance(c, Certificate) and c.attack
     if "risk_bound" in c.terms or is_attacked or meter.is_random() or covered.kind.is_random:
         found.not_checked.append("The measured loss: its random draws were not repeated.")
-    elif isinstance(c, Certificate):
-        _check_risk(c, meter, covered, found)
-    else:
-        _check_tallies(c, meter, covered, again, found)
+        return None
+    return replace(meter, predictor=covered)
 
 
 def _has_n(rows: Rows, n: int) -> bool:
     return any(reading.n == n for reading in rows.readings)
 
 
-def _check_risk(c: Certificate, meter: Meter, predictor: Predictor, found: Verification) -> None:
-    risks = [meter.loss.unit * each for each in meter.risks(predictor)]
+def _check_risk(c: Certificate, meter: Meter, found: Verification) -> None:
+    risks = [meter.loss.unit * each for each in meter.risks(meter.predictor)]
     # A hold-out bound records the reading with the larger bound, and any other the larger risk.
     own = [r for r, each in zip(risks, meter.rows.readings, strict=True) if each.n == c.n]
     allowed = [max(risks), *own] if "holdout" in c.delta_spent else [max(risks)]
@@ -254,81 +246,76 @@ def _check_risk(c: Certificate, meter: Meter, predictor: Predictor, found: Verif
     both = f"The certificate records a loss of {c.empirical_risk:.6g}; the model has {risk:.6g}."
     if difference <= same:
         found.checked.append("Measured again, the loss is as recorded.")
-    elif difference <= same + meter.loss.unit * meter.rounding_slack(predictor):
+    elif difference <= same + meter.loss.unit * meter.rounding_slack(meter.predictor):
         found.cautions.append(f"{both} Rounding on other hardware can explain that.")
     else:
         found.problems.append(both)
 
 
 def _check_tallies(
-    claim: CertifiedMetrics, meter: Meter, fixed: Predictor, given: _Again, found: Verification
+    c: CertifiedMetrics, meter: Meter, columns: Slices, other: Baseline | None, found: Verification
 ) -> None:
-    columns, other = _columns(claim, given, found), _baseline(claim, given, found)
-    recorded = [
-        tally
-        for tally in claim.tallies
-        if tally.column in columns and (other is not None or tally.event not in NEED_A_BASELINE)
-    ]
+    recorded = [each for each in c.tallies if each.column in columns]
+    recorded = [each for each in recorded if other or each.event not in NEED_A_BASELINE]
     if not recorded:
         return
-    seen = observe(meter, fixed)
+    seen = observe(meter, meter.predictor)
     if other is not None:
         seen = seen._replace(baseline=other.predictions())
         error = other.error(seen)
-        if abs(claim.terms.get("baseline_error", error) - error) > _SAME_BASELINE_ERROR:
+        if abs(c.terms.get("baseline_error", error) - error) > _SAME_BASELINE_ERROR:
             found.problems.append(f"The baseline's error is {error:.4g}, and not as recorded.")
-    rows_apart = dict.fromkeys((tally.column for tally in recorded), 0.0)
-    for tally in recorded:
-        in_subset = columns[tally.column] == tally.value
-        again = counting.tally(
-            rate_bound_of(claim), tally.rate, tally.delta, seen, meter.rows, in_subset
-        )
-        apart = abs(again.n - tally.n) + abs(again.measured * again.n - tally.measured * tally.n)
-        if max(abs(again.bound - tally.bound), abs(again.measured - tally.measured)) > _SAME_BOUND:
-            apart = max(apart, abs(again.bound - tally.bound) * max(again.n, 1))
-            rows_apart[tally.column] = max(rows_apart[tally.column], apart)
+    rows_apart = dict.fromkeys((each.column for each in recorded), 0.0)
+    for then in recorded:
+        in_subset = columns[then.column] == then.value
+        now = tally(rate_bound_of(c), then.rate, then.delta, seen, meter.rows, in_subset)
+        apart = abs(now.n - then.n) + abs(now.measured * now.n - then.measured * then.n)
+        if max(abs(now.bound - then.bound), abs(now.measured - then.measured)) > _SAME_BOUND:
+            apart = max(apart, abs(now.bound - then.bound) * max(now.n, 1))
+            rows_apart[then.column] = max(rows_apart[then.column], apart)
     for column, apart in rows_apart.items():
         counts = f"Measured again {f'by {column!r}' if column else 'on all rows'}, the counts are"
         differ = f"{counts} not those that are recorded."
         if not apart:
             found.checked.append(f"{counts} as recorded.")
-        elif apart <= 2 * claim.n * meter.rounding_slack(fixed):
+        elif apart <= 2 * c.n * meter.rounding_slack(meter.predictor):
             found.cautions.append(f"{differ} Rounding on other hardware can explain that.")
         else:
             found.problems.append(differ)
 
 
-def _columns(claim: CertifiedMetrics, given: _Again, found: Verification) -> Slices:
+def _columns(c: CertifiedMetrics, slices: Slices, kept: np.ndarray, found: Verification) -> Slices:
     """Each certified row's value in the slices that were given, and in the whole."""
-    columns = {"": np.full(given.kept.sum(), "", object)}
-    for name in dict.fromkeys(tally.column for tally in claim.tallies if tally.column):
-        if name not in given.slices:
+    columns = {"": np.full(kept.sum(), "", object)}
+    for name in dict.fromkeys(each.column for each in c.tallies if each.column):
+        if name not in slices:
             found.not_checked.append(f"The counts within the slice {name!r}: it was not given.")
             continue
-        recorded = sorted({tally.value for tally in claim.tallies if tally.column == name})
+        recorded = sorted({each.value for each in c.tallies if each.column == name})
         # Format 1, which has no date, gave no line to a value that only training had.
-        lined = np.ones_like(given.kept) if claim.date else given.kept
-        values, places = np.unique(given.slices[name][lined], return_inverse=True)
+        lined = np.ones_like(kept) if c.date else kept
+        values, places = np.unique(slices[name][lined], return_inverse=True)
         known = [position_of(value, recorded) for value in values]
         if None in known:
             value = values[known.index(None)]
             found.problems.append(f"The slice {name!r} has no bound for its value {value!r}.")
         else:
-            columns[name] = np.array(recorded, object)[np.array(known)][places][given.kept[lined]]
+            columns[name] = np.array(recorded, object)[np.array(known)][places][kept[lined]]
     return columns
 
 
-def _baseline(claim: CertifiedMetrics, again: _Again, found: Verification) -> Baseline | None:
-    if "baseline" not in claim.digests:
+def _baseline(
+    c: CertifiedMetrics, again: Comparison, baseline: Any, found: Verification
+) -> Baseline | None:
+    if "baseline" not in c.digests:
         return None
-    if again.baseline is None:
+    if baseline is None:
         found.not_checked.append("The baseline, and the comparison with it: it was not given.")
         return None
-    old = open_predictor(again.baseline, again.given.x, "baseline")
-    reading, declared = recorded_reading(claim), Declared(held_out=True, prevalence="rows")
-    other = audit_baseline(old, again.given, reading, declared, again.sample, again.kept)
-    if old.digest != claim.digests["baseline"]:
-        found.problems.append("The baseline is not the one that was compared with.")
-        return None
-    found.checked.append("The baseline is run again, and the comparison with it is counted too.")
-    return other
+    other = again.as_recorded(open_predictor(baseline, again.given.x, "baseline"), c)
+    is_same = found.note(
+        other.audit.predictor.digest == c.digests["baseline"],
+        "The baseline is run again, and the comparison with it is counted too.",
+        "The baseline is not the one that was compared with.",
+    )
+    return other if is_same else None

@@ -6,6 +6,13 @@ from support import certify, compiled, mlp, untrained
 from support_numpy import blobs
 
 import keras_pacbayes as kpb
+from keras_pacbayes.certificates.scope import MEAN
+from keras_pacbayes.data.sources import Given
+from keras_pacbayes.guarantees.auditing import check
+from keras_pacbayes.guarantees.holdout import held_out_method
+from keras_pacbayes.guarantees.opening import open_predictor
+from keras_pacbayes.guarantees.predictor import Role
+from keras_pacbayes.guarantees.reading import Declared, Reading, read_sample
 
 PRIOR, TRAINING, FRESH = (blobs(100, seed) for seed in range(3))
 
@@ -72,3 +79,12 @@ def test_training_rows_stay_stale_after_export_or_set_weights():
     twin.set_weights(model.get_weights())
     with pytest.raises(kpb.CertificationError, match="trained_on="):
         kpb.holdout_bound(twin, *TRAINING, predictor="mean")
+
+
+def test_no_hold_out_bound_is_issued_on_rows_that_the_posterior_may_have_learnt():
+    model = compiled(untrained(), 100)
+    model.fit(*TRAINING, verbose=0)
+    posterior, declared = open_predictor(model), Declared()
+    sample = read_sample(posterior, Given.of(*TRAINING), Reading(), declared, Role.PAC_BAYES)
+    with pytest.raises(kpb.CertificationError, match="has left the prior"):
+        held_out_method(MEAN, check(posterior, sample, declared, Role.PAC_BAYES))

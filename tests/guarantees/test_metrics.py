@@ -287,3 +287,12 @@ def test_a_file_in_format_1_opens_and_verifies():
     found = kpb.CertifiedMetrics.load(ROOT / "tests/stored_metrics/format_1/metrics.json")
     assert kpb.verify(found, stored.lora_base(), *stored.ROWS)
     assert found["auc", "b", "half", "first"].n == 7
+
+
+def test_a_model_whose_vote_was_certified_gets_the_metrics_of_new_draws():
+    x, y = blobs(200, 0)
+    options = {"prior_source": "untrained", "epochs": 1, "verbose": 0}
+    model, _ = kpb.fit_and_certify(mlp(), x, y, predictor="vote", **options)
+    found = kpb.certify_metrics(model, x, y)
+    assert found.predictor == "gibbs"
+    assert kpb.verify(found, model)

@@ -9,17 +9,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from keras_pacbayes.bounds.budget import adds_up
+from keras_pacbayes.bounds.classical import TOLERANCE
 from keras_pacbayes.bounds.held_out import BETS, CHERNOFF, CLOPPER_PEARSON
-from keras_pacbayes.bounds.theorem import TOLERANCE, InconsistentError, expect
+from keras_pacbayes.bounds.theorem import InconsistentError, expect
 from keras_pacbayes.certificates.arithmetic import MISCOUNTED_ERRORS, by_scipy, is_below
 from keras_pacbayes.certificates.metrics import table
-from keras_pacbayes.certificates.metrics.table import (
-    NOT_COVERED,
-    Answer,
-    RateBound,
-    RateTally,
-    Subset,
-)
+from keras_pacbayes.certificates.metrics.table import Answer, RateBound, RateTally, Subset
 from keras_pacbayes.certificates.scope import KINDS
 
 if TYPE_CHECKING:
@@ -40,7 +35,7 @@ def tallies_for(claim: CertifiedMetrics, answer: Answer) -> list[RateTally]:
 
 def check_metrics(claim: CertifiedMetrics) -> None:
     """Raises `InconsistentError` unless every bound follows from the tallies."""
-    if claim.method not in NOT_COVERED or claim.predictor not in KINDS:
+    if claim.method not in table.NOT_COVERED or claim.predictor not in KINDS:
         raise InconsistentError("its method is not one that this version of keras-pacbayes issues")
     if not adds_up(claim.delta_spent, claim.delta):
         raise InconsistentError("the parts of delta do not add up to delta")
@@ -104,22 +99,15 @@ def _check_tallies(claim: CertifiedMetrics) -> None:
     if claim.terms.get("log_priors", 0) < 0:
         raise InconsistentError("`log_priors` is negative")
     for tally in claim.tallies:
-        follows = _follows(claim, tally)
-        if tally.n > claim.rows or tally.event in NOT_COVERED[claim.method][0] or not follows:
-            raise InconsistentError(
-                f"a bound on {tally.event[:40]!r} does not follow from its count"
-            )
-
-
-def _follows(claim: CertifiedMetrics, tally: RateTally) -> bool:
-    expected = rate_bound_of(claim)(tally.event, tally.measured, tally.n, tally.delta)
-    # The groups' values are not recorded, and a bound that SciPy got too high still holds.
-    is_miscounted = round(tally.measured * tally.n) == MISCOUNTED_ERRORS
-    may_be_higher = claim.method == BETS.name or (
-        claim.method == CLOPPER_PEARSON.name and is_miscounted
-    )
-    is_higher = may_be_higher and tally.bound > expected
-    return is_higher or math.isclose(tally.bound, expected, rel_tol=TOLERANCE)
+        expected = rate_bound_of(claim)(tally.event, tally.measured, tally.n, tally.delta)
+        # The groups' values are not recorded, and a bound that SciPy got too high still holds.
+        is_exact = claim.method == CLOPPER_PEARSON.name
+        is_miscounted = is_exact and round(tally.measured * tally.n) == MISCOUNTED_ERRORS
+        is_higher = (claim.method == BETS.name or is_miscounted) and tally.bound > expected
+        follows = is_higher or math.isclose(tally.bound, expected, rel_tol=TOLERANCE)
+        if tally.n > claim.rows or tally.event in table.NOT_COVERED[claim.method][0] or not follows:
+            event = tally.event[:40]
+            raise InconsistentError(f"a bound on {event!r} does not follow from its count")
 
 
 def rows_for_a_close_bound(claim: CertifiedMetrics, answer: Answer) -> int | None:

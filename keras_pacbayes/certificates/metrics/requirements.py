@@ -9,14 +9,9 @@ from keras_pacbayes._text import some
 from keras_pacbayes.bounds.theorem import InconsistentError
 from keras_pacbayes.certificates import statement
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.metrics import wording
+from keras_pacbayes.certificates.metrics import table, wording
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, Result
-from keras_pacbayes.certificates.metrics.table import (
-    ERROR_INCREASE,
-    Answer,
-    canonical_name,
-    metric_named,
-)
+from keras_pacbayes.certificates.metrics.table import metric_named
 from keras_pacbayes.data.classes import canonical, class_number, position_of, positive_class
 
 MEAN = "mean"
@@ -50,30 +45,26 @@ class Requirement(NamedTuple):
                 "like 'f1[cat]>=0.8', and for a slice like 'error@site<=0.1' or "
                 "'error@site=north<=0.1'."
             )
-        name, limit = canonical_name(parts["metric"]), _limit(parts)
+        name, limit = table.canonical_name(parts["metric"]), _limit(parts)
         is_upper = metric_named(name).is_upper
         if (parts["sign"] == "<=") != is_upper:
             raise ValueError(
                 f"In {text!r}: {name} has {'an upper' if is_upper else 'a lower'} bound, so use "
                 f"{'<=' if is_upper else '>='}."
             )
-        if not (-1 if name == ERROR_INCREASE else 0) < limit < 1:
+        if not (-1 if name == table.ERROR_INCREASE else 0) < limit < 1:
             raise ValueError(f"In {text!r}: the limit must lie between 0 and 1, or end in %.")
         if parts["label"] and not metric_named(name).per_class:
             raise ValueError(f"In {text!r}: {name} has no form for one class.")
         return cls(parts[0], name, parts["label"], parts["column"] or "", parts["value"], limit)
 
-    @property
-    def is_per_class(self) -> bool:
-        return metric_named(self.metric).per_class
-
     def classes(self, names: Sequence[str]) -> list[int]:
         """Those that it is about, or is about the mean of."""
-        if not self.is_per_class:
+        if not metric_named(self.metric).per_class:
             return []
         if self.label is None:
             return usual_classes(names)
-        if self.is_for_the_mean(names):
+        if canonical(self.label) == MEAN and position_of(MEAN, names) is None:
             return list(range(len(names)))
         if (label := class_number(self.label, names, len(names))) is None:
             raise ValueError(
@@ -82,17 +73,9 @@ class Requirement(NamedTuple):
             )
         return [label]
 
-    def is_for_the_mean(self, names: Sequence[str]) -> bool:
-        return canonical(self.label) == MEAN and position_of(MEAN, names) is None
-
     def naming(self, label: str) -> str:
         """Its text, with a class."""
         return re.sub(r"^\w+", lambda metric: f"{metric[0]}[{label}]", self.text)
-
-    def is_met_by(self, answer: Answer) -> bool:
-        if metric_named(self.metric).is_upper:
-            return answer.bound <= self.limit
-        return answer.bound >= self.limit
 
 
 class Judgement(NamedTuple):
@@ -132,7 +115,7 @@ def planned(
     """
     texts: list[str] = []
     for each in required:
-        takes_listed = listed and each.is_per_class and each.label is None
+        takes_listed = listed and metric_named(each.metric).per_class and each.label is None
         if takes_listed and {*listed} != {*usual_classes(names)}:
             texts += [each.naming(names[label]) for label in listed]
         else:
@@ -226,7 +209,8 @@ def _judged(result: CertifiedMetrics, wanted: Requirement) -> tuple[bool, str]:
         )
     is_upper = metric_named(wanted.metric).is_upper
     worst = (max if is_upper else min)(answers, key=lambda answer: answer.bound)
-    is_met = all(answer.n and wanted.is_met_by(answer) for answer in answers)
+    is_within = worst.bound <= wanted.limit if is_upper else worst.bound >= wanted.limit
+    is_met = is_within and all(answer.n for answer in answers)
     reason = _certified(is_met, wording.sentence(result, worst))
     if not worst.n:
         reason = f"no row bears on it, so {reason}"

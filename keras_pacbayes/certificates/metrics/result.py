@@ -13,15 +13,9 @@ from keras_pacbayes._text import some
 from keras_pacbayes.certificates import migrations
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.evidence import Evidence, content_of
-from keras_pacbayes.certificates.metrics import wording
+from keras_pacbayes.certificates.metrics import table, wording
 from keras_pacbayes.certificates.metrics.arithmetic import rows_for_a_close_bound
-from keras_pacbayes.certificates.metrics.table import (
-    Answer,
-    Rate,
-    RateTally,
-    canonical_name,
-    metric_named,
-)
+from keras_pacbayes.certificates.metrics.table import Answer, Rate, RateTally, metric_named
 from keras_pacbayes.data.classes import class_number, position_of
 
 KIND, FORMAT_VERSION = "set of metrics", 2
@@ -134,7 +128,7 @@ class CertifiedMetrics(Evidence, Mapping[Any, MetricBound]):
         """Classes and values are found however they are spelt."""
         metric, *rest = key if isinstance(key, tuple) and key else (key,)
         try:
-            metric = canonical_name(metric)
+            metric = table.canonical_name(metric)
         except ValueError:
             return None
         place: list[Any] = []

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -114,7 +114,8 @@ class Answer(Question):
 
 
 class Metric(NamedTuple):
-    """
+    """One line of `METRICS`.
+
     Attributes:
         noun: completes "the model's ...".
         meaning: what it counts, for a reader who does not know the word.
@@ -236,15 +237,9 @@ def rates_for(question: Question, class_count: int) -> list[Rate]:
 def answer(question: Question, tallies: Sequence[RateTally]) -> Answer:
     """`tallies` are those of `rates_for` it."""
     of_rates, n = metric_named(question.metric).of_rates, min(tally.n for tally in tallies)
-    return Answer(
-        metric=question.metric,
-        classes=question.classes,
-        column=question.column,
-        value=question.value,
-        measured=of_rates([tally.measured for tally in tallies]) if n else None,
-        bound=of_rates([tally.bound for tally in tallies]),
-        n=n,
-    )
+    asked = {field.name: getattr(question, field.name) for field in fields(Question)}
+    measured = of_rates([tally.measured for tally in tallies]) if n else None
+    return Answer(**asked, measured=measured, bound=of_rates([t.bound for t in tallies]), n=n)
 
 
 class RateBound(NamedTuple):

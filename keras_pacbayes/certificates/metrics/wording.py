@@ -7,23 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from keras_pacbayes._text import printable, rounded_down, rounded_up, wrapped
 from keras_pacbayes.certificates import statement
-from keras_pacbayes.certificates.metrics.arithmetic import (
-    WIDEST_MARGIN,
-    rows_for_a_close_bound,
-    tallies_for,
-    unsoundness,
-)
-from keras_pacbayes.certificates.metrics.table import (
-    ERROR,
-    ERROR_INCREASE,
-    MISORDERED,
-    NEED_SCORES,
-    RATE_THEOREMS,
-    Answer,
-    Rate,
-    Subset,
-    metric_named,
-)
+from keras_pacbayes.certificates.metrics import arithmetic, table
+from keras_pacbayes.certificates.metrics.arithmetic import WIDEST_MARGIN, unsoundness
+from keras_pacbayes.certificates.metrics.table import ERROR_INCREASE, Answer, metric_named
 from keras_pacbayes.certificates.scope import kind_named
 
 if TYPE_CHECKING:
@@ -65,25 +51,27 @@ def headline(claim: CertifiedMetrics) -> str:
 
 
 def sentence(claim: CertifiedMetrics, answer: Answer) -> str:
-    if reason := unsoundness(tallies_for(claim, answer)):
+    if reason := unsoundness(arithmetic.tallies_for(claim, answer)):
         return statement.unsound(reason)
     predictor, population = kind_named(claim.predictor), claim.population
     if answer.column:
-        population = population.replace("new data", f"new data where {subset_in_words(answer)}", 1)
-    if NEED_SCORES.intersection(metric_named(answer.metric).events):
-        rule = _ranking(claim, answer)
+        population = population.replace("new data", f"new data where {_subset_in_words(answer)}", 1)
+    if table.NEED_SCORES.intersection(metric_named(answer.metric).events):
+        by_softmax = answer.classes and claim.terms.get("softmax")
+        rule = ", ranked by the softmax of its outputs," if by_softmax else ""
     else:
         rule = _thresholds(claim, with_baseline=answer.metric == ERROR_INCREASE)
     text = (
-        f"{predictor.subject} {metric_in_words(claim, answer)}{rule} on "
-        f"{_data(claim, population, [answer])} is {bound_in_words(answer)}"
+        f"{predictor.subject} {_metric_in_words(claim, answer)}{rule} on "
+        f"{_data(claim, population, [answer])} is {_bound_in_words(answer)}"
     )
     return statement.whole(claim, text + predictor.when(claim.terms))
 
 
 def warnings(claim: CertifiedMetrics) -> list[str]:
     """What a reader should know before relying on the headline."""
-    error, constant = claim.tally_of.get(Rate(ERROR, 0, Subset())), _constant(claim)
+    error = claim.tally_of.get(table.Rate(table.ERROR, 0, table.Subset()))
+    constant = _percentage(claim, "constant_risk")
     if not (error and constant and error.bound >= claim.terms["constant_risk"]):
         return claim.cautions
     verdict = (
@@ -93,7 +81,87 @@ def warnings(claim: CertifiedMetrics) -> list[str]:
     return [*claim.cautions, verdict]
 
 
-def metric_in_words(claim: CertifiedMetrics, answer: Answer) -> str:
+def class_key(claim: CertifiedMetrics, label: int) -> int | str:
+    names = claim.class_names
+    return names[label] if label < len(names) and names[label] != str(label) else label
+
+
+def lines(claim: CertifiedMetrics) -> list[Line]:
+    def line(answer: Answer) -> Line:
+        name, value = _metric_in_words(claim, answer), answer.measured
+        needed = arithmetic.rows_for_a_close_bound(claim, answer)
+        return Line(
+            metric=name[0].upper() + name[1:],
+            data=_subset_in_words(answer),
+            n=f"{answer.n:,}",
+            measured="none" if value is None else _figure(answer, f"{100 * value:.1f}", value),
+            bound=_bound_in_words(answer),
+            advice=f"needs n of about {needed:,}" if needed else "",
+        )
+
+    return list(map(line, claim.answers))
+
+
+def table_notes(claim: CertifiedMetrics, shown: Sequence[Line]) -> list[str]:
+    notes = [
+        f"n counts the {claim.unit}s that a bound rests on, such as those of one class. Where it "
+        "rests on several sets, n is the smallest."
+    ]
+    if any(line.advice for line in shown):
+        notes.append(
+            "A bound with too few rows holds, but is wide. The n that it needs is an estimate, for "
+            f"a bound within {100 * WIDEST_MARGIN:g} percentage points of the measured value."
+        )
+    return notes
+
+
+def sections(claim: CertifiedMetrics) -> dict[str, statement.Table]:
+    c, constant = claim, _percentage(claim, "constant_risk")
+    metrics = dict.fromkeys(metric_named(answer.metric) for answer in c.answers)
+    kl = [("KL (nats)", f"{c.kl:,.2f}")] if c.kl else []
+    terms = [
+        (_LABELS[k], f"{value:,.6g}") for k, value in c.terms.items() if k in _LABELS and value
+    ]
+    return {
+        "What is covered": [
+            ("Predictor", kind_named(c.predictor).description),
+            ("Decision", c.loss_definition),
+            ("Output", statement.logit_reading(c)),
+            ("Baseline", _baseline(c)),
+            ("Commonest class", constant and f"Always predicting it errs on {constant}."),
+            ("Prior", c.prior),
+            ("Method", _method(c)),
+            ("Rows", statement.counted(c)),
+            *kl,
+            *terms,
+        ],
+        "What the metrics mean": [(m.noun[0].upper() + m.noun[1:], m.meaning) for m in metrics],
+        **statement.spending(c, _LABELS),
+    }
+
+
+def summary(claim: CertifiedMetrics) -> str:
+    """The headline and the table."""
+    if unsoundness(claim.tallies):
+        return headline(claim)
+    shown = lines(claim)
+    has_advice = any(line.advice for line in shown)
+    rows = [HEADINGS if has_advice else HEADINGS._replace(advice=""), *shown]
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    pattern = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<<>><<", widths, strict=True))
+    text = [printable(headline(claim)), *(wrapped(caution, "") for caution in warnings(claim)), ""]
+    text += [pattern.format(*row).rstrip() for row in cells]
+    return "\n".join([*text, "", wrapped(" ".join(table_notes(claim, shown)), "")])
+
+
+def full_text(claim: CertifiedMetrics) -> str:
+    if unsoundness(claim.tallies):
+        return headline(claim)
+    return statement.with_details(claim, summary(claim), sections(claim))
+
+
+def _metric_in_words(claim: CertifiedMetrics, answer: Answer) -> str:
     metric = metric_named(answer.metric)
     if not answer.classes:
         return metric.noun
@@ -106,137 +174,46 @@ def metric_in_words(claim: CertifiedMetrics, answer: Answer) -> str:
     return f"{metric.noun} for class {listed}"
 
 
-def class_key(claim: CertifiedMetrics, label: int) -> int | str:
-    names = claim.class_names
-    return names[label] if label < len(names) and names[label] != str(label) else label
-
-
-def subset_in_words(answer: Answer) -> str:
+def _subset_in_words(answer: Answer) -> str:
     if not answer.column:
         return "all"
     return f"{answer.column} is {repr(answer.value) if answer.value else 'blank'}"
 
 
-def bound_in_words(answer: Answer) -> str:
+def _bound_in_words(answer: Answer) -> str:
     if metric_named(answer.metric).is_upper:
         return f"at most {_figure(answer, rounded_up(answer.bound, 100), answer.bound)}"
     return f"at least {_figure(answer, rounded_down(answer.bound, 100), answer.bound)}"
 
 
-def lines(claim: CertifiedMetrics) -> list[Line]:
-    def line(answer: Answer) -> Line:
-        name, needed = metric_in_words(claim, answer), rows_for_a_close_bound(claim, answer)
-        value = answer.measured
-        return Line(
-            metric=name[0].upper() + name[1:],
-            data=subset_in_words(answer),
-            n=f"{answer.n:,}",
-            measured="none" if value is None else _figure(answer, f"{100 * value:.1f}", value),
-            bound=bound_in_words(answer),
-            advice=f"needs n of about {needed:,}" if needed else "",
-        )
-
-    return list(map(line, claim.answers))
-
-
-def table_notes(claim: CertifiedMetrics, table: Sequence[Line]) -> list[str]:
-    notes = [
-        f"n counts the {claim.unit}s that a bound rests on, such as those of one class. Where it "
-        "rests on several sets, n is the smallest."
-    ]
-    if any(line.advice for line in table):
-        notes.append(
-            "A bound with too few rows holds, but is wide. The n that it needs is an estimate, for "
-            f"a bound within {100 * WIDEST_MARGIN:g} percentage points of the measured value."
-        )
-    return notes
-
-
-def sections(claim: CertifiedMetrics) -> dict[str, statement.Table]:
-    c = claim
-    metrics = dict.fromkeys(metric_named(answer.metric) for answer in c.answers)
-    kl = [("KL (nats)", f"{c.kl:,.2f}")] if c.kl else []
-    terms = [
-        (_LABELS[k], f"{value:,.6g}") for k, value in c.terms.items() if k in _LABELS and value
-    ]
-    return {
-        "What is covered": [
-            ("Predictor", kind_named(c.predictor).description),
-            ("Decision", c.loss_definition),
-            ("Output", statement.logit_reading(c)),
-            ("Baseline", _baseline(c)),
-            ("Commonest class", _constant(c) and f"Always predicting it errs on {_constant(c)}."),
-            ("Prior", c.prior),
-            ("Method", _method(c)),
-            ("Rows", statement.counted(c)),
-            *kl,
-            *terms,
-        ],
-        "What the metrics mean": [(m.noun[0].upper() + m.noun[1:], m.meaning) for m in metrics],
-        f"How the failure probability of {c.delta:g} is spent": [
-            (_LABELS.get(name, name), f"{part:.4g}") for name, part in c.delta_spent.items()
-        ],
-    }
-
-
-def summary(claim: CertifiedMetrics) -> str:
-    """The headline and the table."""
-    if unsoundness(claim.tallies):
-        return headline(claim)
-    table = lines(claim)
-    has_advice = any(line.advice for line in table)
-    rows = [HEADINGS if has_advice else HEADINGS._replace(advice=""), *table]
-    cells = [list(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    pattern = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<<>><<", widths, strict=True))
-    text = [printable(headline(claim)), *(wrapped(caution, "") for caution in warnings(claim)), ""]
-    text += [pattern.format(*row).rstrip() for row in cells]
-    return "\n".join([*text, "", wrapped(" ".join(table_notes(claim, table)), "")])
-
-
-def full_text(claim: CertifiedMetrics) -> str:
-    if unsoundness(claim.tallies):
-        return headline(claim)
-    tables = {**statement.stored_verdicts(claim), **sections(claim)}
-    return "\n".join([summary(claim), *statement.details(tables, claim.assumptions)])
-
-
 def _data(claim: CertifiedMetrics, population: str, answers: Sequence[Answer]) -> str:
     is_within_class = any(answer.classes for answer in answers)
-    return statement.data_in_words(
-        population, statement.sample_of(claim), claim.unit, is_within_class
-    )
+    sample = statement.sample_of(claim)
+    return statement.data_in_words(population, sample, claim.unit, is_within_class)
 
 
-def _constant(claim: CertifiedMetrics) -> str:
-    return _percentage(claim.terms.get("constant_risk"))
-
-
-def _percentage(rate: float | None) -> str:
-    return "" if rate is None else f"{100 * rate:.3g}%"
+def _percentage(claim: CertifiedMetrics, term: str) -> str:
+    return f"{100 * claim.terms[term]:.3g}%" if term in claim.terms else ""
 
 
 def _method(claim: CertifiedMetrics) -> str:
     title = claim.method
-    if title in RATE_THEOREMS:
-        title = RATE_THEOREMS[title].wording.title.replace("Hold-out bound", "Hold-out bounds")
-    has_auc = any(tally.event == MISORDERED for tally in claim.tallies)
+    if title in table.RATE_THEOREMS:
+        title = table.RATE_THEOREMS[title].wording.title.replace(
+            "Hold-out bound", "Hold-out bounds"
+        )
+    has_auc = any(tally.event == table.MISORDERED for tally in claim.tallies)
     return f"{title}, and Hoeffding's for an AUC" if has_auc else title
 
 
 def _baseline(claim: CertifiedMetrics) -> str:
-    if not (error := _percentage(claim.terms.get("baseline_error"))):
+    if not (error := _percentage(claim, "baseline_error")):
         return ""
     text = f"Its error rate on these rows is {error}"
     if "baseline_threshold" not in claim.terms:
         return f"{text}."
     text += f", at a threshold of {claim.terms['baseline_threshold']}."
     return text + " Its outputs are read as logits." * bool(claim.terms.get("baseline_from_logits"))
-
-
-def _ranking(claim: CertifiedMetrics, answer: Answer) -> str:
-    by_softmax = answer.classes and claim.terms.get("softmax")
-    return ", ranked by the softmax of its outputs," if by_softmax else ""
 
 
 def _figure(answer: Answer, percentage: str, value: float) -> str:
