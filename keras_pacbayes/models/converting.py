@@ -1,6 +1,7 @@
 """`make_stochastic`, `next_stage`, and adopting a plain model of `kpb.layers`."""
 
 import copy
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,34 +11,19 @@ import numpy as np
 
 from keras_pacbayes import _checks as checks
 from keras_pacbayes._text import some
-from keras_pacbayes._types import Nest, Tensor
-from keras_pacbayes.backend import graph, keras_private
+from keras_pacbayes._types import Nest
+from keras_pacbayes.backend import graph, keras_private, outputs
 from keras_pacbayes.backend.adapters import Adapted, merged_into_base
 from keras_pacbayes.backend.copying import faithful_copy
 from keras_pacbayes.backend.inputs import check_inputs, input_form
-from keras_pacbayes.backend.outputs import (
-    OutputInfo,
-    describe_outputs,
-    has_signature,
-    made_up_inputs,
-    signature,
-)
 from keras_pacbayes.data.arrays import without_blanks
 from keras_pacbayes.data.footprint import Footprint, footprint_of, read_declared
 from keras_pacbayes.data.sources import prepare
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.models import scales, selection
-from keras_pacbayes.models.declarations import (
-    adapted_layers,
-    check_model,
-    checked_declaration,
-    is_as_initialised,
-    signs_of_training,
-)
+from keras_pacbayes.models import declarations, history, scales, selection
 from keras_pacbayes.models.digests import frozen_digests, preprocessor_digest
 from keras_pacbayes.models.families import FAMILIES
-from keras_pacbayes.models.history import as_stochastic, is_view, require_stochastic, tries_of
-from keras_pacbayes.models.layers import Stochastic, WrapperUse
+from keras_pacbayes.models.layers import Stochastic, wrapper_use
 from keras_pacbayes.models.objective import Companion, companion_of, inherited_records
 from keras_pacbayes.models.record import Facts
 from keras_pacbayes.models.stochastic_model import Settings, StochasticModel
@@ -107,8 +93,8 @@ def make_stochastic(
     >>> make_stochastic(net, prior_source="untrained").kl()
     0.0
     """
-    check_model(model)
-    declared = checked_declaration(model, prior_data, prior_source, held_out)
+    declarations.check_model(model)
+    declared = declarations.checked_declaration(model, prior_data, prior_source, held_out)
     checks.choice("distribution", distribution, FAMILIES)
     checks.choice("scale_mode", scale_mode, scales.SCALE_MODES)
     if scale_mode != "absolute" and prior_scale is None:
@@ -117,13 +103,21 @@ def make_stochastic(
     seed = checks.optional_integer("seed", seed, minimum=0)
     grid = _checked_grid(prior_scale_grid)
     choices = selection.choose_weights(model, layers)
-    if not any(choice.positions for choice in choices):
-        _reject_unused(prior=prior, posterior=posterior, prior_scale=prior_scale)
+    options = {"`prior`": prior, "`posterior`": posterior, "`prior_scale`": prior_scale}
+    given = [name for name, value in options.items() if value is not None]
+    if given and not any(choice.positions for choice in choices):
+        raise ValueError(
+            f"No layer takes {' or '.join(given)}, because `kpb.layers` keep their own settings. "
+            "Give it to those layers."
+        )
     subspace = checks.optional_integer("subspace", subspace)
     tfp = tfp_settings(prior, posterior, distribution)
     if tfp and (grid or subspace):
         raise ValueError("`prior` and `posterior` take no `prior_scale_grid` or `subspace`.")
-    dimensions = selection.choose_dimensions(choices, subspace)
+    if subspace and not all(choice.positions for choice in choices):
+        raise ValueError("`subspace` does not apply to `kpb.layers`. Use plain Keras layers.")
+    sizes = [sum(math.prod(weight.shape) for weight in choice.weights) for choice in choices]
+    dimensions = scales.share_dimensions(subspace, sizes) if subspace else []
     learnt = prior_data is not None
     is_new = selection.newness(prior_source, learnt)
     prior_scales, learnt_scales = selection.choose_scales(
@@ -132,9 +126,9 @@ def make_stochastic(
     prior_rows, sample = read_prior_rows(model, prior_data)
     network = _independent_copy(model, sample)
     compiled = None if prior_source == "untrained" else getattr(model, "loss", None)
-    outputs = None if sample is None else describe_outputs(network, sample, compiled)
+    described = None if sample is None else outputs.describe_outputs(network, sample, compiled)
     form = (distribution, grid, bool(train_batch_norm), dimensions)
-    settings = Settings(choices, outputs, *form, tfp=tfp, learnt_scales=learnt_scales)
+    settings = Settings(choices, described, *form, tfp=tfp, learnt_scales=learnt_scales)
     stochastic = StochasticModel(network, settings, seed)
     for each, scale, choice in zip(stochastic.distributions, prior_scales, choices, strict=True):
         if not choice.positions:  # Built by hand, and perhaps trained since.
@@ -144,6 +138,107 @@ def make_stochastic(
         each.start_at_prior(scale, scales.optimizer_gain(scale, learnt, each.learns_scale))
     seal(stochastic, model, prior_rows, prior_source, candidates, adapted_elsewhere=declared)
     return stochastic
+
+
+def next_stage(
+    model: StochasticModel,
+    *,
+    prior_data: Any = None,
+    prior_candidates: int = 1,
+    seed: int | None = None,
+) -> StochasticModel:
+    """Returns a new model whose prior is `model`'s posterior, to train and certify on other rows.
+
+    Every row that `model` was trained or certified on counts as seen by the new prior. To carry
+    its certificate over, pass that to `certify` as `previous=`.
+
+    Args:
+        model: a stochastic model. It is left as it was.
+        prior_data: the rows that `model` was trained on, as for `make_stochastic`. They are needed
+            only if they came in groups, or as a dataset, or in a custom loop.
+        prior_candidates: how many models you will try as the prior for the same new rows.
+        seed: seeds the training noise.
+
+    Example:
+
+    >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
+    >>> next_stage(kpb.make_stochastic(net, prior_source="untrained")).kl()
+    0.0
+    """
+    model = history.require_stochastic(model, "next_stage")
+    candidates = checks.integer("prior_candidates", prior_candidates)
+    seed = checks.optional_integer("seed", seed, minimum=0)
+    if graph.layers_in(model.network, Stochastic):
+        raise ValueError(
+            "`next_stage` does not take layers from `kpb.layers`. Build the network from plain "
+            "Keras layers, and let `make_stochastic` convert them."
+        )
+    if any(isinstance(each, TfpDistribution) for each in model.distributions):
+        raise ValueError("`next_stage` does not take a model with `prior=` or `posterior=`.")
+    if not model.is_as_converted() or model.live_statistics():
+        raise CertificationError(
+            "The prior, a frozen weight or a statistic of `model` changed after `make_stochastic`. "
+            "`audit(model)` names it."
+        )
+    if model.record.facts.unseen_training and prior_data is None:
+        raise CertificationError(
+            "`model` was trained on a dataset or in a custom loop, so its rows were not recorded. "
+            "Pass them as `prior_data`."
+        )
+    record, network = model.record, model.network
+    declared, _ = read_prior_rows(network, prior_data)
+    rows = record.prior_rows.merged(record.used_rows, other_rows=True).merged(declared)
+
+    if isinstance(network, Adapted):
+        copy = Adapted(network.base, **network.settings)
+    else:
+        copy = faithful_copy(network, outputs.made_up_inputs(network))
+    stage = model.successor(copy, seed)
+    for each, earlier in zip(stage.distributions, model.distributions, strict=True):
+        each.inherit(earlier)
+    source = record.facts.source
+    source = None if source == "untrained" and rows.rows else source
+    centre = [(variable, variable.value) for variable in model.centres()]
+    seal(
+        stage,
+        model,
+        rows,
+        source,
+        candidates,
+        adapted_elsewhere=record.facts.adapted_elsewhere,
+        class_names=record.facts.class_names,
+        parent=model.digest(),
+        parents_tried=candidates,
+        parent_signature=outputs.signature(*merged_into_base(network, centre)),
+    )
+    return stage
+
+
+def adopted(network: keras.Model) -> Companion:
+    """Its companion, which the first call adds. The prior is then recorded as untrained."""
+    layers, companion = graph.layers_in(network, Stochastic), companion_of(network)
+    _check_weights(network, layers)
+    if companion is not None:
+        _check_same_model(network, layers, companion)
+        if companion.record.facts.digests:  # A clone has a companion, but no record yet.
+            return companion
+    declarations.check_model(network)
+    _check_untrained(network, layers)
+    described = _checked_outputs(network)
+    if companion is None:
+        companion = Companion(described)
+        keras_private.add_sublayer(layers[0], "companion", companion)
+        for layer in layers:
+            companion.join(layer)
+    choices, is_new = selection.choose_weights(network, None), selection.newness("untrained", False)
+    first_scales, _ = selection.choose_scales(choices, None, "absolute", is_new)
+    for layer, scale in zip(layers, first_scales, strict=True):
+        each = layer.weight_distribution
+        each.start_at_prior(scale, scales.optimizer_gain(scale, False, each.learns_scale))
+    view = history.as_stochastic(network)
+    # Keras's own `fit` records no rows.
+    seal(view, network, Footprint.empty(), "untrained", unseen_training=True)
+    return companion
 
 
 def read_prior_rows(model: keras.Model, prior_data: Any) -> tuple[Footprint, Nest | None]:
@@ -157,7 +252,7 @@ def read_prior_rows(model: keras.Model, prior_data: Any) -> tuple[Footprint, Nes
                 "Pass them as `prior_data`."
             )
     if prior_data is None:
-        return known, made_up_inputs(model)
+        return known, outputs.made_up_inputs(model)
     form = input_form(model)
     sets = read_declared(prior_data, form, "prior_data")
     sample = without_blanks(prepare(sets[-1].probes[0].take(slice(_SAMPLE_ROWS)), form)).x
@@ -177,26 +272,13 @@ def seal(
 
     `origin` is the model that it was made from. Whatever that was picked from counts too.
     """
-    network, tried = model.network, candidates * tries_of(origin)
+    network, tried = model.network, candidates * history.tries_of(origin)
     digests = [value for _, value in frozen_digests(network, model.distributions)]
     facts = Facts(source, tried, digests, preprocessor=preprocessor_digest(network), **more)
     # Unlike a converted copy, the network behind a view is the user's to extend or wrap.
-    if is_view(model) or graph.has_users_code(network):
-        facts.signature = signature(network)
+    if history.is_view(model) or graph.has_users_code(network):
+        facts.signature = outputs.signature(network)
     model.record.facts, model.record.prior_rows = copy.deepcopy(facts), rows
-
-
-def assign_all(variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)
-
-
-def _reject_unused(**arguments: Any) -> None:
-    if given := [f"`{name}`" for name, value in arguments.items() if value is not None]:
-        raise ValueError(
-            f"No layer takes {' or '.join(given)}, because `kpb.layers` keep their own settings. "
-            "Give it to those layers."
-        )
 
 
 def _checked_grid(grid: Any) -> list[float]:
@@ -226,116 +308,12 @@ def _independent_copy(network: keras.Model, sample: Nest | None) -> keras.Model:
         return network
 
 
-def next_stage(
-    model: StochasticModel,
-    *,
-    prior_data: Any = None,
-    prior_candidates: int = 1,
-    seed: int | None = None,
-) -> StochasticModel:
-    """Returns a new model whose prior is `model`'s posterior, to train and certify on other rows.
-
-    Every row that `model` was trained or certified on counts as seen by the new prior. To carry
-    its certificate over, pass that to `certify` as `previous=`.
-
-    Args:
-        model: a stochastic model. It is left as it was.
-        prior_data: the rows that `model` was trained on, as for `make_stochastic`. They are needed
-            only if they came in groups, or as a dataset, or in a custom loop.
-        prior_candidates: how many models you will try as the prior for the same new rows.
-        seed: seeds the training noise.
-
-    Example:
-
-    >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
-    >>> next_stage(kpb.make_stochastic(net, prior_source="untrained")).kl()
-    0.0
-    """
-    model = require_stochastic(model, "next_stage")
-    candidates = checks.integer("prior_candidates", prior_candidates)
-    seed = checks.optional_integer("seed", seed, minimum=0)
-    _check(model, prior_data)
-    record, network = model.record, model.network
-    declared, _ = read_prior_rows(network, prior_data)
-    rows = record.prior_rows.merged(record.used_rows, other_rows=True).merged(declared)
-
-    if isinstance(network, Adapted):
-        copy = Adapted(network.base, **network.settings)
-    else:
-        copy = faithful_copy(network, made_up_inputs(network))
-    stage = model.successor(copy, seed)
-    for each, earlier in zip(stage.distributions, model.distributions, strict=True):
-        each.inherit(earlier)
-    source = record.facts.source
-    source = None if source == "untrained" and rows.rows else source
-    centre = [(variable, variable.value) for variable in model.centres()]
-    seal(
-        stage,
-        model,
-        rows,
-        source,
-        candidates,
-        adapted_elsewhere=record.facts.adapted_elsewhere,
-        class_names=record.facts.class_names,
-        parent=model.digest(),
-        parents_tried=candidates,
-        parent_signature=signature(*merged_into_base(network, centre)),
-    )
-    return stage
-
-
-def _check(model: StochasticModel, prior_data: Any) -> None:
-    if graph.layers_in(model.network, Stochastic):
-        raise ValueError(
-            "`next_stage` does not take layers from `kpb.layers`. Build the network from plain "
-            "Keras layers, and let `make_stochastic` convert them."
-        )
-    if any(isinstance(each, TfpDistribution) for each in model.distributions):
-        raise ValueError("`next_stage` does not take a model with `prior=` or `posterior=`.")
-    if not model.is_as_converted() or model.live_statistics():
-        raise CertificationError(
-            "The prior, a frozen weight or a statistic of `model` changed after `make_stochastic`. "
-            "`audit(model)` names it."
-        )
-    if model.record.facts.unseen_training and prior_data is None:
-        raise CertificationError(
-            "`model` was trained on a dataset or in a custom loop, so its rows were not recorded. "
-            "Pass them as `prior_data`."
-        )
-
-
-def adopted(network: keras.Model) -> Companion:
-    """Its companion, which the first call adds. The prior is then recorded as untrained."""
-    layers, companion = graph.layers_in(network, Stochastic), companion_of(network)
-    _check_weights(network, layers)
-    if companion is not None:
-        _check_same_model(network, layers, companion)
-        if companion.record.facts.digests:  # A clone has a companion, but no record yet.
-            return companion
-    check_model(network)
-    _check_untrained(network, layers)
-    outputs = _checked_outputs(network)
-    if companion is None:
-        companion = Companion(outputs)
-        keras_private.add_sublayer(layers[0], "companion", companion)
-        for layer in layers:
-            companion.join(layer)
-    choices, is_new = selection.choose_weights(network, None), selection.newness("untrained", False)
-    first_scales, _ = selection.choose_scales(choices, None, "absolute", is_new)
-    for layer, scale in zip(layers, first_scales, strict=True):
-        each = layer.weight_distribution
-        each.start_at_prior(scale, scales.optimizer_gain(scale, False, each.learns_scale))
-    # Keras's own `fit` records no rows.
-    seal(as_stochastic(network), network, Footprint.empty(), "untrained", unseen_training=True)
-    return companion
-
-
 def _check_same_model(
     network: keras.Model, layers: Sequence[Stochastic], companion: Companion
 ) -> None:
     is_one_team = all(layer.training_state.team == companion.token for layer in layers)
     is_whole = is_one_team and len(layers) == len(companion.distributions)
-    if not (is_whole and has_signature(network, companion.record.facts.signature)):
+    if not (is_whole and outputs.has_signature(network, companion.record.facts.signature)):
         raise CertificationError(
             "`model` has layers that were given to `PacBayesLoss` before, in a model that "
             "computed something else. Build the whole model from new layers, and then make the "
@@ -362,13 +340,13 @@ def _check_weights(network: keras.Model, layers: Sequence[Stochastic]) -> None:
 
 def _check_untrained(network: keras.Model, layers: Sequence[Stochastic]) -> None:
     """Stricter than for `prior_source="untrained"`, since here nobody has declared it."""
-    signs = signs_of_training(network)
-    if adapted := [part.path for part in adapted_layers(network)]:
+    signs = declarations.signs_of_training(network)
+    if adapted := [part.path for part in declarations.adapted_layers(network)]:
         signs.append(f"has a vocabulary or bins from outside the constructor in {some(adapted, 3)}")
     used = [
         layer.name
         for layer in layers
-        if not is_as_initialised(layer.layer, if_unknown=not layer.training_state.came_built)
+        if not declarations.is_as_initialised(layer.layer, not layer.training_state.came_built)
     ]
     if used and not signs:
         signs = [f"has weights in {some(used, 3)} that cannot be told to be new"]
@@ -380,16 +358,16 @@ def _check_untrained(network: keras.Model, layers: Sequence[Stochastic]) -> None
         )
 
 
-def _checked_outputs(network: keras.Model) -> list[OutputInfo]:
-    if (inputs := made_up_inputs(network)) is None:
+def _checked_outputs(network: keras.Model) -> list[outputs.OutputInfo]:
+    if (inputs := outputs.made_up_inputs(network)) is None:
         raise ValueError("`model` does not say what it takes. Start it with `keras.Input`.")
-    use = WrapperUse(network, inputs)
-    if problems := use.problems():
+    calls, problems = wrapper_use(network, inputs)
+    if problems:
         raise CertificationError(problems)
-    if len(use.calls) > len(set(use.calls)):
+    if len(calls) > len(set(calls)):
         raise ValueError(
             f"`model` calls a stochastic layer twice, which needs one draw for both. {_CONVERT}."
         )
-    if len(outputs := describe_outputs(network, inputs)) > 1:
+    if len(described := outputs.describe_outputs(network, inputs)) > 1:
         raise ValueError(f"Keras would count the KL once for each output of `model`. {_CONVERT}.")
-    return outputs
+    return described

@@ -15,7 +15,7 @@ from keras_pacbayes._types import Namespace, Tensor
 from keras_pacbayes.backend import backend, bases
 from keras_pacbayes.backend.keras_private import Untracked, own_weights, remove_weight, tf
 from keras_pacbayes.backend.reference import Assignments
-from keras_pacbayes.models.families import FAMILIES, Family, Normal, as_float64, live
+from keras_pacbayes.models.families import FAMILIES, Family, as_float64, live
 from keras_pacbayes.models.scales import GRID_SIZE, LOG_SCALE_GAIN, Subspace, growth
 
 # Keeps exp(2 * log_scale) and its inverse far inside float32.
@@ -29,21 +29,12 @@ class Moments(NamedTuple):
     variance: Tensor
 
 
-class RawWeight(NamedTuple):
-    """A draw is `centre + unit * (gain * shift + exp(log_scale) * noise)`."""
-
-    centre: Tensor
-    shift: Tensor
-    log_scale: Tensor
-    gain: Tensor
-    unit: Tensor
-
-
 class ExposesDistributions:
-    """Keeps `posterior` and `prior` from Keras's saving, which evaluates every listed property."""
+    """Keeps these from Keras's saving, which evaluates and stores every listed property."""
 
     def __dir__(self) -> list[str]:
-        return [name for name in super().__dir__() if name not in ("posterior", "prior", "family")]
+        hidden = ("posterior", "prior", "family", "distributions")
+        return [name for name in super().__dir__() if name not in hidden]
 
 
 class WeightDistribution(ExposesDistributions, bases.Layer):
@@ -102,7 +93,8 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         """`gain` is how many prior scales a weight moves per unit step of the optimizer."""
         self._prior_scale.assign(prior_scale)
         self._gain.assign(gain)
-        for variable in (*self._shifts, *self._log_scales, *self._growths()):
+        growths: list[Any] = [self._growth] if self.learns_scale else []
+        for variable in (*self._shifts, *self._log_scales, *growths):
             variable.assign(ops.zeros(variable.shape, "float32"))
 
     def load_own_variables(self, store: Any) -> None:
@@ -178,7 +170,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
 
     @property
     def is_mean_field_gaussian(self) -> bool:
-        return isinstance(self.family, Normal) and not self._subspace
+        return self.family_name == "normal" and not self._subspace
 
     def law(self) -> Any:
         """The posterior as a `Law`, for one trace."""
@@ -209,24 +201,21 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         """The posterior's."""
         return list(map(Moments, self.means(xp), self._variances(self._parameters(xp)[1], xp)))
 
-    def prior_moments(self, stretch: float) -> list[Moments]:
-        """With a scale of `stretch`, in the posterior's units."""
-        variances = self._variances([ops.zeros(s.shape, "float32") for s in self._shifts], ops)
-        pairs = zip(self.centres(), variances, strict=True)
-        return [Moments(centre.value, stretch**2 * variance) for centre, variance in pairs]
-
     def mean_and_variance(self, xp: Namespace) -> tuple[Tensor, Tensor]:
         """The posterior's, as flat vectors."""
         means, variances = zip(*self.moments(xp), strict=True)
         return flat_vector(means, xp), flat_vector(variances, xp)
 
-    def raw_weights(self) -> list[RawWeight]:
-        """Only outside a subspace."""
+    def raw_weights(self) -> list[tuple[Tensor, ...]]:
+        """Outside a subspace, each weight's centre, shift, log scale, gain and unit.
+
+        A draw is `centre + unit * (gain * shift + exp(log_scale) * noise)`.
+        """
         gain, unit = _read(self._gain, ops), self._unit(ops)
         units = self._widened([unit] * len(self._shifts), ops)
         parts = zip(self.centres(), self._shifts, self._raw_log_scales(ops), units, strict=True)
         return [
-            RawWeight(_read(centre, ops), _read(shift, ops), log_scale, gain, unit)
+            (_read(centre, ops), _read(shift, ops), log_scale, gain, unit)
             for centre, shift, log_scale, unit in parts
         ]
 
@@ -234,9 +223,8 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         """`count` posterior draws of each weight, and log prior - log posterior for each draw."""
         family, stretch = self.family, self._stretch(ops)
         draws, log_ratios = [], ops.zeros((count,), "float32")
-        for shift, log_scale, noise in zip(
-            *self._parameters(ops), self._noise(key, count), strict=True
-        ):
+        parts = zip(*self._parameters(ops), self._noise(key, count), strict=True)
+        for shift, log_scale, noise in parts:
             draw = shift + ops.exp(log_scale) * noise
             draws.append(draw)
             if self.scale_grid:
@@ -249,7 +237,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         self, uniform: Callable[[tuple[int, ...]], np.ndarray]
     ) -> tuple[list[np.ndarray], float]:
         """One draw made in float64 from uniform numbers, and its log posterior - log prior."""
-        family, stretch = self.family, float(self._stretch(np))
+        family, stretch = self.family, self.stretch
         draws, log_ratio = [], 0.0
         for shift, log_scale in zip(*self._parameters(np), strict=True):
             noise = family.quantile(uniform(shift.shape))
@@ -275,10 +263,8 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         return self._live_centre() + self._live_units() * shift
 
     def _live_scale(self) -> Tensor:
-        log_scale = tf.clip_by_value(
-            self._log_scale_gain * _flat64(self._log_scales), *LOG_SCALE_RANGE
-        )
-        return self._live_units() * tf.exp(log_scale)
+        log_scale = self._log_scale_gain * _flat64(self._log_scales)
+        return self._live_units() * tf.exp(tf.clip_by_value(log_scale, *LOG_SCALE_RANGE))
 
     def _live_prior(self, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         def units() -> Tensor:
@@ -291,9 +277,8 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         return np.zeros(self.subspace_dimension) if self._subspace else _flat64(self.centres())
 
     def _live_units(self) -> Tensor:
-        widths = (
-            _flat64(self._widths) if self._widths else np.ones(self.subspace_dimension or self.size)
-        )
+        dimension = self.subspace_dimension or self.size
+        widths = _flat64(self._widths) if self._widths else np.ones(dimension)
         return as_float64(self._unit(ops)) * widths
 
     def _parameters(self, xp: Namespace) -> tuple[list[Tensor], list[Tensor]]:
@@ -310,9 +295,6 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
     @property
     def _log_scale_gain(self) -> float:
         return LOG_SCALE_GAIN if self.learns_scale else 1.0
-
-    def _growths(self) -> list[keras.Variable]:
-        return [self._growth] if self.learns_scale else []
 
     def _unit(self, xp: Namespace) -> Tensor:
         """The size of a weight that the posterior's parameters call 1."""
@@ -365,14 +347,6 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         return xp.take(kls, best), xp.take(stretches, best)
 
 
-def _flat64(variables: Sequence[keras.Variable]) -> Tensor:
-    return tf.concat([tf.reshape(as_float64(backend.read(v)), [-1]) for v in variables], 0)
-
-
-def _read(variable: keras.Variable, xp: Namespace) -> Tensor:
-    return np.asarray(variable.numpy(), np.float64) if xp is np else backend.read(variable)
-
-
 class Law(Protocol):
     """What weights are drawn from: a `WeightDistribution`'s posterior, or one that stands in."""
 
@@ -394,7 +368,10 @@ class PriorLaw:
         return self.distribution.sample_prior(key, count, self.stretch), 0.0
 
     def moments(self) -> list[Moments]:
-        return self.distribution.prior_moments(self.stretch)
+        each = self.distribution
+        variances = each._variances([ops.zeros(s.shape, "float32") for s in each._shifts], ops)
+        pairs = zip(each.centres(), variances, strict=True)
+        return [Moments(centre.value, self.stretch**2 * variance) for centre, variance in pairs]
 
     def kl(self) -> Tensor:
         return 0.0
@@ -443,3 +420,11 @@ def cut_like(weights: Sequence[Tensor], flat: Tensor, xp: Namespace) -> list[Ten
 
 def unflattened(variables: Sequence[keras.Variable], flat: Tensor) -> Assignments:
     return list(zip(variables, cut_like(variables, flat, ops), strict=True))
+
+
+def _flat64(variables: Sequence[keras.Variable]) -> Tensor:
+    return tf.concat([tf.reshape(as_float64(backend.read(v)), [-1]) for v in variables], 0)
+
+
+def _read(variable: keras.Variable, xp: Namespace) -> Tensor:
+    return np.asarray(variable.numpy(), np.float64) if xp is np else backend.read(variable)

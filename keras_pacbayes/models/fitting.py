@@ -2,29 +2,18 @@
 
 import contextlib
 import inspect
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_pacbayes._files import digest
-from keras_pacbayes.backend import bases, graph, keras_private, tasks
-from keras_pacbayes.backend.adapters import base_of, merged_into_base
-from keras_pacbayes.backend.copying import assign_to_copy, faithful_copy
-from keras_pacbayes.backend.feeding import (
-    for_keras,
-    parts_of,
-    peek,
-    preprocess_arguments,
-    preprocessed_batch,
-)
+from keras_pacbayes.backend import bases, keras_private
+from keras_pacbayes.backend.feeding import for_keras, parts_of, peek, preprocess_arguments
 from keras_pacbayes.backend.inputs import check_values
-from keras_pacbayes.backend.reference import Assignments
 from keras_pacbayes.data import fingerprints
-from keras_pacbayes.data.arrays import Batch, without_blanks
-from keras_pacbayes.data.census import LabelReader, no_labels, take_census
+from keras_pacbayes.data.arrays import without_blanks
+from keras_pacbayes.data.census import no_labels, take_census
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.data.sources import Source, is_dataset, open_source
@@ -41,13 +30,12 @@ SAMPLE_ROWS = 64
 _MOST_KEPT = 2
 
 
-# Lowers the learning rate over a long fit, where the user has left the rate to us. At a constant
-# rate the weights keep jittering, and the KL pays for every move. A short fit needs all of its
-# steps at the full rate, so it is left alone.
-
-
 class Settling(bases.Callback):
-    """After the first steps, lowers the rate in a straight line to zero at the end of the fit."""
+    """After the first steps, lowers the rate in a straight line to zero at the end of the fit.
+
+    At a constant rate the weights keep jittering, and the KL pays for every move. A short fit needs
+    all of its steps at the full rate, so it is left alone.
+    """
 
     def __init__(self, rate: keras.Variable) -> None:
         super().__init__()
@@ -96,47 +84,15 @@ def with_our_callbacks(callbacks: Any, to_settle: keras.Optimizer | None) -> Ite
         settling.restore()
 
 
-def _rank(callback: Any) -> int:
-    """Those that add to the logs go first, so that any other can monitor their values."""
-    if getattr(callback, "runs_last", False):
-        return 1
-    return -1 if getattr(callback, "adds_logs", False) else 0
-
-
-def check_loss(loss: Any, loss_weights: Any) -> None:
-    if isinstance(loss, ModelObjective):
-        if loss_weights is not None:
-            raise ValueError(
-                "`loss_weights` has no effect on `PacBayesLoss`, which averages the outputs. "
-                "Choose among them with its `loss=`, or weight them with `sample_weight`."
-            )
-    elif any(isinstance(part, ModelObjective) for part in keras.tree.flatten(loss)):
-        raise ValueError(
-            "Pass one `PacBayesLoss` as `loss`, not a list or dict: it covers all outputs and "
-            "counts the KL once. Its own `loss=` argument takes one loss per output."
-        )
-
-
-def warn_of_own_training(network: keras.Model) -> None:
-    base = base_of(network)
-    if graph.has_own_training(base):
-        warnings.warn(
-            f"The `train_step` and `compute_loss` of {base.name!r} are not used: its weights are "
-            "the prior, and stay as they are. Train the prior with them first, move any "
-            "augmentation into layers, or write a custom loop.",
-            stacklevel=3,
-        )
-
-
-def with_loss_scaling(
-    optimizer: keras.Optimizer | None, network: keras.Model
-) -> keras.Optimizer | None:
-    """Keras would decide this from the stochastic model's dtype policy, which is always float32."""
-    if optimizer is None or isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return optimizer
-    if any(part.layer.dtype_policy.name == "mixed_float16" for part in graph.layers_of(network)):
-        return keras.optimizers.LossScaleOptimizer(optimizer)
-    return optimizer
+def call_fed(form: InputForm, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `evaluate` or `predict` on tables, lists or a Task's raw rows, which Keras refuses."""
+    call = inspect.signature(method).bind(*args, **kwargs)
+    given = call.arguments
+    if not form.preprocessing:
+        given["x"] = for_keras(given.get("x"), form)
+    elif not keras_private.is_validating(given.get("kwargs", {})):
+        preprocess_arguments(given, form)
+    return method(*call.args, **call.kwargs)
 
 
 def feed_fit_arguments(given: dict[str, Any], form: InputForm) -> list[tuple[Any, Any]]:
@@ -160,11 +116,7 @@ def feed_fit_arguments(given: dict[str, Any], form: InputForm) -> list[tuple[Any
 
 
 def inspect_training_data(
-    network: keras.Model,
-    form: InputForm,
-    x: Any,
-    y: Any,
-    label_check: Callable[[Batch], LabelReader] | None,
+    network: keras.Model, form: InputForm, x: Any, y: Any, loss: ModelObjective | None
 ) -> Source | None:
     """Checks arrays in full and a dataset's first batch. Returns the rows of arrays only.
 
@@ -172,17 +124,17 @@ def inspect_training_data(
     """
     if is_dataset(x):
         sample = peek(x, form)
-        if sample is not None and label_check:
-            check_labels = label_check(without_blanks(sample.take(slice(SAMPLE_ROWS))))
+        if sample is not None and loss:
+            check_labels = loss.label_check(without_blanks(sample.take(slice(SAMPLE_ROWS))))
             check_values(network, sample)
             check_labels(sample.y)
         return None
     if (y is None and not form.is_language_model) or not hasattr(x, "__len__"):
-        if label_check and hasattr(x, "__len__"):
+        if loss and hasattr(x, "__len__"):
             open_source(x, y)  # Raises, naming the missing labels.
         return None
     source = open_source(x, y, form)
-    check = label_check(without_blanks(source.trial_rows(SAMPLE_ROWS))) if label_check else None
+    check = loss.label_check(without_blanks(source.trial_rows(SAMPLE_ROWS))) if loss else None
     first_row = 0
     for batch in source.pieces():
         check_values(network, batch, first_row)
@@ -190,43 +142,6 @@ def inspect_training_data(
             check(batch.y)
         first_row += batch.size
     return source
-
-
-class FedModel(bases.Model):
-    """Takes tables, lists and a Task's raw rows, where Keras would need tensors."""
-
-    def input_form(self) -> InputForm:
-        raise NotImplementedError
-
-    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return self._fed(super().evaluate, x, *args, **kwargs)
-
-    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._fed(super().predict, x, *args, **kwargs)
-
-    def train_on_batch(
-        self, x: Any, y: Any = None, sample_weight: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        batch = preprocessed_batch(x, y, sample_weight, self.input_form())
-        return super().train_on_batch(*batch, *args, **kwargs)
-
-    def test_on_batch(
-        self, x: Any, y: Any = None, sample_weight: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        batch = preprocessed_batch(x, y, sample_weight, self.input_form())
-        return super().test_on_batch(*batch, *args, **kwargs)
-
-    def predict_on_batch(self, x: Any) -> Any:
-        return super().predict_on_batch(preprocessed_batch(x, None, None, self.input_form())[0])
-
-    def _fed(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(method).bind(*args, **kwargs)
-        given, form = call.arguments, self.input_form()
-        if not form.preprocessing:
-            given["x"] = for_keras(given.get("x"), form)
-        elif not keras_private.is_validating(given.get("kwargs", {})):
-            preprocess_arguments(given, form)
-        return method(*call.args, **call.kwargs)
 
 
 class RecentFootprints:
@@ -244,40 +159,19 @@ class RecentFootprints:
         return footprint
 
 
+def _rank(callback: Any) -> int:
+    """Those that add to the logs go first, so that any other can monitor their values."""
+    if getattr(callback, "runs_last", False):
+        return 1
+    return -1 if getattr(callback, "adds_logs", False) else 0
+
+
 def _content_digest(source: Source) -> str:
     parts = []
     for x, y in source.pieces():
-        leaves = [leaf for leaf in keras.tree.flatten((x, y)) if leaf is not None]
-        parts += [fingerprints.layout(x), *map(_leaf_digest, leaves)]
+        parts.append(fingerprints.layout(x))
+        for leaf in (leaf for leaf in keras.tree.flatten((x, y)) if leaf is not None):
+            # The bytes of an array of objects are only their addresses.
+            values = fingerprints.of_rows(leaf) if leaf.dtype.hasobject else leaf
+            parts.append(digest([f"{leaf.dtype} {leaf.shape}", values]))
     return digest([*parts, repr(source.columns)])
-
-
-def _leaf_digest(leaf: np.ndarray) -> str:
-    # The bytes of an array of objects are only their addresses.
-    values = fingerprints.of_rows(leaf) if leaf.dtype.hasobject else leaf
-    return digest([f"{leaf.dtype} {leaf.shape}", values])
-
-
-class TextGenerator:
-    """A Task's `generate` reads its variables directly, so the mean goes into a copy of it.
-
-    The copy is kept, because making and tracing it takes far longer than a text.
-    """
-
-    def __init__(self) -> None:
-        self._copy: Any = None
-
-    def task_with(self, network: keras.Model, means: Assignments) -> Any:
-        if not tasks.is_language_model(network):
-            raise ValueError(
-                f"Only a keras-hub `CausalLM` can generate, and {network.name!r} is none. Use "
-                "`predict`."
-            )
-        task, weights = merged_into_base(network, means)
-        if self._copy is None:
-            self._copy = faithful_copy(task, None)
-        assign_to_copy(task, self._copy, weights)
-        self._copy.preprocessor = task.preprocessor
-        if getattr(task, "sampler", self._copy.sampler) is not self._copy.sampler:
-            self._copy.compile(sampler=task.sampler)
-        return self._copy

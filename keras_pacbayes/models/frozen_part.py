@@ -17,18 +17,10 @@ from keras import ops
 
 from keras_pacbayes._text import first_cause
 from keras_pacbayes._types import Nest, Tensor
-from keras_pacbayes.backend import backend, bases, graph, keras_private
+from keras_pacbayes.backend import backend, bases, graph, keras_private, reference
 from keras_pacbayes.backend.keras_private import Untracked
 from keras_pacbayes.backend.outputs import rounding_tolerance
-from keras_pacbayes.backend.reference import (
-    TRACED_BATCH_SIZES,
-    Assignments,
-    Result,
-    Routes,
-    Usage,
-    run_with,
-    trace_usage,
-)
+from keras_pacbayes.backend.reference import Assignments, Result, Routes, Usage, run_with
 from keras_pacbayes.backend.tensors import static_shape, to_numpy, to_tensors
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.census import log_slower_path
@@ -81,7 +73,7 @@ class FrozenPart:
         self._batch_size = batch_size
         self.rest = _Rest(network, structures, values, kept)
         self.row_size = sum(blank[0].size for blank in blanks(kept))
-        usage = trace_usage(self.rest, blanks(kept))
+        usage = reference.trace_usage(self.rest, blanks(kept))
         self.usage = replace(usage, activations=usage.activations + self.row_size)
 
     def __call__(self, inputs: Nest) -> list[np.ndarray]:
@@ -203,10 +195,8 @@ def _has_frozen_start(network: keras.Model, drawn: Sequence[keras.Variable], inp
     }
     calls: list[Call] = []
     if costly:
-        backend.trace(
-            lambda rows: calls.extend(_frozen_outputs(network, drawn, rows)),
-            to_tensors(inputs),
-        )
+        tensors = to_tensors(inputs)
+        backend.trace(lambda x: calls.extend(_frozen_outputs(network, drawn, x)), tensors)
     return any(call[-1][0] in costly for call in calls if call)
 
 
@@ -233,7 +223,7 @@ def _replayable(
         backend.trace(describe, to_tensors(_take(inputs, slice(rows))))
         return found
 
-    first, second = map(described, TRACED_BATCH_SIZES)
+    first, second = map(described, reference.TRACED_BATCH_SIZES)
     steady = {call for call in first if first[call] == second.get(call)}
     outermost = [
         call

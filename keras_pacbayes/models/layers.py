@@ -101,9 +101,9 @@ class Stochastic(ExposesDistributions, bases.Layer):
         # The inner layer casts for itself, and the draws must stay in full precision.
         super().__init__(**{**kwargs, "dtype": "float32", "autocast": False})
         self.layer = layer
-        self.prior_scale = (
-            None if prior_scale is None else checks.positive("prior_scale", prior_scale)
-        )
+        if prior_scale is not None:
+            prior_scale = checks.positive("prior_scale", prior_scale)
+        self.prior_scale = prior_scale
         self.distribution = checks.choice("distribution", distribution, FAMILIES)
         self.shards = checks.integer("shards", shards)
         self.supports_masking = layer.supports_masking
@@ -132,19 +132,12 @@ class Stochastic(ExposesDistributions, bases.Layer):
         # While Keras builds, weights may have no values yet. Conversion sets this start again.
         scale = self.prior_scale or _FIRST_SCALE
         gain = scales.optimizer_gain(scale, learnt_prior=False, learns_scale=learns_scale)
-        if state.tfp:
-            self.weight_distribution: WeightDistribution = TfpDistribution(
-                centres, self.name, state.tfp, learns_scale, scale, gain
-            )
-        else:
-            self.weight_distribution = WeightDistribution(
-                centres,
-                self.name,
-                self.distribution,
-                prior_scale=scale,
-                gain=gain,
-                learns_scale=learns_scale,
-            )
+        start: dict[str, Any] = {"prior_scale": scale, "gain": gain, "learns_scale": learns_scale}
+        self.weight_distribution = (
+            TfpDistribution(centres, self.name, state.tfp, **start)
+            if state.tfp
+            else WeightDistribution(centres, self.name, self.distribution, **start)
+        )
         if state.companion is not None:  # Last, as it was when it was added.
             self.companion, state.companion = state.companion, None
 
@@ -164,18 +157,16 @@ class Stochastic(ExposesDistributions, bases.Layer):
         if not training:
             means = list(zip(weights.centres(), weights.means(), strict=True))
             return run_with(self.layer, means, inputs).outputs
-        runner, keys = self._runner(inputs), self._noise.next_keys(2)
+        if state.team and not isinstance(masked(inputs), Masked):
+            runner = state.runners.get(self.layer, [weights], inputs, state.sampling, self.shards)
+        else:
+            runner = Runner(self.layer, [weights])
+        keys = self._noise.next_keys(2)
         (posterior,) = runner.posteriors()
         drawn = runner.draw([posterior], keys, self.shards)
         if state.team:
             state.last_draw.value = (drawn.log_ratios, posterior.kl())
         return runner.run_batch(drawn, masked(inputs), keys[1], training=True).with_masks()
-
-    def _runner(self, inputs: Nest) -> Runner:
-        state, distributions = self.training_state, [self.weight_distribution]
-        if not state.team or isinstance(masked(inputs), Masked):
-            return Runner(self.layer, distributions)
-        return state.runners.get(self.layer, distributions, inputs, state.sampling, self.shards)
 
     def compute_output_spec(self, inputs: Nest, training: bool = False) -> Nest:
         return self.layer.compute_output_spec(inputs)
@@ -261,62 +252,50 @@ class Conv3D(StockStochastic):
     stock = keras.layers.Conv3D
 
 
-# Whether a plain model of `kpb.layers` predicts with the posterior mean that a bound measures. A
-# bound gives the weights their values across the whole network. Keras's own `predict` gives them
-# only inside each wrapper, and lets a wrapper draw. The two agree if no weight is used elsewhere,
-# and no wrapper is told to train.
+def wrapper_use(network: keras.Model, inputs: Nest) -> tuple[list[str], list[str]]:
+    """The path of a wrapper for each time that a prediction calls it, and what is wrong with that.
 
-
-class WrapperUse:
-    """How one prediction uses the network's `Stochastic` wrappers.
-
-    Attributes:
-        calls: the path of a wrapper, for each time that it was called.
+    A bound gives the weights their values across the whole network. Keras's own `predict` gives
+    them only inside each wrapper, and lets a wrapper draw. The two agree if no weight is used
+    elsewhere, and no wrapper is told to train.
     """
+    calls: list[str] = []
+    running: list[str] = []
+    shared: set[str] = set()
+    drawing: set[str] = set()
+    owners: dict[int, list[str]] = defaultdict(list)
 
-    def __init__(self, network: keras.Model, inputs: Nest) -> None:
-        self.calls: list[str] = []
-        self._shared: set[str] = set()
-        self._drawing: set[str] = set()
-        self._running: str | None = None
-        self._owners: dict[int, list[str]] = defaultdict(list)
-        routes = []
-        for layer, path, _ in graph.layers_of(network):
-            if isinstance(layer, Stochastic):
-                routes.append((layer, functools.partial(self._call, path)))
-                for centre in layer.weight_distribution.centres():
-                    self._owners[id(centre)].append(path)
-        with keras_private.intercept(routes):
-            run_with(network, [], to_tensors(inputs), on_read=self._read)
-
-    def problems(self) -> list[str]:
-        problems = []
-        if self._shared:
-            problems.append(
-                f"The weights of {some(sorted(self._shared))} are also used outside that layer, "
-                "where `predict` would not give them what they learn. To share weights, build the "
-                "model from plain Keras layers and pass it through `make_stochastic`."
-            )
-        if self._drawing:
-            problems.append(
-                f"{some(sorted(self._drawing))} is called with `training=True` in prediction, so "
-                "`predict` would draw weights in place of their mean. Pass on the caller's "
-                "`training`, and get draws from `sample_predictions`."
-            )
-        return problems
-
-    def _call(
-        self, path: str, call: Callable[..., Any], inputs: Nest, training: bool = False
-    ) -> Nest:
-        self.calls.append(path)
+    def route(path: str, call: Callable[..., Any], inputs: Nest, training: bool = False) -> Nest:
+        calls.append(path)
         if training:
-            self._drawing.add(path)
-        self._running = path  # Wrappers cannot be nested.
+            drawing.add(path)
+        running.append(path)
         outputs = call(inputs, training=training)
-        self._running = None
+        running.pop()
         return outputs
 
-    def _read(self, variable: keras.Variable) -> None:
-        for owner in self._owners[id(variable)]:
-            if owner != self._running:
-                self._shared.add(owner)
+    def note_read(variable: keras.Variable) -> None:
+        shared.update(path for path in owners[id(variable)] if path not in running)
+
+    routes = []
+    for layer, path, _ in graph.layers_of(network, Stochastic):
+        routes.append((layer, functools.partial(route, path)))
+        for centre in layer.weight_distribution.centres():
+            owners[id(centre)].append(path)
+    with keras_private.intercept(routes):
+        run_with(network, [], to_tensors(inputs), on_read=note_read)
+
+    problems = []
+    if shared:
+        problems.append(
+            f"The weights of {some(sorted(shared))} are also used outside that layer, "
+            "where `predict` would not give them what they learn. To share weights, build the "
+            "model from plain Keras layers and pass it through `make_stochastic`."
+        )
+    if drawing:
+        problems.append(
+            f"{some(sorted(drawing))} is called with `training=True` in prediction, so "
+            "`predict` would draw weights in place of their mean. Pass on the caller's "
+            "`training`, and get draws from `sample_predictions`."
+        )
+    return calls, problems

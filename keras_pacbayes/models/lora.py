@@ -14,15 +14,8 @@ from keras_pacbayes import _checks as checks
 from keras_pacbayes import _files as files
 from keras_pacbayes._text import first_cause, printable, some
 from keras_pacbayes._types import Nest
-from keras_pacbayes.backend import backend, graph
+from keras_pacbayes.backend import backend, graph, outputs
 from keras_pacbayes.backend.adapters import ADAPTABLE, Adapted, Adapter, HeadUpdate, Update
-from keras_pacbayes.backend.outputs import (
-    OutputInfo,
-    describe_outputs,
-    has_signature,
-    rounding_tolerance,
-    signature,
-)
 from keras_pacbayes.backend.reference import run_draws, trace_usage
 from keras_pacbayes.backend.tasks import preprocessor_of
 from keras_pacbayes.backend.tensors import to_tensors
@@ -32,7 +25,6 @@ from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models import converting, declarations, scales, selection
 from keras_pacbayes.models.digests import preprocessor_digest, weights_digest
 from keras_pacbayes.models.layers import Stochastic
-from keras_pacbayes.models.selection import new_heads
 from keras_pacbayes.models.stochastic_model import Settings, StochasticModel
 
 _QUERY_AND_VALUE = {
@@ -121,31 +113,34 @@ def add_lora(
     generator = private_generator("adapters", random.getrandbits(63) if seed is None else seed)
 
     if earlier:
-        network, outputs = Adapted(base, **earlier.network.settings), earlier.describe_outputs()
-        converting.assign_all(network.adapter_weights(), earlier.means())
+        network, described = Adapted(base, **earlier.network.settings), earlier.describe_outputs()
+        for weight, mean in zip(network.adapter_weights(), earlier.means(), strict=True):
+            weight.assign(mean)
         prior_rows = prior_rows.merged(earlier.record.prior_rows).merged(earlier.record.used_rows)
     else:
         rank, alpha = checks.integer("rank", rank), checks.positive("alpha", alpha)
         if checks.probability("dropout", dropout) == 1:
             raise ValueError("`dropout` must be below 1. Received: dropout=1")
         targets = _targets(base, layers)
-        heads = new_heads(base, {number for number, _ in targets})
+        heads = selection.new_heads(base, {number for number, _ in targets})
         network = Adapted(base, targets, rank, alpha, float(dropout), heads=heads)
         for adapter in network.adapters:
             if isinstance(adapter, Adapter):
-                adapter.down.assign(
-                    generator.normal(0, adapter.natural_scale(), adapter.down.shape)
-                )
-        if sample is not None and (
-            tied := network.merging_problems(trace_usage(base, sample).shared)
-        ):
-            raise CertificationError(tied)
+                down = adapter.down
+                down.assign(generator.normal(0, adapter.natural_scale(), down.shape))
+        described = None
+        if sample is not None:
+            if tied := network.merging_problems(trace_usage(base, sample).shared):
+                raise CertificationError(tied)
+            described = outputs.describe_outputs(base, sample)
         network.settings["merges_draws"] = _merging_is_exact(network, sample, generator)
-        outputs = None if sample is None else describe_outputs(base, sample)
 
-    stochastic = around(network, outputs, not earlier and prior_scale is None, seed)
+    stochastic = _around(network, described, not earlier and prior_scale is None, seed)
     for each, adapter in zip(stochastic.distributions, network.adapters, strict=True):
-        scale = prior_scale or _noise(network, adapter, bool(earlier)) * adapter.natural_scale()
+        noise = _TRAINED_ADAPTER_NOISE if earlier else _NEW_ADAPTER_NOISE
+        if isinstance(adapter, HeadUpdate) and not earlier:
+            noise = scales.HEAD_SHARE if adapter is network.adapters[-1] else scales.BODY_SHARE
+        scale = prior_scale or noise * adapter.natural_scale()
         each.start_at_prior(scale, scales.optimizer_gain(scale, bool(earlier)))
     converting.seal(
         stochastic, model, prior_rows, prior_source, candidates, adapted_elsewhere=declared
@@ -153,13 +148,87 @@ def add_lora(
     return stochastic
 
 
-def around(
-    network: Adapted, outputs: list[OutputInfo] | None, learns_scales: bool, seed: int | None = None
+def save_adapters(model: StochasticModel, path: files.FilePath) -> None:
+    """Writes the adapters' prior and posterior, lambda, xi and the record, atomically.
+
+    The file is a `.npz` archive without the base model's weights or the optimizer's state.
+
+    Args:
+        model: the result of `add_lora`.
+        path: the file.
+    """
+    if not isinstance(model, StochasticModel) or not isinstance(model.network, Adapted):
+        raise ValueError("`model` must be the result of `add_lora`. Others have `model.save`.")
+    header = {
+        "settings": model.network.settings,
+        "inherits": model.record.facts.parent is not None,
+        "learns_scales": any(each.learns_scale for each in model.distributions),
+        "outputs": model.describe_outputs(),
+        "base": _identity(model.network.base),
+        "base_signature": outputs.signature(model.network.base),
+    }
+    arrays: dict[str, Any] = {f"weight_{i}": w.numpy() for i, w in enumerate(_own_weights(model))}
+    model.record.save_own_variables(arrays)
+    text = files.json_text("adapters file", FORMAT_VERSION, header)
+    archive = io.BytesIO()
+    np.savez(archive, header=np.frombuffer(text.encode(), np.uint8), **arrays)
+    files.write_atomically(path, archive.getvalue())
+
+
+def load_adapters(base: keras.Model, path: files.FilePath) -> StochasticModel:
+    """Returns the stochastic model that `save_adapters` stored, on top of `base`.
+
+    Args:
+        base: the network that was given to `add_lora`.
+        path: the file.
+
+    Raises:
+        CertificationError: if `base` does not have the weights that the adapters were made for.
+    """
+    declarations.check_model(base)
+    name = printable(os.fspath(path))
+    damaged = ValueError(f"{name} is cut short or was not written by `save_adapters`.")
+    with open(path, "rb") as file:
+        try:
+            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+            text = arrays["header"].tobytes()
+        except (zipfile.BadZipFile, KeyError, ValueError, EOFError, AttributeError) as error:
+            raise damaged from error
+    header, _ = files.parse_json(text, name, "adapters file", FORMAT_VERSION)
+    identities = [identity := _identity(base)]
+    if preprocessor_of(base):  # Format 1 also counted the preprocessor's packer, if that had run.
+        identities.append({**identity, "layers": identity["layers"] + 1})
+    is_same = header.get("base") in identities
+    if not (is_same and outputs.has_signature(base, header.get("base_signature", []))):
+        raise CertificationError(
+            f"The adapters in {name} were made for another base model. Load the same preset, and "
+            "build the same layers around it."
+        )
+    try:
+        network = Adapted.stored(base, header["settings"])
+        model = _around(network, header["outputs"], header.get("learns_scales", False), None)
+        if header.get("inherits"):
+            model = model.successor(model.network, None)
+        for number, weight in enumerate(_own_weights(model)):
+            weight.assign(arrays[f"weight_{number}"])
+        model.record.load_own_variables(arrays)
+    except (KeyError, IndexError, TypeError, AttributeError, json.JSONDecodeError) as error:
+        raise damaged from error
+    if model.record.facts.preprocessor not in ("", preprocessor_digest(base)):
+        raise CertificationError(
+            f"The adapters in {name} were made for a Task with another preprocessor. Give this one "
+            "the same vocabulary and settings, such as `sequence_length`."
+        )
+    return model
+
+
+def _around(
+    network: Adapted, described: list[outputs.OutputInfo] | None, learns: bool, seed: int | None
 ) -> StochasticModel:
-    """The stochastic model whose drawn weights are the adapters'."""
+    """The model that draws the adapters' weights. `learns`: whether their prior scales train."""
     choices = selection.choose_weights(network, Update)
-    learnt = [learns_scales] * len(choices)
-    return StochasticModel(network, Settings(choices, outputs, learnt_scales=learnt), seed)
+    learnt = [learns] * len(choices)
+    return StochasticModel(network, Settings(choices, described, learnt_scales=learnt), seed)
 
 
 def _check_continuation(earlier: StochasticModel, prior_data: Any) -> None:
@@ -182,15 +251,13 @@ def _targets(base: keras.Model, selector: Any) -> list[tuple[int, str]]:
         raise ValueError("`model` has stochastic layers or adapters. Pass a plain network.")
     chosen = None if selector is None else selection.selected_weights(parts, selector)
     dense = [(number, part) for number, part in enumerate(parts) if type(part.layer) in ADAPTABLE]
-    targets = [
-        (number, part.path)
-        for number, part in dense
-        if (
-            part.layer.name in _QUERY_AND_VALUE
-            if chosen is None
-            else any(id(weight) in chosen for weight in part.layer.weights)
-        )
-    ]
+
+    def is_target(layer: keras.Layer) -> bool:
+        if chosen is None:
+            return layer.name in _QUERY_AND_VALUE
+        return any(id(weight) in chosen for weight in layer.weights)
+
+    targets = [(number, part.path) for number, part in dense if is_target(part.layer)]
     if not targets:
         missing = "no query or value projection" if chosen is None else "none among `layers`"
         raise ValueError(
@@ -198,14 +265,6 @@ def _targets(base: keras.Model, selector: Any) -> list[tuple[int, str]]:
             f"`layers=`: the model has {some([part.path for _, part in dense]) or 'none'}."
         )
     return targets
-
-
-def _noise(network: Adapted, update: Update, is_trained: bool) -> float:
-    if is_trained:
-        return _TRAINED_ADAPTER_NOISE
-    if not isinstance(update, HeadUpdate):
-        return _NEW_ADAPTER_NOISE
-    return scales.HEAD_SHARE if update is network.adapters[-1] else scales.BODY_SHARE
 
 
 def _merging_is_exact(network: Adapted, sample: Nest, generator: np.random.Generator) -> bool:
@@ -236,94 +295,15 @@ def _merging_is_exact(network: Adapted, sample: Nest, generator: np.random.Gener
     except Exception as error:  # The shapes do not fit, in whichever way the back end says so.
         log_slower_path(network.name, _UNMERGED, f"one pass fails: {first_cause(error)[:-1]}")
         return False
-    allowed = rounding_tolerance(network) * np.abs(swapped - reference).max()
+    allowed = outputs.rounding_tolerance(network) * np.abs(swapped - reference).max()
     if np.abs(found - reference).max() < allowed:
         return True
     log_slower_path(network.name, _UNMERGED, "one pass gives other outputs")
     return False
 
 
-def save_adapters(model: StochasticModel, path: files.FilePath) -> None:
-    """Writes the adapters' prior and posterior, lambda, xi and the record, atomically.
-
-    The file is a `.npz` archive without the base model's weights or the optimizer's state.
-
-    Args:
-        model: the result of `add_lora`.
-        path: the file.
-    """
-    if not isinstance(model, StochasticModel) or not isinstance(model.network, Adapted):
-        raise ValueError("`model` must be the result of `add_lora`. Others have `model.save`.")
-    header = {
-        "settings": model.network.settings,
-        "inherits": model.record.facts.parent is not None,
-        "learns_scales": any(each.learns_scale for each in model.distributions),
-        "outputs": model.describe_outputs(),
-        "base": _identity(model.network.base),
-        "base_signature": signature(model.network.base),
-    }
-    arrays: dict[str, Any] = {f"weight_{i}": w.numpy() for i, w in enumerate(_own_weights(model))}
-    model.record.save_own_variables(arrays)
-    text = files.json_text("adapters file", FORMAT_VERSION, header)
-    archive = io.BytesIO()
-    np.savez(archive, header=np.frombuffer(text.encode(), np.uint8), **arrays)
-    files.write_atomically(path, archive.getvalue())
-
-
-def load_adapters(base: keras.Model, path: files.FilePath) -> StochasticModel:
-    """Returns the stochastic model that `save_adapters` stored, on top of `base`.
-
-    Args:
-        base: the network that was given to `add_lora`.
-        path: the file.
-
-    Raises:
-        CertificationError: if `base` does not have the weights that the adapters were made for.
-    """
-    declarations.check_model(base)
-    name = printable(os.fspath(path))
-    damaged = ValueError(f"{name} is cut short or was not written by `save_adapters`.")
-    with open(path, "rb") as file:
-        try:
-            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
-            text = arrays["header"].tobytes()
-        except (zipfile.BadZipFile, KeyError, ValueError, EOFError, AttributeError) as error:
-            raise damaged from error
-    header, _ = files.parse_json(text, name, "adapters file", FORMAT_VERSION)
-    if not (
-        _is_same(header.get("base"), base) and has_signature(base, header.get("base_signature", []))
-    ):
-        raise CertificationError(
-            f"The adapters in {name} were made for another base model. Load the same preset, and "
-            "build the same layers around it."
-        )
-    try:
-        network = Adapted.stored(base, header["settings"])
-        model = around(network, header["outputs"], header.get("learns_scales", False))
-        if header.get("inherits"):
-            model = model.successor(model.network, None)
-        weights = _own_weights(model)
-        converting.assign_all(weights, [arrays[f"weight_{i}"] for i in range(len(weights))])
-        model.record.load_own_variables(arrays)
-    except (KeyError, IndexError, TypeError, AttributeError, json.JSONDecodeError) as error:
-        raise damaged from error
-    if model.record.facts.preprocessor not in ("", preprocessor_digest(base)):
-        raise CertificationError(
-            f"The adapters in {name} were made for a Task with another preprocessor. Give this one "
-            "the same vocabulary and settings, such as `sequence_length`."
-        )
-    return model
-
-
 def _identity(base: keras.Model) -> dict[str, Any]:
     return {"digest": weights_digest(base), "layers": len(graph.layers_of(base))}
-
-
-def _is_same(recorded: Any, base: keras.Model) -> bool:
-    identity = _identity(base)
-    # Format 1 also counted the packer of a Task's preprocessor, if that had run.
-    with_packer = {**identity, "layers": identity["layers"] + 1}
-    return recorded == identity or (recorded == with_packer and bool(preprocessor_of(base)))
 
 
 def _own_weights(model: StochasticModel) -> list[keras.Variable]:

@@ -33,7 +33,7 @@ from keras_pacbayes.guarantees.predictor import (
 )
 from keras_pacbayes.models.distribution import Law, PriorLaw
 from keras_pacbayes.models.frozen_part import FrozenPart, find_frozen_part
-from keras_pacbayes.models.rules import LOCAL, LOCAL_NOISE, WEIGHTS
+from keras_pacbayes.models.rules import LOCAL, WEIGHTS, local_noise
 from keras_pacbayes.models.runner import Evaluator, Runner
 from keras_pacbayes.models.scheduling import Scheduler
 
@@ -234,7 +234,7 @@ class MonteCarlo:
         cost = 1 + 2 * threat.attack.steps if threat else 1
         flops, shared_weights = cost * usage.flops, 0
         for site, rule in zip(runner.sites, runner.rules, strict=True):
-            if rule is LOCAL_NOISE:
+            if rule is local_noise:
                 flops += 2 * math.prod(site.layer.kernel.shape)
             else:
                 shared_weights += site.distribution.size

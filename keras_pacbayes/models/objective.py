@@ -18,7 +18,7 @@ from keras_pacbayes.backend.outputs import OutputInfo
 from keras_pacbayes.backend.reference import Result, masks_of
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.census import LabelReader
-from keras_pacbayes.models.distribution import WeightDistribution
+from keras_pacbayes.models.distribution import ExposesDistributions, WeightDistribution
 from keras_pacbayes.models.exported import exported_record
 from keras_pacbayes.models.layers import COMPANIONS, Stochastic
 from keras_pacbayes.models.record import BoundState, Record
@@ -104,7 +104,7 @@ class ModelObjective(bases.Loss, abc.ABC):
 
 
 @keras.saving.register_keras_serializable("keras_pacbayes")
-class Companion(BoundOwner, bases.Layer):
+class Companion(BoundOwner, ExposesDistributions, bases.Layer):
     """Holds what a `StochasticModel` would, inside the model's first stochastic layer.
 
     Only there does Keras train and save it. To `PacBayesLoss` it stands in for the model.
@@ -122,10 +122,6 @@ class Companion(BoundOwner, bases.Layer):
     @property
     def distributions(self) -> Sequence[WeightDistribution]:  # type: ignore[override]
         return tuple(layer.weight_distribution for layer in self._members.items)
-
-    def __dir__(self) -> list[str]:
-        """Keras would save a second copy of whatever a listed property gives."""
-        return [name for name in super().__dir__() if name != "distributions"]
 
     def join(self, layer: Stochastic) -> None:
         layer.training_state.team = self.token

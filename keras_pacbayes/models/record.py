@@ -63,19 +63,17 @@ class Record(bases.Layer):
 
     def load_own_variables(self, store: Any) -> None:
         notes = json.loads(np.asarray(store["notes"]).tobytes())
-        check_format_version(notes["format_version"])
-
-        is_format_1 = notes["format_version"] == 1
+        check_format_version(version := notes["format_version"])
 
         def footprint(name: str) -> Footprint:
             def read_array(key: str) -> np.ndarray:
-                if notes["format_version"] < _ADDED_IN.get(key, 1):
+                if version < _ADDED_IN.get(key, 1):
                     return np.empty(0, np.uint64)
                 return np.asarray(store[f"{name}_{key}"]).view("<u8")
 
             return Footprint.from_parts(read_array, notes[name])
 
-        if not is_format_1:
+        if version != 1:
             for number, weight in enumerate(self._unsaved.items):
                 weight.assign(np.asarray(store[f"unsaved_{number}"]))
         notes["facts"].pop("exported", None)  # Format 2 stored it, always empty.

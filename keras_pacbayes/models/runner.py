@@ -10,32 +10,16 @@ from keras import ops
 
 from keras_pacbayes._text import some
 from keras_pacbayes._types import Nest, Tensor
-from keras_pacbayes.backend import backend, graph, keras_private
+from keras_pacbayes.backend import backend, graph, keras_private, reference
 from keras_pacbayes.backend.attack import Threat, perturbed
 from keras_pacbayes.backend.graph import Located
-from keras_pacbayes.backend.reference import (
-    Result,
-    Usage,
-    flattened,
-    run_draws,
-    run_merged,
-    run_sharded,
-    trace_usage,
-)
+from keras_pacbayes.backend.reference import Result, Usage
 from keras_pacbayes.backend.tensors import static_shape, to_numpy, to_tensors
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.census import log_slower_path
 from keras_pacbayes.guarantees.predictor import Outputs
 from keras_pacbayes.models.distribution import Law, WeightDistribution
-from keras_pacbayes.models.rules import (
-    RULES,
-    WEIGHTS,
-    Drawn,
-    GaussianStep,
-    Site,
-    fastest_rule,
-    has_gaussian_weights,
-)
+from keras_pacbayes.models.rules import WEIGHTS, Drawn, GaussianStep, Site, fastest_rule, whole
 
 # Each layer cuts the batch up and joins it again. Past these, one loop around all is cheaper.
 _MOST_CUTTING_LAYERS = 16
@@ -68,7 +52,7 @@ class Runner:
             is_dense = usage is not None and _is_dense(part.layer, each, usage)
             is_summarised = summarise and GaussianStep.applies_to(each)
             self.sites.append(Site(each, part.layer, is_dense, sampling, is_summarised, shards))
-        self.rules = [fastest_rule(site) if usage else RULES[-1] for site in self.sites]
+        self.rules = [fastest_rule(site) if usage else whole for site in self.sites]
 
     @classmethod
     def for_training(
@@ -82,14 +66,12 @@ class Runner:
     ) -> "Runner":
         """In one pass if that is known to be right. Only the shapes of `specs` are read."""
         summarise = sampling != WEIGHTS
-        if updates_statistics:
-            obstacle: str | None = "it updates the statistics of BatchNormalization"
-        elif not (obstacle := _tracing_obstacle(network, distributions, specs)):
-            blank = keras.tree.map_structure(_one_blank_row, specs)
-            usage = trace_usage(network, blank, training=True)
-            if not (obstacle := _one_pass_obstacle(network, distributions, usage, shards)):
-                return cls(network, distributions, usage, sampling, shards, summarise)
-        log_slower_path(network.name, "trains with a pass for each shard", obstacle or "")
+        found: Usage | str = "it updates the statistics of BatchNormalization"
+        if not updates_statistics:
+            found = _usage_or_obstacle(network, distributions, specs, shards)
+        if isinstance(found, Usage):
+            return cls(network, distributions, found, sampling, shards, summarise)
+        log_slower_path(network.name, "trains with a pass for each shard", found)
         return cls(network, distributions, summarise=summarise)
 
     def posteriors(self) -> list[Law]:
@@ -102,7 +84,7 @@ class Runner:
     def draw(self, laws: Sequence[Law], keys: Tensor, count: int, rows: int | None = None) -> Drawn:
         """`count` draws from each distribution's law. Outside training, each meets `rows` rows."""
         parts = [
-            rule.draw(site, laws[i], keys[i], count, rows)
+            rule(site, laws[i], keys[i], count, rows)
             for i, (rule, site) in enumerate(zip(self.rules, self.sites, strict=True))
         ]
         return Drawn(
@@ -121,15 +103,15 @@ class Runner:
         updatable: Sequence[keras.Variable] = (),
     ) -> Result:
         """Runs draw i on `groups[i]`. `key` seeds the network's own random layers."""
-        if drawn.routes:
-            return run_merged(self.network, drawn.routes, groups, key, training)
-        weights, overrides = drawn.weights, drawn.overrides
-        return run_draws(self.network, weights, groups, key, training, updatable, overrides)
+        network, (_, weights, routes, overrides) = self.network, drawn
+        if routes:
+            return reference.run_merged(network, routes, groups, key, training)
+        return reference.run_draws(network, weights, groups, key, training, updatable, overrides)
 
     def run_batch(self, drawn: Drawn, inputs: Nest, key: Tensor, **options: Any) -> Result:
         """`run`, for a batch whose rows are dealt out to the draws in turn."""
         run = functools.partial(self.run, drawn, key=key, **options)
-        return run_sharded(run, inputs, drawn.log_ratios.shape[0])
+        return reference.run_sharded(run, inputs, drawn.log_ratios.shape[0])
 
 
 class TrainingRunners:
@@ -145,46 +127,6 @@ class TrainingRunners:
         if (case := repr((shapes, options))) not in self._known:
             self._known[case] = Runner.for_training(network, drawn, inputs, *options)
         return self._known[case]
-
-
-def _owners(network: keras.Layer, distributions: Sequence[WeightDistribution]) -> list[Located]:
-    owners = {id(weight): part for part, weights in graph.weights_of(network) for weight in weights}
-    return [owners[id(each.centres()[0])] for each in distributions]
-
-
-def _is_dense(layer: keras.Layer, distribution: WeightDistribution, usage: Usage) -> bool:
-    return layer in usage.single_use and has_gaussian_weights(layer, distribution)
-
-
-def _tracing_obstacle(
-    network: keras.Model, distributions: Sequence[WeightDistribution], specs: Nest
-) -> str | None:
-    parts = _owners(network, distributions)
-    if sum(type(part.layer) is not keras.layers.Dense for part in parts) > _MOST_CUTTING_LAYERS:
-        return "many of its layers would have to cut the batch up"
-    if hidden := [part.path for part in parts if not part.in_graph]:
-        return f"it is not known which rows {some(hidden)} meets"
-    shapes = [static_shape(leaf) for leaf in keras.tree.flatten(specs)]
-    if not all(shapes) or any(None in shape[1:] for shape in shapes):
-        return "its inputs vary in shape"
-    return None
-
-
-def _one_pass_obstacle(
-    network: keras.Model, distributions: Sequence[WeightDistribution], usage: Usage, shards: int
-) -> str | None:
-    for (layer, path, _), each in zip(_owners(network, distributions), distributions, strict=True):
-        own = set(map(id, keras_private.own_weights(layer)))
-        if layer not in usage.row_wise or not own.issuperset(map(id, each.centres())):
-            return f"{path!r} is not known to treat each row alone"
-        if shards > _MOST_CUTS and not _is_dense(layer, each, usage):
-            return f"{path!r} would have to be called for each of many shards"
-    return None
-
-
-def _one_blank_row(spec: Tensor) -> np.ndarray:
-    dtype, shape = keras.backend.standardize_dtype(spec.dtype), (1, *spec.shape[1:])
-    return np.full(shape, "") if dtype == "string" else np.zeros(shape, dtype)
 
 
 class Evaluator:
@@ -228,10 +170,9 @@ class Evaluator:
         keys = backend.split_key(key, len(self._laws) + 1) if self._laws else key[None]
         drawn = self._runner.draw(self._laws, keys, count, rows)
         given = [(v, value[None]) for v, value in zip(self._given, values, strict=True)]
-        result = self._runner.run(
-            drawn._replace(weights=[*drawn.weights, *given]), groups, keys[-1]
-        )
-        return keras.tree.map_structure(flattened, (result.outputs, result.masks))
+        drawn = drawn._replace(weights=[*drawn.weights, *given])
+        result = self._runner.run(drawn, groups, keys[-1])
+        return keras.tree.map_structure(reference.flattened, (result.outputs, result.masks))
 
     def slope(
         self, classes: np.ndarray, values: Sequence[Tensor], key: Tensor, count: int, x: np.ndarray
@@ -248,3 +189,42 @@ class Evaluator:
         return backend.gradient(
             lambda x: -ops.sum(log_odds(self.forward(x, values, key)[0])), groups
         )
+
+
+def _owners(network: keras.Layer, distributions: Sequence[WeightDistribution]) -> list[Located]:
+    owners = {id(weight): part for part, weights in graph.weights_of(network) for weight in weights}
+    return [owners[id(each.centres()[0])] for each in distributions]
+
+
+def _is_dense(layer: keras.Layer, distribution: WeightDistribution, usage: Usage) -> bool:
+    """Whether all its weights are drawn, independently from a Gaussian, and meet a row once."""
+    is_all = list(map(id, distribution.centres())) == list(map(id, layer.weights))
+    return layer in usage.single_use and is_all and distribution.is_mean_field_gaussian
+
+
+def _usage_or_obstacle(
+    network: keras.Model, distributions: Sequence[WeightDistribution], specs: Nest, shards: int
+) -> Usage | str:
+    """How the network runs in training, or else why its shards cannot share one pass."""
+    parts = _owners(network, distributions)
+    if sum(type(part.layer) is not keras.layers.Dense for part in parts) > _MOST_CUTTING_LAYERS:
+        return "many of its layers would have to cut the batch up"
+    if hidden := [part.path for part in parts if not part.in_graph]:
+        return f"it is not known which rows {some(hidden)} meets"
+    shapes = [static_shape(leaf) for leaf in keras.tree.flatten(specs)]
+    if not all(shapes) or any(None in shape[1:] for shape in shapes):
+        return "its inputs vary in shape"
+    blank = keras.tree.map_structure(_one_blank_row, specs)
+    usage = reference.trace_usage(network, blank, training=True)
+    for (layer, path, _), each in zip(parts, distributions, strict=True):
+        own = set(map(id, keras_private.own_weights(layer)))
+        if layer not in usage.row_wise or not own.issuperset(map(id, each.centres())):
+            return f"{path!r} is not known to treat each row alone"
+        if shards > _MOST_CUTS and not _is_dense(layer, each, usage):
+            return f"{path!r} would have to be called for each of many shards"
+    return usage
+
+
+def _one_blank_row(spec: Tensor) -> np.ndarray:
+    dtype, shape = keras.backend.standardize_dtype(spec.dtype), (1, *spec.shape[1:])
+    return np.full(shape, "") if dtype == "string" else np.zeros(shape, dtype)

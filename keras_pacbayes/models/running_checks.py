@@ -30,7 +30,7 @@ from keras_pacbayes.guarantees.probing import Activations, BatchProbe, differ
 from keras_pacbayes.losses.model_loss import ModelLoss
 from keras_pacbayes.models.digests import digest_for, preprocessor_digest
 from keras_pacbayes.models.history import is_view, network_of, record_of
-from keras_pacbayes.models.layers import Stochastic, WrapperUse
+from keras_pacbayes.models.layers import Stochastic, wrapper_use
 from keras_pacbayes.models.plain import inside_of, plain_network
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
@@ -284,7 +284,7 @@ def _deployment_problems(model: keras.Model, draw: Assignments, rows: Rows) -> l
             f"{network.name!r} clips or floors its outputs, which drops their mask, so padding "
             "would be scored. Pass the network inside it, with the loss that clips or floors."
         ]
-    if is_view(model) and (problems := WrapperUse(network, inputs).problems()):
+    if is_view(model) and (problems := wrapper_use(network, inputs)[1]):
         return problems
     measured, deployed = network, network
     weights: Assignments = ()

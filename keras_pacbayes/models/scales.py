@@ -10,8 +10,10 @@ from keras import ops
 
 from keras_pacbayes._types import Namespace, Tensor
 
+# A scale that trains does so on a grid that is fixed beforehand and paid for. The posterior is held
+# in units of that scale, so a layer can grow at no cost in KL. The scale is rounded to the grid in
+# training too, so the network that trains is the one that is certified. Stored models rely on this.
 GRID_SIZE = 256
-
 _STEPS_PER_DOUBLING = 16
 _LOWEST = -96
 
@@ -24,7 +26,6 @@ SHIFT_GAIN = LOG_SCALE_GAIN = 16.0
 # Where the scale starts, as a multiple of the layer's root-mean-square weight. From a wide head on
 # quiet features, training finds far lower bounds than from noise of one size throughout.
 HEAD_SHARE, BODY_SHARE = 5.0, 0.35
-
 
 SCALE_MODES = ("absolute", "fan_in", "weight_size")
 
@@ -47,12 +48,6 @@ _TYPICAL_WEIGHT = 0.05
 _NATURAL_SCALES = (0.03, 0.125)
 
 
-# A prior's scale that trains, on a grid that is fixed beforehand and paid for. The posterior is
-# held in units of that scale, so a layer can grow at no cost in KL. The scale is rounded to the
-# grid in training too, so the network that trains is the one that is certified. Stored models rely
-# on these numbers.
-
-
 def growth(raw: Tensor, xp: Namespace) -> Tensor:
     """The scale as a multiple of the first one. The gradient ignores the rounding."""
     position = xp.clip(_GAIN * raw, _LOWEST, _LOWEST + GRID_SIZE - 1)
@@ -63,8 +58,11 @@ def growth(raw: Tensor, xp: Namespace) -> Tensor:
 
 
 def resolve_scale(scale: float, mode: str, weights: Sequence[keras.Variable]) -> float:
-    if mode == "fan_in":
-        return scale / math.sqrt(_fan_in(weights))
+    if (
+        mode == "fan_in"
+    ):  # By Keras's convention: the largest weight's size over its last dimension.
+        largest = max((tuple(weight.shape) for weight in weights), key=math.prod)
+        return scale / math.sqrt(math.prod(largest[:-1]))
     return scale * weight_size(weights) if mode == "weight_size" else scale
 
 
@@ -91,11 +89,6 @@ def optimizer_gain(prior_scale: float, learnt_prior: bool, learns_scale: bool = 
 def weight_size(weights: Sequence[keras.Variable]) -> float:
     squares = sum(np.sum(np.square(weight.numpy(), dtype=np.float64)) for weight in weights)
     return math.sqrt(squares / sum(math.prod(w.shape) for w in weights)) or _TYPICAL_WEIGHT
-
-
-def _fan_in(weights: Sequence[keras.Variable]) -> int:
-    """By Keras's convention: the largest weight's size over its last dimension."""
-    return math.prod(max((tuple(weight.shape) for weight in weights), key=math.prod)[:-1])
 
 
 class Subspace:

@@ -19,7 +19,6 @@ from keras_pacbayes.backend.tensors import to_numpy, to_tensors
 from keras_pacbayes.models import scales
 from keras_pacbayes.models.declarations import looks_new
 from keras_pacbayes.models.layers import Stochastic
-from keras_pacbayes.models.scales import share_dimensions
 
 _MADE_UP_TEXTS = [
     "the meeting was moved to next week",
@@ -81,7 +80,6 @@ def choose_scales(
     has_grid: bool = False,
 ) -> tuple[list[float], list[bool]]:
     """Each choice's prior scale, and whether it is learnt and so only starts there."""
-    learnt = [_learns_scale(choice, prior_scale, is_new, has_grid) for choice in choices]
     if isinstance(prior_scale, Mapping):
         for name in prior_scale:
             if not any(_lies_under(choice.path, name) for choice in choices):
@@ -91,45 +89,24 @@ def choose_scales(
                 )
     new = [choice.layer for choice in choices if is_new(choice.layer)]
     is_lone = len(new) == 1 and isinstance(new[0], keras.layers.Dense)
-    chosen = []
-    for number, (_, path, _, layer, weights) in enumerate(choices):
+    chosen: list[float] = []
+    learnt: list[bool] = []
+    for _, path, _, layer, weights in reversed(choices):  # The last one to learn is the head.
         if isinstance(layer, Stochastic):
-            if layer.prior_scale is not None:
-                chosen.append(layer.prior_scale)
-                continue
-            weights, scale, layer = [*layer.weight_distribution.centres()], None, layer.layer
+            scale, may_learn = layer.prior_scale, True
+            weights, layer = [*layer.weight_distribution.centres()], layer.layer
         else:
-            scale = _given_scale(prior_scale, path)
-        if learnt[number]:
-            is_head = not any(learnt[number + 1 :])
-            share = scales.HEAD_SHARE if is_head else scales.BODY_SHARE
-            chosen.append(share * scales.weight_size(weights))
+            may_learn = not has_grid and any(len(weight.shape) > 1 for weight in weights)
+            if (scale := _given_scale(prior_scale, path)) is not None:
+                scale = scales.resolve_scale(scale, mode, weights)
+        if learns := scale is None and may_learn and is_new(layer):
+            share = scales.BODY_SHARE if any(learnt) else scales.HEAD_SHARE
+            scale = share * scales.weight_size(weights)
         elif scale is None:
-            chosen.append(scales.default_scale(weights, is_new(layer), is_lone))
-        else:
-            chosen.append(scales.resolve_scale(scale, mode, weights))
-    return [check_scale("prior_scale", scale) for scale in chosen], learnt
-
-
-def _learns_scale(
-    choice: ChosenWeights, prior_scale: Any, is_new: Callable[[keras.Layer], bool], has_grid: bool
-) -> bool:
-    """Whether it is a new matrix whose scale is left to training."""
-    if isinstance(choice.layer, Stochastic):
-        return choice.layer.prior_scale is None and is_new(choice.layer.layer)
-    has_matrix = any(len(weight.shape) > 1 for weight in choice.weights)
-    is_given = has_grid or _given_scale(prior_scale, choice.path) is not None
-    return has_matrix and is_new(choice.layer) and not is_given
-
-
-def choose_dimensions(choices: Sequence[ChosenWeights], total: int | None) -> list[int]:
-    """The dimension of each choice's subspace."""
-    if total is None:
-        return []
-    if not all(choice.positions for choice in choices):
-        raise ValueError("`subspace` does not apply to `kpb.layers`. Use plain Keras layers.")
-    sizes = [sum(math.prod(weight.shape) for weight in choice.weights) for choice in choices]
-    return share_dimensions(total, sizes)
+            scale = scales.default_scale(weights, is_new(layer), is_lone)
+        chosen.append(check_scale("prior_scale", scale))
+        learnt.append(learns)
+    return chosen[::-1], learnt[::-1]
 
 
 def newness(source: str | None, has_prior_data: bool) -> Callable[[keras.Layer], bool]:
@@ -144,20 +121,6 @@ def check_scale(name: str, scale: Any) -> float:
     return scale
 
 
-def _given_scale(prior_scale: Any, path: str) -> float | None:
-    if isinstance(prior_scale, Mapping):
-        names = [name for name in prior_scale if _lies_under(path, name)]
-        if not names:
-            return None
-        # The name that reaches deepest into the path is the most specific.
-        prior_scale = prior_scale[max(names, key=lambda n: f"/{path}/".rfind(f"/{n}/") + len(n))]
-    return None if prior_scale is None else check_scale("prior_scale", prior_scale)
-
-
-def _lies_under(path: str, name: Any) -> bool:
-    return f"/{name}/" in f"/{path}/"
-
-
 def selected_weights(layers: Sequence[Located], selector: Any) -> set[int]:
     selected: set[int] = set()
     for item in selector if isinstance(selector, list | tuple | set) else [selector]:
@@ -170,22 +133,6 @@ def selected_weights(layers: Sequence[Located], selector: Any) -> set[int]:
             )
         selected.update(id(weight) for layer in matches for weight in layer.weights)
     return selected
-
-
-def _matches(part: Located, item: Any) -> bool:
-    if isinstance(item, str):
-        return f"/{part.path}".endswith(f"/{item}")
-    if isinstance(item, type):
-        return isinstance(part.layer, item)
-    if isinstance(item, keras.Layer):
-        return part.layer is item
-    if callable(item):
-        # Only layers that own weights are asked, or "all but the head" would match the model.
-        return bool(keras_private.own_parameters(part.layer)) and bool(item(part.layer))
-    raise ValueError(
-        "`layers` must hold layers, their names, their types, or a function from a layer to a "
-        f"bool. Received: {item!r}"
-    )
 
 
 def new_heads(base: keras.Model, adapted: set[int]) -> list[Head]:
@@ -206,6 +153,36 @@ def new_heads(base: keras.Model, adapted: set[int]) -> list[Head]:
         found.insert(0, number)
     centres = _typical_inputs(base, [parts[number].layer for number in found])
     return [Head(i, parts[i].path, centres.get(id(parts[i].layer), [])) for i in found]
+
+
+def _given_scale(prior_scale: Any, path: str) -> float | None:
+    if isinstance(prior_scale, Mapping):
+        names = [name for name in prior_scale if _lies_under(path, name)]
+        if not names:
+            return None
+        # The name that reaches deepest into the path is the most specific.
+        prior_scale = prior_scale[max(names, key=lambda n: f"/{path}/".rfind(f"/{n}/") + len(n))]
+    return None if prior_scale is None else check_scale("prior_scale", prior_scale)
+
+
+def _lies_under(path: str, name: Any) -> bool:
+    return f"/{name}/" in f"/{path}/"
+
+
+def _matches(part: Located, item: Any) -> bool:
+    if isinstance(item, str):
+        return f"/{part.path}".endswith(f"/{item}")
+    if isinstance(item, type):
+        return isinstance(part.layer, item)
+    if isinstance(item, keras.Layer):
+        return part.layer is item
+    if callable(item):
+        # Only layers that own weights are asked, or "all but the head" would match the model.
+        return bool(keras_private.own_parameters(part.layer)) and bool(item(part.layer))
+    raise ValueError(
+        "`layers` must hold layers, their names, their types, or a function from a layer to a "
+        f"bool. Received: {item!r}"
+    )
 
 
 def _is_new_dense(layer: keras.Layer) -> bool:

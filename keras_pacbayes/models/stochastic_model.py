@@ -1,13 +1,11 @@
 """The Keras model that `make_stochastic` returns."""
 
-import contextlib
-import dataclasses
-import functools
 import inspect
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import keras
@@ -20,39 +18,20 @@ from rich.text import Text
 from keras_pacbayes._files import digest
 from keras_pacbayes._text import printable
 from keras_pacbayes._types import Nest, Tensor
-from keras_pacbayes.backend import backend, copying, graph, keras_private, tasks
-from keras_pacbayes.backend.adapters import Adapted
-from keras_pacbayes.backend.copying import make_saveable, serialize_network
-from keras_pacbayes.backend.graph import without_helpers
+from keras_pacbayes.backend import backend, bases, copying, graph, keras_private, tasks
+from keras_pacbayes.backend.adapters import Adapted, base_of, merged_into_base
+from keras_pacbayes.backend.feeding import preprocessed_batch
 from keras_pacbayes.backend.inputs import input_form
-from keras_pacbayes.backend.keras_private import built_layer
 from keras_pacbayes.backend.outputs import OutputInfo, describe_outputs, has_signature
 from keras_pacbayes.backend.reference import Result, run_with
 from keras_pacbayes.backend.tensors import to_dense
 from keras_pacbayes.data import fingerprints
 from keras_pacbayes.data.classes import PADDING_LABEL
 from keras_pacbayes.data.forms import InputForm
-from keras_pacbayes.models import (
-    digests,
-    record,
-    registered,  # noqa: F401
-)
-from keras_pacbayes.models.digests import network_weights, preprocessor_digest, with_preprocessor
+from keras_pacbayes.models import digests, fitting, record, registered  # noqa: F401
 from keras_pacbayes.models.distribution import NoiseStream, PriorLaw, WeightDistribution
-from keras_pacbayes.models.fitting import (
-    FedModel,
-    RecentFootprints,
-    TextGenerator,
-    check_loss,
-    feed_fit_arguments,
-    inspect_training_data,
-    warn_of_own_training,
-    with_loss_scaling,
-    with_our_callbacks,
-)
 from keras_pacbayes.models.layers import Stochastic
 from keras_pacbayes.models.objective import BoundOwner, Companion, Draws, Handoff, ModelObjective
-from keras_pacbayes.models.record import BoundState
 from keras_pacbayes.models.rules import SHARDS
 from keras_pacbayes.models.runner import Runner, TrainingRunners
 from keras_pacbayes.models.tfp import TfpDistribution
@@ -88,14 +67,10 @@ class Settings:
 
     def input_form(self, network: keras.Model, with_preprocessor: bool) -> InputForm:
         """It is kept while a Task's preprocessor stays the same, since that is slow to trace."""
-        case = (with_preprocessor, preprocessor_digest(network))
+        case = (with_preprocessor, digests.preprocessor_digest(network))
         if case not in self._forms:
             self._forms = {case: input_form(network, with_preprocessor)}
         return self._forms[case]
-
-    def config(self) -> dict[str, Any]:
-        """The constructor's arguments, with lists for tuples."""
-        return json.loads(json.dumps(asdict(self)))
 
     def distributions_for(self, network: keras.Model) -> list[WeightDistribution]:
         layers = graph.layers_of(network)
@@ -115,25 +90,18 @@ class Settings:
                     "method that creates them, or convert again and use `load_weights`."
                 )
             centres = [own[position] for position in positions]
+            options: dict[str, Any] = {"learns_scale": learnt[number]}
             if self.tfp:
-                distributions.append(TfpDistribution(centres, path, self.tfp, learnt[number]))
+                distributions.append(TfpDistribution(centres, path, self.tfp, **options))
                 continue
-            distributions.append(
-                WeightDistribution(
-                    centres,
-                    path,
-                    self.distribution,
-                    self.scale_grid,
-                    subspace_dimension=dimensions[number],
-                    inherits=self.inherits,
-                    learns_scale=learnt[number],
-                )
-            )
+            options |= {"scale_grid": self.scale_grid, "subspace_dimension": dimensions[number]}
+            options["inherits"] = self.inherits
+            distributions.append(WeightDistribution(centres, path, self.distribution, **options))
         return distributions
 
 
 @keras.saving.register_keras_serializable("keras_pacbayes")
-class StochasticModel(BoundOwner, FedModel):
+class StochasticModel(BoundOwner, bases.Model):
     """A network with a prior and a posterior over its weights. Create one with `make_stochastic`.
 
     `fit` and `evaluate` draw weights from the posterior. `predict` uses the posterior mean.
@@ -155,10 +123,10 @@ class StochasticModel(BoundOwner, FedModel):
     ) -> None:
         super().__init__(name=name or f"stochastic_{network.name}", dtype="float32", autocast=False)
         self._settings = settings
-        make_saveable(network)
+        copying.make_saveable(network)
         self.network = network
         self.distributions = settings.distributions_for(network)
-        self.bound_state = companion.bound_state if companion else BoundState()
+        self.bound_state = companion.bound_state if companion else record.BoundState()
         self.noise = NoiseStream(seed)
         self.record = (
             companion.record if companion else record.Record(copying.unsaved_weights(network))
@@ -167,18 +135,16 @@ class StochasticModel(BoundOwner, FedModel):
         self.shards = 4
         self.sampling = SHARDS
         self._runners = TrainingRunners()
-        self._footprints = RecentFootprints()
-        self._generator = TextGenerator()
+        self._footprints = fitting.RecentFootprints()
+        self._task_copy = keras_private.Untracked([])
         self._optimizer_is_named = self._rows_are_recorded = False
         self.built = True
 
     # The network is frozen by these four, not by its flags, which its owner may reset or share.
     @property
     def trainable_variables(self) -> list[keras.Variable]:
-        owners: list[keras.Layer] = (
-            [*self.distributions, self.bound_state] if self.trainable else []
-        )
-        return [variable for owner in owners for variable in owner.trainable_variables]
+        owners: list[keras.Layer] = [*self.distributions, self.bound_state]
+        return [v for owner in owners for v in owner.trainable_variables] if self.trainable else []
 
     @property
     def trainable_weights(self) -> list[keras.Variable]:
@@ -213,13 +179,13 @@ class StochasticModel(BoundOwner, FedModel):
         weights = digest([*frozen, *posterior])
         if not self.record.facts.preprocessor:
             return weights
-        return with_preprocessor(weights, self.network)
+        return digests.with_preprocessor(weights, self.network)
 
     def is_as_converted(self) -> bool:
         """Whether the prior, all frozen weights and what users' layers compute are unchanged."""
         now, facts = digests.frozen_digests(self.network, self.distributions), self.record.facts
         is_same = [value for _, value in now] == facts.digests
-        is_same &= preprocessor_digest(self.network) == facts.preprocessor
+        is_same &= digests.preprocessor_digest(self.network) == facts.preprocessor
         return is_same and has_signature(self.network, facts.signature)
 
     def live_statistics(self) -> list[keras.Variable]:
@@ -243,7 +209,7 @@ class StochasticModel(BoundOwner, FedModel):
         # Format 1 also fingerprinted the entries of a dict that the model does not take.
         layouts = (*known.prior_rows.layouts, *known.used_rows.layouts)
         if any(layout.startswith(fingerprints.KEYED) and layout != own for layout in layouts):
-            return dataclasses.replace(form, names=())
+            return replace(form, names=())
         return form
 
     def set_sampling(self, sampling: str, shards: int) -> None:
@@ -254,7 +220,7 @@ class StochasticModel(BoundOwner, FedModel):
 
     def successor(self, network: keras.Model, seed: int | None) -> "StochasticModel":
         """A model of the same form around a copy of the network, ready to inherit a prior."""
-        form = dataclasses.replace(self._settings, scale_grid=(), learnt_scales=(), inherits=True)
+        form = replace(self._settings, scale_grid=(), learnt_scales=(), inherits=True)
         return StochasticModel(network, form, seed)
 
     def call(self, inputs: Nest, training: bool = False) -> Nest:
@@ -269,8 +235,23 @@ class StochasticModel(BoundOwner, FedModel):
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """The `generate` of a keras-hub `CausalLM`, with its sampler, at the posterior mean."""
+        if not tasks.is_language_model(self.network):
+            raise ValueError(
+                f"Only a keras-hub `CausalLM` can generate, and {self.network.name!r} is none. Use "
+                "`predict`."
+            )
         means = list(zip(self.centres(), self.means(), strict=True))
-        return self._generator.task_with(self.network, means).generate(*args, **kwargs)
+        task, weights = merged_into_base(self.network, means)
+        # A Task reads its variables directly, so the mean goes into a copy of it. That is kept,
+        # because making and tracing it takes far longer than a text.
+        if not self._task_copy.items:
+            self._task_copy.items = (copying.faithful_copy(task, None),)
+        (copy,) = self._task_copy.items
+        copying.assign_to_copy(task, copy, weights)
+        copy.preprocessor = task.preprocessor
+        if getattr(task, "sampler", copy.sampler) is not copy.sampler:
+            copy.compile(sampler=task.sampler)
+        return copy.generate(*args, **kwargs)
 
     def _call_with_draws(self, inputs: Nest, training: bool) -> Nest:
         if training and not self._rows_are_recorded:
@@ -304,14 +285,32 @@ class StochasticModel(BoundOwner, FedModel):
     def compile(
         self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        check_loss(loss, loss_weights=args[0] if args else kwargs.get("loss_weights"))
         if isinstance(loss, ModelObjective):
+            if (args[0] if args else kwargs.get("loss_weights")) is not None:
+                raise ValueError(
+                    "`loss_weights` has no effect on `PacBayesLoss`, which averages the outputs. "
+                    "Choose among them with its `loss=`, or weight them with `sample_weight`."
+                )
             loss.attach(self)
-        warn_of_own_training(self.network)
+        elif any(isinstance(part, ModelObjective) for part in keras.tree.flatten(loss)):
+            raise ValueError(
+                "Pass one `PacBayesLoss` as `loss`, not a list or dict: it covers all outputs and "
+                "counts the KL once. Its own `loss=` argument takes one loss per output."
+            )
+        if graph.has_own_training(base := base_of(self.network)):
+            warnings.warn(
+                f"The `train_step` and `compute_loss` of {base.name!r} are not used: its weights "
+                "are the prior, and stay as they are. Train the prior with them first, move any "
+                "augmentation into layers, or write a custom loop.",
+                stacklevel=2,
+            )
         self._optimizer_is_named = isinstance(optimizer, str)
-        optimizer = keras.optimizers.get(optimizer)
-        if kwargs.get("auto_scale_loss", True):
-            optimizer = with_loss_scaling(optimizer, self.network)
+        optimizer, scaled = keras.optimizers.get(optimizer), keras.optimizers.LossScaleOptimizer
+        # Keras would decide this from our own dtype policy, which is always float32.
+        policies = {layer.dtype_policy.name for layer in graph.layers_in(self.network)}
+        needs_scaling = "mixed_float16" in policies and kwargs.get("auto_scale_loss", True)
+        if needs_scaling and optimizer is not None and not isinstance(optimizer, scaled):
+            optimizer = scaled(optimizer)
         super().compile(optimizer, loss, *args, **kwargs)
         self.bound_state.prior_risk_totals.assign(np.zeros(2, np.float32))
         if self.optimizer and not self.optimizer.built:  # Or `load_weights` would skip its state.
@@ -332,9 +331,7 @@ class StochasticModel(BoundOwner, FedModel):
         try:
             if not isinstance(self.loss, ModelObjective):
                 # Without a gradient for lambda and xi, Keras would warn that a loss is missing.
-                unused = 0 * sum(
-                    variable.value for variable in self.bound_state.trainable_variables
-                )
+                unused = 0 * sum(each.value for each in self.bound_state.trainable_variables)
                 return super().compute_loss(x, y, y_pred, sample_weight, training) + unused
             if self.handoff.draws is None:
                 y_pred = self._call_with_draws(to_dense(x), training=False)
@@ -352,11 +349,23 @@ class StochasticModel(BoundOwner, FedModel):
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """`keras.Model.fit`, after checking the data and recording which rows it holds."""
         call = inspect.signature(super().fit).bind(*args, **kwargs)
-        given = call.arguments
-        sets = feed_fit_arguments(given, self.input_form())
+        given, form, loss = call.arguments, self.input_form(), getattr(self, "loss", None)
+        objective = loss if isinstance(loss, ModelObjective) else None
+        sources = [
+            fitting.inspect_training_data(self.network, form, x, y, objective)
+            for x, y in fitting.feed_fit_arguments(given, form)
+        ]
+        footprints = [self._footprints.of(each) for each in sources if each is not None]
+        self.record.facts.unseen_training |= None in sources or backend.trains_on_others_rows()
+        for footprint in footprints:
+            self.record.used_rows = self.record.used_rows.merged(footprint)
+
+        learns_scales = any(each.learns_scale for each in self.distributions)
+        settles = objective is not None and self._optimizer_is_named and learns_scales
+        to_settle = self.optimizer if settles else None
         with (
-            self._training_on(sets),
-            with_our_callbacks(given.get("callbacks"), self._optimizer_to_settle()) as callbacks,
+            keras_private.shadow([(self, "_rows_are_recorded", True)]),
+            fitting.with_our_callbacks(given.get("callbacks"), to_settle) as callbacks,
         ):
             given["callbacks"] = callbacks
             history = super().fit(*call.args, **call.kwargs)
@@ -366,13 +375,26 @@ class StochasticModel(BoundOwner, FedModel):
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         with self.bound_state.validating():
-            return super().evaluate(x, *args, **kwargs)
+            return fitting.call_fed(self.input_form(), super().evaluate, x, *args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return fitting.call_fed(self.input_form(), super().predict, x, *args, **kwargs)
 
     def train_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         self.record.facts.unseen_training = True
-        return super().train_on_batch(x, y, sample_weight, *args, **kwargs)
+        batch = preprocessed_batch(x, y, sample_weight, self.input_form())
+        return super().train_on_batch(*batch, *args, **kwargs)
+
+    def test_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        batch = preprocessed_batch(x, y, sample_weight, self.input_form())
+        return super().test_on_batch(*batch, *args, **kwargs)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        return super().predict_on_batch(preprocessed_batch(x, None, None, self.input_form())[0])
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         # Inside `fit` this restores an epoch. Elsewhere the weights may have trained on anything.
@@ -381,38 +403,16 @@ class StochasticModel(BoundOwner, FedModel):
 
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
         if any(each.learns_scale for each in self.distributions):
-            self._follow_scales_of_file(functools.partial(super().load_weights, *args, **kwargs))
+            # The file says which scales train, and so which slots the optimizer must have.
+            variables, optimizer = len(self.trainable_variables), getattr(self, "optimizer", None)
+            with keras_private.shadow([(self, "optimizer", None)]):
+                super().load_weights(*args, **kwargs)
+            self._settings.learnt_scales = tuple(each.learns_scale for each in self.distributions)
+            if optimizer and len(self.trainable_variables) < variables:
+                self.optimizer = type(optimizer).from_config(optimizer.get_config())
+                self.optimizer.build(self.trainable_variables)
+                self.train_function = self.test_function = self.predict_function = None
         super().load_weights(*args, **kwargs)
-
-    def _follow_scales_of_file(self, load: Callable[[], None]) -> None:
-        """The file says which scales train, and so which slots the optimizer must have."""
-        variables, optimizer = len(self.trainable_variables), getattr(self, "optimizer", None)
-        with keras_private.shadow([(self, "optimizer", None)]):
-            load()
-        self._settings.learnt_scales = tuple(each.learns_scale for each in self.distributions)
-        if optimizer and len(self.trainable_variables) < variables:
-            self.optimizer = type(optimizer).from_config(optimizer.get_config())
-            self.optimizer.build(self.trainable_variables)
-            self.train_function = self.test_function = self.predict_function = None
-
-    def _optimizer_to_settle(self) -> keras.Optimizer | None:
-        has_learnt_scales = any(each.learns_scale for each in self.distributions)
-        if self._optimizer_is_named and has_learnt_scales and isinstance(self.loss, ModelObjective):
-            return self.optimizer
-        return None
-
-    @contextlib.contextmanager
-    def _training_on(self, sets: Sequence[tuple[Any, Any]]) -> Iterator[None]:
-        loss = getattr(self, "loss", None)
-        label_check = loss.label_check if isinstance(loss, ModelObjective) else None
-        form = self.input_form()
-        sources = [inspect_training_data(self.network, form, x, y, label_check) for x, y in sets]
-        footprints = [self._footprints.of(each) for each in sources if each is not None]
-        self.record.facts.unseen_training |= None in sources or backend.trains_on_others_rows()
-        for footprint in footprints:
-            self.record.used_rows = self.record.used_rows.merged(footprint)
-        with keras_private.shadow([(self, "_rows_are_recorded", True)]):
-            yield
 
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """Only with an `input_signature`, and then it writes the posterior mean."""
@@ -430,26 +430,26 @@ class StochasticModel(BoundOwner, FedModel):
         """Prints each layer's state, number of weights, prior scale and KL."""
         console = Console(width=line_length or 120, color_system=None)
         with console.capture() as captured:
-            console.print(summary_table(self.network, self.distributions, self.live_statistics()))
+            console.print(_summary_table(self))
         print_fn(captured.get().rstrip())
 
     def get_config(self) -> dict[str, Any]:
         return {
             "format_version": record.FORMAT_VERSION,
             "name": self.name,
-            "network": serialize_network(self.network),
+            "network": copying.serialize_network(self.network),
             "keras_lora": copying.settings(self.network),
-            **self._settings.config(),
+            **json.loads(json.dumps(asdict(self._settings))),  # With lists for tuples.
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "StochasticModel":
         config = dict(config)
         record.check_format_version(version := config.pop("format_version"))
-        network = built_layer(config.pop("network"), custom_objects)
+        network = keras_private.built_layer(config.pop("network"), custom_objects)
         copying.restore(network, config.pop("keras_lora", ()))
         if version == 1:
-            config["choices"] = without_helpers(network, config["choices"])
+            config["choices"] = graph.without_helpers(network, config["choices"])
         name = config.pop("name", None)
         return cls(network, Settings(**config), name=name)
 
@@ -457,22 +457,16 @@ class StochasticModel(BoundOwner, FedModel):
         """The constructor builds everything."""
 
 
-def summary_table(
-    network: keras.Model,
-    distributions: Sequence[WeightDistribution],
-    live: Sequence[keras.Variable],
-) -> Table:
-    """`live` are the BatchNormalization statistics that training updates."""
+def _summary_table(model: StochasticModel) -> Table:
     table = Table(box=None, header_style="bold")
     table.add_column("Layer", overflow="fold")
     table.add_column("State")
     for heading in ("Stochastic", "Frozen", "Prior scale", "KL (nats)"):
         table.add_column(heading, justify="right", no_wrap=True)
-    stochastic = {id(centre) for each in distributions for centre in each.centres()}
-    by_path = {each.layer_path: each for each in distributions}
-    updated = set(map(id, live))
+    stochastic, updated = set(map(id, model.centres())), set(map(id, model.live_statistics()))
+    by_path = {each.layer_path: each for each in model.distributions}
     total_frozen, total_kl = 0, 0.0
-    for part, weights in network_weights(network):
+    for part, weights in digests.network_weights(model.network):
         frozen = sum(math.prod(w.shape) for w in weights if id(w) not in stochastic)
         total_frozen += frozen
         name = Text(printable(part.path))
@@ -484,6 +478,6 @@ def summary_table(
             table.add_row(name, each.family_name + note, *figures)
         elif frozen:
             table.add_row(name, "frozen" + note, "0", f"{frozen:,}", "", "")
-    size = sum(each.size for each in distributions)
+    size = model.stochastic_size()
     table.add_row("Total", "", f"{size:,}", f"{total_frozen:,}", "", f"{total_kl:,.2f}")
     return table

@@ -16,102 +16,22 @@ from keras_pacbayes.backend import backend
 from keras_pacbayes.backend.keras_private import tf
 from keras_pacbayes.data.splitting import private_generator
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.models.distribution import (
-    Law,
-    Moments,
-    WeightDistribution,
-    cut_like,
-    flat_vector,
-)
+from keras_pacbayes.models.distribution import Moments, WeightDistribution, cut_like, flat_vector
 from keras_pacbayes.models.families import live, tfp_distributions
 
 PriorConfig = dict[str, Any]
+Uniform = Callable[[tuple[int, ...]], np.ndarray]
 
-STANDARD_NORMAL: PriorConfig = {"class": "Normal", "parameters": {"loc": 0.0, "scale": 1.0}}
+_STANDARD_NORMAL = {"class": "Normal", "parameters": {"loc": 0.0, "scale": 1.0}}
 
 _WITHOUT_EFFECT = ("name", "validate_args", "allow_nan_stats", "dtype")
 _EXAMPLE = "such as `tfd.StudentT(4.0, 0.0, 1.0)`"
 
-Uniform = Callable[[tuple[int, ...]], np.ndarray]
-
+LOW_RANK = "MultivariateNormalDiagPlusLowRankCovariance"
 _RANK = 8
 _MOST_CORRELATED = 4096
 
 _DRAWS_FOR_ESTIMATE = 16
-
-
-def prior_config(prior: Any) -> PriorConfig:
-    """Takes a distribution, or an earlier result of this."""
-    config = prior if isinstance(prior, dict) else _described(prior)
-    _check_density(built_prior(config, "float64"))
-    return config
-
-
-def built_prior(config: PriorConfig, dtype: str) -> Any:
-    def built(value: Any) -> Any:
-        if isinstance(value, dict):
-            return built_prior(value, dtype)
-        if isinstance(value, list) and value and isinstance(value[0], dict):
-            return [built(each) for each in value]
-        return value if value is None or isinstance(value, bool) else tf.constant(value, dtype)
-
-    parameters = {name: built(value) for name, value in config["parameters"].items()}
-    return _class_named(config["class"])(**parameters)
-
-
-def _described(distribution: Any) -> PriorConfig:
-    tfd, name = tfp_distributions(), type(distribution).__name__
-    # A subclass could compute anything, and could not be loaded.
-    if not isinstance(distribution, tfd.Distribution) or type(distribution) is not _class_named(
-        name
-    ):
-        raise ValueError(
-            f"`prior` must be an instance of one of TensorFlow Probability's own distributions, "
-            f"{_EXAMPLE}. Received: {distribution!r}"
-        )
-
-    def described(key: str, value: Any) -> Any:
-        if isinstance(value, tfd.Distribution):
-            return _described(value)
-        if isinstance(value, list | tuple) and any(isinstance(v, tfd.Distribution) for v in value):
-            return [_described(each) for each in value]
-        try:
-            is_plain = value is None or isinstance(value, bool)
-            return value if is_plain else np.asarray(value, np.float64).tolist()
-        except (TypeError, ValueError):
-            raise ValueError(
-                f"The `{key}` of `prior` cannot be saved. Use a distribution whose parameters are "
-                "numbers or other distributions."
-            ) from None
-
-    given = distribution.parameters.items()
-    parameters = {key: described(key, value) for key, value in given if key not in _WITHOUT_EFFECT}
-    return {"class": name, "parameters": parameters}
-
-
-def _class_named(name: str) -> Any:
-    tfd = tfp_distributions()
-    found = getattr(tfd, name, None)
-    if not (isinstance(found, type) and issubclass(found, tfd.Distribution)):
-        raise ValueError(
-            f"`prior` must be one of TensorFlow Probability's own, and {name!r} is not."
-        )
-    return found
-
-
-def _check_density(prior: Any) -> None:
-    """Outside its support, or between its atoms, `log_prob` returns numbers that are no density."""
-    if list(prior.batch_shape) or list(prior.event_shape):
-        raise ValueError(f"`prior` is for each single weight, so it must be scalar, {_EXAMPLE}.")
-    points = 1e-6 * np.sinh(np.linspace(-40, 40, 80_001))
-    with np.errstate(all="ignore"):
-        logs = np.asarray(prior.log_prob(points))
-        mass = np.trapezoid(np.exp(logs), points)
-    if not (np.isfinite(logs[np.abs(points) < 10]).all() and abs(mass - 1) < 1e-4):
-        raise ValueError(
-            f"`prior` must have a density on the whole real line, {_EXAMPLE}. Put its size into "
-            f"`prior_scale`. Received: {type(prior).__name__}"
-        )
 
 
 class MeanField:
@@ -177,8 +97,6 @@ class LowRank(FullCovariance):
         return loc + own + np.sum(factor * ndtri(uniform((_RANK,))), axis=1)
 
 
-LOW_RANK = "MultivariateNormalDiagPlusLowRankCovariance"
-
 POSTERIORS: dict[str, MeanField] = {
     "Normal": MeanField("Normal"),
     "Laplace": MeanField("Laplace"),
@@ -190,28 +108,22 @@ POSTERIORS: dict[str, MeanField] = {
 }
 
 
-def posterior_name(posterior: Any) -> str:
-    """Takes a class, or an earlier result of this."""
+def tfp_settings(prior: Any, posterior: Any, distribution: str) -> dict[str, Any] | None:
+    """The arguments `prior=` and `posterior=` as plain data, which they may be already."""
+    if prior is None and posterior is None:
+        return None
+    if distribution != "normal":
+        raise ValueError("`prior` and `posterior` take the place of `distribution`. Leave it out.")
+    _require_tensorflow()
+    prior = _STANDARD_NORMAL if prior is None else _prior_config(prior)
+    posterior = "Normal" if posterior is None else posterior
     name = posterior if isinstance(posterior, str) else getattr(posterior, "__name__", "")
     if name not in POSTERIORS or posterior not in (name, getattr(tfp_distributions(), name, None)):
         raise ValueError(
             f"`posterior` must be one of the classes {', '.join(POSTERIORS)} of TensorFlow "
             f"Probability, and not an instance. Received: {posterior!r}"
         )
-    return name
-
-
-def tfp_settings(prior: Any, posterior: Any, distribution: str) -> dict[str, Any] | None:
-    """The arguments `prior=` and `posterior=` as plain data, or None if neither is given."""
-    if prior is None and posterior is None:
-        return None
-    if distribution != "normal":
-        raise ValueError("`prior` and `posterior` take the place of `distribution`. Leave it out.")
-    _require_tensorflow()
-    return {
-        "prior": STANDARD_NORMAL if prior is None else prior_config(prior),
-        "posterior": "Normal" if posterior is None else posterior_name(posterior),
-    }
+    return {"prior": prior, "posterior": name}
 
 
 class TfpDistribution(WeightDistribution):
@@ -221,23 +133,16 @@ class TfpDistribution(WeightDistribution):
     has_plain_prior = False
 
     def __init__(
-        self,
-        centres: Sequence[keras.Variable],
-        layer_path: str,
-        settings: Mapping[str, Any],
-        learns_scale: bool = False,
-        prior_scale: float = 1.0,
-        gain: float = 1.0,
+        self, centres: Sequence[keras.Variable], path: str, tfp: Mapping[str, Any], **start: Any
     ) -> None:
+        """`tfp` is from `tfp_settings`. `start` may have `prior_scale`, `gain`, `learns_scale`."""
         _require_tensorflow()
-        name = f"{settings['prior']['class']} prior, {settings['posterior']}"
-        super().__init__(
-            centres, layer_path, name, (), prior_scale, gain, learns_scale=learns_scale
-        )
-        self._prior_text = json.dumps(prior_config(settings["prior"]), sort_keys=True)
-        self._kind = POSTERIORS[settings["posterior"]]
-        start = self._kind.start(self.size)
-        self._correlations = None if start is None else self._filled("correlations", start.shape)
+        name = f"{tfp['prior']['class']} prior, {tfp['posterior']}"
+        super().__init__(centres, path, name, **start)
+        self._prior_text = json.dumps(_prior_config(tfp["prior"]), sort_keys=True)
+        self._kind = POSTERIORS[tfp["posterior"]]
+        first = self._kind.start(self.size)
+        self._correlations = None if first is None else self._filled("correlations", first.shape)
 
     def start_at_prior(self, prior_scale: float, gain: float) -> None:
         """Or as near to it as the posterior's class allows."""
@@ -277,7 +182,7 @@ class TfpDistribution(WeightDistribution):
         moved = bijectors.Shift(centre)(bijectors.Scale(unit))
         return tfd.Independent(tfd.TransformedDistribution(scalar, moved), 1)
 
-    def law(self) -> Law:
+    def law(self) -> "_TfpStep":
         return _TfpStep(self)
 
     def kl(self) -> Tensor:
@@ -333,16 +238,12 @@ class TfpDistribution(WeightDistribution):
         return self._weights_of(stretch * draws, ops)
 
     def moments(self, xp: Namespace = ops) -> list[Moments]:
-        _, variance = self.mean_and_variance(xp)
+        variance = self._standard_posterior("float64" if xp is np else "float32").variance()
+        variance = self._unit(xp) ** 2 * (np.asarray(variance) if xp is np else variance)
         return list(map(Moments, self.means(xp), cut_like(self.centres(), variance, xp)))
 
-    def mean_and_variance(self, xp: Namespace) -> tuple[Tensor, Tensor]:
-        variance = self._standard_posterior("float64" if xp is np else "float32").variance()
-        variance = np.asarray(variance) if xp is np else variance
-        return flat_vector(self.means(xp), xp), self._unit(xp) ** 2 * variance
-
     def _scalar_prior(self, dtype: str) -> Any:
-        return built_prior(json.loads(self._prior_text), dtype)
+        return _built_prior(json.loads(self._prior_text), dtype)
 
     def _standard_posterior(self, dtype: str) -> Any:
         xp = np if dtype == "float64" else ops
@@ -389,4 +290,77 @@ def _require_tensorflow() -> None:
             "`prior=` and `posterior=` need the TensorFlow back end, because TensorFlow "
             "Probability does not import on this JAX. Set KERAS_BACKEND=tensorflow, or use "
             '`distribution="normal"` or "laplace".'
+        )
+
+
+def _prior_config(prior: Any) -> PriorConfig:
+    """Takes a distribution, or an earlier result of this."""
+    config = prior if isinstance(prior, dict) else _described(prior)
+    _check_density(_built_prior(config, "float64"))
+    return config
+
+
+def _built_prior(config: PriorConfig, dtype: str) -> Any:
+    def built(value: Any) -> Any:
+        if isinstance(value, dict):
+            return _built_prior(value, dtype)
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return [built(each) for each in value]
+        return value if value is None or isinstance(value, bool) else tf.constant(value, dtype)
+
+    parameters = {name: built(value) for name, value in config["parameters"].items()}
+    return _class_named(config["class"])(**parameters)
+
+
+def _described(distribution: Any) -> PriorConfig:
+    tfd, name = tfp_distributions(), type(distribution).__name__
+    # A subclass could compute anything, and could not be loaded.
+    is_tfp = isinstance(distribution, tfd.Distribution)
+    if not is_tfp or type(distribution) is not _class_named(name):
+        raise ValueError(
+            f"`prior` must be an instance of one of TensorFlow Probability's own distributions, "
+            f"{_EXAMPLE}. Received: {distribution!r}"
+        )
+
+    def described(key: str, value: Any) -> Any:
+        if isinstance(value, tfd.Distribution):
+            return _described(value)
+        if isinstance(value, list | tuple) and any(isinstance(v, tfd.Distribution) for v in value):
+            return [_described(each) for each in value]
+        try:
+            is_plain = value is None or isinstance(value, bool)
+            return value if is_plain else np.asarray(value, np.float64).tolist()
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"The `{key}` of `prior` cannot be saved. Use a distribution whose parameters are "
+                "numbers or other distributions."
+            ) from None
+
+    given = distribution.parameters.items()
+    parameters = {key: described(key, value) for key, value in given if key not in _WITHOUT_EFFECT}
+    return {"class": name, "parameters": parameters}
+
+
+def _class_named(name: str) -> Any:
+    tfd = tfp_distributions()
+    found = getattr(tfd, name, None)
+    if not (isinstance(found, type) and issubclass(found, tfd.Distribution)):
+        raise ValueError(
+            f"`prior` must be one of TensorFlow Probability's own, and {name!r} is not."
+        )
+    return found
+
+
+def _check_density(prior: Any) -> None:
+    """Outside its support, or between its atoms, `log_prob` returns numbers that are no density."""
+    if list(prior.batch_shape) or list(prior.event_shape):
+        raise ValueError(f"`prior` is for each single weight, so it must be scalar, {_EXAMPLE}.")
+    points = 1e-6 * np.sinh(np.linspace(-40, 40, 80_001))
+    with np.errstate(all="ignore"):
+        logs = np.asarray(prior.log_prob(points))
+        mass = np.trapezoid(np.exp(logs), points)
+    if not (np.isfinite(logs[np.abs(points) < 10]).all() and abs(mass - 1) < 1e-4):
+        raise ValueError(
+            f"`prior` must have a density on the whole real line, {_EXAMPLE}. Put its size into "
+            f"`prior_scale`. Received: {type(prior).__name__}"
         )

@@ -15,7 +15,7 @@ import keras_pacbayes as kpb
 from keras_pacbayes.backend import backend
 from keras_pacbayes.backend.tensors import to_numpy, to_tensors
 from keras_pacbayes.models import rules
-from keras_pacbayes.models.rules import LOCAL, LOCAL_NOISE, RULES, SHARDS, Flipped, GaussianStep
+from keras_pacbayes.models.rules import LOCAL, SHARDS, GaussianStep
 from keras_pacbayes.models.runner import Runner
 
 
@@ -32,7 +32,7 @@ def slowest(model):
 
 
 def is_one_pass(runner):
-    return RULES[-1] not in runner.rules
+    return rules.whole not in runner.rules
 
 
 def outputs(runner, x, seed, shards=4):
@@ -78,7 +78,7 @@ def test_one_pass_gives_the_outputs_of_a_pass_for_each_shard(name):
 )
 def test_noise_moves_to_activations_only_where_a_weight_meets_a_row_once(name, dense):
     network, x, _ = zoo.build(name)
-    assert fastest(untrained(network), x, LOCAL).rules.count(LOCAL_NOISE) == dense
+    assert fastest(untrained(network), x, LOCAL).rules.count(rules.local_noise) == dense
 
 
 def test_a_layer_that_does_not_see_one_row_per_example_takes_the_reference_path(caplog):
@@ -94,7 +94,7 @@ def test_each_layer_gets_its_fastest_rule_and_the_log_says_why_no_faster(caplog)
     caplog.set_level("INFO", "keras_pacbayes")
     body = [layers.Dense(64), layers.Dense(64, name="wide"), layers.LayerNormalization()]
     runner = fastest(untrained(mlp(*body)), blobs(4)[0])
-    assert [RULES.index(rule) for rule in runner.rules] == [2, 1, 3, 2]
+    assert runner.rules == [rules.batched, rules.flipout, rules.by_shard, rules.batched]
     assert "'wide' uses Flipout, because whole weights are asked for." in caplog.messages
     assert "too small to gain from Flipout" in caplog.messages[-1]
 
@@ -121,8 +121,8 @@ def test_the_handwritten_gradient_is_the_automatic_one(stage):
 @pytest.mark.backend
 def test_flipped_draws_have_the_log_ratio_that_tfp_gives():
     each = move_posterior(untrained(prior_scale=0.2)).distributions[0]
-    flipped, log_ratios = Flipped.draw(GaussianStep(each), key(), 5)
-    mean, change, before, after, (biases,) = to_numpy((*flipped,))
+    flipped, log_ratios = GaussianStep(each).sample_flipped(key(), 5)
+    mean, change, before, after, (biases,) = to_numpy(flipped)
     kernels = mean + change * before[:, :, None] * after[:, None]
     draws = np.concatenate([kernels.reshape(5, -1), biases], axis=1).astype(np.float64)
     expected = each.prior.log_prob(draws) - each.posterior.log_prob(draws)
