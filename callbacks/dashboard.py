@@ -145,32 +145,24 @@ def _layout(is_bounded: bool, is_chernoff: bool) -> layout_pb2.Layout:
         headline = "Errors; bound estimate and Eq. 3 on the surrogate"
     else:
         headline = "Bound estimate, errors, Eq. 3 on the surrogate"
-    overview = {headline: [HEADLINE], "KL by layer (nats)": ["kl_by_layer/"]}
-    tuned = {"Lambda": ["parameters/lambda"], "Xi": ["parameters/xi"]} if is_bounded else {}
-    tuned["Prior scale by layer"] = ["prior_scale_by_layer/"]
-    categories = [
-        _category("The bound during training: estimates, not proved", overview),
-        _category("Parameters of the bound", tuned),
-    ]
+    overview = {headline: HEADLINE, "KL by layer (nats)": "kl_by_layer/"}
+    tuned = {"Lambda": "parameters/lambda", "Xi": "parameters/xi"} if is_bounded else {}
+    tuned["Prior scale by layer"] = "prior_scale_by_layer/"
+    categories = {
+        "The bound during training: estimates, not proved": overview,
+        "Parameters of the bound": tuned,
+    }
     if is_bounded:
-        surrogate = {
-            "Eq. 3 (surrogate loss)": ["estimate/equation3"],
-            "Terms of Eq. 3 (surrogate loss)": [
-                "terms_of_equation3_estimate/(fit|confidence|denominator)"
-            ],
-            "Algorithm 1 (surrogate loss)": ["estimate/algorithm1"],
-            "Surrogate loss": ["risk/surrogate"],
+        terms = "terms_of_equation3_estimate/(fit|confidence|denominator)"
+        categories["The paper's estimates, on the surrogate loss"] = {
+            "Eq. 3 (surrogate loss)": "estimate/equation3",
+            "Terms of Eq. 3 (surrogate loss)": terms,
+            "Algorithm 1 (surrogate loss)": "estimate/algorithm1",
+            "Surrogate loss": "risk/surrogate",
         }
-        categories.append(_category("The paper's estimates, on the surrogate loss", surrogate))
-    return layout_pb2.Layout(category=categories)
-
-
-def _category(title: str, charts: dict[str, list[str]]) -> layout_pb2.Category:
-    """A chart shows the tags that start with one of its patterns."""
-    return layout_pb2.Category(
-        title=title,
-        chart=[
-            layout_pb2.Chart(title=name, multiline=layout_pb2.MultilineChartContent(tag=patterns))
-            for name, patterns in charts.items()
-        ],
-    )
+    layout = layout_pb2.Layout()
+    for title, charts in categories.items():
+        category = layout.category.add(title=title)
+        for name, pattern in charts.items():  # It shows the tags that start with the pattern.
+            category.chart.add(title=name).multiline.tag.append(pattern)
+    return layout

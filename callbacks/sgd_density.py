@@ -1,4 +1,4 @@
-"""`SGDDensityMonitor`."""
+"""`SGDDensityMonitor`, which estimates a bound for a plain model from the path of SGD."""
 
 import math
 from typing import Any
@@ -26,14 +26,8 @@ from keras_pacbayes.models.stochastic_model import StochasticModel
 
 from .dashboard import EventFiles
 
-_UNSUPPORTED = (
-    "momentum",
-    "clipnorm",
-    "clipvalue",
-    "global_clipnorm",
-    "use_ema",
-    "gradient_accumulation_steps",
-)
+_CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
+_UNSUPPORTED = ("momentum", *_CLIPPING, "use_ema", "gradient_accumulation_steps")
 
 
 class SGDDensityMonitor(bases.Callback):

@@ -13,8 +13,6 @@ from keras import ops
 from keras_pacbayes._text import some
 from keras_pacbayes._types import Namespace, Nest, Tensor
 from keras_pacbayes.backend import bases, graph, keras_private
-from keras_pacbayes.backend.graph import without_helpers
-from keras_pacbayes.backend.keras_private import Untracked, built_layer
 from keras_pacbayes.backend.reference import Assignments, Routes
 
 ADAPTABLE = (keras.layers.Dense, keras.layers.EinsumDense)
@@ -58,43 +56,29 @@ class Kernel:
         return self.layer.quantization_mode == "int8"
 
     def matrix(self, xp: Namespace = np) -> Tensor:
-        values = xp.transpose(as_floats(self.layer.kernel, xp), self._order)
+        values = xp.transpose(_floats(self.layer.kernel, xp), self._order)
         values = xp.reshape(values, self.shape)
         return values / self._scales(xp) if self.is_int8 else values
-
-    def size(self) -> float:
-        """The root of the mean square weight."""
-        return math.sqrt(np.mean(np.square(self.matrix())))
 
     def changed_by(self, change: Tensor, xp: Namespace) -> Assignments:
         """Values for the layer's weights. In int8 they are rounded, as Keras merges its LoRA."""
         layer, matrix = self.layer, self.matrix(xp) + change
         if not self.is_int8:
-            return [stored_in(layer.kernel, self._as_kernel(matrix, xp), xp)]
+            return [_stored(layer.kernel, self._as_kernel(matrix, xp), xp)]
         # A column keeps its scale unless it would overflow, so that no change gives the same layer.
         largest = xp.maximum(xp.max(xp.abs(matrix), axis=0), 1e-30)
         scales = xp.minimum(self._scales(xp), _LARGEST_INT8 / largest)
         return [
-            stored_in(layer.kernel, self._as_kernel(xp.round(matrix * scales), xp), xp),
-            stored_in(layer.kernel_scale, xp.reshape(scales, tuple(layer.kernel_scale.shape)), xp),
+            _stored(layer.kernel, self._as_kernel(xp.round(matrix * scales), xp), xp),
+            _stored(layer.kernel_scale, xp.reshape(scales, tuple(layer.kernel_scale.shape)), xp),
         ]
 
     def _scales(self, xp: Namespace) -> Tensor:
-        return xp.reshape(as_floats(self.layer.kernel_scale, xp), (self.shape[1],))
+        return xp.reshape(_floats(self.layer.kernel_scale, xp), (self.shape[1],))
 
     def _as_kernel(self, matrix: Tensor, xp: Namespace) -> Tensor:
         values = xp.reshape(matrix, (*self.inputs, *self.outputs))
         return xp.transpose(values, np.argsort(self._order).tolist())
-
-
-def as_floats(values: Tensor, xp: Namespace) -> Tensor:
-    return np.asarray(values).astype(np.float64) if xp is np else ops.cast(values, "float32")
-
-
-def stored_in(
-    variable: keras.Variable, values: Tensor, xp: Namespace
-) -> tuple[keras.Variable, Tensor]:
-    return variable, values.astype(variable.dtype) if xp is np else ops.cast(values, variable.dtype)
 
 
 class Update(bases.Layer, abc.ABC):
@@ -110,7 +94,7 @@ class Update(bases.Layer, abc.ABC):
 
     def natural_scale(self) -> float:
         """The size of the weights at which the update is as large as the kernel."""
-        return self.target_kernel.size() or _TYPICAL_WEIGHT
+        return math.sqrt(np.mean(np.square(self.target_kernel.matrix()))) or _TYPICAL_WEIGHT
 
     @abc.abstractmethod
     def products(self, rows: Tensor, stacks: Sequence[Tensor], training: bool) -> Tensor:
@@ -168,7 +152,7 @@ class Adapter(Update):
         return ops.matmul(self.factor * ops.matmul(rows, downs), ups)
 
     def merged(self, values: Sequence[Tensor], xp: Namespace) -> Assignments:
-        down, up = (as_floats(each, xp) for each in values)
+        down, up = (_floats(each, xp) for each in values)
         # Unlike a matrix product, this rounds alike on every machine, and so keeps its digest.
         change = sum(xp.outer(down[:, i], up[i]) for i in range(self.up.shape[0]))
         return self.target_kernel.changed_by(change * self.factor, xp)
@@ -193,11 +177,11 @@ class HeadUpdate(Update):
         return ops.matmul(rows - self.centre, kernels) + biases[:, None]
 
     def merged(self, values: Sequence[Tensor], xp: Namespace) -> Assignments:
-        kernel, bias = (as_floats(each, xp) for each in values)
-        bias = bias - xp.sum(as_floats(self.centre[:, None], xp) * kernel, axis=0)
+        kernel, bias = (_floats(each, xp) for each in values)
+        bias = bias - xp.sum(_floats(self.centre[:, None], xp) * kernel, axis=0)
         return [
             *self.target_kernel.changed_by(kernel, xp),
-            stored_in(self.target.bias, as_floats(self.target.bias, xp) + bias, xp),
+            _stored(self.target.bias, _floats(self.target.bias, xp) + bias, xp),
         ]
 
 
@@ -244,7 +228,7 @@ class Adapted(bases.Model):
             "merges_draws": merges_draws,
             "heads": [list(head) for head in heads],
         }
-        self._untracked = Untracked([settings])
+        self._untracked = keras_private.Untracked([settings])
         self.built = True
 
     @property
@@ -311,14 +295,14 @@ class Adapted(bases.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Adapted":
-        base = built_layer(config["base"], custom_objects)
-        return cls.stored(base, {name: value for name, value in config.items() if name != "base"})
+        settings = dict(config)
+        return cls.stored(keras_private.built_layer(settings.pop("base"), custom_objects), settings)
 
     @classmethod
     def stored(cls, base: keras.Model, settings: dict[str, Any]) -> "Adapted":
         """From the `settings` in a file. Only those of format 1 have no heads."""
         if "heads" not in settings:
-            settings = {**settings, "targets": without_helpers(base, settings["targets"])}
+            settings = {**settings, "targets": graph.without_helpers(base, settings["targets"])}
         return cls(base, **settings)
 
     def get_build_config(self) -> None:
@@ -333,3 +317,13 @@ def merged_into_base(network: keras.Model, weights: Assignments) -> tuple[keras.
     if isinstance(network, Adapted):
         return network.base, network.merged(weights)
     return network, weights
+
+
+def _floats(values: Tensor, xp: Namespace) -> Tensor:
+    return np.asarray(values).astype(np.float64) if xp is np else ops.cast(values, "float32")
+
+
+def _stored(
+    variable: keras.Variable, values: Tensor, xp: Namespace
+) -> tuple[keras.Variable, Tensor]:
+    return variable, values.astype(variable.dtype) if xp is np else ops.cast(values, variable.dtype)

@@ -62,19 +62,6 @@ class PGD:
     def _step(self) -> float:
         return 2.5 * self.epsilon / self.steps if self.step_size is None else self.step_size
 
-    def _lengths(self, vectors: np.ndarray) -> np.ndarray:
-        axes = tuple(range(1, vectors.ndim))
-        squares = np.square(vectors, dtype=np.float64).sum(axis=axes, keepdims=True)
-        return np.maximum(np.sqrt(squares), 1e-300)
-
-    def _projected(self, x: np.ndarray, change: np.ndarray) -> np.ndarray:
-        if self.norm == "inf":
-            change = np.clip(change, -self.epsilon, self.epsilon)
-        else:
-            change = change * np.minimum(1, self.epsilon / self._lengths(change))
-        moved = x + change if self.clip is None else np.clip(x + change, *self.clip)
-        return moved.astype(np.float32)
-
 
 class Threat:
     """An attack, and the error rate that it aims to raise."""
@@ -93,29 +80,6 @@ def perturbed(
     noise: np.random.Generator,
 ) -> np.ndarray:
     """Attacks each row of `x` on its own, given the gradient of the rows' losses."""
-    _check_inputs(attack, x)
-    change = np.zeros(x.shape)
-    if attack.random_start and attack.norm == "inf":
-        change = noise.uniform(-attack.epsilon, attack.epsilon, x.shape)
-    elif attack.random_start:
-        change = noise.normal(size=x.shape)
-        radii = noise.random(attack._lengths(change).shape) ** (1 / math.prod(x.shape[1:]))
-        change *= attack.epsilon * radii / attack._lengths(change)
-    moved = attack._projected(x, change)
-    for _ in range(attack.steps):
-        slope = np.nan_to_num(gradient(moved))
-        direction = np.sign(slope) if attack.norm == "inf" else slope / attack._lengths(slope)
-        moved = attack._projected(x, moved - x + attack._step * direction)
-    return moved
-
-
-def check_attack(attack: Any) -> PGD | None:
-    if attack is not None and type(attack) is not PGD:
-        raise ValueError(f"`attack` must be a `kpb.PGD`. Received: attack={attack!r}")
-    return attack
-
-
-def _check_inputs(attack: PGD, x: Nest) -> None:
     if not isinstance(x, np.ndarray) or x.dtype.kind != "f":
         raise ValueError(
             "An attack needs `x` to be one array of floats. Cast images to float32; token ids and "
@@ -127,6 +91,34 @@ def _check_inputs(attack: PGD, x: Nest) -> None:
             "Give `clip` and `epsilon` in the units of the model's inputs."
         )
 
+    def projected(change: np.ndarray) -> np.ndarray:
+        if attack.norm == "inf":
+            change = np.clip(change, -attack.epsilon, attack.epsilon)
+        else:
+            change = change * np.minimum(1, attack.epsilon / _lengths(change))
+        moved = x + change if attack.clip is None else np.clip(x + change, *attack.clip)
+        return moved.astype(np.float32)
+
+    change = np.zeros(x.shape)
+    if attack.random_start and attack.norm == "inf":
+        change = noise.uniform(-attack.epsilon, attack.epsilon, x.shape)
+    elif attack.random_start:
+        change = noise.normal(size=x.shape)
+        radii = noise.random(_lengths(change).shape) ** (1 / math.prod(x.shape[1:]))
+        change *= attack.epsilon * radii / _lengths(change)
+    moved = projected(change)
+    for _ in range(attack.steps):
+        slope = np.nan_to_num(gradient(moved))
+        direction = np.sign(slope) if attack.norm == "inf" else slope / _lengths(slope)
+        moved = projected(moved - x + attack._step * direction)
+    return moved
+
+
+def check_attack(attack: Any) -> PGD | None:
+    if attack is not None and type(attack) is not PGD:
+        raise ValueError(f"`attack` must be a `kpb.PGD`. Received: attack={attack!r}")
+    return attack
+
 
 def squared_gradient_norms(
     row_losses: Callable[[Tensor], Tensor], x: Nest, axes: int = 1
@@ -137,3 +129,8 @@ def squared_gradient_norms(
     gradient = backend.gradient(lambda moved: ops.sum(row_losses(moved)), x)
     squares = ops.square(ops.cast(gradient, "float32"))
     return ops.reshape(ops.sum(squares, axis=tuple(range(axes, len(x.shape))) or ()), (-1,))
+
+
+def _lengths(vectors: np.ndarray) -> np.ndarray:
+    squares = np.square(vectors, dtype=np.float64).sum(tuple(range(1, vectors.ndim)), keepdims=True)
+    return np.maximum(np.sqrt(squares), 1e-300)

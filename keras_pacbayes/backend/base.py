@@ -1,12 +1,11 @@
 """The interface that each back end implements, and the devices that share a measurement."""
 
-import abc
 import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import numpy as np
@@ -57,66 +56,57 @@ class Team:
         return messages
 
 
-class Backend(abc.ABC):
-    """What `keras.ops` and `keras.random` lack. The latter takes no tensor as a seed."""
+class Backend(Protocol):
+    """What `keras.ops` and `keras.random` lack. The latter takes no tensor as a seed.
+
+    Each back end writes the methods that have no body here, and mypy checks that it does.
+    """
 
     key_dtype: str
     stored_key_dtype: str
+    jit_follows_variables: bool  # Or else it bakes in the values that they had.
 
-    @abc.abstractmethod
     def split_key(self, key: Tensor, count: int) -> Tensor:
         """`count` independent keys, shaped (count, 2)."""
 
-    @abc.abstractmethod
     def normal(self, key: Tensor, shape: Sequence[Any]) -> Tensor: ...
 
-    @abc.abstractmethod
     def uniform(self, key: Tensor, shape: Sequence[Any]) -> Tensor: ...
 
-    @abc.abstractmethod
     def jit(self, function: Function) -> Function: ...
 
-    @abc.abstractmethod
     def vectorized_map(self, function: Function, stacked: Nest) -> Nest: ...
 
-    @abc.abstractmethod
     def gradient(self, function: Function, at: Tensor) -> Tensor:
         """The gradient of a scalar function, and zeros where it does not depend on its argument."""
 
-    @abc.abstractmethod
     def with_gradient(self, function: WithBackwardPass, *arguments: Tensor) -> list[Tensor]:
         """Calls a function that returns its outputs and the backward pass to use for them."""
 
-    @abc.abstractmethod
     def for_tensorflow(self, function: Function, variables: Sequence[keras.Variable]) -> Function:
         """Lets TensorFlow differentiate a function from float32 rows to a value for each."""
 
-    @abc.abstractmethod
     def trace(self, function: Callable[[Nest], None], argument: Nest) -> None:
         """Runs `function` on symbolic tensors, which takes it through every branch."""
 
-    @abc.abstractmethod
     def used_arguments(self, function: Function, arguments: list[Tensor]) -> list[bool]:
         """For each of a list of tensors, whether the function's result is computed from it."""
 
-    @abc.abstractmethod
     def is_concrete(self, value: Any) -> bool:
         """Whether `value` is a dense tensor whose numbers can be read now."""
 
-    @abc.abstractmethod
     def read(self, variable: keras.Variable) -> Tensor:
         """Its value now. Keras's own conversion can return a variable, to be read later."""
 
-    @abc.abstractmethod
     def team_of(self, model: keras.Model) -> Team:
         """That of the distribution in force, or else of the one that `model` was made under."""
 
-    @abc.abstractmethod
     def has_accelerator(self) -> bool: ...
 
-    @abc.abstractmethod
     def placing_on(self, device: Any) -> contextlib.AbstractContextManager[Any]:
         """Inside the block, new tensors are made on `device`."""
+
+    def copied_to(self, array: np.ndarray, device: Any) -> Tensor: ...
 
     def can_assign(self, value: Tensor) -> bool:
         """Whether a variable can take this value here, without a trace leaking into it."""
@@ -157,14 +147,12 @@ class Backend(abc.ABC):
                 return function(*args)
 
         placed, copies = self.jit(stateless), self.resident(variables)
-        unplaced = self._reading_variables(function, placed, variables)
-        return lambda *args: unplaced(*args) if _device() is None else placed(copies(), *args)
 
-    def _reading_variables(
-        self, function: Function, stateless: Function, variables: Sequence[keras.Variable]
-    ) -> Function:
-        """Compiled, on the default device."""
-        return lambda *args: stateless([variable.value for variable in variables], *args)
+        def on_current_values(*args: Any) -> Nest:
+            return placed([variable.value for variable in variables], *args)
+
+        unplaced = self.jit(function) if self.jit_follows_variables else on_current_values
+        return lambda *args: unplaced(*args) if _device() is None else placed(copies(), *args)
 
     @contextlib.contextmanager
     def on_device(self, device: Any) -> Iterator[None]:
@@ -184,12 +172,9 @@ class Backend(abc.ABC):
             if device is None:
                 return [ops.convert_to_tensor(value) for value in values]
             # By way of the host, which also frees a value from a mesh that spans processes.
-            return [self._copied(ops.convert_to_numpy(value), device) for value in values]
+            return [self.copied_to(ops.convert_to_numpy(value), device) for value in values]
 
         return lambda: copies(_device())
-
-    @abc.abstractmethod
-    def _copied(self, array: np.ndarray, device: Any) -> Tensor: ...
 
 
 def _device() -> Any:

@@ -14,7 +14,6 @@ import numpy as np
 from keras_pacbayes._text import first_cause
 from keras_pacbayes._types import Nest
 from keras_pacbayes.backend import bases, graph, keras_private
-from keras_pacbayes.backend.graph import Located
 from keras_pacbayes.backend.reference import Assignments, run_with
 from keras_pacbayes.backend.tensors import to_tensors
 
@@ -48,25 +47,22 @@ def copy_without_a_file(
         )
     originals, copied = graph.layers_in(network), graph.layers_in(copy)
     for original, twin in zip(originals, copied, strict=True):
-        if original not in stateless and (original.built or graph.is_lookup(original)):
-            _copy_state(original, twin)
-    carry_over(network, copy)
+        if original in stateless or not (original.built or graph.is_lookup(original)):
+            continue
+        store: dict[str, Any] = {}
+        original.save_own_variables(store)
+        twin.load_own_variables({key: np.array(value) for key, value in store.items()})
+        if hasattr(original, "save_assets"):
+            with tempfile.TemporaryDirectory() as folder:
+                original.save_assets(folder)
+                twin.load_assets(folder)
+    _carry_lora_over(network, copy)
     return copy, dict(zip(map(id, originals), copied, strict=True))
-
-
-def _copy_state(original: keras.Layer, twin: keras.Layer) -> None:
-    store: dict[str, Any] = {}
-    original.save_own_variables(store)
-    twin.load_own_variables({key: np.array(value) for key, value in store.items()})
-    if hasattr(original, "save_assets"):
-        with tempfile.TemporaryDirectory() as folder:
-            original.save_assets(folder)
-            twin.load_assets(folder)
 
 
 def copy_of_layer(layer: keras.Layer) -> keras.Layer | None:
     """What saving and loading make of it, if they work."""
-    with contextlib.suppress(Exception):  # As above.
+    with contextlib.suppress(Exception):  # As in `faithful_copy`.
         return _through_a_file(layer)
     return None
 
@@ -77,6 +73,26 @@ def assign_to_copy(network: keras.Model, copy: keras.Model, weights: Assignments
     for original, copied in zip(*map(graph.all_weights, (network, copy)), strict=True):
         # By way of NumPy: on JAX, `predict` would delete a buffer that the two shared.
         copied.assign(np.array(values.get(id(original), original.numpy())))
+
+
+def make_saveable(network: keras.Model) -> None:
+    """Keras cannot save a quantized layer that was loaded, until it has a policy of its own."""
+    for layer in _quantized_layers(network):
+        if isinstance(layer.dtype_policy, keras.dtype_policies.DTypePolicyMap):
+            keras_private.set_dtype_policy(layer, layer.dtype_policy[layer.path])
+
+
+def serialize_network(network: keras.Model) -> dict[str, Any]:
+    """The network's config, without what it or any model inside it was compiled with."""
+    models = graph.layers_in(network, keras.Model)
+    tasks = [model for model in models if graph.is_from_keras_hub(model, "Task") and model.backbone]
+    with (
+        keras_private.shadow((model, "get_compile_config", dict) for model in models),
+        keras_private.shadow(
+            (task.backbone, "get_config", _backbone_config(task).copy) for task in tasks
+        ),
+    ):
+        return keras.saving.serialize_keras_object(network)
 
 
 def _why_no_copy(network: keras.Model, error: Exception) -> str:
@@ -107,18 +123,11 @@ def _through_a_file(network: keras.Model) -> keras.Model:
         custom_objects = {**_custom_objects(network), "_Holder": _Holder}
         # The file was written just above from objects already running in this process.
         copy = keras.saving.load_model(path, custom_objects, compile=False, safe_mode=False).network
-    carry_over(network, copy)
+    _carry_lora_over(network, copy)
     if graph.is_from_keras_hub(network, "CausalLM") and hasattr(network, "sampler"):
         copy.compile(sampler=network.sampler)
     make_saveable(copy)
     return copy
-
-
-def make_saveable(network: keras.Model) -> None:
-    """Keras cannot save a quantized layer that was loaded, until it has a policy of its own."""
-    for layer in _quantized_layers(network):
-        if isinstance(layer.dtype_policy, keras.dtype_policies.DTypePolicyMap):
-            keras_private.set_dtype_policy(layer, layer.dtype_policy[layer.path])
 
 
 def _quantized_layers(network: keras.Layer) -> list[keras.Layer]:
@@ -130,13 +139,11 @@ def _quantized_layers(network: keras.Layer) -> list[keras.Layer]:
 def _distinct_names(network: keras.Model) -> Iterator[None]:
     """Keras saves a named function by reference, but a lambda as code, without its globals."""
     names = {function: function.__name__ for function in graph.users_functions(network)}
-    try:
-        for number, function in enumerate(names):
+    with contextlib.ExitStack() as stack:
+        for number, (function, name) in enumerate(names.items()):
+            stack.callback(setattr, function, "__name__", name)
             function.__name__ = f"function_{number}"
         yield
-    finally:
-        for function, name in names.items():
-            function.__name__ = name
 
 
 class _Holder(bases.Model):
@@ -153,19 +160,6 @@ class _Holder(bases.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "_Holder":
         return cls(keras.saving.deserialize_keras_object(config["network"]))
-
-
-def serialize_network(network: keras.Model) -> dict[str, Any]:
-    """The network's config, without what it or any model inside it was compiled with."""
-    models = graph.layers_in(network, keras.Model)
-    tasks = [model for model in models if graph.is_from_keras_hub(model, "Task") and model.backbone]
-    with (
-        keras_private.shadow((model, "get_compile_config", dict) for model in models),
-        keras_private.shadow(
-            (task.backbone, "get_config", _backbone_config(task).copy) for task in tasks
-        ),
-    ):
-        return keras.saving.serialize_keras_object(network)
 
 
 def _backbone_config(task: keras.Model) -> dict[str, Any]:
@@ -217,7 +211,7 @@ def _check_same(network: keras.Model, copy: keras.Model, sample: Nest | None) ->
 # another one builds, as attention does, forgets LoRA altogether.
 
 
-def settings(network: keras.Layer) -> list[list[Any]]:
+def lora_settings(network: keras.Layer) -> list[list[Any]]:
     """For each such layer, its number in `layers_of`, its rank and its alpha."""
     return [
         [number, int(layer.lora_rank), float(layer.lora_alpha)]
@@ -226,8 +220,8 @@ def settings(network: keras.Layer) -> list[list[Any]]:
     ]
 
 
-def restore(network: keras.Layer, known: Sequence[Sequence[Any]]) -> None:
-    """Gives a network that was rebuilt from its config the `settings` of the original."""
+def restore_lora(network: keras.Layer, known: Sequence[Sequence[Any]]) -> None:
+    """Gives a network that was rebuilt from its config the `lora_settings` of the original."""
     parts = graph.layers_of(network)
     for number, rank, alpha in known:
         layer = parts[number].layer
@@ -236,14 +230,10 @@ def restore(network: keras.Layer, known: Sequence[Sequence[Any]]) -> None:
         layer.lora_alpha = alpha
 
 
-def carry_over(network: keras.Layer, copy: keras.Layer) -> None:
-    restore(copy, settings(network))
-    for original, copied in zip(unsaved_weights(network), unsaved_weights(copy), strict=True):
-        copied.assign(original.numpy())
-
-
 def unsaved_weights(network: keras.Layer) -> list[keras.Variable]:
-    return [weight for part in _parts(network) for weight in keras_private.own_weights(part.layer)]
+    return [
+        weight for part in _lora_layers(network) for weight in keras_private.own_weights(part.layer)
+    ]
 
 
 def as_saved(network: keras.Model, substituted: Assignments) -> Assignments:
@@ -252,7 +242,7 @@ def as_saved(network: keras.Model, substituted: Assignments) -> Assignments:
     They are None for factors that a loaded layer may lack.
     """
     merged = list(substituted)
-    for layer, _, in_graph in _parts(network):
+    for layer, _, in_graph in _lora_layers(network):
         name = _adapted_weight(layer)
         base, *factors = keras_private.lora_weights(layer, name)
         with keras_private.Substitution(substituted):
@@ -261,7 +251,13 @@ def as_saved(network: keras.Model, substituted: Assignments) -> Assignments:
     return merged
 
 
-def _parts(network: keras.Layer) -> list[Located]:
+def _carry_lora_over(network: keras.Layer, copy: keras.Layer) -> None:
+    restore_lora(copy, lora_settings(network))
+    for original, copied in zip(unsaved_weights(network), unsaved_weights(copy), strict=True):
+        copied.assign(original.numpy())
+
+
+def _lora_layers(network: keras.Layer) -> list[graph.Located]:
     return [part for part in graph.layers_of(network) if _adapted_weight(part.layer)]
 
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from keras_pacbayes.backend.tasks import named_tensors
 from keras_pacbayes.backend.tensors import to_tensors
 from keras_pacbayes.data.arrays import Batch, to_array, to_batch
 from keras_pacbayes.data.classes import is_text
-from keras_pacbayes.data.forms import InputForm, Preprocessing
+from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.data.sources import is_dataset, prepare
 
 _BATCH_SIZE = 32
@@ -24,8 +25,9 @@ _TEXTS_AT_ONCE = 512
 
 def for_keras(x: Any, form: InputForm) -> Any:
     """Inputs or a dataset. What Keras can take as it is, is left alone."""
-    if isinstance(x, keras.utils.PyDataset) and _holds_lists(x[0]):
-        return MappedItems(x, functools.partial(_with_arrays, form=form), x.use_multiprocessing)
+    item = x[0] if isinstance(x, keras.utils.PyDataset) else None
+    if isinstance(item, tuple | list) and any(isinstance(part, list) for part in item):
+        return _MappedItems(x, functools.partial(_with_arrays, form=form), x.use_multiprocessing)
     if is_dataset(x):
         return x
     x = form.arranged(x)
@@ -38,7 +40,12 @@ def for_keras(x: Any, form: InputForm) -> Any:
 
 def peek(dataset: Any, form: InputForm) -> Batch | None:
     """A training dataset's first batch, prepared, if it is dense and reading it takes nothing."""
-    element = _first_element(dataset) if is_tf_dataset(dataset) else dataset[0]
+    if is_tf_dataset(dataset):
+        from keras_pacbayes.backend import pipelines  # It loads TensorFlow.
+
+        element = pipelines.first_element(dataset)
+    else:
+        element = dataset[0]
     parts = (*element[:2],) if isinstance(element, tuple | list) else (element,)
     if element is None or (len(parts) < 2 and not form.is_language_model):
         return None
@@ -48,58 +55,11 @@ def peek(dataset: Any, form: InputForm) -> Batch | None:
     return prepare(to_batch(x, y, form).dense(), form)
 
 
-def _first_element(dataset: Any) -> Any:
-    from keras_pacbayes.backend import pipelines
-
-    if pipelines.may_share_an_iterator(dataset) or not pipelines.is_dense(dataset.element_spec):
-        return None
-    return next(dataset.as_numpy_iterator(), None)
-
-
-def _one_input(rows: Any) -> Any:
-    if hasattr(rows, "iloc") or isinstance(rows, list) or is_text(rows):
-        return with_text_as_tensors(to_array(rows, "x"))
-    return rows
-
-
 def with_text_as_tensors(arrays: Nest) -> Nest:
     """Keras takes no NumPy array of text."""
     return keras.tree.map_structure(
         lambda leaf: to_tensors(leaf) if is_text(leaf) else leaf, arrays
     )
-
-
-def _holds_lists(item: Any) -> bool:
-    return isinstance(item, tuple | list) and any(isinstance(part, list) for part in item)
-
-
-def _with_arrays(item: Any, form: InputForm) -> tuple[Any, ...]:
-    """A batch that holds lists, as arrays and tuples of arrays."""
-    x, *others = item
-    batch = to_batch(x, others[0] if others else None, form).dense()
-    parts = [part for part in (*batch, *map(np.asarray, others[1:])) if part is not None]
-    return keras.tree.lists_to_tuples(with_text_as_tensors(parts))
-
-
-class MappedItems(keras.utils.PyDataset):
-    def __init__(
-        self, dataset: keras.utils.PyDataset, function: Callable[[Any], Any], may_fork: bool
-    ) -> None:
-        super().__init__(dataset.workers, may_fork, dataset.max_queue_size)
-        self._dataset, self._function = dataset, function
-
-    @property
-    def num_batches(self) -> int | None:
-        return self._dataset.num_batches
-
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
-        return self._function(self._dataset[index])
-
-    def on_epoch_begin(self) -> None:
-        self._dataset.on_epoch_begin()
-
-    def on_epoch_end(self) -> None:
-        self._dataset.on_epoch_end()
 
 
 def preprocess_arguments(given: dict[str, Any], form: InputForm, trains: bool = False) -> None:
@@ -133,20 +93,27 @@ def preprocessed(
     assert preprocessing is not None
     if _is_stream(x) and (y is not None or weights is not None):
         raise ValueError("With a dataset as `x`, leave out `y` and `sample_weight`.")
+
+    def of_item(item: Any) -> tuple[Any, ...]:
+        return _packed(preprocessed_batch(*parts_of(item), form))
+
     if inspect.isgenerator(x):
-        return (_preprocessed_item(item, form) for item in x)
+        return (of_item(item) for item in x)
     if isinstance(x, keras.utils.PyDataset):
-        # Graphs do not fork.
-        return MappedItems(x, lambda item: _preprocessed_item(item, form), may_fork=False)
+        return _MappedItems(x, of_item, may_fork=False)  # Graphs do not fork.
     if is_tf_dataset(x):
         return x.map(lambda *parts: _packed(preprocessing.in_graph(*parts))).prefetch(1)
     rows = to_batch(x, y, form).dense()
     tensors = named_tensors(*rows, weights)
     # Tokens are small, and a tokenizer in the dataset would take seconds to start in each epoch.
-    is_text = all(leaf.dtype == tf.string for leaf in keras.tree.flatten(tensors["x"]))
-    dataset = tf.data.Dataset.from_tensor_slices(
-        _tokenized(tensors, rows.size, preprocessing) if is_text else tensors
-    )
+    if is_text := all(leaf.dtype == tf.string for leaf in keras.tree.flatten(tensors["x"])):
+        pieces = []
+        for start in range(0, rows.size, _TEXTS_AT_ONCE):
+            piece = operator.itemgetter(slice(start, start + _TEXTS_AT_ONCE))
+            texts = keras.tree.map_structure(piece, tensors)
+            pieces.append(_packed(preprocessing.on_batch(**texts)))
+        tensors = keras.tree.map_structure(lambda *arrays: np.concatenate(arrays), *pieces)
+    dataset = tf.data.Dataset.from_tensor_slices(tensors)
     batches = (dataset.shuffle(rows.size) if shuffle else dataset).batch(batch_size or _BATCH_SIZE)
     if is_text:
         return batches
@@ -159,21 +126,43 @@ def preprocessed_batch(x: Any, y: Any, weights: Any, form: InputForm) -> tuple[A
     return form.preprocessing.on_batch(*to_batch(x, y, form).dense(), weights)
 
 
+class _MappedItems(keras.utils.PyDataset):
+    def __init__(
+        self, dataset: keras.utils.PyDataset, function: Callable[[Any], Any], may_fork: bool
+    ) -> None:
+        super().__init__(dataset.workers, may_fork, dataset.max_queue_size)
+        self._dataset, self._function = dataset, function
+
+    @property
+    def num_batches(self) -> int | None:
+        return self._dataset.num_batches
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        return self._function(self._dataset[index])
+
+    def on_epoch_begin(self) -> None:
+        self._dataset.on_epoch_begin()
+
+    def on_epoch_end(self) -> None:
+        self._dataset.on_epoch_end()
+
+
+def _one_input(rows: Any) -> Any:
+    if hasattr(rows, "iloc") or isinstance(rows, list) or is_text(rows):
+        return with_text_as_tensors(to_array(rows, "x"))
+    return rows
+
+
+def _with_arrays(item: Any, form: InputForm) -> tuple[Any, ...]:
+    """A batch that holds lists, as arrays and tuples of arrays."""
+    x, *others = item
+    batch = to_batch(x, others[0] if others else None, form).dense()
+    parts = [part for part in (*batch, *map(np.asarray, others[1:])) if part is not None]
+    return keras.tree.lists_to_tuples(with_text_as_tensors(parts))
+
+
 def _is_stream(x: Any) -> bool:
     return is_dataset(x) or inspect.isgenerator(x)
-
-
-def _preprocessed_item(item: Any, form: InputForm) -> tuple[Any, ...]:
-    return _packed(preprocessed_batch(*parts_of(item), form))
-
-
-def _tokenized(texts: dict[str, Any], count: int, preprocessing: Preprocessing) -> tuple[Any, ...]:
-    def part(start: int) -> tuple[Any, ...]:
-        rows = keras.tree.map_structure(lambda leaf: leaf[start : start + _TEXTS_AT_ONCE], texts)
-        return _packed(preprocessing.on_batch(**rows))
-
-    parts = map(part, range(0, count, _TEXTS_AT_ONCE))
-    return keras.tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 def _packed(parts: tuple[Any, Any, Any]) -> tuple[Any, ...]:

@@ -11,9 +11,6 @@ from keras_pacbayes.backend import keras_private
 _LATE_HELPERS = ("Packer", "MaskGenerator")
 
 
-_MOST_HELPERS = 2  # A packer and a mask generator.
-
-
 class Located(NamedTuple):
     """A layer, its path from the root, and whether only plain graphs lie above it."""
 
@@ -53,22 +50,6 @@ def is_from_keras_hub(layer: keras.Layer, class_name: str) -> bool:
         kind.__name__ == class_name and kind.__module__.startswith("keras_hub.")
         for kind in type(layer).__mro__
     )
-
-
-def _lasting_sublayers(layer: keras.Layer) -> list[keras.Layer]:
-    """Those that a new copy has too, in its order."""
-    if isinstance(layer, keras.utils.FeatureSpace):  # It makes its encoders when it first runs.
-        return list(layer.preprocessors.values())
-    inside = keras_private.sublayers(layer)
-    if is_from_keras_hub(layer, "Preprocessor"):  # It makes such helpers when it first runs.
-        return [each for each in inside if not type(each).__name__.endswith(_LATE_HELPERS)]
-    if not is_from_keras_hub(layer, "Task") or layer.backbone not in inside:
-        return inside
-    # Keras goes on listing a preprocessor that was replaced, and puts the new one last.
-    current = [each for each in inside if each is layer.preprocessor]
-    others = [e for e in inside if e not in current and not is_from_keras_hub(e, "Preprocessor")]
-    place = others.index(layer.backbone) + 1 if inside[0] in others else 0
-    return [*others[:place], *current, *others[place:]]
 
 
 def weights_of(network: keras.Layer) -> list[tuple[Located, list[keras.Variable]]]:
@@ -138,7 +119,7 @@ def has_own_training(network: keras.Model) -> bool:
 
 
 def without_helpers(network: keras.Model, entries: Sequence[Sequence[Any]]) -> list[list[Any]]:
-    """Each entry starts with a layer's number and path. The paths show if there were helpers."""
+    """Renumbers (number, path, ...) entries of old files, which counted any late helpers."""
     parts = layers_of(network)
     paths = [part.path for part in parts]
     found = [list(entry) for entry in entries]
@@ -148,8 +129,24 @@ def without_helpers(network: keras.Model, entries: Sequence[Sequence[Any]]) -> l
             later = [entry for entry in found if entry[0] >= end]
             matches = [
                 sum(paths[number - shift :][:1] == [path] for number, path, *_ in later)
-                for shift in range(_MOST_HELPERS + 1)
+                for shift in range(len(_LATE_HELPERS) + 1)
             ]
             for entry in later:
                 entry[0] -= matches.index(max(matches))
     return found
+
+
+def _lasting_sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """Those that a new copy has too, in its order."""
+    if isinstance(layer, keras.utils.FeatureSpace):  # It makes its encoders when it first runs.
+        return list(layer.preprocessors.values())
+    inside = keras_private.sublayers(layer)
+    if is_from_keras_hub(layer, "Preprocessor"):  # It makes such helpers when it first runs.
+        return [each for each in inside if not type(each).__name__.endswith(_LATE_HELPERS)]
+    if not is_from_keras_hub(layer, "Task") or layer.backbone not in inside:
+        return inside
+    # Keras goes on listing a preprocessor that was replaced, and puts the new one last.
+    current = [each for each in inside if each is layer.preprocessor]
+    others = [e for e in inside if e not in current and not is_from_keras_hub(e, "Preprocessor")]
+    place = others.index(layer.backbone) + 1 if inside[0] in others else 0
+    return [*others[:place], *current, *others[place:]]

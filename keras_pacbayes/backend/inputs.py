@@ -2,7 +2,6 @@
 
 import contextlib
 from dataclasses import replace
-from typing import Any
 
 import keras
 import numpy as np
@@ -12,7 +11,6 @@ from keras_pacbayes._types import Nest
 from keras_pacbayes.backend import backend, graph, keras_private, tasks
 from keras_pacbayes.backend.adapters import base_of
 from keras_pacbayes.backend.reference import Result, run_with
-from keras_pacbayes.backend.tasks import tokenizer_of
 from keras_pacbayes.backend.tensors import to_tensors
 from keras_pacbayes.data.arrays import Batch, check_labels, rows_with_blanks
 from keras_pacbayes.data.forms import UNKNOWN_FORM, InputForm
@@ -21,31 +19,21 @@ _MOST_BLANK_ROWS = 16
 
 
 def input_form(network: keras.Model, with_preprocessor: bool = True) -> InputForm:
-    form = _form_of_call(base_of(network))
+    base = base_of(network)
+    if (inputs := keras_private.graph_inputs(base)) is None:
+        form = _form_of_first_call(keras_private.input_shapes(base))
+        doubles = any(layer.input_dtype == "float64" for layer in graph.layers_in(base))
+    else:
+        leaves = keras.tree.flatten(inputs)
+        names = tuple(each.name for each in leaves) if len(leaves) > 1 else ()
+        row_shapes = tuple(tuple(each.shape[1:]) for each in leaves)
+        form = InputForm(tuple(inputs) if isinstance(inputs, dict) else names, row_shapes)
+        doubles = any(each.dtype == "float64" for each in leaves)
     preprocessing = tasks.preprocessing_of(network, form.names, with_preprocessor)
     if preprocessing and preprocessing.has_preprocessor and len(form.names) > 1:
         form = replace(form, row_shapes=())  # Tokens say nothing of the texts' shape.
-    tokenizer = tokenizer_of(network, preprocessing)
-    doubles = _takes_doubles(base_of(network))
+    tokenizer = tasks.tokenizer_of(network, preprocessing)
     return replace(form, preprocessing=preprocessing, tokenizer=tokenizer, takes_doubles=doubles)
-
-
-def _takes_doubles(network: keras.Model) -> bool:
-    if (inputs := keras_private.graph_inputs(network)) is None:
-        return any(part.layer.input_dtype == "float64" for part in graph.layers_of(network))
-    return any(each.dtype == "float64" for each in keras.tree.flatten(inputs))
-
-
-def _form_of_call(network: keras.Model) -> InputForm:
-    inputs = keras_private.graph_inputs(network)
-    if inputs is None:
-        return _form_of_first_call(keras_private.input_shapes(network))
-    row_shapes = tuple(tuple(each.shape[1:]) for each in keras.tree.flatten(inputs))
-    if isinstance(inputs, dict):
-        return InputForm(tuple(inputs), row_shapes)
-    if len(row_shapes) > 1:
-        return InputForm(tuple(each.name for each in keras.tree.flatten(inputs)), row_shapes)
-    return InputForm((), row_shapes)
 
 
 def _form_of_first_call(shapes: Nest | None) -> InputForm:
@@ -100,7 +88,6 @@ def check_values(network: keras.Model, rows: Batch, first_row: int = 0) -> None:
 def _fills_blanks(network: keras.Model, inputs: Nest) -> bool:
     """Finite outputs are not enough: some hardware turns NaN into 0 in a ReLU, and some not."""
     checked: list[Nest] = []
-
     weighted = [
         layer
         for layer in graph.layers_in(network)
@@ -111,10 +98,6 @@ def _fills_blanks(network: keras.Model, inputs: Nest) -> bool:
     with contextlib.suppress(Exception), watched:
         checked.append(run_with(network, [], to_tensors(inputs)).outputs)
         tensors = filter(backend.is_concrete, keras.tree.flatten(checked))
-        return all(map(_is_finite, tensors))
+        floats = (each for each in tensors if keras.backend.is_float_dtype(each.dtype))
+        return all(np.isfinite(np.asarray(each, np.float32)).all() for each in floats)
     return False
-
-
-def _is_finite(tensor: Any) -> bool:
-    is_float = keras.backend.is_float_dtype(tensor.dtype)
-    return not is_float or bool(np.isfinite(np.asarray(tensor, np.float32)).all())

@@ -31,6 +31,7 @@ _ABOVE_MINUS_ONE = np.nextafter(np.float32(-1), np.float32(0))
 
 class Jax(Backend):
     key_dtype = stored_key_dtype = "uint32"
+    jit_follows_variables = False
 
     def split_key(self, key: Tensor, count: int) -> Tensor:
         return jax.random.split(key, count)
@@ -38,7 +39,7 @@ class Jax(Backend):
     def normal(self, key: Tensor, shape: Sequence[Any]) -> Tensor:
         if math.prod(shape) < _FEWEST_UNROLLED or self.has_accelerator():
             return jax.random.normal(key, shape, "float32")
-        return normal(key, tuple(shape))
+        return _unrolled_normal(key, tuple(shape))
 
     def uniform(self, key: Tensor, shape: Sequence[Any]) -> Tensor:
         return jax.random.uniform(key, shape, "float32")
@@ -120,7 +121,7 @@ class Jax(Backend):
     def placing_on(self, device: Any) -> contextlib.AbstractContextManager[Any]:
         return jax.default_device(device)
 
-    def _copied(self, array: np.ndarray, device: Any) -> Tensor:
+    def copied_to(self, array: np.ndarray, device: Any) -> Tensor:
         return jax.device_put(array, device)
 
 
@@ -130,16 +131,14 @@ def _concatenate(words: np.ndarray) -> np.ndarray:
     return np.concatenate([row[:length] for row, length in zip(rows, lengths, strict=True)])
 
 
-BACKEND = Jax()
-
-
-# The numbers of `jax.random.normal`, made several times faster on a CPU. There JAX runs its
-# generator, Threefry, as a loop that goes over whole arrays in every round. Written out, all rounds
-# compile to one pass.
-
-
 @functools.partial(jax.jit, static_argnames="shape")
-def normal(key: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _unrolled_normal(key: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The numbers of `jax.random.normal`, made several times faster on a CPU.
+
+    There JAX runs its generator, Threefry, as a loop that goes over whole arrays in every round.
+    Written out, all rounds compile to one pass.
+    """
+
     def draw() -> Tensor:
         uniform = (_bits(key, math.prod(shape)) >> 9).astype("float32") * 2.0**-23
         return math.sqrt(2) * lax.erf_inv(2 * uniform + _ABOVE_MINUS_ONE).reshape(shape)
@@ -158,3 +157,6 @@ def _bits(key: Tensor, count: int) -> Tensor:
         left = left + words[injection % 3]
         right = right + words[(injection + 1) % 3] + injection
     return left ^ right
+
+
+BACKEND = Jax()

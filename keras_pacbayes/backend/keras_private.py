@@ -14,10 +14,14 @@ from keras_pacbayes._types import Nest, Tensor
 
 _DEFERRED_BUILDS = "serialization_deferred_build_state"
 
+# Called in place of a layer's `call`, with that method as its first argument.
 Interceptor = Callable[..., Any]
 
+# Imported on first use: with JAX, training and certifying arrays do not need it.
 tf: Any = module_utils.tensorflow
 
+in_stateless_scope = stateless_scope.in_stateless_scope
+get_mask, set_mask = masking.get_keras_mask, masking.set_keras_mask
 
 # Keras 3.15 writes these, and 3.12 rejects them even at their defaults.
 _LATER_OPTIONS = {
@@ -32,8 +36,6 @@ _LATER_OPTIONS = {
     "sliding_window": None,
     "use_gate": False,
 }
-"""Called in place of a layer's `call`, with that method as its first argument."""
-"""Imported on first use: with JAX, training and certifying arrays do not need it."""
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
@@ -78,17 +80,6 @@ def graph_inputs(model: keras.Model) -> Nest | None:
 def graph_outputs(model: keras.Model) -> Nest | None:
     graph = model._functional if isinstance(model, keras.Sequential) else model
     return graph._outputs_struct if isinstance(graph, Functional) else None
-
-
-@contextlib.contextmanager
-def building_at_once() -> Iterator[None]:
-    """Keras 3.16 otherwise builds nested layers only after the outermost `from_config`."""
-    outer = global_state.get_global_attribute(_DEFERRED_BUILDS)
-    global_state.set_global_attribute(_DEFERRED_BUILDS, None)
-    try:
-        yield
-    finally:
-        global_state.set_global_attribute(_DEFERRED_BUILDS, outer)
 
 
 def is_decayed(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
@@ -136,18 +127,6 @@ def set_dtype_policy(layer: keras.Layer, policy: keras.DTypePolicy) -> None:
     layer._dtype_policy = policy
 
 
-def in_stateless_scope() -> bool:
-    return stateless_scope.in_stateless_scope()
-
-
-def get_mask(tensor: Tensor) -> Tensor | None:
-    return masking.get_keras_mask(tensor)
-
-
-def set_mask(tensor: Tensor, mask: Tensor | None) -> None:
-    masking.set_keras_mask(tensor, mask)
-
-
 @contextlib.contextmanager
 def shadow(attributes: Iterable[tuple[object, str, Any]]) -> Iterator[None]:
     """Sets attributes on single objects inside the block, unseen by Keras's tracking."""
@@ -169,16 +148,14 @@ def intercept(
 
     def routed(layer: keras.Layer, route: Interceptor) -> tuple[keras.Layer, str, Any]:
         name = "quantized_call" if layer.quantization_mode else "call"
-        return layer, name, _routed(getattr(layer, name), route)
+        original = getattr(layer, name)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return route(original, *args, **kwargs)
+
+        return layer, name, call
 
     return shadow(routed(layer, route) for layer, route in interceptors)
-
-
-def _routed(call: Callable[..., Any], interceptor: Interceptor) -> Callable[..., Any]:
-    def routed(*args: Any, **kwargs: Any) -> Any:
-        return interceptor(call, *args, **kwargs)
-
-    return routed
 
 
 class Stop(BaseException):
@@ -231,8 +208,13 @@ class Untracked:
 
 def built_layer(config: dict[str, Any], custom_objects: Any = None) -> Any:
     """For a `from_config` that wraps the layer's weights."""
-    with building_at_once():
+    # Keras 3.16 otherwise builds nested layers only after the outermost `from_config`.
+    outer = global_state.get_global_attribute(_DEFERRED_BUILDS)
+    global_state.set_global_attribute(_DEFERRED_BUILDS, None)
+    try:
         return keras.saving.deserialize_keras_object(_portable(config), custom_objects)
+    finally:
+        global_state.set_global_attribute(_DEFERRED_BUILDS, outer)
 
 
 def _portable(config: Any, is_of_keras: bool = False) -> Any:

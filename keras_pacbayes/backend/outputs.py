@@ -17,13 +17,12 @@ from keras_pacbayes.guarantees.probing import FLOAT32_TOLERANCE, HALF_TOLERANCE
 
 _UNKNOWN_LENGTH = 32
 _ROWS = 4
+_VALUES = 24
 _WITHOUT_LOGITS = re.compile(
     r"binary(focal)?crossentropy|bce|mean.*error|mse|mae|mape|msle|huber|logcosh|poisson|dice"
 )
 
 SAME_LAYERS = "Build it exactly as before, or load its `.keras` file."
-
-_VALUES = 24
 
 
 def rounding_tolerance(network: keras.Layer) -> float:
@@ -104,22 +103,6 @@ def describe_outputs(network: keras.Model, inputs: Nest, compiled: Any = None) -
     ]
 
 
-def _loss_without_logits(loss: Any, position: int, output: str) -> str | None:
-    if isinstance(loss, dict) and "class_name" not in loss:
-        loss = loss.get(output)
-    elif isinstance(loss, list | tuple):
-        loss = loss[position] if position < len(loss) else None
-    if isinstance(loss, dict):  # As a file holds it. A function's config is its name.
-        config = loss.get("config")
-        name = config if isinstance(config, str) else loss.get("class_name", "")
-        takes_logits = isinstance(config, dict) and config.get("from_logits", False)
-    else:
-        name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
-        takes_logits = getattr(loss, "from_logits", False)
-    is_known = _WITHOUT_LOGITS.fullmatch(name.replace("_", "").lower())
-    return name if is_known and not takes_logits else None
-
-
 def output_ranks(network: keras.Model, dtypes: Sequence[str] = ()) -> dict[str, int]:
     """By name, in flat order. Empty where that cannot be told without real inputs."""
     network = base_of(network)
@@ -132,30 +115,12 @@ def output_ranks(network: keras.Model, dtypes: Sequence[str] = ()) -> dict[str, 
     return dict(zip(_names(network, outputs), ranks, strict=True))
 
 
-def _are_logits(trials: tuple[Any, ...]) -> bool | None:
-    values = np.concatenate([np.asarray(trial, np.float32).ravel() for trial in trials])
-    values = values[np.isfinite(values)]
-    if not values.any():
-        return None
-    return bool(values.min() < 0 or values.max() > 1.001)
-
-
-def _names(network: keras.Model, outputs: Nest) -> list[str]:
-    paths = [path for path, _ in keras.tree.flatten_with_path(outputs)]
-    if isinstance(outputs, dict):
-        return ["/".join(map(str, path)) for path in paths]
-    declared = list(getattr(network, "output_names", None) or ())
-    if len(set(declared)) == len(paths):
-        return declared
-    return [f"output_{position}" for position in range(len(paths))]
-
-
-# A few outputs on made-up inputs, which tell apart networks that have the same weights. A digest of
-# the layers' configs would change with Keras's version, and void stored files.
-
-
 def signature(network: keras.Model, weights: Assignments = ()) -> list[float]:
-    """Empty for a network that takes no made-up inputs, or is random in inference mode."""
+    """A few outputs on made-up inputs, which tell apart networks that have the same weights.
+
+    A digest of the layers' configs would change with Keras's version, and void stored files.
+    It is empty for a network that takes no made-up inputs, or is random in inference mode.
+    """
     inputs = made_up_inputs(network)
     written: list[keras.Variable] = []
     if inputs is None:
@@ -183,3 +148,37 @@ def same_signature(network: keras.Model, found: list[float], recorded: list[floa
         return not recorded
     tolerance = rounding_tolerance(network)
     return bool(np.abs(np.subtract(found, recorded)).max() <= tolerance * np.abs(recorded).max())
+
+
+def _are_logits(trials: tuple[Any, ...]) -> bool | None:
+    values = np.concatenate([np.asarray(trial, np.float32).ravel() for trial in trials])
+    values = values[np.isfinite(values)]
+    if not values.any():
+        return None
+    return bool(values.min() < 0 or values.max() > 1.001)
+
+
+def _loss_without_logits(loss: Any, position: int, output: str) -> str | None:
+    if isinstance(loss, dict) and "class_name" not in loss:
+        loss = loss.get(output)
+    elif isinstance(loss, list | tuple):
+        loss = loss[position] if position < len(loss) else None
+    if isinstance(loss, dict):  # As a file holds it. A function's config is its name.
+        config = loss.get("config")
+        name = config if isinstance(config, str) else loss.get("class_name", "")
+        takes_logits = isinstance(config, dict) and config.get("from_logits", False)
+    else:
+        name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+        takes_logits = getattr(loss, "from_logits", False)
+    is_known = _WITHOUT_LOGITS.fullmatch(name.replace("_", "").lower())
+    return name if is_known and not takes_logits else None
+
+
+def _names(network: keras.Model, outputs: Nest) -> list[str]:
+    paths = [path for path, _ in keras.tree.flatten_with_path(outputs)]
+    if isinstance(outputs, dict):
+        return ["/".join(map(str, path)) for path in paths]
+    declared = list(getattr(network, "output_names", None) or ())
+    if len(set(declared)) == len(paths):
+        return declared
+    return [f"output_{position}" for position in range(len(paths))]

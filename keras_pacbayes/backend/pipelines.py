@@ -56,12 +56,13 @@ def alters_at_random(dataset: tf.data.Dataset) -> bool:
     return False
 
 
-def may_share_an_iterator(dataset: tf.data.Dataset) -> bool:
-    """A generator function may hand out one iterator, of which a look would take a batch."""
-    return any(
-        kind == "FlatMap" and stage.cardinality() == tf.data.UNKNOWN_CARDINALITY
-        for kind, stage in pipeline_stages(dataset)
-    )
+def first_element(dataset: tf.data.Dataset) -> Any:
+    """None unless it is dense, and looking at it takes nothing from later readers."""
+    # A generator function may hand out one iterator, of which a look would take a batch.
+    for kind, stage in pipeline_stages(dataset):
+        if kind == "FlatMap" and stage.cardinality() == tf.data.UNKNOWN_CARDINALITY:
+            return None
+    return next(dataset.as_numpy_iterator(), None) if is_dense(dataset.element_spec) else None
 
 
 def made_dense(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -146,35 +147,22 @@ def is_batched(dataset: tf.data.Dataset, form: InputForm) -> bool:
         if kind in _OPAQUE_STAGES:
             break
     # From here on, an element may also be one sequence or image with a label for each position.
-    if (told := _told_by_the_model(dataset, form)) is not None:
-        return told
+    element = dataset.element_spec
+    inputs = keras.tree.flatten(form.arranged(element[0] if type(element) is tuple else element))
+    if len(inputs) == len(form.row_shapes):  # The model tells.
+        ranks = sorted(spec.shape.rank or 0 for spec in inputs)
+        # Keras takes a batch of scalars for an input of shape (1,).
+        takes_scalars = (1,) in form.row_shapes and all(spec.shape[:1] != (1,) for spec in inputs)
+        return ranks != sorted(map(len, form.row_shapes)) or takes_scalars
     if leading <= {None}:
         return True
-    is_opaque = any(kind in _OPAQUE_STAGES for kind in kinds)
-    return is_opaque and not _looks_like_one_example(shapes)
+    # One example is tokens with a tag each, or an image with a class for each pixel.
+    x, y = shapes[0], shapes[-1]
+    is_one_example = x.rank == 1 or (x.rank == 3 and y.rank > 1 and x[:2] == y[:2])
+    return not is_one_example and any(kind in _OPAQUE_STAGES for kind in kinds)
 
 
 def in_batches(dataset: tf.data.Dataset, size: int) -> tf.data.Dataset:
     """Rows of varying shape come one at a time, since padding them could change the outputs."""
     specs = keras.tree.flatten(dataset.element_spec)
     return dataset.batch(size if all(spec.shape.is_fully_defined() for spec in specs) else 1)
-
-
-def _told_by_the_model(dataset: tf.data.Dataset, form: InputForm) -> bool | None:
-    element = dataset.element_spec
-    inputs = keras.tree.flatten(form.arranged(element[0] if type(element) is tuple else element))
-    if len(inputs) != len(form.row_shapes):
-        return None
-    ranks = sorted(spec.shape.rank or 0 for spec in inputs)
-    row_ranks = sorted(len(shape) for shape in form.row_shapes)
-    # Keras takes a batch of scalars for an input of shape (1,).
-    takes_scalars = (1,) in form.row_shapes and all(spec.shape[:1] != (1,) for spec in inputs)
-    return ranks != row_ranks or takes_scalars
-
-
-def _looks_like_one_example(shapes: list[tf.TensorShape]) -> bool:
-    """Tokens with a tag each, or an image with a class for each pixel."""
-    inputs, labels = shapes[0], shapes[-1]
-    if inputs.rank == 1:
-        return True
-    return bool(inputs.rank == 3 and labels.rank > 1 and inputs[:2] == labels[:2])

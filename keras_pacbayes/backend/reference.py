@@ -1,11 +1,15 @@
-"""Running any layer on shards of a batch, each with its own draw, and how it uses its weights."""
+"""Running any layer on shards of a batch, each with its own draw, and how it uses its weights.
+
+The layer's code runs unchanged while its variables read as the draw. That is right for tied,
+reused, recurrent and subclassed layers alike, and is the reference for any faster path.
+"""
 
 import functools
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import keras
@@ -40,11 +44,6 @@ _ROW_WISE = tuple(
 )
 
 
-# Running any layer on shards of a batch, each shard with its own draw of the weights. The layer's
-# code runs unchanged while its variables read as the draw. That is right for tied, reused,
-# recurrent and subclassed layers alike, and is the reference for any faster path.
-
-
 class Result(NamedTuple):
     """A layer's outputs, their Keras masks by flat position, and the weights it tried to write."""
 
@@ -73,7 +72,7 @@ def masked(inputs: Nest) -> Nest:
 
 def substituting() -> bool:
     """Whether an enclosing call has already chosen the weights."""
-    return getattr(_state, "depth", 0) > 0
+    return getattr(_state, "is_substituting", False)
 
 
 def run_with(
@@ -95,15 +94,16 @@ def run_with(
     # An inner scope does not inherit the outer one's values, and JAX keeps all state there.
     values = {id(variable): (variable, variable.value) for variable in layer.variables}
     values.update((id(variable), (variable, value)) for variable, value in weights)
-    frozen = _frozen_batch_norms(layer, updatable) if training else []
-    _state.depth = getattr(_state, "depth", 0) + 1
-    try:
-        with keras_private.Substitution(values.values(), on_read, on_write):
-            with keras_private.intercept((norm, _in_inference_mode) for norm in frozen):
-                outputs = layer(inputs, training=training)
-            updates = [variable.value for variable in updatable]
-    finally:
-        _state.depth -= 1
+    live = set(map(id, updatable))
+    norms = graph.layers_in(layer, keras.layers.BatchNormalization) if training else []
+    frozen = [(norm, _in_inference_mode) for norm in norms if id(norm.moving_mean) not in live]
+    with (
+        keras_private.shadow([(_state, "is_substituting", True)]),
+        keras_private.Substitution(values.values(), on_read, on_write),
+        keras_private.intercept(frozen),
+    ):
+        outputs = layer(inputs, training=training)
+        updates = [variable.value for variable in updatable]
     return Result(outputs, masks_of(outputs), updates)
 
 
@@ -150,18 +150,13 @@ def run_draws(
             return (*run_with(layer, weights, rows, training, updatable),)
 
     stacked = (inputs, [value for _, value in draws], [extra for _, _, extra in overrides])
-    return Result(*_map_draws(run_one, stacked, layer))
-
-
-def _map_draws(function: Callable[[Nest], Nest], stacked: Nest, layer: keras.Layer) -> Nest:
-    """Applies `function` along the first axis: as batched operations, or as a loop in the graph."""
-    if keras.tree.flatten(stacked)[0].shape[0] == 1:
-        single = function(keras.tree.map_structure(lambda leaf: leaf[0], stacked))
-        return keras.tree.map_structure(lambda leaf: leaf[None], single)
+    if count == 1:
+        single = run_one(keras.tree.map_structure(lambda leaf: leaf[0], stacked))
+        return Result(*keras.tree.map_structure(lambda leaf: leaf[None], single))
     if obstacle := _vectorizing_obstacle(layer):
         log_slower_path(layer.name, "loops over its draws", obstacle)
-        return ops.map(function, stacked)
-    return backend.vectorized_map(function, stacked)
+        return Result(*ops.map(run_one, stacked))
+    return Result(*backend.vectorized_map(run_one, stacked))
 
 
 def run_merged(
@@ -231,12 +226,6 @@ def _in_inference_mode(call: Callable[..., Tensor], *args: Any, **kwargs: Any) -
     return call(*args, **{**kwargs, "training": False})
 
 
-def _frozen_batch_norms(layer: keras.Layer, updatable: Iterable[keras.Variable]) -> list[Any]:
-    live = set(map(id, updatable))
-    norms = graph.layers_in(layer, keras.layers.BatchNormalization)
-    return [norm for norm in norms if id(norm.moving_mean) not in live]
-
-
 def _vectorizing_obstacle(network: keras.Layer) -> str | None:
     """None if all operations are known to batch over draws. A loop is right for any layer."""
     layers = graph.layers_in(network)
@@ -287,90 +276,78 @@ class Usage:
 
 
 def trace_usage(network: keras.Model, inputs: Nest, training: bool = False) -> Usage:
-    first, second = (_Trace(network, inputs, rows, training) for rows in TRACED_BATCH_SIZES)
-    layers = [layer for layer, _, in_graph in graph.layers_of(network) if in_graph]
-    return Usage(
-        tuple(layer for layer in layers if first.uses_once(layer) and second.uses_once(layer)),
-        tuple(layer for layer in layers if first.is_row_wise(layer) and second.is_row_wise(layer)),
-        tuple(first.written.values()),
-        first.shared(),
-        tuple(first.foreign),
-        first.flops,
-        first.activations,
-        first.outputs,
+    first, second = (_usage(network, inputs, rows, training) for rows in TRACED_BATCH_SIZES)
+    return replace(
+        first,
+        single_use=tuple(layer for layer in first.single_use if layer in second.single_use),
+        row_wise=tuple(layer for layer in first.row_wise if layer in second.row_wise),
     )
 
 
-class _Trace:
-    def __init__(self, network: keras.Model, inputs: Nest, rows: int, training: bool) -> None:
-        self.written: dict[int, keras.Variable] = {}
-        self.flops = self.activations = 0.0
-        self.outputs = 1
-        self.foreign: dict[str, None] = {}
-        self._own = set(map(id, network.variables))
-        self._rows = rows
-        self._running: list[keras.Layer] = []
-        self._output_shapes: dict[int, list[Sequence[int | None]]] = defaultdict(list)
-        self._readers: dict[int, set[int]] = defaultdict(set)
-        layers = graph.layers_in(network)
+def _usage(network: keras.Model, inputs: Nest, rows: int, training: bool) -> Usage:
+    """From one trace with that many rows. The dictionaries are by `id`."""
+    parts, own = graph.layers_of(network), set(map(id, network.variables))
+    running: list[keras.Layer] = []
+    shapes: dict[int, list[tuple[int | None, ...]]] = defaultdict(list)  # Of each call's output.
+    readers: dict[int, set[int]] = defaultdict(set)
+    written: list[keras.Variable] = []
+    foreign: list[str] = []
+    returned: list[tuple[int | None, ...]] = []
 
-        def run(tensors: Nest) -> None:
-            routes = ((layer, functools.partial(self._call, layer)) for layer in layers)
-            with keras_private.intercept(routes):
-                result = run_with(network, [], tensors, training, (), self._write, self._read)
-            shapes = map(static_shape, keras.tree.flatten(result.outputs))
-            self.outputs = max(sum(math.prod(n or 1 for n in shape[1:]) for shape in shapes), 1)
-
-        repeated = keras.tree.map_structure(lambda leaf: leaf[[0] * rows], inputs)
-        backend.trace(run, to_tensors(repeated))
-
-    def shared(self) -> frozenset[int]:
-        return frozenset(variable for variable, layers in self._readers.items() if len(layers) > 1)
-
-    def uses_once(self, layer: keras.Layer) -> bool:
-        return (
-            type(layer) is keras.layers.Dense
-            and not (layer.lora_enabled or layer.quantization_mode)
-            and layer.compute_dtype == "float32"
-            and self._output_shapes[id(layer)] == [(self._rows, layer.units)]
-            and self.is_row_wise(layer)
-        )
-
-    def is_row_wise(self, layer: keras.Layer) -> bool:
-        return (
-            keras_private.is_stock(layer)
-            and isinstance(layer, _ROW_WISE)
-            and all(shape[:1] == (self._rows,) for shape in self._output_shapes[id(layer)])
-            and all(self._readers[id(weight)] <= {id(layer)} for weight in layer.weights)
-        )
-
-    def _call(
-        self, layer: keras.Layer, call: Callable[..., Nest], *args: Any, **kwargs: Any
-    ) -> Nest:
-        self._running.append(layer)
+    def route(layer: keras.Layer, call: Callable[..., Nest], /, *args: Any, **kwargs: Any) -> Nest:
+        running.append(layer)
         try:
             outputs = call(*args, **kwargs)
         finally:
-            self._running.pop()
-        for leaf in keras.tree.flatten(outputs)[:1]:
-            if keras.ops.is_tensor(leaf):
-                self._count(layer, static_shape(leaf))
+            running.pop()
+        first = keras.tree.flatten(outputs)[:1]
+        shapes[id(layer)] += [static_shape(leaf) for leaf in first if ops.is_tensor(leaf)]
         return outputs
 
-    def _count(self, layer: keras.Layer, shape: tuple[int | None, ...]) -> None:
-        self._output_shapes[id(layer)].append(shape)
-        positions = math.prod(size or 1 for size in shape[:-1]) / self._rows
-        self.activations += math.prod(size or 1 for size in shape) / self._rows
-        if not isinstance(layer, keras.layers.Embedding):
-            quantized = [w for w in keras_private.own_weights(layer) if w.dtype == "int8"]
-            weights = [*keras_private.own_parameters(layer), *quantized]
-            self.flops += 2 * sum(math.prod(weight.shape) for weight in weights) * positions
+    def on_read(variable: keras.Variable) -> None:
+        if id(variable) not in own and variable.trainable:
+            foreign.append(variable.path)
+        if running:
+            readers[id(variable)].add(id(running[-1]))
 
-    def _read(self, variable: keras.Variable) -> None:
-        if id(variable) not in self._own and variable.trainable:
-            self.foreign[variable.path] = None
-        if self._running:
-            self._readers[id(variable)].add(id(self._running[-1]))
+    def run(tensors: Nest) -> None:
+        with keras_private.intercept((p.layer, functools.partial(route, p.layer)) for p in parts):
+            result = run_with(network, [], tensors, training, (), written.append, on_read)
+        returned[:] = map(static_shape, keras.tree.flatten(result.outputs))
 
-    def _write(self, variable: keras.Variable) -> None:
-        self.written[id(variable)] = variable
+    backend.trace(run, to_tensors(keras.tree.map_structure(lambda leaf: leaf[[0] * rows], inputs)))
+    row_wise = tuple(
+        layer
+        for layer, _, in_graph in parts
+        if in_graph and keras_private.is_stock(layer) and isinstance(layer, _ROW_WISE)
+        if all(shape[:1] == (rows,) for shape in shapes[id(layer)])
+        if all(readers[id(weight)] <= {id(layer)} for weight in layer.weights)
+    )
+    single_use = tuple(
+        layer
+        for layer in row_wise
+        if type(layer) is keras.layers.Dense and not (layer.lora_enabled or layer.quantization_mode)
+        if layer.compute_dtype == "float32" and shapes[id(layer)] == [(rows, layer.units)]
+    )
+    calls = [(part.layer, shape) for part in parts for shape in shapes[id(part.layer)]]
+    return Usage(
+        single_use,
+        row_wise,
+        written=tuple({id(variable): variable for variable in written}.values()),
+        shared=frozenset(variable for variable, layers in readers.items() if len(layers) > 1),
+        foreign=tuple(dict.fromkeys(foreign)),
+        flops=sum(2 * _multiplying(layer) * _size(shape[:-1]) for layer, shape in calls) / rows,
+        activations=sum(_size(shape) for _, shape in calls) / rows,
+        outputs=max(sum(_size(shape[1:]) for shape in returned), 1),
+    )
+
+
+def _multiplying(layer: keras.Layer) -> int:
+    """The number of its weights that multiply at each position."""
+    quantized = [weight for weight in keras_private.own_weights(layer) if weight.dtype == "int8"]
+    size = sum(_size(weight.shape) for weight in (*keras_private.own_parameters(layer), *quantized))
+    return 0 if isinstance(layer, keras.layers.Embedding) else size
+
+
+def _size(shape: Sequence[int | None]) -> int:
+    return math.prod(length or 1 for length in shape)

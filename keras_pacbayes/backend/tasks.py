@@ -11,7 +11,6 @@ from keras_pacbayes._text import first_cause
 from keras_pacbayes._types import Nest, Tensor
 from keras_pacbayes.backend import graph
 from keras_pacbayes.backend.adapters import base_of
-from keras_pacbayes.backend.graph import is_from_keras_hub
 from keras_pacbayes.backend.keras_private import tf
 from keras_pacbayes.backend.tensors import to_dense, to_tensors
 from keras_pacbayes.data.classes import PADDING_LABEL
@@ -21,20 +20,20 @@ from keras_pacbayes.data.forms import Preprocessing, labelled_sequence
 def preprocessor_of(network: keras.Model) -> Any:
     """What a Task's `predict` runs first, and calling it does not. Otherwise None."""
     network = base_of(network)
-    return network.preprocessor if is_from_keras_hub(network, "Task") else None
+    return network.preprocessor if graph.is_from_keras_hub(network, "Task") else None
 
 
 def run_preprocessor(preprocessor: keras.Layer, x: Any) -> Any:
     """As a Task does. Without `y=`, keras-hub would read a pair of texts as inputs and labels."""
-    if is_from_keras_hub(preprocessor, "Preprocessor"):
+    if graph.is_from_keras_hub(preprocessor, "Preprocessor"):
         return preprocessor(x, y=None)
     return preprocessor(x)
 
 
 def is_language_model(network: keras.Model) -> bool:
     network = base_of(network)
-    is_task = is_from_keras_hub(network, "Task")
-    return is_task and is_from_keras_hub(getattr(network, "task", network), "CausalLM")
+    is_task = graph.is_from_keras_hub(network, "Task")
+    return is_task and graph.is_from_keras_hub(getattr(network, "task", network), "CausalLM")
 
 
 def preprocessing_of(
@@ -58,7 +57,7 @@ def is_compiled_by_default(network: keras.Model, copy: keras.Model) -> bool:
         parts = [getattr(task, name, None) for name in ("optimizer", "loss")]
         return keras.saving.serialize_keras_object(parts)
 
-    return is_from_keras_hub(network, "Task") and settings(network) == settings(copy)
+    return graph.is_from_keras_hub(network, "Task") and settings(network) == settings(copy)
 
 
 def tokenizer_of(
@@ -83,13 +82,10 @@ def _vectorized(vectorizers: Sequence[keras.Layer], x: Nest) -> list[np.ndarray]
             parts.append(leaf)
             continue
         for column in leaf.reshape(len(leaf), -1).T:
-            parts += [_as_array(layer(to_tensors(column))) for layer in vectorizers]
+            for tokens in (layer(to_tensors(column)) for layer in vectorizers):
+                is_ragged = hasattr(tokens, "to_tensor")
+                parts.append(np.asarray(tokens.to_tensor() if is_ragged else to_dense(tokens)))
     return parts
-
-
-def _as_array(tokens: Nest) -> np.ndarray:
-    is_ragged = hasattr(tokens, "to_tensor")
-    return np.asarray(tokens.to_tensor() if is_ragged else to_dense(tokens))
 
 
 class GraphPreprocessing(Preprocessing):
@@ -169,10 +165,7 @@ def named_tensors(x: Nest, y: Nest, weights: Nest) -> dict[str, Nest]:
         is_text = array.dtype.kind in "OSU"
         return tf.constant(array.astype(object), tf.string) if is_text else tf.constant(array)
 
-    given = {
-        "x": x,
-        "y": y,
-        "weights": np.asarray(weights) if isinstance(weights, list) else weights,
-    }
+    weights = np.asarray(weights) if isinstance(weights, list) else weights
+    given = {"x": x, "y": y, "weights": weights}
     arrays = {name: part for name, part in given.items() if part is not None}
     return keras.tree.map_structure(convert, keras.tree.lists_to_tuples(arrays))

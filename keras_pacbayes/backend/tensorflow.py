@@ -19,6 +19,7 @@ _FEWEST_TRANSFORMED = 8192
 class TensorFlow(Backend):
     key_dtype = "int32"
     stored_key_dtype = "int64"  # An int32 variable cannot be placed on a GPU.
+    jit_follows_variables = True
 
     def split_key(self, key: Tensor, count: int) -> Tensor:
         return tf.random.experimental.stateless_split(key, count)
@@ -42,9 +43,6 @@ class TensorFlow(Backend):
 
     def traced_once(self, function: Function) -> Function:
         return function if tf.executing_eagerly() else self.jit(function)
-
-    def _reading_variables(self, function: Function, *_: Any) -> Function:
-        return self.jit(function)
 
     def vectorized_map(self, function: Function, stacked: Nest) -> Nest:
         return tf.vectorized_map(function, stacked, warn=False)
@@ -119,7 +117,7 @@ class TensorFlow(Backend):
     def placing_on(self, device: Any) -> contextlib.AbstractContextManager[Any]:
         return tf.device(device)
 
-    def _copied(self, array: np.ndarray, device: Any) -> Tensor:
+    def copied_to(self, array: np.ndarray, device: Any) -> Tensor:
         return tf.identity(array)
 
 

@@ -21,19 +21,11 @@ from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import Given
 from keras_pacbayes.data.splitting import SplitRule, split_digest, split_rows, split_size
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.guarantees import auditing, planning, transferring
+from keras_pacbayes.guarantees import auditing, planning, reading, transferring
 from keras_pacbayes.guarantees.classes import declared_names, names_to_learn
 from keras_pacbayes.guarantees.holdout import held_out_method
 from keras_pacbayes.guarantees.issuing import issue
 from keras_pacbayes.guarantees.predictor import Role
-from keras_pacbayes.guarantees.reading import (
-    Declared,
-    Reading,
-    Sample,
-    bound_loss,
-    checked_loss,
-    read_sample,
-)
 from keras_pacbayes.losses.regression import require_bounded
 from keras_pacbayes.losses.resolving import loss_config
 from keras_pacbayes.models import declarations, selection
@@ -175,7 +167,7 @@ def fit_and_certify(
     names = declared_names(form_of(net), class_names)
     if not names and prior_data is None:
         names = names_to_learn(given)
-    reading = options.reading._replace(class_names=names)
+    how = options.reading._replace(class_names=names)
 
     def rule_for(rows: Rows) -> SplitRule:
         n, is_from_scratch = split_size(rows), prior_source == "untrained"
@@ -184,7 +176,7 @@ def fit_and_certify(
 
     # Adapt the network, and audit all rows with it.
     is_new = selection.newness(prior_source, prior_data is not None)
-    start, adapted_on = prior.adapted_for(net, is_new, given, reading, rule_for)
+    start, adapted_on = prior.adapted_for(net, is_new, given, how, rule_for)
     recipe = Recipe(
         net=start,
         original=net,
@@ -202,7 +194,7 @@ def fit_and_certify(
     if prior_fraction != 0:  # Where the conversion would only warn.
         faithful_copy(start, None)
     converted = Posterior(recipe.converted)
-    sample = read_sample(converted, given, reading, options.declared, Role.PAC_BAYES)
+    sample = reading.read_sample(converted, given, how, options.declared, Role.PAC_BAYES)
     audit = auditing.check(converted, sample, options.declared, Role.PAC_BAYES)
     rows, rule = sample.rows, rule_for(sample.rows)
     # Whether the posterior has everything still to learn.
@@ -271,14 +263,14 @@ def _check_before_training(
         meter.risks(meter.covered(PRIOR))
     # The prior will train on its compiled loss, which settles what a linear output means.
     if has_split and net is recipe.original and getattr(net, "loss", None) is not None:
-        bound_loss(Fixed(net), options.loss, options.from_logits, rows.probe.x)
+        reading.bound_loss(Fixed(net), options.loss, options.from_logits, rows.probe.x)
     if fresh:
         if not has_split:
             raise ValueError(f"`unlabelled` needs at least {fewest} labelled rows to split.")
         transferring.transferable_loss(loss_config(loss))
         transferring.check_groups(rows.unit == "group", fresh.groups, "unlabelled_groups")
-        reading = Reading(duplicates=rows.duplicates)
-        found = auditing.audit_unlabelled(audit.predictor, fresh, reading, Declared(), rows.census)
+        how, nothing = reading.Reading(duplicates=rows.duplicates), reading.Declared()
+        found = auditing.audit_unlabelled(audit.predictor, fresh, how, nothing, rows.census)
         found.rows.census.require_one_order("The two models are compared row by row")
 
 
@@ -377,5 +369,5 @@ def _compile(
 
 def _audit(model: StochasticModel, rows: Rows, options: Options, role: Role) -> auditing.Audit:
     posterior = Posterior(model)
-    loss = checked_loss(posterior, options.loss, options.from_logits, rows.probe)
-    return auditing.check(posterior, Sample(rows, loss), options.declared, role)
+    loss = reading.checked_loss(posterior, options.loss, options.from_logits, rows.probe)
+    return auditing.check(posterior, reading.Sample(rows, loss), options.declared, role)

@@ -119,8 +119,11 @@ class PacBayesLoss(ModelObjective):
         self.unit = 1.0
         self._classes = 0  # Of the output, where the loss is one error rate.
         self._owner = Untracked([])  # Keras's loading would go round the cycle for ever.
-        if model is not _ATTACHED_BY_COMPILE:
-            self.attach(_owner_for(model))
+        is_plain = isinstance(model, keras.Model) and not isinstance(model, StochasticModel)
+        if is_plain and graph.layers_in(model, Stochastic):
+            self.attach(adopted(model))
+        elif model is not _ATTACHED_BY_COMPILE:
+            self.attach(require_stochastic(model, "PacBayesLoss"))
 
     @property
     def lam(self) -> float:
@@ -215,29 +218,21 @@ class PacBayesLoss(ModelObjective):
         return self(y_true, y_pred)
 
     def get_config(self) -> dict[str, Any]:
+        plain = ("name", "n", "objective", "shards", "sampling", "from_logits", "delta")
         return {
-            "name": self.name,
-            "n": self.n,
-            "objective": self.objective,
-            "shards": self.shards,
-            "sampling": self.sampling,
+            **{key: getattr(self, key) for key in (*plain, "chernoff_lambda", "kl_weight")},
             "loss": keras.saving.serialize_keras_object(self.loss),
-            "from_logits": self.from_logits,
-            "delta": self.delta,
             "alpha": self.grid.alpha,
             "zeta": self.grid.zeta,
             "cumulant": keras.saving.serialize_keras_object(self.cumulant),
-            "chernoff_lambda": self.chernoff_lambda,
-            "kl_weight": self.kl_weight,
             "team": next((getattr(owner, "token", None) for owner in self._owner.items), None),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "PacBayesLoss":
-        objects = {
-            k: keras.saving.deserialize_keras_object(config.get(k)) for k in ("loss", "cumulant")
-        }
-        config = {**config, **objects}
+        config = dict(config)
+        for key in ("loss", "cumulant"):
+            config[key] = keras.saving.deserialize_keras_object(config.get(key))
         team = config.pop("team", None)
         loss = cls(_ATTACHED_BY_COMPILE, **config)
         if team in COMPANIONS:  # A plain model's `compile` tells its loss nothing.
@@ -266,25 +261,16 @@ class PacBayesLoss(ModelObjective):
         return totals[0] / totals[1]
 
     def _tally(self, step: objectives.Step, errors: RowValues) -> None:
-        step = step.with_fixed_posterior()
+        step, tilt = step.with_fixed_posterior(), step.xi * step.lam
         means = {
             "risk": step.terms.risk,
             "error": _mean(errors),
             "log_partition": objectives.safeguarded_log_partition(step, step.lam),
             "algorithm1": objectives.algorithm1(step),
-            "effective_sample_size": localized.effective_sample_size(
-                step.shards, step.xi * step.lam, ops
-            ),
+            "effective_sample_size": localized.effective_sample_size(step.shards, tilt, ops),
         }
         rows = ops.cast(ops.shape(errors.values)[0], "float32")
         self._attached().bound_state.add_batch(rows, means)
-
-
-def _owner_for(model: Any) -> BoundOwner:
-    is_plain = isinstance(model, keras.Model) and not isinstance(model, StochasticModel)
-    if is_plain and graph.layers_in(model, Stochastic):
-        return adopted(model)
-    return require_stochastic(model, "PacBayesLoss")
 
 
 def _in_range(loss: ModelLoss, *arguments: Any) -> RowValues:

@@ -261,13 +261,7 @@ def trainable(network: keras.Model, loss: ModelLoss, optimizer: keras.Optimizer)
     floors = [getattr(part.loss, "floor", None) for part in smooth.parts()]
     scale = -math.log(FLOOR) if FLOOR in floors else 1.0
 
-    def compute_loss(
-        x: Nest = None,
-        y: Nest = None,
-        y_pred: Nest = None,
-        sample_weight: Nest = None,
-        training: bool = True,
-    ) -> Tensor:
+    def compute_loss(x: Nest, y: Nest, y_pred: Nest, sample_weight: Nest = None, **_: Any) -> Any:
         values, weights = smooth.rows(y, y_pred, masks_of(y_pred), sample_weight)
         mean = ops.divide_no_nan(ops.sum(values * weights), ops.sum(weights))
         return (scale * mean + sum(network.losses)) / backend.replica_count()

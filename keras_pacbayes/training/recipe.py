@@ -184,10 +184,8 @@ class Recipe:
             return False
         if not is_custom and tasks.is_compiled_by_default(self.original, network):
             return False
-        settings = {
-            "loss": self.original.loss,
-            "loss_weights": keras_private.compile_argument(self.original, "loss_weights"),
-        }
+        weights = keras_private.compile_argument(self.original, "loss_weights")
+        settings = {"loss": self.original.loss, "loss_weights": weights}
         for name in ("metrics", "weighted_metrics") if self.watchers.given else ():
             metrics = keras_private.compile_argument(self.original, name)
             settings[name] = keras.tree.map_structure(_new_metric, metrics)
