@@ -99,7 +99,7 @@ def perturbed(
         moved = x + change if attack.clip is None else np.clip(x + change, *attack.clip)
         return moved.astype(np.float32)
 
-    change = np.zeros(x.shape)
+    change: Tensor = np.zeros(x.shape)
     if attack.random_start and attack.norm == "inf":
         change = noise.uniform(-attack.epsilon, attack.epsilon, x.shape)
     elif attack.random_start:

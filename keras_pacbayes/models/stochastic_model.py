@@ -438,7 +438,7 @@ class StochasticModel(BoundOwner, bases.Model):
             "format_version": record.FORMAT_VERSION,
             "name": self.name,
             "network": copying.serialize_network(self.network),
-            "keras_lora": copying.settings(self.network),
+            "keras_lora": copying.lora_settings(self.network),
             **json.loads(json.dumps(asdict(self._settings))),  # With lists for tuples.
         }
 
@@ -447,7 +447,7 @@ class StochasticModel(BoundOwner, bases.Model):
         config = dict(config)
         record.check_format_version(version := config.pop("format_version"))
         network = keras_private.built_layer(config.pop("network"), custom_objects)
-        copying.restore(network, config.pop("keras_lora", ()))
+        copying.restore_lora(network, config.pop("keras_lora", ()))
         if version == 1:
             config["choices"] = graph.without_helpers(network, config["choices"])
         name = config.pop("name", None)

@@ -48,7 +48,8 @@ class Step(NamedTuple):
     def with_fixed_posterior(self) -> "Step":
         """The same values, passing no gradient to the posterior."""
         risk, kl = map(ops.stop_gradient, (self.terms.risk, self.terms.kl))
-        shards = paper.Shards(*map(ops.stop_gradient, self.shards[:2]), self.shards[2])
+        risks, log_ratios, occupied = self.shards
+        shards = paper.Shards(ops.stop_gradient(risks), ops.stop_gradient(log_ratios), occupied)
         return self._replace(terms=replace(self.terms, risk=risk, kl=kl), shards=shards)
 
 
