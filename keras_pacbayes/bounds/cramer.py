@@ -12,7 +12,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import logsumexp
 
 from keras_pacbayes._types import Namespace, Tensor
-from keras_pacbayes.bounds.classical import Terms, kl_inverse
+from keras_pacbayes.bounds.classical import Terms
 
 Psi = Callable[[float], float]
 
@@ -47,11 +47,6 @@ def sub_gamma_psi(variance: Tensor, scale: float, lam: Tensor) -> Tensor:
 def sub_gamma_gap(variance: Tensor, scale: float, budget: Tensor, xp: Namespace = np) -> Tensor:
     """`inverse_cramer` of `sub_gamma_psi`, in closed form."""
     return xp.sqrt(2 * variance * budget) + scale * budget
-
-
-def langford_seeger(risk: float, budget: float) -> float:
-    """The bound with the exact cumulant of a loss that is 0 or 1, which depends on the risk."""
-    return kl_inverse(risk, budget)
 
 
 def clip_level(second_moment: float, draws: int, delta: float) -> float:

@@ -6,15 +6,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from keras_pacbayes.bounds import classical
-from keras_pacbayes.bounds.classical import Terms, kl_inverse, round_up
 
 
-def single_draw(terms: Terms) -> float:
+def single_draw(terms: classical.Terms) -> float:
     """PAC-Bayes-kl for one draw. `terms.kl` is its log posterior - log prior, of either sign."""
     return classical.pac_bayes_kl(replace(terms, kl=max(terms.kl, -terms.entry_cost)))
 
 
-def tandem(terms: Terms) -> float:
+def tandem(terms: classical.Terms) -> float:
     """Bounds the chance that two independent draws both err. `terms.kl` is that of one draw."""
     return classical.pac_bayes_kl(replace(terms, kl=2 * terms.kl))
 
@@ -22,22 +21,24 @@ def tandem(terms: Terms) -> float:
 def vote(gibbs_bound: float, tandem_bound: float, votes: int) -> float:
     """A vote errs only if half of its draws do: Markov's inequality on that share or its square."""
     second_moment = (1 - 1 / votes) * tandem_bound + gibbs_bound / votes
-    return round_up(min(2 * gibbs_bound, 4 * second_moment))
+    return classical.round_up(min(2 * gibbs_bound, 4 * second_moment))
 
 
 def transferred(bound: float, distance_bound: float, power: int = 1) -> float:
     """The triangle inequality between two predictors. For squared errors it is on their roots."""
-    return round_up(math.fsum(each ** (1 / power) for each in (bound, distance_bound)) ** power)
+    return classical.round_up(
+        math.fsum(each ** (1 / power) for each in (bound, distance_bound)) ** power
+    )
 
 
 def markov_threshold(gibbs_bound: float, rejection_rate: float) -> float:
     """Eq. 4: the estimated risk exceeds this for at most `rejection_rate` of the inputs."""
-    return round_up(gibbs_bound / rejection_rate)
+    return classical.round_up(gibbs_bound / rejection_rate)
 
 
 def selective_error(gibbs_bound: float, threshold: float) -> float:
     """The error among inputs with an estimated risk up to `threshold`, if that is >= the bound."""
-    return round_up(gibbs_bound / max(1 - threshold, 0.5))
+    return classical.round_up(gibbs_bound / max(1 - threshold, 0.5))
 
 
 class SplitBounds(NamedTuple):
@@ -56,7 +57,7 @@ class SplitBounds(NamedTuple):
 
 def through_previous(bounds: SplitBounds, previous: float) -> float:
     """The split-kl bound on the excess loss l - l', added to the bound on l'."""
-    return round_up(max(previous + bounds.worse - (1 - bounds.not_better), 0.0))
+    return classical.round_up(max(previous + bounds.worse - (1 - bounds.not_better), 0.0))
 
 
 def recursive(bounds: SplitBounds, previous: float) -> float:
@@ -70,7 +71,7 @@ def recursive(bounds: SplitBounds, previous: float) -> float:
 def within_subset(rate: float, count: int, n: int, complexity: float, delta: float) -> float:
     """PAC-Bayes-kl for a rate among `count` of `n` rows. `complexity` is a KL or a log ratio."""
     budget = complexity + math.log(2 * math.sqrt(n)) - math.log(delta)
-    return kl_inverse(rate, max(budget, 0.0) / count)
+    return classical.kl_inverse(rate, max(budget, 0.0) / count)
 
 
 def mean_rate(rates: Sequence[float]) -> float:

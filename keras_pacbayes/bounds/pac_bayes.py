@@ -237,8 +237,8 @@ class CumulantBound(Theorem):
         elif "variance_proxy" in terms:
             tail = terms.get("sub_gamma_scale", 0.0)
             value = risk + cramer.sub_gamma_gap(terms["variance_proxy"], tail, budget, math)
-        else:
-            value = cramer.langford_seeger(risk, budget)
+        else:  # The exact cumulant of a loss that is 0 or 1 gives Langford and Seeger's bound.
+            value = classical.kl_inverse(risk, budget)
         return Bound(
             classical.round_up(value) if found.is_bounded else classical.inflate(value), steps
         )

@@ -3,14 +3,7 @@
 import re
 from typing import Any
 
-from keras_pacbayes.certificates.scope import (
-    COPIES,
-    DECLARED_TAILS,
-    LEFT_OUT,
-    SEEN_BY_PRIOR,
-    declared_unseen,
-    omits_common_input,
-)
+from keras_pacbayes.certificates import scope
 from keras_pacbayes.data.footprint import Footprint
 
 Content = dict[str, Any]
@@ -44,7 +37,9 @@ def rule(content: Any, version: int) -> Any:
 def guarantee_of_format_1(content: Content, prior_rows: Footprint, counting: list[str]) -> Content:
     """The last two arguments come from the model, and give what the file lacks."""
     upgraded = _with_scope(content)
-    upgraded["omits_common_input"] = omits_common_input(prior_rows, upgraded.pop("leaves_out"))
+    upgraded["scope.omits_common_input"] = scope.omits_common_input(
+        prior_rows, upgraded.pop("leaves_out")
+    )
     upgraded["only_labelled"] = ONLY_LABELLED in str(content.get("assumptions"))
     return {**upgraded, "counting": counting}
 
@@ -55,7 +50,7 @@ def _with_record(content: Content) -> Content:
     # Only the assumptions said that the training rows were unknown.
     is_checked = content.get("prior") or "rows were compared with" in str(content.get("checks"))
     if not is_checked and isinstance(provisos := content.get("provisos"), list):
-        content = {**content, "provisos": [*provisos, declared_unseen()]}
+        content = {**content, "provisos": [*provisos, scope.declared_unseen()]}
     return {**empty, **content}
 
 
@@ -64,9 +59,9 @@ def _with_scope(content: Content) -> Content:
     upgraded = {"leaves_out": [], "provisos": [], "cautions": [], **content}
     population = content.get("population")
     if isinstance(population, str) and _NARROWED_IN_FORMAT_1 in population:
-        words = LEFT_OUT[SEEN_BY_PRIOR]
+        words = scope.LEFT_OUT[scope.SEEN_BY_PRIOR]
         upgraded["population"] = population.replace(_NARROWED_IN_FORMAT_1, words, 1)
-        upgraded |= {"leaves_out": [SEEN_BY_PRIOR], "provisos": [COPIES]}
+        upgraded |= {"leaves_out": [scope.SEEN_BY_PRIOR], "provisos": [scope.COPIES]}
     if isinstance(content.get("terms"), dict) and "chernoff_events" in content["terms"]:
-        upgraded["provisos"] = [*upgraded["provisos"], DECLARED_TAILS]
+        upgraded["provisos"] = [*upgraded["provisos"], scope.DECLARED_TAILS]
     return upgraded

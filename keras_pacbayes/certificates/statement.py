@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from keras_pacbayes._text import confidence, printable, rounded_up, wrapped
 from keras_pacbayes.bounds.classical import inflate, kl_inverse
@@ -84,12 +84,6 @@ _ONE_CALL = {
 }
 
 Table = list[tuple[str, str]]
-
-
-class Milestone(NamedTuple):
-    label: str
-    value: float
-    text: str
 
 
 def whole(
@@ -199,19 +193,18 @@ def is_rate(c: Certificate) -> bool:
     return BY_NAME.get(c.loss, BoundedLoss).is_rate
 
 
-def steps(c: Certificate) -> list[Milestone]:
-    """From the measured loss, through the bounds on the way, to the certified one."""
+def steps(c: Certificate) -> list[tuple[str, float, str]]:
+    """The label, value and text of the measured loss, each bound on the way, and the last."""
     labels, names = _labels(c), [name for name in ("risk_bound", "gibbs_bound") if name in c.terms]
     bounds = [(labels.get(name, name), c.terms[name] * loss_scale(c)) for name in names]
     bounds.append(("Certified", c.bound))
-    measured = Milestone(_wording(c).measured, c.empirical_risk, _risk(c, c.empirical_risk, True))
-    return [measured, *(Milestone(name, value, _risk(c, value)) for name, value in bounds)]
+    measured = (_wording(c).measured, c.empirical_risk, _risk(c, c.empirical_risk, True))
+    return [measured, *((name, value, _risk(c, value)) for name, value in bounds)]
 
 
 def sections(c: Certificate) -> dict[str, Table]:
     """Labels and values, as plain text."""
-    measured = steps(c)[0]
-    terms = [(measured.label, measured.text), ("n", counted(c))]
+    terms = [(_wording(c).measured, _risk(c, c.empirical_risk, nearest=True)), ("n", counted(c))]
     if c.kl is not None and "holdout" not in c.delta_spent:
         terms.append(("KL (nats)", f"{c.kl:,.2f}"))
     for name, label in _labels(c).items():

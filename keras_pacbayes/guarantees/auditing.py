@@ -12,7 +12,6 @@ import numpy as np
 
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
 from keras_pacbayes.certificates import scope
-from keras_pacbayes.certificates.scope import Scope
 from keras_pacbayes.data import census as label_counts
 from keras_pacbayes.data import nests
 from keras_pacbayes.data.census import NO_CLASS, UNKNOWN, Census, Shift, largest_shift
@@ -60,7 +59,7 @@ class Audit(Sample):
 
     predictor: Predictor
     role: Role
-    scope: Scope
+    scope: scope.Scope
     checks: list[str]
     assumptions: list[str]
     attempts: int
@@ -334,16 +333,16 @@ def _training_is_unknown(history: History, subject: str) -> str:
     )
 
 
-def _scope_of_repeats(rows: Rows, seen: Sequence[Seen]) -> Scope:
+def _scope_of_repeats(rows: Rows, seen: Sequence[Seen]) -> scope.Scope:
     """Its caution says why a bound is wider than the number of rows suggests."""
     has_repeats = rows.has_repeats or any(each.rows.has_repeats for each in seen)
     provisos = [scope.COPIES] if has_repeats and rows.duplicates == "copies" else []
     provisos += [scope.EVENLY_COPIED] if rows.has_repeats else []
     if rows.duplicates != UNKNOWN or 2 * rows.n > rows.readings[-1].n:
-        return Scope(provisos=provisos)
+        return scope.Scope(provisos=provisos)
     caution = (
         f"The repeated inputs may be copies, so the bound also had to hold on the {rows.n:,} "
         f'{rows.unit}s that are new. If they are independent examples, `duplicates="natural"` is '
         "tighter."
     )
-    return Scope(provisos=provisos, cautions=[caution])
+    return scope.Scope(provisos=provisos, cautions=[caution])

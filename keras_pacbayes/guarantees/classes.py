@@ -13,7 +13,6 @@ import numpy as np
 from keras_pacbayes._text import some
 from keras_pacbayes.data import classes as spelling
 from keras_pacbayes.data.arrays import Batch, without_blanks
-from keras_pacbayes.data.classes import are_counted, canonical, counted, position_of
 from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.data.rows import TRIAL_ROWS
 from keras_pacbayes.data.sources import Given, Source, open_source
@@ -41,7 +40,7 @@ _SCORE_OF = re.compile(rf"(?i)\.?(?:(?:{_WORDS})(?:[\W_]|(?=\d)))*(.+?)(?:[\W_](
 def declared_names(form: InputForm, given: Any) -> tuple[str, ...]:
     """The user's `class_names`, or else those that the model records."""
     names, recorded = spelling.checked_names(given), form.classes
-    keys = [[canonical(name) for name in each] for each in (names, recorded)]
+    keys = [[spelling.canonical(name) for name in each] for each in (names, recorded)]
     if names and recorded and keys[0] != keys[1]:
         raise ValueError(f"The model's classes are {some(recorded)}, and not {some(names)}.")
     return recorded or names
@@ -55,7 +54,7 @@ def names_to_learn(given: Given) -> tuple[str, ...]:
     if not spelling.is_text(source.first_rows(1).y) or source.labels is None:
         return ()
     names = spelling.names_among(source.labels)
-    return names if len(names) == 2 and not are_counted(names) else ()
+    return names if len(names) == 2 and not spelling.are_counted(names) else ()
 
 
 def names_for_scores(
@@ -69,7 +68,7 @@ def names_for_scores(
     if count is None or not spelling.may_be_names(trial.y):
         return ()
     if ordered:
-        return () if are_counted(ordered) else tuple(ordered)
+        return () if spelling.are_counted(ordered) else tuple(ordered)
     (part,), is_text = loss.parts(), spelling.is_text(trial.y)
     if not is_text:
         # This spares most datasets a pass over their labels. A few rows miss most of many classes.
@@ -78,8 +77,8 @@ def names_for_scores(
             return ()
     if (names := _occurring(source)) is None:
         return ()
-    if all(position_of(name, counted(count)) is not None for name in names):
-        return counted(count) if is_text else ()
+    if all(spelling.position_of(name, spelling.counted(count)) is not None for name in names):
+        return spelling.counted(count) if is_text else ()
     if not is_text and len(names) != count:
         return ()  # The loss names a label that is out of range.
     columns = with_class_axis(loss.shapes[part.position])[-1]
@@ -179,7 +178,7 @@ def _check_order_is_known(names: Sequence[str], columns: int, loss: BoundedLoss)
     singles_out = columns == 1 or getattr(loss, "threshold", 0.5) != 0.5
     if len(names) != 2 or not singles_out or spelling.positive_class(names, 2) == 1:
         return
-    if (*map(canonical, names),) in _NO_AND_YES:
+    if (*map(spelling.canonical, names),) in _NO_AND_YES:
         return
     what = "the model's one output" if columns == 1 else "the threshold"
     raise ValueError(
@@ -190,15 +189,15 @@ def _check_order_is_known(names: Sequence[str], columns: int, loss: BoundedLoss)
 
 def _in_labels(source: Source, trial: Any, loss: BoundedLoss) -> tuple[str, ...]:
     if isinstance(trial, np.ndarray) and not spelling.may_be_names(trial):
-        return counted(trial.shape[-1])  # One-hot rows.
+        return spelling.counted(trial.shape[-1])  # One-hot rows.
     names = _occurring(source) or ()
     if loss.ignore_label is not None:  # It is no class, and only a position can differ from it.
         numbers = [
             int(name) for name in names if name.isdecimal() and int(name) != loss.ignore_label
         ]
-        return counted(max([*numbers, 1]) + 1) if numbers else names
-    is_binary = {*map(canonical, names)} <= {"0", "1"}
-    return counted(2) if is_binary else names
+        return spelling.counted(max([*numbers, 1]) + 1) if numbers else names
+    is_binary = {*map(spelling.canonical, names)} <= {"0", "1"}
+    return spelling.counted(2) if is_binary else names
 
 
 def _are_classes(outputs: np.ndarray, names: Sequence[str]) -> bool:
@@ -251,7 +250,7 @@ def _match_columns(
     """Columns that bear the classes' names are put into the classes' order."""
     columns = model.columns
     titles = _titles(columns, names)
-    matched = [name for name in names if position_of(name, titles) is not None]
+    matched = [name for name in names if spelling.position_of(name, titles) is not None]
     if len(matched) < len(names):
         # Words that match no class leave the order open. Numbers count the outputs.
         are_words = not (any(map(_ends_in_a_digit, titles)) or all(map(_ends_in_a_digit, names)))
@@ -264,29 +263,29 @@ def _match_columns(
             )
         return ()
     if not is_known:  # A column also declares a class that has no rows.
-        others = [title for title in titles if position_of(title, names) is None]
+        others = [title for title in titles if spelling.position_of(title, names) is None]
         names = spelling.in_order([*names, *others])
         _check_order_is_known(names, len(columns), loss)
-    places = [position_of(name, titles) for name in names]
+    places = [spelling.position_of(name, titles) for name in names]
     if sorted(place for place in places if place is not None) != [*range(len(columns))]:
         raise ValueError(
             f"The columns of scores are {some(columns)}, and the classes are {some(names)}. Give "
             "one column for each class."
         )
     model.read_as(columns=[columns[place] for place in places if place is not None])
-    return () if are_counted(names) and not is_known else names
+    return () if spelling.are_counted(names) and not is_known else names
 
 
 def _match_one_score(model: Outside, names: tuple[str, ...], is_known: bool) -> tuple[str, ...]:
     """One score is the second class's, so a column's name can settle the order of two."""
     if not model.columns or len(names) != 2:
         return ()
-    place = position_of(_class_of(model.columns[0], names), names)
-    if place is None or (place == 1 and are_counted(names)):
+    place = spelling.position_of(_class_of(model.columns[0], names), names)
+    if place is None or (place == 1 and spelling.are_counted(names)):
         return ()
     if place == 1:
         return names
-    if is_known or are_counted(names):
+    if is_known or spelling.are_counted(names):
         raise ValueError(
             f"The column {model.columns[0]!r} is named after {names[0]!r}, and one score is read "
             f"as that of the second class, {names[1]!r}. Give that one's score, under its name."
@@ -303,8 +302,8 @@ def _titles(columns: Sequence[str], names: Sequence[str]) -> list[str]:
         [_class_of(column, names) for column in columns],
         *([column[i : len(column) - j] for column in columns] for i, j in cuts),
     ]
-    keys = {*map(canonical, names)}
-    return max(readings, key=lambda titles: len(keys & {*map(canonical, titles)}))
+    keys = {*map(spelling.canonical, names)}
+    return max(readings, key=lambda titles: len(keys & {*map(spelling.canonical, titles)}))
 
 
 def _ends_in_a_digit(title: str) -> bool:
@@ -314,4 +313,4 @@ def _ends_in_a_digit(title: str) -> bool:
 def _class_of(column: str, names: Sequence[str]) -> str:
     """Of "cat", "p_cat", "P(cat)" or "cat score"."""
     parts = _SCORE_OF.fullmatch(column)
-    return parts[1] if parts and position_of(column, names) is None else column
+    return parts[1] if parts and spelling.position_of(column, names) is None else column

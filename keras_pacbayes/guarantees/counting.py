@@ -13,7 +13,6 @@ from scipy.stats import rankdata
 
 from keras_pacbayes.bounds.held_out import BETS
 from keras_pacbayes.certificates.metrics import table
-from keras_pacbayes.certificates.metrics.table import Rate, RateBound, RateTally
 from keras_pacbayes.data import nests
 from keras_pacbayes.data.census import reread
 from keras_pacbayes.data.rows import Rows
@@ -116,13 +115,13 @@ def _log_odds(logits: np.ndarray) -> np.ndarray:
 
 
 def tally(
-    rate_bound: RateBound,
-    rate: Rate,
+    rate_bound: table.RateBound,
+    rate: table.Rate,
     delta: float,
     seen: Observations,
     rows: Rows,
     in_subset: np.ndarray,
-) -> RateTally:
+) -> table.RateTally:
     """Of the ways to count repeated inputs, the one with the largest bound."""
     count = _by_group if rate_bound.method == BETS.name else _by_row
     bound, measured, n = max(
@@ -130,7 +129,7 @@ def tally(
         for measured, n, units in count(rate, seen, rows, in_subset)
     )
     place = {"event": rate.event, "number": rate.number, **rate.subset._asdict()}
-    return RateTally(**place, delta=delta, bound=bound, measured=measured, n=n)
+    return table.RateTally(**place, delta=delta, bound=bound, measured=measured, n=n)
 
 
 _Counted = tuple[float, int, tuple[np.ndarray, np.ndarray] | None]
@@ -138,7 +137,7 @@ _Counted = tuple[float, int, tuple[np.ndarray, np.ndarray] | None]
 
 
 def _by_row(
-    rate: Rate, seen: Observations, rows: Rows, in_subset: np.ndarray
+    rate: table.Rate, seen: Observations, rows: Rows, in_subset: np.ndarray
 ) -> Iterator[_Counted]:
     """Identical inputs as chance repeats, then as copies of which one counts."""
     once = [rows.one_of_each & (rows.readings[0].weights > 0)] if rows.has_repeats else []
@@ -154,7 +153,7 @@ def _by_row(
 
 
 def _by_group(
-    rate: Rate, seen: Observations, rows: Rows, in_subset: np.ndarray
+    rate: table.Rate, seen: Observations, rows: Rows, in_subset: np.ndarray
 ) -> Iterator[_Counted]:
     """A rate is the ratio of two means over groups, each row counting 1 / its group's size."""
     happens, among = _indicators(rate, seen)
@@ -166,7 +165,7 @@ def _by_group(
         yield measured, int(np.count_nonzero(exposures)), (values, exposures)
 
 
-def _indicators(rate: Rate, seen: Observations) -> tuple[np.ndarray, np.ndarray]:
+def _indicators(rate: table.Rate, seen: Observations) -> tuple[np.ndarray, np.ndarray]:
     """For each row, the share of passes in which the event happened, and in which it could."""
     event = EVENTS[rate.event]
     every = np.ones(len(seen.labels), bool)

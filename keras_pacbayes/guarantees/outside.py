@@ -1,7 +1,6 @@
 """Models that run outside Keras: any function, and predictions that were made elsewhere."""
 
 import abc
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
@@ -30,8 +29,6 @@ from keras_pacbayes.losses.classification import DecisionLoss
 from keras_pacbayes.losses.model_loss import ModelLoss
 from keras_pacbayes.losses.resolving import resolve_loss
 
-# A guess at what cannot be traced. It only sets the batch size.
-_INPUTS_PER_BATCH, _LARGEST_BATCH = 2**20, 4096
 _ROWS_TO_SWAP = 256
 # A linear output that was trained towards 0 and 1 overshoots by less.
 _FAR_FROM_PROBABILITIES = 2
@@ -168,7 +165,7 @@ class Outside(Predictor):
     def meter(self, rows: Rows, loss: ModelLoss, effort: Effort) -> Meter:
         if effort.attack is not None:
             raise ValueError("An attack needs the gradients of a Keras model. Leave `attack` out.")
-        return _OutsideMeter(self, rows, loss, effort, base.noise_for(self, rows, effort.seed))
+        return Meter(self, rows, loss, effort, base.noise_for(self, rows, effort.seed))
 
     @property
     def digest(self) -> str:
@@ -204,7 +201,7 @@ class Outside(Predictor):
                 f"The {name} gives the same rows other outputs on a second call, so it is random "
                 "or keeps state. Put it into inference mode, as with `eval()` in PyTorch."
             ]
-        block, _ = next(rows.blocks(_batch_size(rows)))
+        block, _ = next(rows.blocks(base.guessed_batch_size(rows)))
         if probe.batch_dependence(is_random=False) or probe.differs_alone(block.x):
             return [
                 f"What the {name} gives one example depends on the rest of its batch, or on its "
@@ -212,14 +209,6 @@ class Outside(Predictor):
                 "and put the model into inference mode."
             ]
         return []
-
-
-class _OutsideMeter(Meter):
-    def batch_size(self, wanted: int | None = None) -> int:
-        return wanted or _batch_size(self.rows)
-
-    def runner(self, fixed: Predictor) -> base.Run:
-        return lambda batch, noise: fixed.trial(batch.x)
 
 
 class UsersFunction(Outside):
@@ -321,11 +310,6 @@ class StoredPredictions(Outside):
 
     def assumptions(self) -> list[str]:
         return ["One fixed model made each prediction from that row's input alone."]
-
-
-def _batch_size(rows: Rows) -> int:
-    size = sum(math.prod(leaf.shape[1:]) for leaf in nests.flatten(rows.probe.x))
-    return int(np.clip(_INPUTS_PER_BATCH // max(size, 1), 1, _LARGEST_BATCH))
 
 
 def _look_like_probabilities(values: np.ndarray) -> bool:

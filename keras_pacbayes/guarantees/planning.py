@@ -10,7 +10,6 @@ from scipy.special import betaincc
 
 from keras_pacbayes import _checks as checks
 from keras_pacbayes.bounds import classical, sampling
-from keras_pacbayes.bounds.classical import MINIMUM_ROWS, Terms
 
 FEWEST_TO_SPLIT = 20
 
@@ -39,11 +38,11 @@ def default_prior_fraction(
         share = at(_FROM_SCRATCH) if is_from_scratch else _PRETRAINED
         if is_transferred:
             share = max(share, at(_LEAST_FOR_A_TRANSFER))
-        return min(share, 1 - MINIMUM_ROWS / n)
+        return min(share, 1 - classical.MINIMUM_ROWS / n)
     fraction = checks.probability("prior_fraction", wanted)
-    if n - round(fraction * n) < MINIMUM_ROWS:
+    if n - round(fraction * n) < classical.MINIMUM_ROWS:
         raise ValueError(
-            f"`prior_fraction={fraction}` leaves fewer than {MINIMUM_ROWS} of the {n:,} "
+            f"`prior_fraction={fraction}` leaves fewer than {classical.MINIMUM_ROWS} of the {n:,} "
             "independent examples for the bound. Lower it."
         )
     return fraction
@@ -103,7 +102,7 @@ def rows_needed(
         )
 
     def rows_allowing(errors: int) -> int:
-        fewest = max(MINIMUM_ROWS, math.ceil(errors / target))
+        fewest = max(classical.MINIMUM_ROWS, math.ceil(errors / target))
         return _first(lambda n: bound(errors, n) <= target, fewest)
 
     def is_enough(errors: int) -> bool:
@@ -138,7 +137,7 @@ def _bound(
 
     def pac_bayes(errors: float, n: int) -> float:
         risk = sampling.chernoff_kl(errors / n, passes * n, spent["monte_carlo"])
-        return formula.bound(Terms(risk, kl, n, spent["pac_bayes"]))
+        return formula.bound(classical.Terms(risk, kl, n, spent["pac_bayes"]))
 
     return pac_bayes
 

@@ -16,6 +16,7 @@ from keras_pacbayes._types import Nest
 from keras_pacbayes.certificates.evidence import Evidence
 from keras_pacbayes.certificates.scope import DRAW, Kind
 from keras_pacbayes.certificates.verification import Verification
+from keras_pacbayes.data import nests
 from keras_pacbayes.data.arrays import Batch, check_labels
 from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.footprint import Footprint
@@ -25,6 +26,7 @@ from keras_pacbayes.data.sources import Source
 from keras_pacbayes.losses.model_loss import ModelLoss
 
 BATCHES_PER_PART = 16
+_INPUTS_PER_BATCH, _LARGEST_BATCH = 2**20, 4096
 
 Score = Callable[[Batch, np.random.Generator], np.ndarray]
 """A value per row, or several stacked. Where the network has a frozen part, `x` holds features."""
@@ -255,8 +257,8 @@ class PendingPart(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Meter(abc.ABC):
-    """Measures a loss on rows, and hides batching, devices and checkpoints.
+class Meter:
+    """Measures a loss on rows, and hides batching. That of Keras also hides devices and draws.
 
     Each method takes the predictor to measure: the meter's own, or one of `covered`.
     """
@@ -267,11 +269,11 @@ class Meter(abc.ABC):
     effort: Effort
     noise: np.random.Generator
 
-    @abc.abstractmethod
-    def batch_size(self, wanted: int | None = None) -> int: ...
+    def batch_size(self, wanted: int | None = None) -> int:
+        return wanted or guessed_batch_size(self.rows)
 
-    @abc.abstractmethod
-    def runner(self, fixed: Predictor) -> Run: ...
+    def runner(self, fixed: Predictor) -> Run:
+        return lambda batch, noise: fixed.trial(batch.x)
 
     def covered(self, kind: Kind, draw_seed: str = "") -> Predictor:
         if kind is not DRAW:
@@ -329,6 +331,12 @@ class Meter(abc.ABC):
     def rounding_slack(self, fixed: Predictor) -> float:
         """How far other hardware may move its risk."""
         return 0.0
+
+
+def guessed_batch_size(rows: Rows) -> int:
+    """For a model that cannot be traced."""
+    size = sum(leaf[:1].size for leaf in nests.flatten(rows.probe.x))
+    return int(np.clip(_INPUTS_PER_BATCH // max(size, 1), 1, _LARGEST_BATCH))
 
 
 def noise_for(predictor: Predictor, rows: Rows, seed: int | None) -> np.random.Generator:

@@ -91,6 +91,7 @@ def write_report(
         title=str(title),
         notes=str(notes).splitlines(),
         certificate=certificate,
+        words=statement if isinstance(certificate, Certificate) else wording,
         judgements=judge(certificate, require),
         digests=[(_DIGESTS.get(name, name), value) for name, value in certificate.digests.items()],
         verification=verification.sections(),
@@ -102,22 +103,12 @@ def write_report(
 
 def _content(result: Result) -> dict[str, Any]:
     if isinstance(result, Certificate):
-        return {
-            "headline": statement.headline(result),
-            "warnings": statement.warnings(result),
-            "sections": statement.sections(result),
-            "lines": [],
-            "statements": [],
-            "chart": _embedded(_steps_chart(result)),
-            "chart_caption": "From the measured loss to the certified bound.",
-        }
+        caption = "From the measured loss to the certified bound."
+        return {"chart": _embedded(_steps_chart(result)), "chart_caption": caption}
     lines, caption = wording.lines(result), "Each measured value, and its certified bound."
     if len(lines) > _MOST_METRICS:
         caption += f" Only the first {_MOST_METRICS} are shown."
     return {
-        "headline": wording.headline(result),
-        "warnings": wording.warnings(result),
-        "sections": wording.sections(result),
         "lines": lines,
         "table_notes": wording.table_notes(result, lines),
         "statements": [wording.sentence(result, answer) for answer in result.answers],
@@ -141,12 +132,10 @@ def _embedded(figure: Figure) -> str:
 
 
 def _steps_chart(certificate: Certificate) -> Figure:
-    steps = statement.steps(certificate)
-    figure = Figure(figsize=(7.5, 0.7 + 0.45 * len(steps)), layout="constrained")
-    axes = figure.subplots()
-    colours = [_LIGHT] * (len(steps) - 1) + [_DARK]
-    bars = axes.barh([step.label for step in steps], [step.value for step in steps], color=colours)
-    axes.bar_label(bars, [step.text for step in steps], padding=4)
+    labels, values, texts = zip(*statement.steps(certificate), strict=True)
+    figure = Figure(figsize=(7.5, 0.7 + 0.45 * len(labels)), layout="constrained")
+    axes, colours = figure.subplots(), [_LIGHT] * (len(labels) - 1) + [_DARK]
+    axes.bar_label(axes.barh(labels, values, color=colours), texts, padding=4)
     axes.invert_yaxis()
     axes.margins(x=0.15)
     axes.spines[["top", "right"]].set_visible(False)

@@ -100,94 +100,9 @@ class TFLiteFile(Outside):
     )
 
     def __init__(self, path: FilePath) -> None:
-        name, content = printable(os.fspath(path)), Path(path).read_bytes()
-        interpreter = _Interpreter(content, name)
-        shapes = tuple(tuple(each["shape"][1:].tolist()) for each in interpreter.inputs.values())
-        super().__init__(InputForm(tuple(interpreter.inputs) if len(shapes) > 1 else (), shapes))
-        self._interpreter, self._sha256 = interpreter, hashlib.sha256(content).hexdigest()
-
-    @classmethod
-    def open(cls, model: Any, x: Any) -> Outside | None:
-        is_path = isinstance(model, str | os.PathLike)
-        return cls(model) if is_path and Path(model).suffix.lower() == ".tflite" else None
-
-    def input_dtypes(self) -> dict[str, np.dtype]:
-        """What rows should hold. Numbers are quantized here, if an input needs that."""
-        return {
-            name: np.dtype("float32" if _quantization(details) else details["dtype"])
-            for name, details in self._interpreter.inputs.items()
-        }
-
-    @property
-    def takes_bytes(self) -> bool:
-        """Whether an image's pixels are meant to be fed as they are, in uint8."""
-        details = next(iter(self._interpreter.inputs.values()))
-        quantization = _quantization(details)
-        takes_pixels_as_reals = quantization and quantization.limits[1] >= _BRIGHT_PIXEL
-        return details["dtype"] == np.uint8 and not takes_pixels_as_reals
-
-    def review(
-        self, rows: Rows | None, loss: ModelLoss | None, role: Role, has_trained_on: bool
-    ) -> Review:
-        """Adds whether the rows are in the units that its quantized inputs take."""
-        found = super().review(rows, loss, role, has_trained_on)
-        if rows is None:
-            return found
-        problems, provisos = [*found.problems], list[str]()
-        for name, details in self._interpreter.inputs.items():
-            if quantization := _quantization(details):
-                batches = (self._by_name(chunk.x)[name] for chunk, _ in rows.chunks())
-                units = quantization.review(name, batches)
-                problems += units.problems
-                provisos += units.provisos
-        if any(map(self._interpreter.keeps_state, self._rows(rows.probe.x))):
-            provisos.append("the .tflite file's variables are reset before each row")
-        return found._replace(problems=problems, provisos=provisos)
-
-    def digests(self) -> dict[str, str]:
-        return {"file": self._sha256}
-
-    def run(self, x: Nest) -> Nest:
-        rows = list(map(self._interpreter.run, self._rows(x)))
-        outputs = {
-            name: _as_output(np.stack([row[name] for row in rows]), details)
-            for name, details in self._interpreter.outputs.items()
-        }
-        return outputs if len(outputs) > 1 else next(iter(outputs.values()))
-
-    def _by_name(self, x: Nest) -> dict[str, np.ndarray]:
-        inputs = self._interpreter.inputs
-        if len(inputs) == 1 and len(leaves := nests.flatten(x)) == 1:
-            x = dict(zip(inputs, leaves, strict=True))
-        if not isinstance(x, dict) or set(x) != set(inputs):
-            # A file does not keep the order that its Keras model's inputs had.
-            raise ValueError(f"It needs a dict or a table with the entries {some(list(inputs))}.")
-        return x
-
-    def _rows(self, x: Nest) -> list[Row]:
-        inputs = self._interpreter.inputs
-        fed = {name: _as_input(values, inputs[name]) for name, values in self._by_name(x).items()}
-        return [dict(zip(fed, row, strict=True)) for row in zip(*fed.values(), strict=True)]
-
-    def assumptions(self) -> list[str]:
-        found = [
-            "The file is run on one row at a time. The device computes what LiteRT's "
-            "interpreter did on this CPU; a delegate or other hardware may round differently."
-        ]
-        tensors = (*self._interpreter.inputs.values(), *self._interpreter.outputs.values())
-        if any(map(_quantization, tensors)):
-            found.append(
-                "Real-valued inputs are quantized by the file's scale and zero point, rounded to "
-                "the nearest and clipped. Integers of the input's own type are fed as they are. "
-                "Outputs are dequantized."
-            )
-        return found
-
-
-class _Interpreter:
-    def __init__(self, content: bytes, name: str) -> None:
         from ai_edge_litert.interpreter import Interpreter  # Only such files need its start-up.
 
+        name, content = printable(os.fspath(path)), Path(path).read_bytes()
         try:
             self._lite = Interpreter(model_content=content)
             self._lite.allocate_tensors()
@@ -210,13 +125,92 @@ class _Interpreter:
         else:
             self.inputs = {each["name"]: each for each in self._lite.get_input_details()}
             self.outputs = {each["name"]: each for each in self._lite.get_output_details()}
+        shapes = tuple(tuple(each["shape"][1:].tolist()) for each in self.inputs.values())
+        super().__init__(InputForm(tuple(self.inputs) if len(shapes) > 1 else (), shapes))
+        self._sha256 = hashlib.sha256(content).hexdigest()
 
-    def run(self, row: Row) -> Row:
+    @classmethod
+    def open(cls, model: Any, x: Any) -> Outside | None:
+        is_path = isinstance(model, str | os.PathLike)
+        return cls(model) if is_path and Path(model).suffix.lower() == ".tflite" else None
+
+    def input_dtypes(self) -> dict[str, np.dtype]:
+        """What rows should hold. Numbers are quantized here, if an input needs that."""
+        return {
+            name: np.dtype("float32" if _quantization(details) else details["dtype"])
+            for name, details in self.inputs.items()
+        }
+
+    @property
+    def takes_bytes(self) -> bool:
+        """Whether an image's pixels are meant to be fed as they are, in uint8."""
+        details = next(iter(self.inputs.values()))
+        quantization = _quantization(details)
+        takes_pixels_as_reals = quantization and quantization.limits[1] >= _BRIGHT_PIXEL
+        return details["dtype"] == np.uint8 and not takes_pixels_as_reals
+
+    def review(
+        self, rows: Rows | None, loss: ModelLoss | None, role: Role, has_trained_on: bool
+    ) -> Review:
+        """Adds whether the rows are in the units that its quantized inputs take."""
+        found = super().review(rows, loss, role, has_trained_on)
+        if rows is None:
+            return found
+        problems, provisos = [*found.problems], list[str]()
+        for name, details in self.inputs.items():
+            if quantization := _quantization(details):
+                batches = (self._by_name(chunk.x)[name] for chunk, _ in rows.chunks())
+                units = quantization.review(name, batches)
+                problems += units.problems
+                provisos += units.provisos
+        if any(map(self._keeps_state, self._rows(rows.probe.x))):
+            provisos.append("the .tflite file's variables are reset before each row")
+        return found._replace(problems=problems, provisos=provisos)
+
+    def digests(self) -> dict[str, str]:
+        return {"file": self._sha256}
+
+    def run(self, x: Nest) -> Nest:
+        rows = list(map(self._run_row, self._rows(x)))
+        outputs = {
+            name: _as_output(np.stack([row[name] for row in rows]), details)
+            for name, details in self.outputs.items()
+        }
+        return outputs if len(outputs) > 1 else next(iter(outputs.values()))
+
+    def _by_name(self, x: Nest) -> dict[str, np.ndarray]:
+        inputs = self.inputs
+        if len(inputs) == 1 and len(leaves := nests.flatten(x)) == 1:
+            x = dict(zip(inputs, leaves, strict=True))
+        if not isinstance(x, dict) or set(x) != set(inputs):
+            # A file does not keep the order that its Keras model's inputs had.
+            raise ValueError(f"It needs a dict or a table with the entries {some(list(inputs))}.")
+        return x
+
+    def _rows(self, x: Nest) -> list[Row]:
+        fed = {name: _as_input(each, self.inputs[name]) for name, each in self._by_name(x).items()}
+        return [dict(zip(fed, row, strict=True)) for row in zip(*fed.values(), strict=True)]
+
+    def assumptions(self) -> list[str]:
+        found = [
+            "The file is run on one row at a time. The device computes what LiteRT's "
+            "interpreter did on this CPU; a delegate or other hardware may round differently."
+        ]
+        tensors = (*self.inputs.values(), *self.outputs.values())
+        if any(map(_quantization, tensors)):
+            found.append(
+                "Real-valued inputs are quantized by the file's scale and zero point, rounded to "
+                "the nearest and clipped. Integers of the input's own type are fed as they are. "
+                "Outputs are dequantized."
+            )
+        return found
+
+    def _run_row(self, row: Row) -> Row:
         self._lite.reset_all_variables()  # A fused LSTM would start from the last row's state.
         return self._invoke(row)
 
-    def keeps_state(self, row: Row) -> bool:
-        first, second = self.run(row), self._invoke(row)
+    def _keeps_state(self, row: Row) -> bool:
+        first, second = self._run_row(row), self._invoke(row)
         return any(first[name].tobytes() != second[name].tobytes() for name in first)
 
     def _invoke(self, row: Row) -> Row:

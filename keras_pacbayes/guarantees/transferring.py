@@ -12,7 +12,6 @@ from keras_pacbayes.bounds.theorem import Measurement, worst
 from keras_pacbayes.certificates import scope
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
 from keras_pacbayes.certificates.evidence import claim_digest, loss_scale
-from keras_pacbayes.certificates.scope import Scope
 from keras_pacbayes.data import nests
 from keras_pacbayes.data.arrays import without_blanks
 from keras_pacbayes.data.sources import Given
@@ -109,7 +108,9 @@ def transfer(
     audit = other_audit.joined(first_audit)
     provisos = scope.carried_over(c.provisos, _FIRST, "the labelled rows")
     provisos += [_SAME_FUNCTION] if is_function else []
-    audit = replace(audit, scope=Scope(c.leaves_out, provisos, c.cautions).joined(audit.scope))
+    audit = replace(
+        audit, scope=scope.Scope(c.leaves_out, provisos, c.cautions).joined(audit.scope)
+    )
 
     # These may be the very inputs whose labels picked either network from several.
     candidates = max(first_audit.candidates, other_audit.candidates)

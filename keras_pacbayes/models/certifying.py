@@ -408,7 +408,6 @@ def audit(
 
 def chosen_method(theorem: Theorem, audited: Audit, options: Options) -> Method:
     """It refuses the rows and losses that the theorem does not cover."""
-    assert audited.loss is not None
     measure: Callable[[Any, Shares], Finding]
     match theorem:
         case pac_bayes.DrawBound():
@@ -433,7 +432,6 @@ def chosen_method(theorem: Theorem, audited: Audit, options: Options) -> Method:
 
 def _audit_unlabelled(audited: Audit, options: Options) -> Audit:
     """The rows on which the mean is compared with draws."""
-    assert audited.loss is not None
     if DecisionRule.of(audited.loss, '`predictor="mean"`').loss.ignore_label is not None:
         raise CertificationError(
             '`predictor="mean"` cannot use `ignore_label` or skip padding: unlabelled rows do '
@@ -452,7 +450,6 @@ def _audit_unlabelled(audited: Audit, options: Options) -> Audit:
 
 def _check_previous(previous: Certificate, audited: Audit, options: Options) -> None:
     """`previous` must bound the very risk that the excess loss is measured against."""
-    assert audited.loss is not None
     assert isinstance(audited.predictor, Posterior)
     problems = []
     if not _is_for_the_start(audited.predictor, previous):
@@ -511,7 +508,6 @@ def _after(previous: Certificate, budget: Budget, posterior: Posterior) -> Budge
 
 def _by_class(audited: Audit, classes: Any) -> dict[int, Rows]:
     rows, loss = audited.rows, audited.loss
-    assert loss is not None
     shape = with_class_axis(loss.shapes[DecisionRule.of(loss, "`certify_per_class`").position])
     if len(shape) > 2:
         raise ValueError("`certify_per_class` needs one label per example, not per pixel or token.")

@@ -245,7 +245,6 @@ def _check_before_training(
 ) -> None:
     """Refuses what would be refused later. `audit` is of all labelled rows."""
     options, net, rows, loss = recipe.options, recipe.net, audit.rows, audit.loss
-    assert loss is not None
     fewest = planning.FEWEST_TO_SPLIT
     if options.predictor != MEAN.name:
         chosen_method(options.theorem(), audit, options)

@@ -9,7 +9,7 @@ from scipy.special import rel_entr, softmax
 from support_numpy import inverse_kl
 
 from keras_pacbayes.bounds import cramer, sampling
-from keras_pacbayes.bounds.classical import Terms
+from keras_pacbayes.bounds.classical import Terms, kl_inverse
 from keras_pacbayes.bounds.pac_bayes import CumulantBound
 from keras_pacbayes.bounds.theorem import Measurement
 
@@ -42,7 +42,7 @@ def test_the_cumulant_of_the_0_1_loss_gives_langford_seeger(risk, kl):
     assert risk + cramer.inverse_cramer(cumulant, budget)[0] == pytest.approx(bound, rel=1e-7)
     divergence = rel_entr(risk, bound) + rel_entr(1 - risk, 1 - bound)
     assert cramer.cramer(cumulant, bound - risk) == pytest.approx(divergence, rel=1e-7)
-    assert cramer.langford_seeger(risk, budget) == pytest.approx(bound)
+    assert kl_inverse(risk, budget) == pytest.approx(bound)
 
 
 @pytest.mark.parametrize("lam", [1e-9, 0.5, 3.0])

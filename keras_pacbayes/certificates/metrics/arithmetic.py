@@ -14,7 +14,6 @@ from keras_pacbayes.bounds.held_out import BETS, CHERNOFF, CLOPPER_PEARSON
 from keras_pacbayes.bounds.theorem import InconsistentError, expect
 from keras_pacbayes.certificates.arithmetic import MISCOUNTED_ERRORS, by_scipy, is_below
 from keras_pacbayes.certificates.metrics import table
-from keras_pacbayes.certificates.metrics.table import Answer, RateBound, RateTally, Subset
 from keras_pacbayes.certificates.scope import KINDS
 
 if TYPE_CHECKING:
@@ -25,11 +24,11 @@ WIDEST_MARGIN = 0.1
 _FEWEST_TO_JUDGE, _MOST_ROWS = 10, 10**9
 
 
-def rate_bound_of(claim: CertifiedMetrics) -> RateBound:
-    return RateBound(claim.method, claim.terms, claim.kl, claim.rows)
+def rate_bound_of(claim: CertifiedMetrics) -> table.RateBound:
+    return table.RateBound(claim.method, claim.terms, claim.kl, claim.rows)
 
 
-def tallies_for(claim: CertifiedMetrics, answer: Answer) -> list[RateTally]:
+def tallies_for(claim: CertifiedMetrics, answer: table.Answer) -> list[table.RateTally]:
     return [claim.tally_of[rate] for rate in table.rates_for(answer, claim.class_count)]
 
 
@@ -54,7 +53,7 @@ def check_metrics(claim: CertifiedMetrics) -> None:
         raise InconsistentError("a term is missing, or outside its range") from None
 
 
-def unsoundness(tallies: Iterable[RateTally]) -> str | None:
+def unsoundness(tallies: Iterable[table.RateTally]) -> str | None:
     """Each metric gets worse with each rate, so this covers the answers that follow from them."""
     for tally in tallies:
         if is_below(tally.bound, tally.measured):
@@ -83,7 +82,7 @@ def _check_questions(claim: CertifiedMetrics) -> None:
     if len(claim.tallies) != len(rates) or rates != claim.tally_of.keys():
         raise InconsistentError("a tally has no answer, or an answer has no tally")
     given = {(answer.metric, *answer.classes, answer.subset) for answer in claim.answers}
-    questions, subsets = {key[:-1] for key in given}, {Subset(), *(key[-1] for key in given)}
+    questions, subsets = {key[:-1] for key in given}, {table.Subset(), *(key[-1] for key in given)}
     if not len(claim.answers) == len(given) == len(questions) * len(subsets):
         raise InconsistentError("an answer is missing for a slice, or is there twice")
     for metric, *classes in questions:
@@ -110,7 +109,7 @@ def _check_tallies(claim: CertifiedMetrics) -> None:
             raise InconsistentError(f"a bound on {event!r} does not follow from its count")
 
 
-def rows_for_a_close_bound(claim: CertifiedMetrics, answer: Answer) -> int | None:
+def rows_for_a_close_bound(claim: CertifiedMetrics, answer: table.Answer) -> int | None:
     """An estimate of the `n` that it would take, or None if the bound is close already."""
     if _is_close(answer):
         return None
@@ -118,7 +117,7 @@ def rows_for_a_close_bound(claim: CertifiedMetrics, answer: Answer) -> int | Non
     if claim.method == BETS.name:  # New groups' values are not known.
         rate_bound = rate_bound._replace(method=CHERNOFF.name)
 
-    def grown(tally: RateTally, n: int) -> RateTally:
+    def grown(tally: table.RateTally, n: int) -> table.RateTally:
         if tally.n >= n:
             return tally
         # The widest case, where next to nothing is known.
@@ -132,7 +131,7 @@ def rows_for_a_close_bound(claim: CertifiedMetrics, answer: Answer) -> int | Non
     return bisect.bisect_left(range(_MOST_ROWS), True, answer.n + 1, key=is_enough)
 
 
-def _is_close(answer: Answer) -> bool:
+def _is_close(answer: table.Answer) -> bool:
     if answer.measured is None or answer.n < _FEWEST_TO_JUDGE:
         return False
     return abs(answer.bound - answer.measured) <= WIDEST_MARGIN

@@ -11,7 +11,6 @@ from keras_pacbayes.certificates import statement
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.metrics import table, wording
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, Result
-from keras_pacbayes.certificates.metrics.table import metric_named
 from keras_pacbayes.data.classes import canonical, class_number, position_of, positive_class
 
 MEAN = "mean"
@@ -46,7 +45,7 @@ class Requirement(NamedTuple):
                 "'error@site=north<=0.1'."
             )
         name, limit = table.canonical_name(parts["metric"]), _limit(parts)
-        is_upper = metric_named(name).is_upper
+        is_upper = table.metric_named(name).is_upper
         if (parts["sign"] == "<=") != is_upper:
             raise ValueError(
                 f"In {text!r}: {name} has {'an upper' if is_upper else 'a lower'} bound, so use "
@@ -54,13 +53,13 @@ class Requirement(NamedTuple):
             )
         if not (-1 if name == table.ERROR_INCREASE else 0) < limit < 1:
             raise ValueError(f"In {text!r}: the limit must lie between 0 and 1, or end in %.")
-        if parts["label"] and not metric_named(name).per_class:
+        if parts["label"] and not table.metric_named(name).per_class:
             raise ValueError(f"In {text!r}: {name} has no form for one class.")
         return cls(parts[0], name, parts["label"], parts["column"] or "", parts["value"], limit)
 
     def classes(self, names: Sequence[str]) -> list[int]:
         """Those that it is about, or is about the mean of."""
-        if not metric_named(self.metric).per_class:
+        if not table.metric_named(self.metric).per_class:
             return []
         if self.label is None:
             return usual_classes(names)
@@ -115,7 +114,7 @@ def planned(
     """
     texts: list[str] = []
     for each in required:
-        takes_listed = listed and metric_named(each.metric).per_class and each.label is None
+        takes_listed = listed and table.metric_named(each.metric).per_class and each.label is None
         if takes_listed and {*listed} != {*usual_classes(names)}:
             texts += [each.naming(names[label]) for label in listed]
         else:
@@ -207,7 +206,7 @@ def _judged(result: CertifiedMetrics, wanted: Requirement) -> tuple[bool, str]:
             f"it names no class, so it must hold for all, and {some(missing)} got no bound. "
             f"For one class, write it like {wanted.naming(names[min(bounded)])!r}."
         )
-    is_upper = metric_named(wanted.metric).is_upper
+    is_upper = table.metric_named(wanted.metric).is_upper
     worst = (max if is_upper else min)(answers, key=lambda answer: answer.bound)
     is_within = worst.bound <= wanted.limit if is_upper else worst.bound >= wanted.limit
     is_met = is_within and all(answer.n for answer in answers)

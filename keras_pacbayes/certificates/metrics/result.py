@@ -15,14 +15,13 @@ from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.evidence import Evidence, content_of
 from keras_pacbayes.certificates.metrics import table, wording
 from keras_pacbayes.certificates.metrics.arithmetic import rows_for_a_close_bound
-from keras_pacbayes.certificates.metrics.table import Answer, Rate, RateTally, metric_named
 from keras_pacbayes.data.classes import class_number, position_of
 
 KIND, FORMAT_VERSION = "set of metrics", 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class MetricBound(Answer):
+class MetricBound(table.Answer):
     """One line of `CertifiedMetrics`. Printing it gives its statement.
 
     Attributes:
@@ -64,15 +63,15 @@ class CertifiedMetrics(Evidence, Mapping[Any, MetricBound]):
         tallies: the counts that those follow from.
     """
 
-    answers: list[Answer]
-    tallies: list[RateTally]
+    answers: list[table.Answer]
+    tallies: list[table.RateTally]
 
     def __getitem__(self, key: Any) -> MetricBound:
         if (answer := self._answer_to(key)) is None:
             raise KeyError(f"No bound has the key {key!r}. The keys are {some([*self])}.")
         return MetricBound(
             **vars(answer),
-            is_upper=metric_named(answer.metric).is_upper,
+            is_upper=table.metric_named(answer.metric).is_upper,
             statement=wording.sentence(self, answer),
             rows_needed=rows_for_a_close_bound(self, answer),
         )
@@ -112,8 +111,8 @@ class CertifiedMetrics(Evidence, Mapping[Any, MetricBound]):
             raise files.invalid_entry(path, "checksum")
         return dataclasses.replace(
             found,
-            answers=msgspec.convert(found.answers, list[Answer]),
-            tallies=msgspec.convert(found.tallies, list[RateTally]),
+            answers=msgspec.convert(found.answers, list[table.Answer]),
+            tallies=msgspec.convert(found.tallies, list[table.RateTally]),
         )
 
     @property
@@ -121,10 +120,10 @@ class CertifiedMetrics(Evidence, Mapping[Any, MetricBound]):
         return int(self.terms["classes"])
 
     @cached_property
-    def tally_of(self) -> dict[Rate, RateTally]:
+    def tally_of(self) -> dict[table.Rate, table.RateTally]:
         return {tally.rate: tally for tally in self.tallies}
 
-    def _answer_to(self, key: Any) -> Answer | None:
+    def _answer_to(self, key: Any) -> table.Answer | None:
         """Classes and values are found however they are spelt."""
         metric, *rest = key if isinstance(key, tuple) and key else (key,)
         try:
@@ -148,18 +147,20 @@ class CertifiedMetrics(Evidence, Mapping[Any, MetricBound]):
         return found
 
     @cached_property
-    def _answers(self) -> dict[tuple[Any, ...], Answer]:
+    def _answers(self) -> dict[tuple[Any, ...], table.Answer]:
         return {key: each for each in self.answers for key in self._keys(each, each.classes)}
 
     @cached_property
     def _has_one_class(self) -> bool:
-        return all(len(a.classes) == 1 for a in self.answers if metric_named(a.metric).per_class)
+        return all(
+            len(a.classes) == 1 for a in self.answers if table.metric_named(a.metric).per_class
+        )
 
-    def _keys(self, answer: Answer, labels: Sequence[Any]) -> list[tuple[Any, ...]]:
+    def _keys(self, answer: table.Answer, labels: Sequence[Any]) -> list[tuple[Any, ...]]:
         """The usual one comes first. `labels` stand for its classes."""
         subset = answer.subset if answer.column else ()
         short, full = (answer.metric, *subset), (answer.metric, *labels, *subset)
-        if not (metric_named(answer.metric).per_class and len(labels) == 1):
+        if not (table.metric_named(answer.metric).per_class and len(labels) == 1):
             return [short]
         return [short, full] if self._has_one_class else [full]
 

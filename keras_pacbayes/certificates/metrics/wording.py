@@ -9,7 +9,6 @@ from keras_pacbayes._text import printable, rounded_down, rounded_up, wrapped
 from keras_pacbayes.certificates import statement
 from keras_pacbayes.certificates.metrics import arithmetic, table
 from keras_pacbayes.certificates.metrics.arithmetic import WIDEST_MARGIN, unsoundness
-from keras_pacbayes.certificates.metrics.table import ERROR_INCREASE, Answer, metric_named
 from keras_pacbayes.certificates.scope import kind_named
 
 if TYPE_CHECKING:
@@ -50,17 +49,17 @@ def headline(claim: CertifiedMetrics) -> str:
     return statement.whole(claim, text + predictor.when(claim.terms))
 
 
-def sentence(claim: CertifiedMetrics, answer: Answer) -> str:
+def sentence(claim: CertifiedMetrics, answer: table.Answer) -> str:
     if reason := unsoundness(arithmetic.tallies_for(claim, answer)):
         return statement.unsound(reason)
     predictor, population = kind_named(claim.predictor), claim.population
     if answer.column:
         population = population.replace("new data", f"new data where {_subset_in_words(answer)}", 1)
-    if table.NEED_SCORES.intersection(metric_named(answer.metric).events):
+    if table.NEED_SCORES.intersection(table.metric_named(answer.metric).events):
         by_softmax = answer.classes and claim.terms.get("softmax")
         rule = ", ranked by the softmax of its outputs," if by_softmax else ""
     else:
-        rule = _thresholds(claim, with_baseline=answer.metric == ERROR_INCREASE)
+        rule = _thresholds(claim, with_baseline=answer.metric == table.ERROR_INCREASE)
     text = (
         f"{predictor.subject} {_metric_in_words(claim, answer)}{rule} on "
         f"{_data(claim, population, [answer])} is {_bound_in_words(answer)}"
@@ -87,7 +86,7 @@ def class_key(claim: CertifiedMetrics, label: int) -> int | str:
 
 
 def lines(claim: CertifiedMetrics) -> list[Line]:
-    def line(answer: Answer) -> Line:
+    def line(answer: table.Answer) -> Line:
         name, value = _metric_in_words(claim, answer), answer.measured
         needed = arithmetic.rows_for_a_close_bound(claim, answer)
         return Line(
@@ -117,7 +116,7 @@ def table_notes(claim: CertifiedMetrics, shown: Sequence[Line]) -> list[str]:
 
 def sections(claim: CertifiedMetrics) -> dict[str, statement.Table]:
     c, constant = claim, _percentage(claim, "constant_risk")
-    metrics = dict.fromkeys(metric_named(answer.metric) for answer in c.answers)
+    metrics = dict.fromkeys(table.metric_named(answer.metric) for answer in c.answers)
     kl = [("KL (nats)", f"{c.kl:,.2f}")] if c.kl else []
     terms = [
         (_LABELS[k], f"{value:,.6g}") for k, value in c.terms.items() if k in _LABELS and value
@@ -161,8 +160,8 @@ def full_text(claim: CertifiedMetrics) -> str:
     return statement.with_details(claim, summary(claim), sections(claim))
 
 
-def _metric_in_words(claim: CertifiedMetrics, answer: Answer) -> str:
-    metric = metric_named(answer.metric)
+def _metric_in_words(claim: CertifiedMetrics, answer: table.Answer) -> str:
+    metric = table.metric_named(answer.metric)
     if not answer.classes:
         return metric.noun
     # The classes may have been read from the labels, and so are named.
@@ -174,19 +173,19 @@ def _metric_in_words(claim: CertifiedMetrics, answer: Answer) -> str:
     return f"{metric.noun} for class {listed}"
 
 
-def _subset_in_words(answer: Answer) -> str:
+def _subset_in_words(answer: table.Answer) -> str:
     if not answer.column:
         return "all"
     return f"{answer.column} is {repr(answer.value) if answer.value else 'blank'}"
 
 
-def _bound_in_words(answer: Answer) -> str:
-    if metric_named(answer.metric).is_upper:
+def _bound_in_words(answer: table.Answer) -> str:
+    if table.metric_named(answer.metric).is_upper:
         return f"at most {_figure(answer, rounded_up(answer.bound, 100), answer.bound)}"
     return f"at least {_figure(answer, rounded_down(answer.bound, 100), answer.bound)}"
 
 
-def _data(claim: CertifiedMetrics, population: str, answers: Sequence[Answer]) -> str:
+def _data(claim: CertifiedMetrics, population: str, answers: Sequence[table.Answer]) -> str:
     is_within_class = any(answer.classes for answer in answers)
     sample = statement.sample_of(claim)
     return statement.data_in_words(population, sample, claim.unit, is_within_class)
@@ -216,10 +215,10 @@ def _baseline(claim: CertifiedMetrics) -> str:
     return text + " Its outputs are read as logits." * bool(claim.terms.get("baseline_from_logits"))
 
 
-def _figure(answer: Answer, percentage: str, value: float) -> str:
+def _figure(answer: table.Answer, percentage: str, value: float) -> str:
     if not value:
         percentage = "0"
-    return percentage + (" percentage points" if answer.metric == ERROR_INCREASE else "%")
+    return percentage + (" percentage points" if answer.metric == table.ERROR_INCREASE else "%")
 
 
 def _thresholds(claim: CertifiedMetrics, with_baseline: bool) -> str:
