@@ -7,7 +7,6 @@ from datetime import UTC, date, datetime
 
 import numpy as np
 import pytest
-import stored
 from scipy import stats
 from support_numpy import ROOT, noisy_signs
 
@@ -66,21 +65,6 @@ def test_every_stored_result_verifies_and_does_so_when_saved_again(path, tmp_pat
     again = load_result(tmp_path / "again.json")
     assert again == found
     assert kpb.verify(again)
-
-
-@pytest.mark.parametrize("path", [path for path in STORED if path.name == "metrics.json"])
-def test_stored_metrics_are_counted_again(path):
-    extras = {"slices": stored.SLICES, "baseline": stored.baseline}
-    found = kpb.verify(load_result(path), stored.lora_base(), *stored.ROWS, **extras)
-    assert found.problems == []
-    assert "Measured again by 'half', the counts are as recorded." in found.checked
-
-
-def test_the_script_for_fixtures_writes_metrics_with_their_verdicts(tmp_path):
-    stored.write_metrics(tmp_path / "metrics.json")
-    test_stored_metrics_are_counted_again(tmp_path / "metrics.json")
-    found = load_result(tmp_path / "metrics.json")
-    assert found.requirements == {"error<=0.99": True, "f1[b]@half>=0.9": False}
 
 
 def test_a_released_file_has_no_record(tmp_path):

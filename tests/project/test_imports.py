@@ -31,10 +31,10 @@ def test_a_name_that_needs_keras_says_how_to_install_it(name):
 
 _LOAD = """
 import sys, keras
-from keras_pacbayes import _registry
+from keras_pacbayes import _lazy
 model = keras.saving.load_model(sys.argv[1])
 assert type(model).__name__ == "StochasticModel" and type(model.loss).__name__ == "PacBayesLoss"
-for name in _registry.NAMES:
+for name in _lazy.NAMES:
     assert isinstance(keras.saving.get_registered_object("keras_pacbayes>" + name), type), name
 """
 
