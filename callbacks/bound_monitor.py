@@ -15,16 +15,15 @@ from keras_pacbayes._files import FilePath, check_writable
 from keras_pacbayes._text import printable, wrapped
 from keras_pacbayes.backend import bases
 from keras_pacbayes.bounds import classical, localized
+from keras_pacbayes.callbacks import dashboard
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
-from keras_pacbayes.certificates.log_tags import HEADLINES, RUN
+from keras_pacbayes.certificates.training_plot import HEADLINES, RUN
 from keras_pacbayes.losses import Unbounded
 from keras_pacbayes.models.certifying import Options, audit, certify
 from keras_pacbayes.models.history import require_stochastic
 from keras_pacbayes.models.record import TOTALS
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
-
-from . import dashboard
 
 _BOUNDED_ONLY = ("estimate/equation3", "estimate/algorithm1", "terms", "parameters", "importance")
 

@@ -1,8 +1,10 @@
-"""Formatting shared by messages and statements."""
+"""Words, numbers and progress, as they are printed."""
 
+import contextlib
+import logging
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
 
 
@@ -51,3 +53,21 @@ def confidence(delta: float) -> str:
     """`1 - delta` as a percentage, never above the true value."""
     exact = (1 - Decimal(repr(delta))) * 100
     return f"{exact.quantize(Decimal('1e-10'), ROUND_FLOOR).normalize():f}%"
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, total: int, verbose: bool) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes the number of steps just done."""
+    if not verbose:
+        yield lambda steps: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda steps: bar.advance(task, steps)
+
+
+def log_slower_path(name: str, path: str, reason: str) -> None:
+    logging.getLogger("keras_pacbayes").info("%r %s, because %s.", name, path, printable(reason))

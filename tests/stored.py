@@ -4,6 +4,7 @@ Add a folder for each new format, and never rewrite an old one. It includes the 
 format 1 is in tests/stored_metrics.
 """
 
+import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ from support import certify, compiled, mlp, move_posterior, untrained
 
 import keras_pacbayes as kpb
 from keras_pacbayes._files import digest
-from keras_pacbayes.certificates.evidence import with_files
+from keras_pacbayes.certificates.evidence import describe_files
 from keras_pacbayes.certificates.metrics.requirements import max_risk, with_requirements
 
 
@@ -138,7 +139,8 @@ if __name__ == "__main__":
     train(model)
     certificate = with_requirements(certify(model, *ROWS), max_risk(0.5))
     model.save(folder / "model.keras")
-    with_files(certificate, {"model": folder / "model.keras"}).save(folder / "certificate.json")
+    files = describe_files({"model": folder / "model.keras"})
+    dataclasses.replace(certificate, files=files).save(folder / "certificate.json")
     model.save_weights(folder / "model.weights.h5")
     (folder / "state.json").write_text(json.dumps(state(model), indent=2) + "\n")
     write_deployment_files(model, folder)

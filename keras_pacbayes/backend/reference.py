@@ -16,10 +16,10 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_pacbayes._text import log_slower_path
 from keras_pacbayes._types import Nest, Tensor
 from keras_pacbayes.backend import backend, graph, keras_private
 from keras_pacbayes.backend.tensors import static_shape, to_tensors
-from keras_pacbayes.data.census import log_slower_path
 
 Assignments = Sequence[tuple[keras.Variable, Tensor]]
 Routes = Sequence[tuple[keras.Layer, keras_private.Interceptor]]

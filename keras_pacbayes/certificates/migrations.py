@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from keras_pacbayes.certificates import scope
+from keras_pacbayes.certificates import evidence
 from keras_pacbayes.data.footprint import Footprint
 
 Content = dict[str, Any]
@@ -37,7 +37,7 @@ def rule(content: Any, version: int) -> Any:
 def guarantee_of_format_1(content: Content, prior_rows: Footprint, counting: list[str]) -> Content:
     """The last two arguments come from the model, and give what the file lacks."""
     upgraded = _with_scope(content)
-    upgraded["scope.omits_common_input"] = scope.omits_common_input(
+    upgraded["scope.omits_common_input"] = evidence.omits_common_input(
         prior_rows, upgraded.pop("leaves_out")
     )
     upgraded["only_labelled"] = ONLY_LABELLED in str(content.get("assumptions"))
@@ -50,7 +50,7 @@ def _with_record(content: Content) -> Content:
     # Only the assumptions said that the training rows were unknown.
     is_checked = content.get("prior") or "rows were compared with" in str(content.get("checks"))
     if not is_checked and isinstance(provisos := content.get("provisos"), list):
-        content = {**content, "provisos": [*provisos, scope.declared_unseen()]}
+        content = {**content, "provisos": [*provisos, evidence.declared_unseen()]}
     return {**empty, **content}
 
 
@@ -59,9 +59,9 @@ def _with_scope(content: Content) -> Content:
     upgraded = {"leaves_out": [], "provisos": [], "cautions": [], **content}
     population = content.get("population")
     if isinstance(population, str) and _NARROWED_IN_FORMAT_1 in population:
-        words = scope.LEFT_OUT[scope.SEEN_BY_PRIOR]
+        words = evidence.LEFT_OUT[evidence.SEEN_BY_PRIOR]
         upgraded["population"] = population.replace(_NARROWED_IN_FORMAT_1, words, 1)
-        upgraded |= {"leaves_out": [scope.SEEN_BY_PRIOR], "provisos": [scope.COPIES]}
+        upgraded |= {"leaves_out": [evidence.SEEN_BY_PRIOR], "provisos": [evidence.COPIES]}
     if isinstance(content.get("terms"), dict) and "chernoff_events" in content["terms"]:
-        upgraded["provisos"] = [*upgraded["provisos"], scope.DECLARED_TAILS]
+        upgraded["provisos"] = [*upgraded["provisos"], evidence.DECLARED_TAILS]
     return upgraded

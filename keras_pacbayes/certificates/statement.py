@@ -15,8 +15,7 @@ from keras_pacbayes._text import confidence, printable, rounded_up, wrapped
 from keras_pacbayes.bounds.classical import inflate, kl_inverse
 from keras_pacbayes.bounds.theorem import Wording
 from keras_pacbayes.certificates.arithmetic import recorded_theorem, unsoundness
-from keras_pacbayes.certificates.evidence import Evidence, Statement, loss_scale
-from keras_pacbayes.certificates.scope import kind_named
+from keras_pacbayes.certificates.evidence import Evidence, Statement, kind_named, loss_scale
 from keras_pacbayes.data.classes import positive_class
 from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.resolving import BY_NAME

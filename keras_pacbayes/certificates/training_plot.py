@@ -1,4 +1,4 @@
-"""The plot of training (the paper's Figure 1)."""
+"""The plot of training, and the names under which `BoundMonitor` writes its values."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,18 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.util.tensor_util import make_ndarray
 
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.log_tags import HEADLINES, RUN
+
+RUN = "bound"
+HEADLINES = {
+    "certificate_estimate": "estimate/certificate",
+    "equation3_estimate": "estimate/equation3",
+    "algorithm1_estimate": "estimate/algorithm1",
+    "error": "risk/error",
+    "val_error": "risk/validation_error",
+    "kl": "kl/total",
+    "lambda": "parameters/lambda",
+    "xi": "parameters/xi",
+}
 
 _CURVES = {
     "equation3_estimate": "Eq. 3 estimate",

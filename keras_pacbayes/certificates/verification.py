@@ -8,17 +8,13 @@ from keras_pacbayes._text import printable, some
 from keras_pacbayes.bounds.held_out import TRANSFERS
 from keras_pacbayes.bounds.theorem import InconsistentError
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.evidence import Evidence, loss_scale
+from keras_pacbayes.certificates.evidence import COPIES, DECLARED_TAILS, Evidence, Scope, loss_scale
 from keras_pacbayes.certificates.metrics.result import Result
-from keras_pacbayes.certificates.scope import COPIES, DECLARED_TAILS, Scope
 from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.classification import ZeroOne
 from keras_pacbayes.losses.resolving import recorded_loss
 
-OTHER_KIND = (
-    "The model is not the one that was certified: a Keras model, a .tflite file, a function and "
-    "stored predictions cannot stand in for each other."
-)
+OTHER_KIND = "The model is not the one that was certified: no other kind can stand in for it."
 
 _NUMBER = r"(\d[\d.]*(?:e-?\d+)?)(?<!\.)"
 _SETTING = (

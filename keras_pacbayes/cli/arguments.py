@@ -10,7 +10,6 @@ from keras_pacbayes._version import __version__
 # The tests hold these to the library's own tables.
 DUPLICATES = ("copies", "natural")
 PREVALENCES = ("rows", "training")
-METHODS = ("kl", "mixture", "catoni", "mcallester", "localized", "localized-bernstein", "chernoff")
 PREDICTORS = ("gibbs", "draw", "mean", "vote")
 METRICS = (
     "error, accuracy, sensitivity, specificity, precision, npv, f1, auc, balanced_accuracy, "
@@ -98,7 +97,7 @@ def _add_certify_options(certify: argparse.ArgumentParser) -> None:
     add("--baseline-threshold", type=float, metavar="X", help="the baseline's own (0.5)")
 
     add = certify.add_argument_group("stochastic models").add_argument
-    add("--method", choices=METHODS, help="default: kl")
+    add("--method", help="kl (the default), mixture, or another of `kpb.certify`")
     add("--predictor", choices=PREDICTORS, help="default: gibbs")
     add("--seed", type=int)
     add("--passes", type=int, help="evaluations of each row")

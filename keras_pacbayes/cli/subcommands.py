@@ -14,13 +14,12 @@ from keras_pacbayes._text import printable, wrapped
 from keras_pacbayes.bounds.held_out import TRANSFERS
 from keras_pacbayes.certificates import statement
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.evidence import describe_files
+from keras_pacbayes.certificates.evidence import PREDICTIONS, describe_files, kind_named
 from keras_pacbayes.certificates.metrics import wording
 from keras_pacbayes.certificates.metrics.requirements import judge, max_risk, parse_all
 from keras_pacbayes.certificates.metrics.result import Result, load_result
-from keras_pacbayes.certificates.scope import PREDICTIONS, kind_named
 from keras_pacbayes.certificates.verification import Verification
-from keras_pacbayes.cli import messages, opening, table_data, tables
+from keras_pacbayes.cli import messages, opening, tables
 from keras_pacbayes.cli.data import ID_REMEDY, Data, Wanted
 from keras_pacbayes.data.columns import refuse_shared_sources
 from keras_pacbayes.guarantees.classes import declared_names
@@ -165,7 +164,7 @@ def _read(options: argparse.Namespace, paths: Paths, wanted: Wanted) -> Inputs:
         inputs = _read_with_model(options, paths, wanted)
     elif "data" in paths:
         columns = options.predictions, options.baseline
-        inputs = Inputs(*table_data.read_predictions(paths["data"], *columns, wanted))
+        inputs = Inputs(*opening.read_predictions(paths["data"], *columns, wanted))
     else:
         inputs = Inputs(None, None, Data())
     refuse_shared_sources(inputs.data.spare, inputs.trained_on.spare, ID_REMEDY)

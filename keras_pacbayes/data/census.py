@@ -1,8 +1,6 @@
 """Counting a data set: its rows, its independent examples, its classes, and rows to probe with."""
 
-import contextlib
 import hashlib
-import logging
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +11,6 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.special import rel_entr
 
-from keras_pacbayes._text import printable
 from keras_pacbayes._types import Nest
 from keras_pacbayes.data import fingerprints, nests
 from keras_pacbayes.data.arrays import Batch, joined, rows_within
@@ -264,24 +261,6 @@ def numbered(values: np.ndarray) -> np.ndarray:
     """Numbers the distinct values from 0, in order of first appearance."""
     _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(first))[inverse]
-
-
-@contextlib.contextmanager
-def progress_bar(title: str, total: int, verbose: bool) -> Iterator[Callable[[int], None]]:
-    """Yields a function that takes the number of steps just done."""
-    if not verbose:
-        yield lambda steps: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), redirect_stdout=False) as bar:
-        task = bar.add_task(title, total=total)
-        yield lambda steps: bar.advance(task, steps)
-
-
-def log_slower_path(name: str, path: str, reason: str) -> None:
-    logging.getLogger("keras_pacbayes").info("%r %s, because %s.", name, path, printable(reason))
 
 
 def _scan(source: Source, read_labels: LabelReader, check: RowCheck | None) -> Census:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
-from keras_pacbayes.certificates import scope
+from keras_pacbayes.certificates import evidence
 from keras_pacbayes.data import census as label_counts
 from keras_pacbayes.data import nests
 from keras_pacbayes.data.census import NO_CLASS, UNKNOWN, Census, Shift, largest_shift
@@ -59,7 +59,7 @@ class Audit(Sample):
 
     predictor: Predictor
     role: Role
-    scope: scope.Scope
+    scope: evidence.Scope
     checks: list[str]
     assumptions: list[str]
     attempts: int
@@ -126,8 +126,8 @@ def check(
     repeats, provisos = _scope_of_repeats(rows, seen), []
     if not knows_training or history.source == "pretrained":
         subject = "the pretrained network" if knows_training else declared.subject
-        provisos.append(scope.declared_unseen(subject, declared.rows))
-    provisos += [*repeats.provisos, *([scope.OWN_PREVALENCE] if shift else []), *review.provisos]
+        provisos.append(evidence.declared_unseen(subject, declared.rows))
+    provisos += [*repeats.provisos, *([evidence.OWN_PREVALENCE] if shift else []), *review.provisos]
     not_checked = [*review.not_checked, *([_VOUCHED_FOR] if must_vouch else [])]
     return Audit(
         rows=rows,
@@ -333,16 +333,16 @@ def _training_is_unknown(history: History, subject: str) -> str:
     )
 
 
-def _scope_of_repeats(rows: Rows, seen: Sequence[Seen]) -> scope.Scope:
+def _scope_of_repeats(rows: Rows, seen: Sequence[Seen]) -> evidence.Scope:
     """Its caution says why a bound is wider than the number of rows suggests."""
     has_repeats = rows.has_repeats or any(each.rows.has_repeats for each in seen)
-    provisos = [scope.COPIES] if has_repeats and rows.duplicates == "copies" else []
-    provisos += [scope.EVENLY_COPIED] if rows.has_repeats else []
+    provisos = [evidence.COPIES] if has_repeats and rows.duplicates == "copies" else []
+    provisos += [evidence.EVENLY_COPIED] if rows.has_repeats else []
     if rows.duplicates != UNKNOWN or 2 * rows.n > rows.readings[-1].n:
-        return scope.Scope(provisos=provisos)
+        return evidence.Scope(provisos=provisos)
     caution = (
         f"The repeated inputs may be copies, so the bound also had to hold on the {rows.n:,} "
         f'{rows.unit}s that are new. If they are independent examples, `duplicates="natural"` is '
         "tighter."
     )
-    return scope.Scope(provisos=provisos, cautions=[caution])
+    return evidence.Scope(provisos=provisos, cautions=[caution])

@@ -9,7 +9,7 @@ from keras_pacbayes.bounds.budget import Budget, Shares
 from keras_pacbayes.bounds.held_out import CHERNOFF, CLOPPER_PEARSON
 from keras_pacbayes.bounds.theorem import Measurement, worst
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.scope import MEAN, PRIOR, Kind
+from keras_pacbayes.certificates.evidence import MEAN, PRIOR, Kind
 from keras_pacbayes.data.sources import Given
 from keras_pacbayes.data.splitting import SplitRule, divide, split_digest
 from keras_pacbayes.errors import CertificationError

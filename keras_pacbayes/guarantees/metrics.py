@@ -13,18 +13,17 @@ from keras_pacbayes.bounds.budget import Budget
 from keras_pacbayes.bounds.held_out import BETS, CLOPPER_PEARSON
 from keras_pacbayes.bounds.pac_bayes import DrawWithinSubset, GibbsWithinSubset
 from keras_pacbayes.bounds.theorem import Measurement
+from keras_pacbayes.certificates.evidence import DRAW, GIBBS, MEAN, VOTE, Scope
 from keras_pacbayes.certificates.metrics import requirements, table
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
 from keras_pacbayes.certificates.metrics.table import NEED_SCORES, Question, Rate, RateBound, Subset
-from keras_pacbayes.certificates.scope import DRAW, GIBBS, MEAN, VOTE, Scope
 from keras_pacbayes.data.columns import Slices, read_slices
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import Given
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.guarantees.auditing import Audit, check
 from keras_pacbayes.guarantees.classes import class_numbers, declared_names, single_label_classes
-from keras_pacbayes.guarantees.comparing import Baseline, Comparison
-from keras_pacbayes.guarantees.counting import observe, tally
+from keras_pacbayes.guarantees.counting import Baseline, Comparison, observe, tally
 from keras_pacbayes.guarantees.holdout import held_out_part
 from keras_pacbayes.guarantees.issuing import Finding, evidence, trivial_risks
 from keras_pacbayes.guarantees.opening import open_predictor

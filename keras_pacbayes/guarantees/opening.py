@@ -23,7 +23,7 @@ def open_predictor(model: Any, x: Any = None, argument: str = "model") -> Predic
             f"`{argument}` is a method of the Keras model {owner.name!r}. Pass the model itself, "
             "so that it can be audited."
         )
-    for kind in Outside.__subclasses__():
+    for kind in Outside.subclasses:
         if opened := kind.open(model, x):
             return opened
     if isinstance(model, str | os.PathLike):

@@ -10,8 +10,7 @@ import pandas as pd
 from keras_pacbayes._files import digest
 from keras_pacbayes._text import first_cause, printable, some
 from keras_pacbayes._types import Nest
-from keras_pacbayes.certificates.evidence import Evidence
-from keras_pacbayes.certificates.scope import FUNCTION, KINDS, PREDICTIONS
+from keras_pacbayes.certificates.evidence import FUNCTION, KINDS, PREDICTIONS, Evidence
 from keras_pacbayes.certificates.verification import OTHER_KIND, Verification
 from keras_pacbayes.data import nests
 from keras_pacbayes.data.arrays import to_array, without_blanks
@@ -43,9 +42,13 @@ class Outside(Predictor):
     """
 
     not_checked: ClassVar[str]
+    subclasses: ClassVar[list[type["Outside"]]] = []
 
     def __init_subclass__(cls) -> None:
-        KINDS[cls.kind.name] = cls.kind
+        if "kind" in vars(cls):
+            if KINDS.setdefault(cls.kind.name, cls.kind) != cls.kind:
+                raise ValueError(f"A kind of model is called {cls.kind.name!r} already.")
+            Outside.subclasses.append(cls)
 
     def __init__(self, form: InputForm = UNKNOWN_FORM) -> None:
         self._form = form

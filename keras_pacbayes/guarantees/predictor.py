@@ -13,8 +13,7 @@ import numpy as np
 
 from keras_pacbayes._files import FilePath, digest
 from keras_pacbayes._types import Nest
-from keras_pacbayes.certificates.evidence import Evidence
-from keras_pacbayes.certificates.scope import DRAW, Kind
+from keras_pacbayes.certificates.evidence import DRAW, Evidence, Kind
 from keras_pacbayes.certificates.verification import Verification
 from keras_pacbayes.data import nests
 from keras_pacbayes.data.arrays import Batch, check_labels

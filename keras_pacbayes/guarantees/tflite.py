@@ -11,7 +11,7 @@ import numpy as np
 from keras_pacbayes._files import FilePath
 from keras_pacbayes._text import first_cause, printable, some
 from keras_pacbayes._types import Nest
-from keras_pacbayes.certificates.scope import FILE
+from keras_pacbayes.certificates.evidence import FILE
 from keras_pacbayes.data import nests
 from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.data.rows import Rows

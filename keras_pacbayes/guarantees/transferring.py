@@ -9,7 +9,7 @@ from keras_pacbayes.bounds import derived
 from keras_pacbayes.bounds.budget import Budget, Shares
 from keras_pacbayes.bounds.held_out import BOUNDED_TRANSFER, EXACT_TRANSFER, SQUARED_TRANSFER
 from keras_pacbayes.bounds.theorem import Measurement, worst
-from keras_pacbayes.certificates import scope
+from keras_pacbayes.certificates import evidence
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
 from keras_pacbayes.certificates.evidence import claim_digest, loss_scale
 from keras_pacbayes.data import nests
@@ -78,7 +78,7 @@ def transfer(
     """
     c, budget = require_certificate(certificate), Budget.of(delta)
     owners = [getattr(each, "__self__", each) for each in (certified_net, other_net)]
-    if (is_function := c.predictor == scope.FUNCTION.name) and owners[0] is owners[1]:
+    if (is_function := c.predictor == evidence.FUNCTION.name) and owners[0] is owners[1]:
         raise CertificationError(
             "`certified_net` and `other_net` are one object. If it was refitted, the certified "
             "model is gone: keep that, and refit a copy."
@@ -106,10 +106,10 @@ def transfer(
                 "The two must predict the same thing in the same form."
             )
     audit = other_audit.joined(first_audit)
-    provisos = scope.carried_over(c.provisos, _FIRST, "the labelled rows")
+    provisos = evidence.carried_over(c.provisos, _FIRST, "the labelled rows")
     provisos += [_SAME_FUNCTION] if is_function else []
     audit = replace(
-        audit, scope=scope.Scope(c.leaves_out, provisos, c.cautions).joined(audit.scope)
+        audit, scope=evidence.Scope(c.leaves_out, provisos, c.cautions).joined(audit.scope)
     )
 
     # These may be the very inputs whose labels picked either network from several.
@@ -153,7 +153,7 @@ def _check_certificate(
         )
     if not (found := verify(c, first)):
         raise CertificationError(found.problems)
-    if scope.omits_common_input(first.history.prior_rows, c.leaves_out):
+    if evidence.omits_common_input(first.history.prior_rows, c.leaves_out):
         raise CertificationError(
             "The certificate leaves out a frequent input, so the two bounds would speak of "
             "different data. Split and certify again."
@@ -211,7 +211,7 @@ def _by_distance(previous: Certificate, first: Meter, audit: Audit) -> Method:
 def _predictions(c: Certificate, meter: Meter) -> np.ndarray:
     """Each row's, as a label would be given, or NaN. A vote has new draws for each row."""
     votes = int(c.terms.get("votes", 1))
-    covered = meter.predictor.of_kind(scope.kind_named(c.predictor), c.digests)
+    covered = meter.predictor.of_kind(evidence.kind_named(c.predictor), c.digests)
     found: np.ndarray | None = None
     for number, positions, outputs in meter.outputs_by_row(covered, votes):
         values = _as_labels(meter.loss, outputs)

@@ -8,14 +8,18 @@ import numpy as np
 
 from keras_pacbayes.bounds.held_out import TRANSFERS
 from keras_pacbayes.bounds.theorem import InconsistentError
-from keras_pacbayes.certificates.arithmetic import check_arithmetic
+from keras_pacbayes.certificates.arithmetic import check_arithmetic, check_metrics, rate_bound_of
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.evidence import Paths, checksum_of, describe_files, loss_scale
-from keras_pacbayes.certificates.metrics.arithmetic import check_metrics, rate_bound_of
+from keras_pacbayes.certificates.evidence import (
+    Paths,
+    checksum_of,
+    describe_files,
+    kind_named,
+    loss_scale,
+)
 from keras_pacbayes.certificates.metrics.requirements import check_verdicts
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, Result, require_result
 from keras_pacbayes.certificates.metrics.table import NEED_A_BASELINE
-from keras_pacbayes.certificates.scope import kind_named
 from keras_pacbayes.certificates.verification import Verification, check_descriptions
 from keras_pacbayes.data.classes import position_of
 from keras_pacbayes.data.columns import Slices, read_slices
@@ -25,8 +29,7 @@ from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import Given, open_source
 from keras_pacbayes.data.splitting import SplitRule, divide
 from keras_pacbayes.guarantees.auditing import class_shift
-from keras_pacbayes.guarantees.comparing import Baseline, Comparison
-from keras_pacbayes.guarantees.counting import observe, tally
+from keras_pacbayes.guarantees.counting import Baseline, Comparison, observe, tally
 from keras_pacbayes.guarantees.opening import open_predictor
 from keras_pacbayes.guarantees.predictor import Effort, Meter, Predictor
 from keras_pacbayes.guarantees.reading import Reading, Sample, read_labelled

@@ -19,7 +19,7 @@ from keras_pacbayes.bounds.pac_bayes import THEOREMS, THEOREMS_AFTER_PREVIOUS, C
 from keras_pacbayes.bounds.theorem import InconsistentError, Theorem
 from keras_pacbayes.certificates.arithmetic import check_arithmetic
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
-from keras_pacbayes.certificates.scope import DRAW, GIBBS, KINDS, MEAN, PRIOR, VOTE
+from keras_pacbayes.certificates.evidence import DRAW, GIBBS, KINDS, MEAN, PRIOR, VOTE
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import Given
 from keras_pacbayes.errors import CertificationError
@@ -41,7 +41,7 @@ from keras_pacbayes.models.predictors import Posterior
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
 PREDICTOR_NAMES = tuple(THEOREMS)
-METHOD_NAMES = tuple(THEOREMS[GIBBS.name])
+METHOD_NAMES = tuple(dict.fromkeys(name for offered in THEOREMS.values() for name in offered))
 _VOTES = 32
 
 

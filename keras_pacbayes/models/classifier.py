@@ -22,12 +22,11 @@ from keras_pacbayes.guarantees.auditing import check
 from keras_pacbayes.guarantees.classes import declared_names
 from keras_pacbayes.guarantees.reading import Declared, Reading, Sample, read_sample
 from keras_pacbayes.losses.resolving import recorded_loss
-from keras_pacbayes.models import guarantee, thresholds
-from keras_pacbayes.models.guarantee import Guarantee, counting
+from keras_pacbayes.models import guarantee
+from keras_pacbayes.models.guarantee import Guarantee, Scored, counting
 from keras_pacbayes.models.history import as_stochastic, network_of, record_of
 from keras_pacbayes.models.scorer import Predictions, Scorer
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.models.thresholds import Scored
 
 FORMAT_VERSION = 2
 
@@ -132,7 +131,7 @@ class SelectiveClassifier:
         names = declared_names(scorer.predictor.form, class_names)
         reading = Reading(scorer.loss, duplicates, scorer.from_logits, names)
         sample = read_sample(scorer.predictor, Given.of(x, y, groups), reading, declared)
-        return new._calibrated(sample, declared, thresholds.for_error, error, budget)
+        return new._calibrated(sample, declared, guarantee.for_error, error, budget)
 
     @classmethod
     def for_rejection_rate(
@@ -168,7 +167,7 @@ class SelectiveClassifier:
         given, declared = Given.of(x, None, groups), Declared(trained_on, held_out)
         reading = Reading(duplicates=duplicates)
         sample = read_sample(new._scorer.predictor, given, reading, declared, unlabelled="x")
-        return new._calibrated(sample, declared, thresholds.for_rejection_rate, rate, budget)
+        return new._calibrated(sample, declared, guarantee.for_rejection_rate, rate, budget)
 
     @classmethod
     def from_certificate(
@@ -262,7 +261,7 @@ class SelectiveClassifier:
         self,
         sample: Sample,
         declared: Declared,
-        choose: Callable[[thresholds.Tally, float, Budget], thresholds.Choice],
+        choose: Callable[[guarantee.Tally, float, Budget], guarantee.Choice],
         target: float,
         budget: Budget,
     ) -> Self:

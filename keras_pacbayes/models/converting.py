@@ -20,7 +20,7 @@ from keras_pacbayes.data.arrays import without_blanks
 from keras_pacbayes.data.footprint import Footprint, footprint_of, read_declared
 from keras_pacbayes.data.sources import prepare
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.models import declarations, history, scales, selection
+from keras_pacbayes.models import declarations, families, history, selection
 from keras_pacbayes.models.digests import frozen_digests, preprocessor_digest
 from keras_pacbayes.models.families import FAMILIES
 from keras_pacbayes.models.layers import Stochastic, wrapper_use
@@ -96,7 +96,7 @@ def make_stochastic(
     declarations.check_model(model)
     declared = declarations.checked_declaration(model, prior_data, prior_source, held_out)
     checks.choice("distribution", distribution, FAMILIES)
-    checks.choice("scale_mode", scale_mode, scales.SCALE_MODES)
+    checks.choice("scale_mode", scale_mode, families.SCALE_MODES)
     if scale_mode != "absolute" and prior_scale is None:
         raise ValueError(f"`scale_mode={scale_mode!r}` needs a `prior_scale` to apply to.")
     candidates = checks.integer("prior_candidates", prior_candidates)
@@ -117,7 +117,7 @@ def make_stochastic(
     if subspace and not all(choice.positions for choice in choices):
         raise ValueError("`subspace` does not apply to `kpb.layers`. Use plain Keras layers.")
     sizes = [sum(math.prod(weight.shape) for weight in choice.weights) for choice in choices]
-    dimensions = scales.share_dimensions(subspace, sizes) if subspace else []
+    dimensions = families.share_dimensions(subspace, sizes) if subspace else []
     learnt = prior_data is not None
     is_new = selection.newness(prior_source, learnt)
     prior_scales, learnt_scales = selection.choose_scales(
@@ -135,7 +135,7 @@ def make_stochastic(
             each.recentre()
         if each.scale_grid:
             scale = grid[int(np.argmin(np.abs(np.log(np.array(grid) / scale))))]
-        each.start_at_prior(scale, scales.optimizer_gain(scale, learnt, each.learns_scale))
+        each.start_at_prior(scale, families.optimizer_gain(scale, learnt, each.learns_scale))
     seal(stochastic, model, prior_rows, prior_source, candidates, adapted_elsewhere=declared)
     return stochastic
 
@@ -234,7 +234,7 @@ def adopted(network: keras.Model) -> Companion:
     first_scales, _ = selection.choose_scales(choices, None, "absolute", is_new)
     for layer, scale in zip(layers, first_scales, strict=True):
         each = layer.weight_distribution
-        each.start_at_prior(scale, scales.optimizer_gain(scale, False, each.learns_scale))
+        each.start_at_prior(scale, families.optimizer_gain(scale, False, each.learns_scale))
     view = history.as_stochastic(network)
     # Keras's own `fit` records no rows.
     seal(view, network, Footprint.empty(), "untrained", unseen_training=True)

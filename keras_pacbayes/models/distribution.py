@@ -15,8 +15,16 @@ from keras_pacbayes._types import Namespace, Tensor
 from keras_pacbayes.backend import backend, bases
 from keras_pacbayes.backend.keras_private import Untracked, own_weights, remove_weight, tf
 from keras_pacbayes.backend.reference import Assignments
-from keras_pacbayes.models.families import FAMILIES, Family, as_float64, live
-from keras_pacbayes.models.scales import GRID_SIZE, LOG_SCALE_GAIN, Subspace, growth
+from keras_pacbayes.models.families import (
+    FAMILIES,
+    GRID_SIZE,
+    LOG_SCALE_GAIN,
+    Family,
+    Subspace,
+    as_float64,
+    growth,
+    live,
+)
 
 # Keeps exp(2 * log_scale) and its inverse far inside float32.
 LOG_SCALE_RANGE = (-20.0, 10.0)

@@ -6,9 +6,15 @@ import keras
 
 from keras_pacbayes.backend.adapters import base_of
 from keras_pacbayes.backend.outputs import SAME_LAYERS, has_signature
-from keras_pacbayes.certificates.evidence import Evidence
+from keras_pacbayes.certificates.evidence import (
+    IN_KERAS,
+    KINDS,
+    NETWORK,
+    PRIOR,
+    Evidence,
+    kind_named,
+)
 from keras_pacbayes.certificates.metrics.result import require_result
-from keras_pacbayes.certificates.scope import IN_KERAS, KINDS, NETWORK, PRIOR, kind_named
 from keras_pacbayes.data.classes import in_order
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models import plain

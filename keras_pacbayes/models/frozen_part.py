@@ -15,7 +15,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_pacbayes._text import first_cause
+from keras_pacbayes._text import first_cause, log_slower_path
 from keras_pacbayes._types import Nest, Tensor
 from keras_pacbayes.backend import backend, bases, graph, keras_private, reference
 from keras_pacbayes.backend.keras_private import Untracked
@@ -23,7 +23,6 @@ from keras_pacbayes.backend.outputs import rounding_tolerance
 from keras_pacbayes.backend.reference import Assignments, Result, Routes, Usage, run_with
 from keras_pacbayes.backend.tensors import static_shape, to_numpy, to_tensors
 from keras_pacbayes.data.arrays import Batch
-from keras_pacbayes.data.census import log_slower_path
 
 Call = tuple[tuple[int, int], ...]
 """For a call and each around it: the layer's id, and how often its caller has called it."""

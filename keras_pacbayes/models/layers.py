@@ -16,7 +16,7 @@ from keras_pacbayes.backend import bases, graph, keras_private
 from keras_pacbayes.backend.keras_private import built_layer
 from keras_pacbayes.backend.reference import Masked, masked, run_with, substituting
 from keras_pacbayes.backend.tensors import to_tensors
-from keras_pacbayes.models import scales
+from keras_pacbayes.models import families
 from keras_pacbayes.models.distribution import ExposesDistributions, NoiseStream, WeightDistribution
 from keras_pacbayes.models.families import FAMILIES
 from keras_pacbayes.models.rules import SHARDS
@@ -131,7 +131,7 @@ class Stochastic(ExposesDistributions, bases.Layer):
         state, learns_scale = self.training_state, self.prior_scale is None
         # While Keras builds, weights may have no values yet. Conversion sets this start again.
         scale = self.prior_scale or _FIRST_SCALE
-        gain = scales.optimizer_gain(scale, learnt_prior=False, learns_scale=learns_scale)
+        gain = families.optimizer_gain(scale, learnt_prior=False, learns_scale=learns_scale)
         start: dict[str, Any] = {"prior_scale": scale, "gain": gain, "learns_scale": learns_scale}
         self.weight_distribution = (
             TfpDistribution(centres, self.name, state.tfp, **start)

@@ -12,17 +12,16 @@ import numpy as np
 
 from keras_pacbayes import _checks as checks
 from keras_pacbayes import _files as files
-from keras_pacbayes._text import first_cause, printable, some
+from keras_pacbayes._text import first_cause, log_slower_path, printable, some
 from keras_pacbayes._types import Nest
 from keras_pacbayes.backend import backend, graph, outputs
 from keras_pacbayes.backend.adapters import ADAPTABLE, Adapted, Adapter, HeadUpdate, Update
 from keras_pacbayes.backend.reference import run_draws, trace_usage
 from keras_pacbayes.backend.tasks import preprocessor_of
 from keras_pacbayes.backend.tensors import to_tensors
-from keras_pacbayes.data.census import log_slower_path
 from keras_pacbayes.data.splitting import private_generator
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.models import converting, declarations, scales, selection
+from keras_pacbayes.models import converting, declarations, families, selection
 from keras_pacbayes.models.digests import preprocessor_digest, weights_digest
 from keras_pacbayes.models.layers import Stochastic
 from keras_pacbayes.models.stochastic_model import Settings, StochasticModel
@@ -139,9 +138,9 @@ def add_lora(
     for each, adapter in zip(stochastic.distributions, network.adapters, strict=True):
         noise = _TRAINED_ADAPTER_NOISE if earlier else _NEW_ADAPTER_NOISE
         if isinstance(adapter, HeadUpdate) and not earlier:
-            noise = scales.HEAD_SHARE if adapter is network.adapters[-1] else scales.BODY_SHARE
+            noise = families.HEAD_SHARE if adapter is network.adapters[-1] else families.BODY_SHARE
         scale = prior_scale or noise * adapter.natural_scale()
-        each.start_at_prior(scale, scales.optimizer_gain(scale, bool(earlier)))
+        each.start_at_prior(scale, families.optimizer_gain(scale, bool(earlier)))
     converting.seal(
         stochastic, model, prior_rows, prior_source, candidates, adapted_elsewhere=declared
     )

@@ -16,8 +16,16 @@ from keras_pacbayes.bounds import cramer, localized, pac_bayes
 from keras_pacbayes.bounds.budget import Shares
 from keras_pacbayes.bounds.theorem import Measurement, Theorem, worst
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.evidence import claim_digest, loss_scale
-from keras_pacbayes.certificates.scope import DECLARED_TAILS, DRAW, GIBBS, MEAN, VOTE, carried_over
+from keras_pacbayes.certificates.evidence import (
+    DECLARED_TAILS,
+    DRAW,
+    GIBBS,
+    MEAN,
+    VOTE,
+    carried_over,
+    claim_digest,
+    loss_scale,
+)
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.guarantees.auditing import Audit

@@ -21,9 +21,8 @@ from keras_pacbayes.backend.inputs import check_inputs, check_values
 from keras_pacbayes.backend.outputs import same_signature, sampled, signature
 from keras_pacbayes.backend.reference import Assignments, Usage, trace_usage
 from keras_pacbayes.backend.tensors import to_numpy, to_tensors
-from keras_pacbayes.certificates import scope
-from keras_pacbayes.certificates.evidence import Evidence
-from keras_pacbayes.certificates.scope import DRAW, GIBBS, MEAN, PRIOR, VOTE, Kind
+from keras_pacbayes.certificates import evidence
+from keras_pacbayes.certificates.evidence import DRAW, GIBBS, MEAN, PRIOR, VOTE, Evidence, Kind
 from keras_pacbayes.certificates.verification import OTHER_KIND, Verification
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.census import Census
@@ -47,9 +46,16 @@ from keras_pacbayes.losses.resolving import loss_config
 from keras_pacbayes.models import plain, prior_checks, running_checks
 from keras_pacbayes.models.declarations import REMEDY, check_preprocessor, reject_unadapted
 from keras_pacbayes.models.digests import certified_digest, saved_digest, weights_digest
-from keras_pacbayes.models.history import as_stochastic, digest_of, form_of, history_of, network_of
+from keras_pacbayes.models.history import (
+    as_stochastic,
+    digest_of,
+    form_of,
+    history_of,
+    loss_for_shapes,
+    network_of,
+    outputs_of,
+)
 from keras_pacbayes.models.meters import KerasMeter
-from keras_pacbayes.models.output_losses import loss_for_shapes, outputs_of
 from keras_pacbayes.models.runner import Evaluator, Runner
 from keras_pacbayes.models.scheduling import Scheduler
 from keras_pacbayes.models.stochastic_model import StochasticModel
@@ -194,7 +200,7 @@ class KerasPredictor(Predictor):
         return Identity(digests, self.signature(), dtypes, versions)
 
     def check_identity(self, result: Evidence, found: Verification) -> Predictor:
-        if result.predictor not in scope.IN_KERAS:
+        if result.predictor not in evidence.IN_KERAS:
             found.problems.append(OTHER_KIND)
             return self
         problem = plain.preprocessor_problem(result, self.model)
@@ -207,7 +213,7 @@ class KerasPredictor(Predictor):
         if not (found and measured._check_weights(result, found)):
             return measured
         if result.signature:
-            covered = measured.of_kind(scope.IN_KERAS[result.predictor], result.digests)
+            covered = measured.of_kind(evidence.IN_KERAS[result.predictor], result.digests)
             found.note(
                 covered.has_signature(result.signature),
                 "On made-up inputs the model gives the recorded outputs.",
@@ -238,7 +244,7 @@ class Fixed(KerasPredictor):
     def __init__(
         self,
         model: keras.Model,
-        kind: Kind = scope.NETWORK,
+        kind: Kind = evidence.NETWORK,
         values: Sequence[Tensor] | None = None,
         wrapper: keras.Model | None = None,
     ) -> None:
@@ -316,7 +322,7 @@ class Posterior(KerasPredictor):
 
     def route(self, kind: Kind | None) -> Route:
         """By a hold-out bound wherever there is one, since that is the tighter."""
-        kind = kind or scope.KINDS.get(self.history.certified_as, GIBBS)
+        kind = kind or evidence.KINDS.get(self.history.certified_as, GIBBS)
         if kind is PRIOR:
             return Route(kind, Role.HELD_FROM_PRIOR, True)
         if self.history.is_at_its_prior and kind is not VOTE:
@@ -389,7 +395,7 @@ class Posterior(KerasPredictor):
             if not found.note(self.digest == digests["model"], _SAME_WEIGHTS, _OTHER_WEIGHTS):
                 return False
             found.problems += prior_checks.weight_problems(self.model)
-        covered = self.of_kind(scope.IN_KERAS[result.predictor], digests)
+        covered = self.of_kind(evidence.IN_KERAS[result.predictor], digests)
         if "network" in digests:
             matches = covered.digests().get("network") == digests["network"]
             found.note(matches, f"Its {result.predictor} has the recorded digest.", _OTHER_WEIGHTS)

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
+from keras_pacbayes._text import log_slower_path
 from keras_pacbayes._types import Tensor
 from keras_pacbayes.backend import backend
 from keras_pacbayes.backend.reference import Assignments, Overrides, Routes, call_by_shard
-from keras_pacbayes.data.census import log_slower_path
 from keras_pacbayes.models.distribution import LOG_SCALE_RANGE, Law, Moments, WeightDistribution
 
 # A row of zeros has no variance, where the root has no gradient. This is near float32's least.

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_pacbayes._text import some
+from keras_pacbayes._text import log_slower_path, some
 from keras_pacbayes._types import Nest, Tensor
 from keras_pacbayes.backend import backend, graph, keras_private, reference
 from keras_pacbayes.backend.attack import Threat, perturbed
@@ -16,7 +16,6 @@ from keras_pacbayes.backend.graph import Located
 from keras_pacbayes.backend.reference import Result, Usage
 from keras_pacbayes.backend.tensors import static_shape, to_numpy, to_tensors
 from keras_pacbayes.data.arrays import Batch
-from keras_pacbayes.data.census import log_slower_path
 from keras_pacbayes.guarantees.predictor import Outputs
 from keras_pacbayes.models.distribution import Law, WeightDistribution
 from keras_pacbayes.models.rules import WEIGHTS, Drawn, GaussianStep, Site, fastest_rule, whole

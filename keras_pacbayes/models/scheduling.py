@@ -18,10 +18,9 @@ from typing import Any
 import numpy as np
 
 from keras_pacbayes import _files as files
-from keras_pacbayes._text import printable
+from keras_pacbayes._text import printable, progress_bar
 from keras_pacbayes.backend import backend
 from keras_pacbayes.backend.base import Team
-from keras_pacbayes.data.census import progress_bar
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.guarantees.predictor import PendingPart

@@ -23,12 +23,17 @@ from keras_pacbayes.data.sources import open_source
 from keras_pacbayes.data.splitting import private_generator, private_seed
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.resolving import DecisionRule, LossConfig, check_loss, loss_config
-from keras_pacbayes.models import thresholds
-from keras_pacbayes.models.history import digest_of, network_of, require_stochastic
-from keras_pacbayes.models.output_losses import declared_from_logits, resolved_loss
+from keras_pacbayes.models import guarantee
+from keras_pacbayes.models.guarantee import Scored
+from keras_pacbayes.models.history import (
+    declared_from_logits,
+    digest_of,
+    network_of,
+    require_stochastic,
+    resolved_loss,
+)
 from keras_pacbayes.models.predictors import Posterior, exact_draw, keras_predictor
 from keras_pacbayes.models.stochastic_model import StochasticModel
-from keras_pacbayes.models.thresholds import Scored
 
 SCORES = ("confidence", "vote", "importance")
 
@@ -135,13 +140,13 @@ class Scorer:
         for piece in rows.slices(max(_OUTPUTS_PER_PIECE // usage.outputs, 1)):
             yield self._score_piece(piece, rule, size, noise)
 
-    def tally(self, rows: Rows) -> thresholds.Tally:
+    def tally(self, rows: Rows) -> guarantee.Tally:
         noise = private_generator("calibration", self.seed or 0)
         rule, _ = self.prepare(rows.probe)
         trial = next(self.scored(rows.probe.take([0]), None, np.random.default_rng(0)))
         highest_risk = self._highest_risk(rule, trial.probabilities.shape[-1])
-        candidates = thresholds.grid(self.score, self.draws, highest_risk)
-        return thresholds.tally(rows, candidates, rule, lambda c: self.scored(c, None, noise))
+        candidates = guarantee.grid(self.score, self.draws, highest_risk)
+        return guarantee.tally(rows, candidates, rule, lambda c: self.scored(c, None, noise))
 
     def _score_piece(
         self, rows: Batch, rule: DecisionRule, batch_size: int, noise: np.random.Generator

@@ -16,7 +16,7 @@ from keras_pacbayes.backend.adapters import Head
 from keras_pacbayes.backend.graph import Located
 from keras_pacbayes.backend.reference import run_with
 from keras_pacbayes.backend.tensors import to_numpy, to_tensors
-from keras_pacbayes.models import scales
+from keras_pacbayes.models import families
 from keras_pacbayes.models.declarations import looks_new
 from keras_pacbayes.models.layers import Stochastic
 
@@ -98,12 +98,12 @@ def choose_scales(
         else:
             may_learn = not has_grid and any(len(weight.shape) > 1 for weight in weights)
             if (scale := _given_scale(prior_scale, path)) is not None:
-                scale = scales.resolve_scale(scale, mode, weights)
+                scale = families.resolve_scale(scale, mode, weights)
         if learns := scale is None and may_learn and is_new(layer):
-            share = scales.BODY_SHARE if any(learnt) else scales.HEAD_SHARE
-            scale = share * scales.weight_size(weights)
+            share = families.BODY_SHARE if any(learnt) else families.HEAD_SHARE
+            scale = share * families.weight_size(weights)
         elif scale is None:
-            scale = scales.default_scale(weights, is_new(layer), is_lone)
+            scale = families.default_scale(weights, is_new(layer), is_lone)
         chosen.append(check_scale("prior_scale", scale))
         learnt.append(learns)
     return chosen[::-1], learnt[::-1]

@@ -13,7 +13,7 @@ from keras_pacbayes.backend import graph
 from keras_pacbayes.backend.copying import faithful_copy
 from keras_pacbayes.bounds.budget import Budget, divided
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.scope import KINDS, MEAN, PRIOR
+from keras_pacbayes.certificates.evidence import KINDS, MEAN, PRIOR
 from keras_pacbayes.certificates.statement import ONE_CALL
 from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.footprint import Footprint
@@ -138,7 +138,7 @@ def fit_and_certify(
     checks.choice("predictor", predictor, _PREDICTORS)
     fresh = None
     if unlabelled is not None:
-        fresh = Given(Given.of(unlabelled).x, None, unlabelled_groups)
+        fresh = Given.of(Given.of(unlabelled).x, None, unlabelled_groups)
         if predictor in ("draw", "vote"):
             raise ValueError(
                 "With `unlabelled` the result is a plain model. Leave `predictor` out."

@@ -24,10 +24,9 @@ from keras_pacbayes.losses.cumulants import Cumulant, EmpiricalInputGradient
 from keras_pacbayes.losses.model_loss import ModelLoss, with_class_axis
 from keras_pacbayes.losses.resolving import check_loss
 from keras_pacbayes.models.converting import adopted
-from keras_pacbayes.models.history import require_stochastic
+from keras_pacbayes.models.history import require_stochastic, resolved_loss
 from keras_pacbayes.models.layers import COMPANIONS, Stochastic
 from keras_pacbayes.models.objective import BoundOwner, Draws, ModelObjective
-from keras_pacbayes.models.output_losses import resolved_loss
 from keras_pacbayes.models.predictors import keras_predictor
 from keras_pacbayes.models.record import mean_of
 from keras_pacbayes.models.rules import WEIGHTS

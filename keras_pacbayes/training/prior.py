@@ -29,7 +29,7 @@ from keras_pacbayes.data.sources import Given, Source, is_dataset, open_source
 from keras_pacbayes.data.splitting import SplitRule, divide, part_of, private_generator
 from keras_pacbayes.guarantees.reading import Reading
 from keras_pacbayes.losses.model_loss import ModelLoss
-from keras_pacbayes.models import scales, selection
+from keras_pacbayes.models import families, selection
 from keras_pacbayes.models.declarations import is_idle, is_unadapted, non_finite_weights
 from keras_pacbayes.models.exported import note_export
 from keras_pacbayes.models.fitting import steer_the_rate
@@ -286,7 +286,7 @@ def noise_share(network: keras.Model, layers: Any, rows: Batch) -> float:
     def outputs(share: float) -> np.ndarray:
         weights = []
         for own in filter(None, chosen):
-            scale = share * scales.weight_size(own)
+            scale = share * families.weight_size(own)
             weights += [(w, w.numpy() + generator.normal(0, scale, w.shape)) for w in own]
         leaves = keras.tree.flatten(run_with(network, weights, inputs).outputs)
         return np.concatenate([_on_a_linear_scale(leaf) for leaf in leaves], axis=1)

@@ -25,7 +25,7 @@ from keras_pacbayes.models import selection
 from keras_pacbayes.models.certifying import Options
 from keras_pacbayes.models.converting import make_stochastic
 from keras_pacbayes.models.fitting import RATE_CALLBACKS, steer_the_rate
-from keras_pacbayes.models.output_losses import resolved_loss
+from keras_pacbayes.models.history import resolved_loss
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.training import prior
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from keras_pacbayes.backend.outputs import made_up_inputs
-from keras_pacbayes.models.scales import Subspace
+from keras_pacbayes.models.families import Subspace
 
 
 def test_the_inputs_of_a_signature_never_change():

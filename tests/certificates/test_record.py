@@ -11,7 +11,7 @@ from scipy import stats
 from support_numpy import ROOT, noisy_signs
 
 import keras_pacbayes as kpb
-from keras_pacbayes.certificates.evidence import claim_digest, with_files
+from keras_pacbayes.certificates.evidence import claim_digest, describe_files
 from keras_pacbayes.certificates.metrics.requirements import judge, max_risk, with_requirements
 from keras_pacbayes.certificates.metrics.result import load_result
 from keras_pacbayes.guarantees.verifying import check_files
@@ -256,7 +256,8 @@ def test_metrics_that_a_constant_would_match_say_so():
 def test_the_report_opens_with_the_verdict_the_date_and_the_files(tmp_path):
     (data := tmp_path / "rows.csv").write_bytes(b"label,prediction\n")
     found = with_requirements(kpb.holdout_bound(score, X, Y), max_risk(0.3))
-    with_files(found, {"data": data, "model": tmp_path, "baseline": None}).save(tmp_path / "c.json")
+    files = describe_files({"data": data, "model": tmp_path, "baseline": None})
+    dataclasses.replace(found, files=files).save(tmp_path / "c.json")
     found = load_result(tmp_path / "c.json")
 
     def opening(**options):

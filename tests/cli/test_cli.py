@@ -16,7 +16,7 @@ from keras_pacbayes.certificates.metrics.table import METRICS
 from keras_pacbayes.cli import arguments
 from keras_pacbayes.cli.commands import main
 from keras_pacbayes.data.census import DUPLICATES
-from keras_pacbayes.models.certifying import METHOD_NAMES, PREDICTOR_NAMES
+from keras_pacbayes.models.certifying import PREDICTOR_NAMES
 
 X, Y = blobs(400)
 
@@ -185,7 +185,7 @@ def test_help_and_usage_errors_load_not_even_numpy(given, status, text):
 
 def test_the_command_offers_the_librarys_choices():
     assert arguments.DUPLICATES == DUPLICATES
-    assert (arguments.METHODS, arguments.PREDICTORS) == (METHOD_NAMES, PREDICTOR_NAMES)
+    assert arguments.PREDICTORS == PREDICTOR_NAMES
     assert arguments.METRICS.split(", ") == [*METRICS, "top_K"]
 
 

@@ -6,7 +6,7 @@ from support import certify, compiled, mlp, untrained
 from support_numpy import blobs
 
 import keras_pacbayes as kpb
-from keras_pacbayes.certificates.scope import MEAN
+from keras_pacbayes.certificates.evidence import MEAN
 from keras_pacbayes.data.sources import Given
 from keras_pacbayes.guarantees.auditing import check
 from keras_pacbayes.guarantees.holdout import held_out_method

@@ -13,7 +13,7 @@ from keras_pacbayes.bounds.budget import Budget
 from keras_pacbayes.bounds.classical import Terms
 from keras_pacbayes.data.rows import Counting
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.models import thresholds
+from keras_pacbayes.models import guarantee
 
 DELTA = 0.1
 
@@ -107,10 +107,10 @@ def tally(risk, wrong, whole_rows=True):
     )
     at_level = np.searchsorted(GRID, risk)[..., None] == np.arange(len(GRID) + 1)
     every, errors = (
-        thresholds.Positions(sparse.csc_array(chosen.sum(axis=1)), np.full(count, risk.shape[1]))
+        guarantee.Positions(sparse.csc_array(chosen.sum(axis=1)), np.full(count, risk.shape[1]))
         for chosen in (at_level, at_level & wrong[..., None])
     )
-    return thresholds.Tally(rows, GRID, whole_rows, every, every, errors)
+    return guarantee.Tally(rows, GRID, whole_rows, every, every, errors)
 
 
 def test_threshold_for_a_target_error():
@@ -119,7 +119,7 @@ def test_threshold_for_a_target_error():
     for _ in range(150):
         risk = generator.random((1500, 1))
         wrong, accepted = generator.random(risk.shape) < risk, risk <= GRID
-        choice = thresholds.for_error(tally(risk, wrong), 0.205, Budget.of(DELTA))
+        choice = guarantee.for_error(tally(risk, wrong), 0.205, Budget.of(DELTA))
         naive = GRID[(wrong & accepted).sum(axis=0) <= 0.205 * accepted.sum(axis=0)].max()
         assert choice.error <= 0.205
         assert choice.threshold > 0.1
@@ -144,13 +144,13 @@ def test_threshold_for_a_rejection_rate():
     for _ in range(200):
         risk = generator.random((500, 1))
         counts = tally(risk, np.zeros((500, 1), bool))
-        choice = thresholds.for_rejection_rate(counts, 0.195, Budget.of(DELTA))
+        choice = guarantee.for_rejection_rate(counts, 0.195, Budget.of(DELTA))
         naive = GRID[np.mean(risk > GRID, axis=0) <= 0.195].min()
         assert 0.05 < choice.rejection_rate <= 0.195
         found.append([1 - choice.threshold > choice.rejection_rate, 1 - naive > 0.195])
     assert_coverage(*np.array(found).T)
     with pytest.raises(CertificationError, match="Add rows"):
-        thresholds.for_rejection_rate(tally(risk / 2, risk < 0), 0.001, Budget.of(DELTA))
+        guarantee.for_rejection_rate(tally(risk / 2, risk < 0), 0.001, Budget.of(DELTA))
 
 
 START = np.full(len(sampling.BETS), sampling.NO_WEALTH)

@@ -12,7 +12,7 @@ import keras_pacbayes as kpb
 from keras_pacbayes.bounds.budget import Budget
 from keras_pacbayes.bounds.pac_bayes import THEOREMS, THEOREMS_AFTER_PREVIOUS
 from keras_pacbayes.bounds.theorem import Bound, Theorem, Wording
-from keras_pacbayes.certificates.scope import Kind
+from keras_pacbayes.certificates.evidence import Kind
 from keras_pacbayes.guarantees.outside import Outside
 from keras_pacbayes.models import certifying
 

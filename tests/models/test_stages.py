@@ -15,8 +15,8 @@ from tensorflow_probability import distributions as tfd
 
 import keras_pacbayes as kpb
 from keras_pacbayes.bounds.classical import Terms, mixture
+from keras_pacbayes.models.families import Subspace, share_dimensions
 from keras_pacbayes.models.predictors import Posterior, exact_draw
-from keras_pacbayes.models.scales import Subspace, share_dimensions
 
 
 @pytest.mark.slow

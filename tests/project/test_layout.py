@@ -20,8 +20,8 @@ WITHOUT_KERAS = ["bounds", "data", "losses", "certificates", "guarantees", "cli"
 PACKAGES = [*WITHOUT_KERAS, "backend", "models", "training", "callbacks"]
 # These only export, and may import from any package. Other modules at the top import from none.
 EXPORTS = {"__init__", "__main__", "chernoff", "diagnostics", "layers", "theory"}
-# The command loads these only for the files that need them.
-ON_DEMAND = {"keras_pacbayes.cli.image_data", "keras_pacbayes.cli.keras_files"}
+# The command loads this only for the files that need it.
+ON_DEMAND = {"keras_pacbayes.cli.keras_files"}
 FRAMEWORKS = {"jax", "keras", "keras_hub", "tensorflow", "tensorflow_probability"}
 
 PATHS = [*(ROOT / "keras_pacbayes").rglob("*.py"), *(ROOT / "callbacks").glob("*.py")]

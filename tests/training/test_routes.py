@@ -10,6 +10,7 @@ from support import mlp
 from support_numpy import blobs
 
 import keras_pacbayes as kpb
+from keras_pacbayes.data.splitting import split_rows
 from keras_pacbayes.guarantees import planning
 from keras_pacbayes.training import one_call, prior
 from keras_pacbayes.training.recipe import Recipe
@@ -176,7 +177,7 @@ def test_coverage_of_the_whole_call_with_a_learner_that_memorises(monkeypatch):
     monkeypatch.setattr(prior.Training, "run", memorise)
     assert failures(30) <= 0.3 * 30
 
-    training, split, everything = Recipe.training, one_call.split_rows, []
+    training, split, everything = Recipe.training, split_rows, []
     monkeypatch.setattr(one_call, "split_rows", lambda *a: everything.append(a[0]) or split(*a))
     monkeypatch.setattr(Recipe, "training", lambda self, _, *a: training(self, everything[-1], *a))
     assert failures(3) == 3

@@ -11,10 +11,10 @@ import msgspec
 from keras_pacbayes import _files as files
 from keras_pacbayes._text import some
 from keras_pacbayes.certificates import migrations
+from keras_pacbayes.certificates.arithmetic import rows_for_a_close_bound
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.evidence import Evidence, content_of
 from keras_pacbayes.certificates.metrics import table, wording
-from keras_pacbayes.certificates.metrics.arithmetic import rows_for_a_close_bound
 from keras_pacbayes.data.classes import class_number, position_of
 
 KIND, FORMAT_VERSION = "set of metrics", 2

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from keras_pacbayes._text import printable, rounded_down, rounded_up, wrapped
-from keras_pacbayes.certificates import statement
-from keras_pacbayes.certificates.metrics import arithmetic, table
-from keras_pacbayes.certificates.metrics.arithmetic import WIDEST_MARGIN, unsoundness
-from keras_pacbayes.certificates.scope import kind_named
+from keras_pacbayes.certificates import arithmetic, statement
+from keras_pacbayes.certificates.arithmetic import WIDEST_MARGIN, unsoundness_of_rates
+from keras_pacbayes.certificates.evidence import kind_named
+from keras_pacbayes.certificates.metrics import table
 
 if TYPE_CHECKING:
     from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
@@ -38,7 +38,7 @@ HEADINGS = Line("Metric", "Data", "n", "Measured", "Certified", "Too few rows")
 
 
 def headline(claim: CertifiedMetrics) -> str:
-    if reason := unsoundness(claim.tallies):
+    if reason := unsoundness_of_rates(claim.tallies):
         return statement.unsound(reason)
     count = len(claim.answers)
     bounds = f"all {count:,} bounds below hold together" if count > 1 else "the bound below holds"
@@ -50,7 +50,7 @@ def headline(claim: CertifiedMetrics) -> str:
 
 
 def sentence(claim: CertifiedMetrics, answer: table.Answer) -> str:
-    if reason := unsoundness(arithmetic.tallies_for(claim, answer)):
+    if reason := unsoundness_of_rates(arithmetic.tallies_for(claim, answer)):
         return statement.unsound(reason)
     predictor, population = kind_named(claim.predictor), claim.population
     if answer.column:
@@ -141,7 +141,7 @@ def sections(claim: CertifiedMetrics) -> dict[str, statement.Table]:
 
 def summary(claim: CertifiedMetrics) -> str:
     """The headline and the table."""
-    if unsoundness(claim.tallies):
+    if unsoundness_of_rates(claim.tallies):
         return headline(claim)
     shown = lines(claim)
     has_advice = any(line.advice for line in shown)
@@ -155,7 +155,7 @@ def summary(claim: CertifiedMetrics) -> str:
 
 
 def full_text(claim: CertifiedMetrics) -> str:
-    if unsoundness(claim.tallies):
+    if unsoundness_of_rates(claim.tallies):
         return headline(claim)
     return statement.with_details(claim, summary(claim), sections(claim))
 
