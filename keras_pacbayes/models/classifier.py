@@ -23,7 +23,7 @@ from keras_pacbayes.guarantees.classes import declared_names
 from keras_pacbayes.guarantees.reading import Declared, Reading, Sample, read_sample
 from keras_pacbayes.losses.resolving import recorded_loss
 from keras_pacbayes.models import guarantee
-from keras_pacbayes.models.guarantee import Guarantee, Scored, counting
+from keras_pacbayes.models.guarantee import Choice, Guarantee, Scored, Tally, counting
 from keras_pacbayes.models.history import as_stochastic, network_of, record_of
 from keras_pacbayes.models.scorer import Predictions, Scorer
 from keras_pacbayes.models.stochastic_model import StochasticModel
@@ -261,7 +261,7 @@ class SelectiveClassifier:
         self,
         sample: Sample,
         declared: Declared,
-        choose: Callable[[guarantee.Tally, float, Budget], guarantee.Choice],
+        choose: Callable[[Tally, float, Budget], Choice],
         target: float,
         budget: Budget,
     ) -> Self:
