@@ -239,7 +239,7 @@ class Baseline(NamedTuple):
     def assumption(self) -> str:
         return (
             "The baseline was fixed without these rows too. For it: "
-            f"{self.rule.loss.decision_rule(_columns(self.audit))}"
+            f"{self.rule.loss.definition(_columns(self.audit))}"
         )
 
     def check(self, seen: Observations) -> None:

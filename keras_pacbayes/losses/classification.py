@@ -53,14 +53,16 @@ class DecisionLoss(ClassLoss):
             )
         return super().read_labels(y, shape, soft)
 
-    def _predicted(self, output: Output) -> Tensor:
-        xp = output.xp
+    def decided(self, output: Output) -> Tensor:
+        """The number of the predicted class at each position."""
         if base.highest_decides(output.classes, self.threshold):
-            return xp.one_hot(xp.argmax(output.scores, axis=-1), output.classes, dtype="float32")
-        positive = xp.cast(output.second_above(self.threshold), "float32")
-        return xp.concatenate([1 - positive, positive], axis=-1)
+            return output.xp.argmax(output.scores, axis=-1)
+        return output.xp.cast(output.second_above(self.threshold)[..., 0], "int32")
 
-    def decision_rule(self, classes: int) -> str:
+    def _predicted(self, output: Output) -> Tensor:
+        return output.xp.one_hot(self.decided(output), max(output.classes, 2), dtype="float32")
+
+    def definition(self, classes: int) -> str:
         if base.highest_decides(classes, self.threshold):
             return "The prediction is the class with the highest score."
         return f"The prediction is 1 where its probability exceeds {self.threshold:g}."
@@ -77,9 +79,6 @@ class ZeroOne(DecisionLoss):
     name = "zero_one"
     is_event = is_rate = True
     noun = "error rate"
-
-    def definition(self, classes: int) -> str:
-        return self.decision_rule(classes)
 
     def surrogate(self) -> BoundedLoss:
         return BoundedCrossEntropy(ignore_label=self.ignore_label)
@@ -255,7 +254,7 @@ class Cost(DecisionLoss):
         return base.nan_as_error(xp.sum(costs * self._predicted(output), axis=-1), output)
 
     def definition(self, classes: int) -> str:
-        return f"{self.decision_rule(classes)} The costs, by true class, are {self.costs}."
+        return f"{super().definition(classes)} The costs, by true class, are {self.costs}."
 
     def surrogate(self) -> BoundedLoss:
         return _ExpectedCost(self.costs, ignore_label=self.ignore_label)
@@ -292,10 +291,10 @@ class MultiLabelError(BoundedLoss):
         return "rate of examples with any wrong label" if self.exact else "share of wrong labels"
 
     def rows(self, y: Tensor, output: Output) -> RowValues:
-        y, weights = self._targets(y, output)
         xp = output.xp
-        wrong = xp.logical_or(output.above(self.threshold) != (y > 0.5), xp.isnan(output.scores))
-        shares = base.within_rows(xp.cast(wrong, "float32"), weights)
+        y = base.padded(xp.cast(y, "float32"), output.scores)
+        counted = xp.ones_like(y) if self.ignore_label is None else y != self.ignore_label
+        shares = base.within_rows(self._errors(y, output), base.position_weights(counted, output))
         return shares._replace(values=xp.ceil(shares.values)) if self.exact else shares
 
     def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
@@ -313,20 +312,17 @@ class MultiLabelError(BoundedLoss):
     def surrogate(self) -> BoundedLoss:
         return _MultiLabelSurrogate(ignore_label=self.ignore_label)
 
-    def _targets(self, y: Tensor, output: Output) -> tuple[Tensor, Tensor]:
+    def _errors(self, y: Tensor, output: Output) -> Tensor:
         xp = output.xp
-        y = base.padded(xp.cast(y, "float32"), output.scores)
-        counted = xp.ones_like(y) if self.ignore_label is None else y != self.ignore_label
-        return y, base.position_weights(counted, output)
+        wrong = xp.logical_or(output.above(self.threshold) != (y > 0.5), xp.isnan(output.scores))
+        return xp.cast(wrong, "float32")
 
 
 class _MultiLabelSurrogate(MultiLabelError):
-    def rows(self, y: Tensor, output: Output) -> RowValues:
-        y, weights = self._targets(y, output)
+    def _errors(self, y: Tensor, output: Output) -> Tensor:
         positive, floor = output.sigmoid(), base.LARGEST_DEFAULT_FLOOR
-        values = y * base.floored_log_loss(positive, floor)
-        values += (1 - y) * base.floored_log_loss(1 - positive, floor)
-        return base.within_rows(values, weights)
+        if_present = y * base.floored_log_loss(positive, floor)
+        return if_present + (1 - y) * base.floored_log_loss(1 - positive, floor)
 
 
 class Dice(DecisionLoss):
@@ -363,7 +359,7 @@ class Dice(DecisionLoss):
 
     def definition(self, classes: int) -> str:
         scored = "the classes in either mask" if classes > 1 else "the foreground"
-        return f"{self.decision_rule(classes)} Each image is scored on {scored}."
+        return f"{super().definition(classes)} Each image is scored on {scored}."
 
     def surrogate(self) -> BoundedLoss:
         return _SoftDice(ignore_label=self.ignore_label)

@@ -262,15 +262,8 @@ class Custom(Cumulant):
         )
 
 
-ASSUMPTIONS = (
-    SubGaussian,
-    SubGamma,
-    SecondMoment,
-    L2,
-    InputGradient,
-    EmpiricalInputGradient,
-    Custom,
-)
+ASSUMPTIONS = (*Quadratic.__subclasses__(), Custom)
+"""Those above. Keras stores each under its name."""
 
 
 def check_cumulant(cumulant: Any) -> Cumulant | None:

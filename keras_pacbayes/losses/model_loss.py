@@ -1,6 +1,5 @@
 """A loss over all the outputs of a model: built in, or a user's function."""
 
-import abc
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -30,120 +29,19 @@ class ScoredOutput(NamedTuple):
     loss: BoundedLoss
 
 
-class ModelLoss(abc.ABC):
+class ModelLoss:
     """One loss per example, from all of a model's outputs, divided by its `unit`.
+
+    Args:
+        names: those of all the model's outputs, scored or not.
 
     Attributes:
         shapes: those of the outputs, after `bind`. None stands for a length that may vary.
         cuts_any_score: whether a threshold applies to a linear output as it is.
     """
 
-    name: str
-    noun: str
-    is_bounded = True
     shapes: Shapes = ()
     cuts_any_score = False
-
-    def bind(self, shapes: Shapes) -> Self:
-        bound = copy.copy(self)
-        bound.shapes = shapes
-        return bound
-
-    @property
-    def unit(self) -> float:
-        """The largest value in the loss's own units, or 1 if there is none."""
-        return 1.0
-
-    def is_smooth(self) -> bool:
-        return all(part.loss.surrogate() is part.loss for part in self.parts())
-
-    @abc.abstractmethod
-    def rows(self, y: Nest, outputs: Nest, masks: Masks, sample_weight: Nest = None) -> RowValues:
-        """The differentiable computation, with no checks on the values."""
-
-    @abc.abstractmethod
-    def read_labels(self, y: Nest, soft: bool = False) -> Nest:
-        """Checks labels against the outputs' shapes, and returns them in a canonical format."""
-
-    @abc.abstractmethod
-    def definition(self) -> str: ...
-
-    def parts(self) -> list[ScoredOutput]:
-        """Empty for a user's function."""
-        return []
-
-    def is_zero_or_one(self) -> bool:
-        """Whether no example can have any other loss."""
-        is_event = any(part.loss.is_event for part in self.parts())
-        return is_event and len(self.shapes) == 1 and len(self.shapes[0]) <= 2
-
-    @abc.abstractmethod
-    def skipping_padding(self) -> "ModelLoss":
-        """The same loss for a language model, whose labels may be `PADDING_LABEL`."""
-
-    def surrogate(self) -> "ModelLoss":
-        return self._with_each(lambda loss: loss.surrogate())
-
-    def target(self) -> "ModelLoss":
-        return self._with_each(lambda loss: loss.target())
-
-    def _with_each(self, changed: Callable[[BoundedLoss], BoundedLoss]) -> "ModelLoss":
-        return self
-
-    def measure(
-        self, y: Nest, outputs: Nest, masks: Masks, allow_unscored: bool = False
-    ) -> np.ndarray:
-        """Each row's loss in float64, checked to lie in its range. A bounded NaN counts as 1."""
-        with np.errstate(all="ignore"):  # NaN and infinity are dealt with below.
-            found = self.rows(y, outputs, masks)
-        values, weights = (np.asarray(part, np.float64) for part in found)
-        if not allow_unscored and (weights <= 0).any():
-            raise ValueError(
-                "An example has nothing to score: all of its labels are ignored or masked. "
-                "Counting it as correct would understate the error, so remove such examples."
-            )
-        if not self.is_bounded:
-            if not (np.isfinite(values).all() and values.min() >= -1e-6):
-                raise ValueError(
-                    "An unbounded `loss` must be finite and not negative, but gave values from "
-                    f"{values.min():g} to {values.max():g}. For cross-entropy, output logits."
-                )
-            return np.maximum(values, 0.0)
-        values = np.where(np.isnan(values), 1.0, values)
-        if values.min() < -1e-6 or values.max() > 1 + 1e-6:
-            raise ValueError(
-                f"`loss` must lie in [0, 1] for every example, but gave values from "
-                f"{values.min():g} to {values.max():g}. Rescale or clip it, by constants chosen "
-                "in advance."
-            )
-        return np.clip(values, 0.0, 1.0)
-
-
-def with_class_axis(shape: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (*shape, 1) if len(shape) == 1 else shape
-
-
-def as_output(
-    scores: Tensor, from_logits: bool, mask: Tensor = None, sample_weight: Tensor = None
-) -> Output:
-    if len(scores.shape) == 1:
-        scores = scores[:, None]
-    xp = nests.namespace_of(scores)
-    is_wide = xp is nests.NUMPY and (scores.dtype.kind in "iu" or scores.dtype.itemsize > 4)
-    scores = xp.cast(scores, "float64" if is_wide else "float32")
-    weights = None
-    for factor in (mask, sample_weight):
-        if factor is not None:
-            factor = xp.cast(factor, "float32")
-            if len(factor.shape) == len(scores.shape):
-                factor = xp.mean(factor, axis=-1)
-            factor = padded(factor, scores[..., 0])
-            weights = factor if weights is None else weights * factor
-    return Output(scores, from_logits, weights)
-
-
-class PerOutput(ModelLoss):
-    """`names` are those of all the model's outputs, scored or not."""
 
     def __init__(self, scored: list[ScoredOutput], names: Sequence[str]) -> None:
         self._scored, self._names = scored, names
@@ -154,7 +52,30 @@ class PerOutput(ModelLoss):
             listed = ", ".join(repr(part.output) for part in scored)
             self.noun += f" ({'averaged over outputs' if len(scored) > 1 else 'output'} {listed})"
 
+    def bind(self, shapes: Shapes) -> Self:
+        bound = copy.copy(self)
+        bound.shapes = shapes
+        return bound
+
+    @property
+    def unit(self) -> float:
+        """The largest value in the loss's own units, or 1 if there is none."""
+        return max(self._scales(self.shapes), default=1.0) if self.is_bounded else 1.0
+
+    def parts(self) -> list[ScoredOutput]:
+        """Empty for a user's function."""
+        return list(self._scored)
+
+    def is_smooth(self) -> bool:
+        return all(part.loss.surrogate() is part.loss for part in self.parts())
+
+    def is_zero_or_one(self) -> bool:
+        """Whether no example can have any other loss."""
+        is_event = any(part.loss.is_event for part in self.parts())
+        return is_event and len(self.shapes) == 1 and len(self.shapes[0]) <= 2
+
     def rows(self, y: Nest, outputs: Nest, masks: Masks, sample_weight: Nest = None) -> RowValues:
+        """The differentiable computation, with no checks on the values."""
         labels, scores = self._labels(y), nests.flatten(outputs)
         if nests.is_nested(sample_weight):
             weights = by_output(sample_weight, self._names, "sample_weight")
@@ -183,32 +104,34 @@ class PerOutput(ModelLoss):
     def measure(
         self, y: Nest, outputs: Nest, masks: Masks, allow_unscored: bool = False
     ) -> np.ndarray:
-        scores = nests.flatten(outputs)
-        for i, name, from_logits, loss in self._scored:
-            values = np.asarray(scores[i], np.float32)
-            is_probability = loss.reads_probabilities and not from_logits
-            is_cut = self.cuts_any_score and isinstance(loss, DecisionLoss)
-            if is_probability and not is_cut and (np.abs(values - 0.5) > 0.5 + _ROUNDING).any():
+        """Each row's loss in float64, checked to lie in its range. A bounded NaN counts as 1."""
+        self._check_outputs(nests.flatten(outputs), masks)
+        with np.errstate(all="ignore"):  # NaN and infinity are dealt with below.
+            found = self.rows(y, outputs, masks)
+        values, weights = (np.asarray(part, np.float64) for part in found)
+        if not allow_unscored and (weights <= 0).any():
+            raise ValueError(
+                "An example has nothing to score: all of its labels are ignored or masked. "
+                "Counting it as correct would understate the error, so remove such examples."
+            )
+        if not self.is_bounded:
+            if not (np.isfinite(values).all() and values.min() >= -1e-6):
                 raise ValueError(
-                    f"Output {name!r} is read as probabilities, but has values outside "
-                    "[0, 1]. If they are logits, pass `from_logits=True`. Otherwise give them as "
-                    "probabilities, clipped if need be."
+                    "An unbounded `loss` must be finite and not negative, but gave values from "
+                    f"{values.min():g} to {values.max():g}. For cross-entropy, output logits."
                 )
-            is_table = is_probability and values.ndim > 1 and values.shape[-1] > 1
-            must_add_up = is_table and loss.needs_distribution
-            if must_add_up and (np.abs(values.sum(-1) - 1) > _ROUNDING).any():
-                raise ValueError(
-                    f"The probabilities of output {name!r} do not add up to 1, which "
-                    f"{loss.name!r} needs. End the model in a softmax, or output logits."
-                )
-            if not loss.reads_probabilities and i in masks and masks[i].ndim == values.ndim > 1:
-                raise ValueError(
-                    f"Output {name!r} is masked along its last axis, which holds "
-                    "columns. Give it a last axis of length 1."
-                )
-        return super().measure(y, outputs, masks, allow_unscored)
+            return np.maximum(values, 0.0)
+        values = np.where(np.isnan(values), 1.0, values)
+        if values.min() < -1e-6 or values.max() > 1 + 1e-6:
+            raise ValueError(
+                f"`loss` must lie in [0, 1] for every example, but gave values from "
+                f"{values.min():g} to {values.max():g}. Rescale or clip it, by constants chosen "
+                "in advance."
+            )
+        return np.clip(values, 0.0, 1.0)
 
     def read_labels(self, y: Nest, soft: bool = False) -> Nest:
+        """Checks labels against the outputs' shapes, and returns them in a canonical format."""
         labels = self._labels(y)
         return [
             loss.read_labels(labels[i], with_class_axis(self.shapes[i]), soft)
@@ -231,23 +154,47 @@ class PerOutput(ModelLoss):
             sentences.append(text if len(self._names) == 1 else f"{name!r}: {text}")
         return " ".join(sentences)
 
-    def parts(self) -> list[ScoredOutput]:
-        return list(self._scored)
-
-    def skipping_padding(self) -> ModelLoss:
+    def skipping_padding(self) -> "ModelLoss":
+        """The same loss for a language model, whose labels may be `PADDING_LABEL`."""
         skipping = self._with_each(copy.copy)
         for part in skipping.parts():
             if part.loss.ignore_label is None:
                 part.loss.ignore_label = PADDING_LABEL
         return skipping
 
-    def _with_each(self, changed: Callable[[BoundedLoss], BoundedLoss]) -> ModelLoss:
-        scored = [part._replace(loss=changed(part.loss)) for part in self._scored]
-        return PerOutput(scored, self._names)
+    def surrogate(self) -> "ModelLoss":
+        return self._with_each(lambda loss: loss.surrogate())
 
-    @property
-    def unit(self) -> float:
-        return max(self._scales(self.shapes)) if self.is_bounded else 1.0
+    def target(self) -> "ModelLoss":
+        return self._with_each(lambda loss: loss.target())
+
+    def _with_each(self, changed: Callable[[BoundedLoss], BoundedLoss]) -> "ModelLoss":
+        scored = [part._replace(loss=changed(part.loss)) for part in self._scored]
+        return ModelLoss(scored, self._names) if scored else self
+
+    def _check_outputs(self, scores: list[Tensor], masks: Masks) -> None:
+        for i, name, from_logits, loss in self._scored:
+            values = np.asarray(scores[i], np.float32)
+            is_probability = loss.reads_probabilities and not from_logits
+            is_cut = self.cuts_any_score and isinstance(loss, DecisionLoss)
+            if is_probability and not is_cut and (np.abs(values - 0.5) > 0.5 + _ROUNDING).any():
+                raise ValueError(
+                    f"Output {name!r} is read as probabilities, but has values outside "
+                    "[0, 1]. If they are logits, pass `from_logits=True`. Otherwise give them as "
+                    "probabilities, clipped if need be."
+                )
+            is_table = is_probability and values.ndim > 1 and values.shape[-1] > 1
+            must_add_up = is_table and loss.needs_distribution
+            if must_add_up and (np.abs(values.sum(-1) - 1) > _ROUNDING).any():
+                raise ValueError(
+                    f"The probabilities of output {name!r} do not add up to 1, which "
+                    f"{loss.name!r} needs. End the model in a softmax, or output logits."
+                )
+            if not loss.reads_probabilities and i in masks and masks[i].ndim == values.ndim > 1:
+                raise ValueError(
+                    f"Output {name!r} is masked along its last axis, which holds "
+                    "columns. Give it a last axis of length 1."
+                )
 
     def _scales(self, shapes: Shapes) -> list[float]:
         return [loss.scale(with_class_axis(shapes[i])[-1]) for i, _, _, loss in self._scored]
@@ -262,23 +209,11 @@ class PerOutput(ModelLoss):
         return labels
 
 
-def by_output(given: Any, names: Sequence[str], argument: str) -> list[Any]:
-    if isinstance(given, Mapping):
-        if set(given) <= set(names):
-            return [given.get(name) for name in names]
-        if len(given) == len(names) == 1:
-            return list(given.values())
-    elif len(given) == len(names):
-        return list(given)
-    found = list(given) if isinstance(given, Mapping) else f"{len(given)} entries"
-    raise ValueError(
-        f"`{argument}` must have one entry for each of the model's outputs, {list(names)}. "
-        f"Received: {found}"
-    )
-
-
 class CustomLoss(ModelLoss):
+    """A user's function of all the outputs. It has no `parts`."""
+
     def __init__(self, function: Callable[[Nest, Nest], Tensor], is_bounded: bool = True) -> None:
+        super().__init__([], ())
         self._function, self.is_bounded = function, is_bounded
         self._may_meet_padding = False
         label = getattr(function, "__name__", type(function).__name__)
@@ -322,3 +257,41 @@ class CustomLoss(ModelLoss):
             f"The loss is the user's function. It must {limits} on all future examples too, "
             "and depend on nothing but the one example."
         )
+
+
+def with_class_axis(shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (*shape, 1) if len(shape) == 1 else shape
+
+
+def as_output(
+    scores: Tensor, from_logits: bool, mask: Tensor = None, sample_weight: Tensor = None
+) -> Output:
+    if len(scores.shape) == 1:
+        scores = scores[:, None]
+    xp = nests.namespace_of(scores)
+    is_wide = xp is nests.NUMPY and (scores.dtype.kind in "iu" or scores.dtype.itemsize > 4)
+    scores = xp.cast(scores, "float64" if is_wide else "float32")
+    weights = None
+    for factor in (mask, sample_weight):
+        if factor is not None:
+            factor = xp.cast(factor, "float32")
+            if len(factor.shape) == len(scores.shape):
+                factor = xp.mean(factor, axis=-1)
+            factor = padded(factor, scores[..., 0])
+            weights = factor if weights is None else weights * factor
+    return Output(scores, from_logits, weights)
+
+
+def by_output(given: Any, names: Sequence[str], argument: str) -> list[Any]:
+    if isinstance(given, Mapping):
+        if set(given) <= set(names):
+            return [given.get(name) for name in names]
+        if len(given) == len(names) == 1:
+            return list(given.values())
+    elif len(given) == len(names):
+        return list(given)
+    found = list(given) if isinstance(given, Mapping) else f"{len(given)} entries"
+    raise ValueError(
+        f"`{argument}` must have one entry for each of the model's outputs, {list(names)}. "
+        f"Received: {found}"
+    )

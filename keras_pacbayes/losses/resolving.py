@@ -37,7 +37,7 @@ def check_loss(loss: Any) -> None:
         for part in loss.values() if isinstance(loss, dict) else loss:
             if part is not None:
                 _built_in(part)
-    elif not (is_custom(loss) or isinstance(loss, Unbounded)):
+    elif not (is_function(loss) or isinstance(loss, Unbounded)):
         _built_in(loss)
 
 
@@ -49,7 +49,7 @@ def resolve_loss(
         if not isinstance(loss.loss, str):
             return model_loss.CustomLoss(loss.loss, is_bounded=False)
         loss = RawLoss(loss.loss)
-    elif is_custom(loss):
+    elif is_function(loss):
         return model_loss.CustomLoss(loss)
     is_by_output = isinstance(loss, dict | list | tuple)
     parts = model_loss.by_output(loss, names, "loss") if is_by_output else [loss] * len(names)
@@ -59,7 +59,7 @@ def resolve_loss(
     matters = any(part.reads_probabilities for part in scored.values())
     flags = from_logits() if matters else [True] * len(names)
     outputs = [ScoredOutput(i, names[i], flags[i], part) for i, part in scored.items()]
-    return model_loss.PerOutput(outputs, names)
+    return ModelLoss(outputs, names)
 
 
 def loss_config(loss: ModelLoss) -> LossConfig:
@@ -86,11 +86,10 @@ def recorded_part(position: int, entry: dict[str, Any]) -> ScoredOutput:
 
 def recorded_loss(config: LossConfig) -> tuple[dict[str, BoundedLoss], bool | None]:
     """The `loss` and `from_logits` arguments that give this loss again."""
-    entries: list[dict[str, Any]] = [dict(entry) for entry in config]
+    losses, flags = {}, set()
     try:
-        flags = {bool(entry.pop("from_logits")) for entry in entries}
-        losses = {}
-        for entry in entries:
+        for entry in map(dict, config):
+            flags.add(bool(entry.pop("from_logits")))
             output = entry.pop("output")
             losses[output] = BY_NAME[entry.pop("name")].from_config(entry)
     except (KeyError, TypeError, ValueError):
@@ -137,11 +136,8 @@ class DecisionRule:
         scores = np.asarray(nests.flatten(outputs)[self.position])
         output = model_loss.as_output(scores, self.from_logits, masks.get(self.position))
         scores, invalid = output.scores, np.isnan(output.scores).any(axis=-1)
-        if base.highest_decides(output.classes, self.loss.threshold):
-            classes = scores.argmax(axis=-1)
-        else:
-            with np.errstate(all="ignore"):  # Logits may be infinite.
-                classes = output.second_above(self.loss.threshold)[..., 0].astype(np.int64)
+        with np.errstate(all="ignore"):  # Logits may be infinite.
+            classes = self.loss.decided(output).astype(np.int64)
         unmasked = np.ones(classes.shape, bool)
         if output.weights is not None:
             unmasked &= output.weights > 0
