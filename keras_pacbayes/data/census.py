@@ -129,19 +129,12 @@ class Census:
         return numbered(connected_components(links, directed=False)[1][declared])
 
 
-def raw_labels(y: Nest) -> Nest:
-    return y
-
-
 def no_labels(y: Nest) -> None:
     return None
 
 
 def take_census(
-    source: Source,
-    groups: Any = None,
-    read_labels: LabelReader = raw_labels,
-    check: RowCheck | None = None,
+    source: Source, read_labels: LabelReader, groups: Any = None, check: RowCheck | None = None
 ) -> Census:
     """Reads a dataset twice, to see that it is one fixed set of rows, and arrays once."""
     group_prints = None if groups is None else fingerprints.of_groups(groups)
@@ -149,8 +142,11 @@ def take_census(
         raise CertificationError(_CHANGING_ROWS)
     census = _scan(source, read_labels, check)
     if not source.fixed:
-        again = [_keys(batch, read_labels) for batch in _at_most(source.pieces(), census.rows)]
-        census = replace(census, ordered=_same_order(census, again))
+        pieces = _exactly(source.pieces(), census.rows)
+        again = np.concatenate([_keys(batch, read_labels) for batch in pieces])
+        if not np.array_equal(np.sort(again), np.sort(census.keys)):
+            raise CertificationError(_CHANGING_ROWS)
+        census = replace(census, ordered=np.array_equal(again, census.keys))
     if group_prints is None:
         return census
     if len(group_prints) != census.rows:
@@ -162,28 +158,26 @@ def take_census(
 
 
 def reread(
-    source: Source, census: Census, read_labels: LabelReader = raw_labels
+    source: Source, census: Census, read_labels: LabelReader
 ) -> Iterator[tuple[Batch, np.ndarray]]:
     """Streams the rows again, with their positions in `census`, or fails if they changed."""
     by_key = np.argsort(census.keys)
     copies_met = np.zeros(census.rows + 1, np.int64)
-    seen: list[np.ndarray] = []
     start = 0
-    for chunk in _at_most(source.chunks(), census.rows):
+    for chunk in _exactly(source.chunks(), census.rows):
         positions = np.arange(start, start + chunk.size)
         start += chunk.size
         if not source.fixed:
-            seen.append(_keys(chunk, read_labels))
+            keys = _keys(chunk, read_labels)
             if not census.ordered:
-                found = np.searchsorted(census.keys, seen[-1], sorter=by_key)
+                found = np.searchsorted(census.keys, keys, sorter=by_key)
                 slots = found + copies_met[found] + _earlier_equals(found)
                 np.add.at(copies_met, found, 1)
-                positions = by_key[np.minimum(slots, census.rows - 1)]
-            if not np.array_equal(census.keys[positions], seen[-1]):
+                # A surplus row gets another key's slot or none, so no position is given twice.
+                positions = by_key[slots[slots < census.rows]]
+            if not np.array_equal(census.keys[positions], keys):
                 raise CertificationError(_CHANGING_ROWS)
         yield chunk, positions
-    if not source.fixed:
-        _same_order(census, seen)
 
 
 class Shift(NamedTuple):
@@ -335,19 +329,15 @@ def _keys(batch: Batch, read_labels: LabelReader, inputs: np.ndarray | None = No
     return inputs if labels is None else fingerprints.combine(inputs, fingerprints.of_rows(labels))
 
 
-def _at_most(batches: Iterator[Batch], rows: int) -> Iterator[Batch]:
+def _exactly(batches: Iterator[Batch], rows: int) -> Iterator[Batch]:
+    """Fails as soon as there are more rows than that, or at the end if there were fewer."""
     for batch in batches:
         rows -= batch.size
         if rows < 0:
-            raise CertificationError(_CHANGING_ROWS)
+            break
         yield batch
-
-
-def _same_order(census: Census, pass_keys: list[np.ndarray]) -> bool:
-    keys = np.concatenate(pass_keys) if pass_keys else census.keys[:0]
-    if not np.array_equal(np.sort(keys), np.sort(census.keys)):
+    if rows:
         raise CertificationError(_CHANGING_ROWS)
-    return np.array_equal(keys, census.keys)
 
 
 def _earlier_equals(values: np.ndarray) -> np.ndarray:

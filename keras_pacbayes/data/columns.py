@@ -90,7 +90,8 @@ def refuse_repeating_ids(
         if groups is not None and np.size(groups) == len(rows):
             rows = rows.assign(group=np.ravel(groups)).drop_duplicates()
         values = _present(rows["value"])
-        if 1 < values.nunique() < len(values) and _looks_like_an_id(name, values):
+        repeats = 1 < values.nunique() < len(values)
+        if repeats and (_has_an_ids_name(name, values) or _are_ids(name, values)):
             raise CertificationError(
                 f"The unused column {name!r} looks like an id, and it repeats: {len(values):,} "
                 f"rows have {values.nunique():,} values. Rows from one source are not "
@@ -183,16 +184,11 @@ def _has_an_ids_name(name: Any, values: pd.Series) -> bool:
     return _names_a_source(name, values) or bool(_OTHER_ID.fullmatch(words) and not is_ordinary)
 
 
-def _looks_like_an_id(name: Any, values: pd.Series) -> bool:
-    is_ordinary = _ORDINARY_NAME.search(_words(name))
-    return _has_an_ids_name(name, values) or (not is_ordinary and _are_ids(values))
-
-
-def _are_ids(values: pd.Series) -> bool:
+def _are_ids(name: Any, values: pd.Series) -> bool:
     """Many codes, or many whole numbers that repeat as no measurement would."""
     counts = values.value_counts()
     distinct = counts.index.to_series()
-    if len(counts) < _MANY_VALUES or len(counts) > 0.8 * len(values):
+    if _ORDINARY_NAME.search(_words(name)) or not _MANY_VALUES <= len(counts) <= 0.8 * len(values):
         return False
     if not distinct.str.fullmatch("[0-9]+").all():
         is_code = distinct.str.fullmatch(_CODE) & ~distinct.str.fullmatch(_MEASUREMENT)

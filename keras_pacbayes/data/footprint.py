@@ -308,7 +308,7 @@ def read_declared(data: Any, form: InputForm, argument: str) -> list[Census]:
     for given in declared_sets(data, form, argument):
         with naming(argument):
             source = open_source(given.x, given.y, form, needs_labels=False)
-            found.append(take_census(source, given.groups, no_labels))
+            found.append(take_census(source, no_labels, given.groups))
     if len({census.groups is None for census in found}) > 1:
         raise ValueError(f"Only some sets in `{argument}` have groups. Give them to all.")
     return found

@@ -82,7 +82,7 @@ class Rows:
         """`source` is `given`, opened."""
         if duplicates not in (None, UNKNOWN):
             checks.choice("duplicates", duplicates, DUPLICATES)
-        census = take_census(source, given.groups, read_labels, check)
+        census = take_census(source, read_labels, given.groups, check)
         return cls(given, source, census, duplicates or UNKNOWN, read_labels)
 
     def of_class(self, label: int) -> "Rows | None":

@@ -95,13 +95,12 @@ class Source(abc.ABC):
 
     def prepared_chunks(self, chunk: Batch) -> Iterator[Batch]:
         """A chunk in order, cut up again since preprocessing can make rows far larger."""
-        if not self.form.preprocessing:
-            return iter([chunk])
-        return _in_chunks(map(self.prepare, chunk.slices(_BATCH_SIZE)))
+        alone = _Derived(lambda: iter([chunk]), self.form)
+        return alone.prepared().chunks() if self.form.preprocessing else alone.batches()
 
     def chunks(self) -> Iterator[Batch]:
         """The rows in large pieces whose boundaries do not depend on the user's batch size."""
-        return _in_chunks(self.batches())
+        return _rebatched(self.batches(), lambda batch: rows_within(_CHUNK_BYTES, batch))
 
     def pieces(self) -> Iterator[Batch]:
         """The rows in pieces small enough to copy freely."""
@@ -262,10 +261,6 @@ def _unpack(element: Any, needs_labels: bool) -> tuple[Any, Any]:
             "`tfds.load`, or `dataset.map(lambda row: (row['image'], row['label']))`."
         )
     return element, None
-
-
-def _in_chunks(batches: Iterable[Batch]) -> Iterator[Batch]:
-    return _rebatched(batches, lambda batch: rows_within(_CHUNK_BYTES, batch))
 
 
 def _rebatched(batches: Iterable[Batch], size_for: Callable[[Batch], int]) -> Iterator[Batch]:

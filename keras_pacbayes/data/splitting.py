@@ -10,7 +10,7 @@ import numpy as np
 from keras_pacbayes import _checks as checks
 from keras_pacbayes._types import is_tf_dataset
 from keras_pacbayes.data.arrays import Batch, read_lists, select_rows
-from keras_pacbayes.data.census import COPIES, Probes, no_labels, raw_labels, reread
+from keras_pacbayes.data.census import COPIES, Probes, no_labels, reread
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import Given, is_dataset, open_source
 
@@ -84,7 +84,7 @@ def split(
     given = Given.of(x, y, groups)
     source = open_source(given.x, given.y, needs_labels=not _is_plain_text(given.x))
     # Labels are not ours to judge here, but those of a dataset must be the same on each pass.
-    rows = Rows.read(given, source, duplicates, no_labels if source.fixed else raw_labels)
+    rows = Rows.read(given, source, duplicates, no_labels if source.fixed else lambda y: y)
     in_prior = divide(rows, SplitRule(prior_fraction, seed, version))
     first, second = _side(rows, in_prior), _side(rows, ~in_prior)
     if groups is None:
