@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from statistics import fmean
 
 from keras_pacbayes.bounds import classical
 
@@ -41,31 +41,15 @@ def selective_error(gibbs_bound: float, threshold: float) -> float:
     return classical.round_up(gibbs_bound / max(1 - threshold, 0.5))
 
 
-class SplitBounds(NamedTuple):
-    """Upper bounds on three means, for the loss l of a new draw and l' of the earlier predictor.
+def recursive(previous: float, loss: float, worse: float, not_better: float) -> tuple[float, float]:
+    """The bound for a new draw's loss l, and the split-kl one through the earlier predictor's, l'.
 
-    Attributes:
-        loss: of l.
-        worse: of max(l - l', 0).
-        not_better: of 1 - max(l' - l, 0).
+    The arguments bound the means of l', l, max(l - l', 0) and 1 - max(l' - l, 0). The bound for the
+    excess loss l - gamma l' holds for all gamma in [0, 1] at once. It is linear in gamma, so one of
+    the two ends is the best.
     """
-
-    loss: float
-    worse: float
-    not_better: float
-
-
-def through_previous(bounds: SplitBounds, previous: float) -> float:
-    """The split-kl bound on the excess loss l - l', added to the bound on l'."""
-    return classical.round_up(max(previous + bounds.worse - (1 - bounds.not_better), 0.0))
-
-
-def recursive(bounds: SplitBounds, previous: float) -> float:
-    """The bound for the excess loss l - gamma l' holds for all gamma in [0, 1] at once.
-
-    It is linear in gamma, so one of the two ends is the best.
-    """
-    return min(bounds.loss, through_previous(bounds, previous))
+    through_previous = classical.round_up(max(previous + worse - (1 - not_better), 0.0))
+    return min(loss, through_previous), through_previous
 
 
 def within_subset(rate: float, count: int, n: int, complexity: float, delta: float) -> float:
@@ -74,17 +58,13 @@ def within_subset(rate: float, count: int, n: int, complexity: float, delta: flo
     return classical.kl_inverse(rate, max(budget, 0.0) / count)
 
 
-def mean_rate(rates: Sequence[float]) -> float:
-    return math.fsum(rates) / len(rates)
-
-
 def mean_success(failure_rates: Sequence[float]) -> float:
-    return 1 - mean_rate(failure_rates)
+    return 1 - fmean(failure_rates)
 
 
 def mean_f1(failure_rates: Sequence[float]) -> float:
     """Each rate is 1 - J, for the Jaccard index J = TP / (TP + FP + FN)."""
-    return mean_rate([2 * (1 - rate) / (2 - rate) for rate in failure_rates])
+    return fmean([2 * (1 - rate) / (2 - rate) for rate in failure_rates])
 
 
 def error_increase(rates: Sequence[float]) -> float:

@@ -6,7 +6,7 @@ normaliser of that. The proved forms pay for a grid and bound log Z. docs/bounds
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -95,16 +95,13 @@ def log_partition_bounds(draw_risks: np.ndarray, delta: float) -> dict[float, fl
             all the rows of its minibatch. For fixed weights the minibatches' risks must
             average to the risk on the whole sample.
     """
-    budget = _partition_budget(len(draw_risks), delta)
-    return {
-        tilt: math.log(kl_inverse(float(np.mean(np.exp(-tilt * draw_risks))), budget))
-        for tilt in TILTS
-    }
+    means = {tilt: float(np.mean(np.exp(-tilt * draw_risks))) for tilt in TILTS}
+    return {tilt: _log_partition_bound(means[tilt], len(draw_risks), delta) for tilt in TILTS}
 
 
 def localization_cap(prior_draws: int, delta: float) -> float:
     """The most that `log_partition_bounds` can prove -log Z to be."""
-    return -math.log(kl_inverse(0.0, _partition_budget(prior_draws, delta)))
+    return -_log_partition_bound(0.0, prior_draws, delta)
 
 
 def affordable_prior_draws(weights: int) -> int:
@@ -112,8 +109,8 @@ def affordable_prior_draws(weights: int) -> int:
     return int(np.clip(2e9 / weights, 1_000, 20_000))
 
 
-def _partition_budget(prior_draws: int, delta: float) -> float:
-    return (math.log(len(TILTS)) - math.log(delta)) / prior_draws
+def _log_partition_bound(mean: float, prior_draws: int, delta: float) -> float:
+    return math.log(kl_inverse(mean, (math.log(len(TILTS)) - math.log(delta)) / prior_draws))
 
 
 def _numerator(terms: Terms, point: GridPoint, events: int) -> float:
@@ -208,7 +205,7 @@ def equation3_by_sampling(
     draws = int(np.sum(shards.occupied))
     sampling_term = 2 * math.sqrt(math.log(3 / terms.delta) / (2 * draws))
     sampled_kl = -np.mean(shards.log_ratios[shards.occupied]) + sampling_term
-    sampled = Terms(terms.risk, sampled_kl, terms.n, terms.delta, terms.log_priors)
+    sampled = replace(terms, kl=sampled_kl)
     return equation3(sampled, log_partition_estimate(shards, xi * lam), lam, xi, grid, events=6)
 
 

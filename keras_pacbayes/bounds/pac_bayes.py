@@ -9,7 +9,7 @@ from keras_pacbayes.bounds.theorem import Bound, InconsistentError, Measurement,
 
 GRID_POINT = ("lambda", "tilt", "log_partition")
 SPLIT_LOSSES = ("", "worse_", "not_better_")
-"""The prefixes of a recursive bound's terms, in the order of `SplitBounds`."""
+"""The prefixes of a recursive bound's terms, in the order that `derived.recursive` takes."""
 
 _DISAGREEMENT_SHARE = 0.4
 
@@ -172,13 +172,9 @@ class RecursiveBound(Theorem):
         return {prefix + name: part for prefix in SPLIT_LOSSES for name, part in each.items()}
 
     def bound(self, found: Measurement) -> Bound:
-        formula, before = self._formula, found.terms["previous_bound"]
-        split = derived.SplitBounds(*(formula(found.pac_bayes_terms(p)) for p in SPLIT_LOSSES))
-        steps = {
-            "direct_bound": split.loss,
-            "excess_bound": derived.through_previous(split, before),
-        }
-        return Bound(derived.recursive(split, before), steps)
+        direct, *changes = (self._formula(found.pac_bayes_terms(p)) for p in SPLIT_LOSSES)
+        value, excess = derived.recursive(found.terms["previous_bound"], direct, *changes)
+        return Bound(value, {"direct_bound": direct, "excess_bound": excess})
 
     def check(self, found: Measurement) -> None:
         for prefix in SPLIT_LOSSES:

@@ -58,10 +58,7 @@ def test_the_recursive_bound_covers_a_posterior_that_picks_lucky_corrections(for
         # The earlier bound is as tight as can be, so that the excess loss decides.
         found.append(
             [
-                derived.recursive(
-                    derived.SplitBounds(*(formula(Terms(m, kl, n, DELTA / 3)) for m in means)),
-                    risk,
-                )
+                derived.recursive(risk, *(formula(Terms(m, kl, n, DELTA / 3)) for m in means))[0]
                 for kl in (math.log(counts.sum() / counts[best]), 0)
             ]
         )
@@ -71,12 +68,12 @@ def test_the_recursive_bound_covers_a_posterior_that_picks_lucky_corrections(for
 @pytest.mark.parametrize("previous", [0.1, 0.25, 0.6])
 def test_no_gamma_of_the_published_theorem_beats_the_recursive_bound(previous):
     """Its thresholds on l - gamma l' are 0, 1 - gamma and 1."""
-    bounds = derived.SplitBounds(loss=0.2, worse=0.03, not_better=0.95)
+    bound, _ = derived.recursive(previous, loss=0.2, worse=0.03, not_better=0.95)
     published = [
         -gamma + np.diff([-gamma, 0, 1 - gamma, 1]) @ [0.95, 0.2, 0.03] + gamma * previous
         for gamma in np.linspace(0, 1, 11)
     ]
-    assert derived.recursive(bounds, previous) == pytest.approx(min(published))
+    assert bound == pytest.approx(min(published))
 
 
 def test_a_prior_picked_from_a_grid_must_be_paid_for():

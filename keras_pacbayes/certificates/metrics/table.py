@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from statistics import fmean
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -146,7 +147,7 @@ METRICS = {
         "error rate",
         "The share of examples that get a wrong class.",
         (ERROR,),
-        derived.mean_rate,
+        fmean,
         is_upper=True,
     ),
     "accuracy": Metric("accuracy", "The share of examples that get their class.", (ERROR,)),
