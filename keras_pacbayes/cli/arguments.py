@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from pathlib import Path
 from typing import NoReturn
 
@@ -26,6 +27,12 @@ _REQUIRE = (
     "'f1[cat]>=0.8' for one class, 'f1[mean]>=0.8', 'error@site<=0.1' for each site, "
     "'error@site=north<=0.1' for one"
 )
+
+_ARGUMENT = re.compile(r"`(\w+)(?:=([^`]*))?`")
+_LIST = re.compile(r"(?<= )\[('.*?')\]")
+_FLAGS = {"slices": "--slice", "unlabelled_groups": "--groups"}
+# In the library's messages these mean the things, or its functions.
+_NO_FLAGS = ("model", "data", "certificate", "x", "y", "export", "command")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -63,6 +70,28 @@ def parser() -> argparse.ArgumentParser:
         _add_file_options(each)
         each.add_argument("--require", action="append", metavar="RULE", help=_REQUIRE)
     return top
+
+
+def with_flags(message: str, options: argparse.Namespace) -> str:
+    """The library's message, with this command's flag for each Python argument that it names."""
+
+    def flag(argument: re.Match[str]) -> str:
+        name, value = argument[1], argument[2] or ""
+        if name in _NO_FLAGS or not (name in options or name in _FLAGS):
+            return argument[0]
+        found = _FLAGS.get(name, f"--{name.replace('_', '-')}")
+        if value == "False":
+            return found.replace("--", "--no-")
+        if literal := re.fullmatch(r"""["']([\w-]+)["']|([\d.e-]+)""", value):
+            return f"{found} {literal[1] or literal[2]}"
+        if value.startswith(('["', "['")):
+            return found + " " + value.replace('"', "'")
+        return found
+
+    message = _ARGUMENT.sub(flag, message)
+    if "--class" not in message:
+        return message
+    return _LIST.sub(lambda names: names[1].replace("', '", ","), message)
 
 
 def _add_certify_options(certify: argparse.ArgumentParser) -> None:

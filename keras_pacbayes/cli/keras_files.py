@@ -12,7 +12,8 @@ import tensorflow as tf
 from keras_pacbayes._text import first_cause, some
 from keras_pacbayes.backend import keras_private
 from keras_pacbayes.backend.adapters import base_of
-from keras_pacbayes.cli.data import Data, Opened, Wanted, check_size
+from keras_pacbayes.cli.opening import Data, Opened, Wanted
+from keras_pacbayes.cli.tables import check_size
 from keras_pacbayes.data.classes import in_order
 from keras_pacbayes.models.history import as_stochastic, form_of, network_of
 from keras_pacbayes.models.stochastic_model import StochasticModel
@@ -48,11 +49,12 @@ def open_keras_file(path: Path, modules: Sequence[str]) -> Opened:
 
 def read_images(folder: Path, model: Opened, wanted: Wanted, baseline: Opened | None) -> Data:
     """As `keras.utils.image_dataset_from_directory` does, but no file is passed over."""
-    if wanted.slices or wanted.groups or wanted.x or wanted.y:
+    options = wanted.options
+    if wanted.slices or options.groups or options.x or options.y:
         raise ValueError("A folder of images has no columns to name. Use a .npz file for those.")
     height, width, channels = _image_shape(model)
     paths = _image_files(folder)
-    check_size(folder, sum(path.stat().st_size for path in paths), wanted.most_gb)
+    check_size(folder, sum(path.stat().st_size for path in paths), options.max_gb)
     takes_bytes = any(each and each.takes_bytes for each in (model, baseline))
 
     def decoded(path: Any) -> Any:

@@ -1,12 +1,14 @@
 """What `certify`, `verify` and `report` do and write, and when they say no."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
+import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras_pacbayes as kpb
 from keras_pacbayes import _files as files
@@ -19,10 +21,9 @@ from keras_pacbayes.certificates.metrics import wording
 from keras_pacbayes.certificates.metrics.requirements import judge, max_risk, parse_all
 from keras_pacbayes.certificates.metrics.result import Result, load_result
 from keras_pacbayes.certificates.verification import Verification
-from keras_pacbayes.cli import messages, opening, tables
-from keras_pacbayes.cli.data import ID_REMEDY, Data, Wanted
-from keras_pacbayes.data.columns import refuse_shared_sources
-from keras_pacbayes.guarantees.classes import declared_names
+from keras_pacbayes.cli import tables
+from keras_pacbayes.cli.commands import FailedError, quietly
+from keras_pacbayes.cli.opening import Inputs, Paths, Wanted
 from keras_pacbayes.guarantees.verifying import check_files, verify
 from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.classification import ZeroOne
@@ -35,22 +36,8 @@ _FOR_ALL = ("held_out", "prevalence", "delta", "attempts", "duplicates", "from_l
 _FOR_METRICS = ("metrics", "slices", "baseline", "require", "classes")
 _FOR_PAC_BAYES = ("method", "seed", "passes", "checkpoint", "votes", "unlabelled")
 
-Paths = dict[str, Path]
-
-
-class Inputs(NamedTuple):
-    """What the files hold."""
-
-    model: Any
-    baseline: Any
-    data: Data
-    unlabelled: Data = Data()
-    trained_on: Data = Data()
-    is_stochastic: bool = False
-
-    @property
-    def cautions(self) -> list[str]:
-        return [*self.data.cautions, *self.unlabelled.cautions, *self.trained_on.cautions]
+_ROW = re.compile(r"(?<=\bin )row (\d+(?:,\d{3})*)")
+_OTHER_ROWS = re.compile("`(trained_on|unlabelled)`")
 
 
 def run_certify(options: argparse.Namespace) -> None:
@@ -59,8 +46,9 @@ def run_certify(options: argparse.Namespace) -> None:
     paths = _paths(options, has_model=options.data is not None)
     _check_options(options, paths, loss)
     slices = [*(options.slices or ()), *(each.column for each in required if each.column)]
-    inputs = _read(options, paths, Wanted.of(options, slices, options.class_names or ()))
-    with messages.naming_rows(inputs.data.place):
+    wanted = Wanted(options, slices, options.class_names or (), is_certified=True)
+    inputs = Inputs(paths, wanted, for_metrics=bool(_given(options, _FOR_METRICS)))
+    with _naming_rows(inputs.data.place):
         issued = _certified(options, inputs, loss, [each.metric for each in required])
     # What only the command knows joins the result here, and nowhere else.
     judgements = judge(issued, () if options.max_risk is None else max_risk(options.max_risk))
@@ -86,7 +74,7 @@ def run_certify(options: argparse.Namespace) -> None:
         exported = kpb.export(inputs.model, result)
         with files.replacing(options.export, ".keras") as draft:
             exported.save(draft)
-        messages.note_written(options.export)
+        _note_written(options.export)
 
 
 def run_verify(options: argparse.Namespace) -> None:
@@ -104,7 +92,7 @@ def run_report(options: argparse.Namespace) -> None:
     result, required = found.certificate, options.require or ()
     if options.logs:
         marked = result if isinstance(result, Certificate) else None
-        with messages.quietly("--logs"):
+        with quietly("--logs"):
             from keras_pacbayes.certificates.training_plot import plot_training
         figures["Training, by epoch."] = plot_training(options.logs, marked)
     kpb.write_report(
@@ -116,7 +104,7 @@ def run_report(options: argparse.Namespace) -> None:
         verification=found,
         require=required,
     )
-    messages.note_written(out)
+    _note_written(out)
     _enforce(result, required)
 
 
@@ -159,47 +147,11 @@ def _reject(options: argparse.Namespace, names: Sequence[str], reason: str) -> N
         raise ValueError(f"--{name.replace('_', '-')} {reason}.")
 
 
-def _read(options: argparse.Namespace, paths: Paths, wanted: Wanted) -> Inputs:
-    if "model" in paths:
-        inputs = _read_with_model(options, paths, wanted)
-    elif "data" in paths:
-        columns = options.predictions, options.baseline
-        inputs = Inputs(*opening.read_predictions(paths["data"], *columns, wanted))
-    else:
-        inputs = Inputs(None, None, Data())
-    refuse_shared_sources(inputs.data.spare, inputs.trained_on.spare, ID_REMEDY)
-    for caution in inputs.cautions:
-        print(f"keras-pacbayes: warning: {printable(caution)}", file=sys.stderr)
-    return inputs
-
-
-def _read_with_model(options: argparse.Namespace, paths: Paths, wanted: Wanted) -> Inputs:
-    model = opening.open_model(paths["model"], options)
-    baseline = opening.open_model(paths["baseline"], options) if "baseline" in paths else None
-    if wanted.is_certified:
-        names = declared_names(model.form, options.class_names)
-        takes_names = not model.is_stochastic or model.form.classes or _given(options, _FOR_METRICS)
-        wanted = wanted._replace(class_names=names, as_positions=bool(names) and not takes_names)
-
-    def read(role: str, wanted: Wanted) -> Data:
-        return opening.load_data(paths[role], model, wanted, baseline) if role in paths else Data()
-
-    return Inputs(
-        model.model,
-        baseline and baseline.model,
-        read("data", wanted),
-        read("unlabelled", wanted.without_labels()),
-        # Its labels, if there are any, show the class frequencies that the model learnt.
-        read("trained_on", wanted._replace(needs_labels=False, is_certified=False)),
-        model.is_stochastic,
-    )
-
-
 def _certified(
     options: argparse.Namespace, inputs: Inputs, loss: BoundedLoss, required: list[str]
 ) -> Result:
     """`required` are the metrics that --require names."""
-    model, baseline, data, unlabelled, seen, is_stochastic = inputs
+    model, data, unlabelled, seen = inputs.model, inputs.data, inputs.unlabelled, inputs.trained_on
     common = {name: vars(options)[name] for name in _FOR_ALL}
     common["groups"] = data.groups
     common["trained_on"] = None if seen.x is None else (seen.x, seen.y, seen.groups)
@@ -212,19 +164,32 @@ def _certified(
             options.metrics or required or "error",
             require=options.require or (),
             slices=data.slices,
-            baseline=baseline,
+            baseline=inputs.baseline,
             classes=options.classes,
             class_names=names,
             **_given(options, ("predictor", "threshold", "baseline_threshold")),
             **common,
         )
-    if not is_stochastic:
+    if not inputs.is_stochastic:
         flags = ("predictor", "export", *_FOR_PAC_BAYES)
         _reject(options, flags, "needs a model from `make_stochastic`")
         return kpb.holdout_bound(model, data.x, data.y, loss=loss, class_names=names, **common)
     common |= _given(options, ("predictor", *_FOR_PAC_BAYES))
     common |= {"unlabelled": unlabelled.x, "unlabelled_groups": unlabelled.groups}
     return kpb.certify(model, data.x, data.y, loss=loss, verbose=sys.stderr.isatty(), **common)
+
+
+@contextlib.contextmanager
+def _naming_rows(place: Callable[[int], str] | None) -> Iterator[None]:
+    """The library counts rows from 0, and a spreadsheet counts its titles too."""
+    try:
+        yield
+    except ValueError as error:
+        if place is None or _OTHER_ROWS.search(str(error)):
+            raise
+        raise ValueError(
+            _ROW.sub(lambda row: place(int(row[1].replace(",", ""))), str(error))
+        ) from error
 
 
 def _loss(text: str, threshold: float | None) -> BoundedLoss:
@@ -252,14 +217,16 @@ def _verified(options: argparse.Namespace) -> Verification:
         raise ValueError("--baseline can only be checked with the model and the data.")
     answers = () if isinstance(result, Certificate) else result.answers
     slices = [answer.column for answer in answers if answer.column]
-    wanted = Wanted.of(options, slices, result.class_names)
+    wanted = Wanted(options, slices, result.class_names, is_certified=False)
     if result.method in TRANSFERS:
         wanted = wanted.without_labels()
     paths = _paths(options, has_model=not is_table)
-    model, baseline, data, *_ = _read(options, paths, wanted)
+    inputs = Inputs(paths, wanted)
+    data = inputs.data
     beside: dict[str, Any] = {"groups": data.groups, "slices": data.slices or None}
-    if not (found := verify(result, model, data.x, data.y, baseline=baseline, **beside)):
-        raise messages.FailedError(" ".join(found.problems))
+    found = verify(result, inputs.model, data.x, data.y, baseline=inputs.baseline, **beside)
+    if not found:
+        raise FailedError(" ".join(found.problems))
     check_files(found, paths)
     return found
 
@@ -270,7 +237,7 @@ def _enforce(result: Result, added: Sequence[str] = (), on_failure: Sequence[str
         print(printable(f"{each.text}  {each.verdict}"))
     if failed := ", ".join(each.text for each in judgements if not each.is_met):
         sentences = [f"The certified bounds do not meet {failed}.", *on_failure]
-        raise messages.FailedError(" ".join(sentences))
+        raise FailedError(" ".join(sentences))
 
 
 def _check_output(path: Path, flag: str, kind: str, others: Iterable[Path | None]) -> None:
@@ -285,7 +252,7 @@ def _save(result: Result, path: Path) -> None:
         print(f"Kept the earlier {printable(str(path))}, since this gate failed.")
         path = path.with_suffix(f".failed{path.suffix}")
     result.save(path)
-    messages.note_written(path)
+    _note_written(path)
 
 
 def _is_worth_keeping(path: Path) -> bool:
@@ -295,3 +262,7 @@ def _is_worth_keeping(path: Path) -> bool:
         return all(load_result(path).requirements.values())
     except ValueError:  # A newer release may have written it.
         return True
+
+
+def _note_written(path: Path) -> None:
+    print(f"Wrote {printable(str(path))}")

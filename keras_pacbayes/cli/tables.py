@@ -15,13 +15,12 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from keras_pacbayes._text import first_cause, some
-from keras_pacbayes.cli.data import check_archive, check_size
 from keras_pacbayes.data.classes import as_number, as_text, canonical, is_missing, position_of
 
 _TEXT = (".csv", ".tsv", ".tab", ".txt")
@@ -36,6 +35,7 @@ _PACKED: dict[str, Callable[[Path], Any]] = {
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _DELIMITERS = (",", ";", "\t", "|")
 
+_BYTES_PER_GB = 2**30
 _MOST_TITLE_ROWS = 50
 _TOTAL = re.compile(r"((sub|grand) ?)?totals?:?|sum|summe|gesamt")
 _SUMMARY = re.compile(r"mean|average|avg")
@@ -44,13 +44,8 @@ _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _DECIMAL = re.compile(r"^[+-]?\d*([.,])\d+(?:[eE][+-]?\d+)?$")
 _MEASURED = re.compile(r"[+-]?\d*[.,]\d|.*\d\s?%$")  # With decimals or a percent sign.
 
-
-class Sheet(NamedTuple):
-    """Cells are text, or whatever type the format stores. A blank one is ""."""
-
-    rows: list[list[Any]]
-    name: str = ""
-    delimiter: str | None = None
+Sheet = list[list[Any]]
+"""Rows of cells, which are text or whatever type the format stores. A blank one is ""."""
 
 
 def is_table(path: Path) -> bool:
@@ -59,15 +54,34 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in (*_TEXT, *_WORKBOOKS, *_PARQUET)
 
 
+def check_size(path: Path, size: int, most_gb: float) -> None:
+    if size > most_gb * _BYTES_PER_GB:
+        raise ValueError(
+            f"{path} takes {size / _BYTES_PER_GB:.3g} GB or more once unpacked, over the limit of "
+            f"{most_gb:g}. If that is expected, raise --max-gb."
+        )
+
+
+def check_archive(path: Path, most_gb: float) -> None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            check_size(path, sum(entry.file_size for entry in archive.infolist()), most_gb)
+    except zipfile.BadZipFile:
+        raise ValueError(
+            f"{path} is cut short, or is not a {path.suffix} file. Save it again."
+        ) from None
+
+
 class Table:
     """`expected` are names that the row of column names may hold. Titles above it are skipped."""
 
     def __init__(self, path: Path, most_gb: float, expected: Iterable[str] = ()) -> None:
         self.path, keys = path, {*map(_key, expected)}
-        sheet = _only_sheet(path, _read_sheets(path, most_gb), keys)
-        self._delimiter = sheet.delimiter
-        self._header, header = _header_row(sheet.rows, keys)
-        below = list(enumerate(sheet.rows, 1))[self._header :]
+        sheet, self._delimiter = _read_sheet(path, most_gb, keys)
+        if _is_empty(sheet):
+            raise ValueError(f"{path} is empty.")
+        self._header, header = _header_row(sheet, keys)
+        below = enumerate(sheet[self._header :], self._header + 1)
         rows = {number: row for number, row in below if any(map(_is_filled, row))}
         if not rows:
             raise ValueError(f"{path} has no column names, or no rows below them.")
@@ -83,7 +97,7 @@ class Table:
             )
 
     def has(self, name: str) -> bool:
-        return name in self._columns or bool(self._called(name))
+        return bool(self._called(name))
 
     def among(self, names: Iterable[str], flag: str) -> list[str]:
         """The columns of those of the names that the table has."""
@@ -91,8 +105,7 @@ class Table:
 
     def find(self, name: str, flag: str) -> str:
         """The column of that name, in any letter case. `flag` is the one that names it."""
-        alike = [name] if name in self._columns else self._called(name)
-        if len(alike) != 1:
+        if len(alike := self._called(name)) != 1:
             raise ValueError(
                 f"{self.path} has no column {name!r}. Row {self._header} names "
                 f"{some(self.columns, 12)}; name the right one with {flag}."
@@ -155,6 +168,8 @@ class Table:
                 )
 
     def _called(self, name: str) -> list[str]:
+        if name in self._columns:
+            return [name]
         return [column for column in self.columns if _key(column) == _key(name)]
 
     def _place(self, name: str, row: int) -> str:
@@ -169,7 +184,7 @@ class Table:
 
     def _with_decimal_points(self, name: str) -> Sequence[Any]:
         cells = self._columns[name]
-        if self._delimiter in (",", None) and not any("," in str(cell) for cell in cells):
+        if self._delimiter == "," and not any("," in str(cell) for cell in cells):
             return cells
         sure, unsure = _marks(cells)
         marks = {*sure}
@@ -268,14 +283,17 @@ class Table:
         return 2 * sums.count(True) > len(sums)
 
 
-def _read_sheets(path: Path, most_gb: float) -> list[Sheet]:
+def _read_sheet(path: Path, most_gb: float, keys: set[str]) -> tuple[Sheet, str]:
+    """With its delimiter. A format that has none writes numbers as a file with commas does."""
     check_size(path, path.stat().st_size, most_gb)
     suffix = path.suffix.lower()
     if suffix in _WORKBOOKS:
-        return _read_workbook(path, most_gb)
+        return _read_workbook(path, most_gb, keys), ","
     if suffix in _PARQUET:
-        return [_read_parquet(path, most_gb)]
-    return [_read_text(path, _unpacked(path, most_gb) if suffix in _PACKED else path.read_bytes())]
+        return _read_parquet(path, most_gb), ","
+    text = _decoded(path, _unpacked(path, most_gb) if suffix in _PACKED else path.read_bytes())
+    delimiter = _delimiter(text)
+    return _read_text(path, text, delimiter), delimiter
 
 
 def _unpacked(path: Path, most_gb: float) -> bytes:
@@ -297,10 +315,7 @@ def _only_member(archive: zipfile.ZipFile) -> Any:
     return archive.open(names[0])
 
 
-def _read_text(path: Path, raw: bytes) -> Sheet:
-    text = _decoded(path, raw)
-    delimiter = _delimiter(text)
-
+def _read_text(path: Path, text: str, delimiter: str) -> Sheet:
     # Only the delimiter is taken: quotes are those of RFC 4180, as pandas reads them.
     csv.field_size_limit(2**31 - 1)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
@@ -314,7 +329,7 @@ def _read_text(path: Path, raw: bytes) -> Sheet:
         ) from None
     if reader.line_num > len(rows):
         _refuse_stray_quotes(path, rows, delimiter)
-    return Sheet(rows, delimiter=delimiter)
+    return rows
 
 
 def _decoded(path: Path, raw: bytes) -> str:
@@ -359,7 +374,8 @@ def _refuse_stray_quotes(path: Path, rows: list[list[str]], delimiter: str) -> N
         )
 
 
-def _read_workbook(path: Path, most_gb: float) -> list[Sheet]:
+def _read_workbook(path: Path, most_gb: float, keys: set[str]) -> Sheet:
+    """Its only table, or the only one with any of the expected names."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     if zipfile.is_zipfile(path):
@@ -367,9 +383,16 @@ def _read_workbook(path: Path, most_gb: float) -> list[Sheet]:
     try:
         with CalamineWorkbook.from_path(path) as book:
             can_merge = path.suffix.lower() != ".ods"
-            return [_sheet(book, name, can_merge) for name in book.sheet_names]
+            sheets = {name: _sheet(book, name, can_merge) for name in book.sheet_names}
     except (CalamineError, OSError) as error:
         raise _damaged(path, first_cause(error)) from None
+    filled = [name for name, sheet in sheets.items() if not _is_empty(sheet)]
+    named = [name for name in filled if keys & {*map(_key, _header_row(sheets[name], keys)[1])}]
+    if len(found := named or filled) > 1:
+        raise ValueError(
+            f"{path} has the tables {some(found)}. Save the right sheet as a file of its own."
+        )
+    return sheets[found[0]] if found else []
 
 
 def _sheet(book: Any, name: str, can_merge: bool) -> Sheet:
@@ -379,7 +402,7 @@ def _sheet(book: Any, name: str, can_merge: bool) -> Sheet:
     for (top, column), (bottom, last) in sheet.merged_cell_ranges if can_merge else ():
         for row in rows[top + 1 : bottom + 1] if column == last else ():
             row[column : column + 1] = rows[top][column : column + 1]
-    return Sheet(rows, name)
+    return rows
 
 
 def _read_parquet(path: Path, most_gb: float) -> Sheet:
@@ -395,31 +418,22 @@ def _read_parquet(path: Path, most_gb: float) -> Sheet:
     for batch in reader:
         check_size(path, size := size + batch.nbytes, most_gb)
         batches.append(batch)
-    rows: list[list[Any]] = [names]
+    rows: Sheet = [names]
     for batch in batches:
         cells = zip(*(column.to_pylist() for column in batch.columns), strict=True)
         rows += (["" if cell is None else cell for cell in row] for row in cells)
-    return Sheet(rows)
+    return rows
 
 
 def _damaged(path: Path, cause: str) -> ValueError:
     return ValueError(f"{path} cannot be read. {cause} Save the table again.")
 
 
-def _only_sheet(path: Path, sheets: list[Sheet], keys: set[str]) -> Sheet:
-    filled = [each for each in sheets if any(any(map(_is_filled, row)) for row in each.rows)]
-    if not filled:
-        raise ValueError(f"{path} is empty.")
-    named = [each for each in filled if keys & {*map(_key, _header_row(each.rows, keys)[1])}]
-    if len(found := named or filled) > 1:
-        raise ValueError(
-            f"{path} has the tables {some([each.name for each in found])}. Save the right sheet "
-            "as a file of its own."
-        )
-    return found[0]
+def _is_empty(sheet: Sheet) -> bool:
+    return not any(_is_filled(cell) for row in sheet for cell in row)
 
 
-def _header_row(rows: list[list[Any]], keys: set[str]) -> tuple[int, list[str]]:
+def _header_row(rows: Sheet, keys: set[str]) -> tuple[int, list[str]]:
     """Its number from 1, and its names. Titles have fewer cells, and none of the expected names."""
     start = next(number for number, row in enumerate(rows) if any(map(_is_filled, row)))
     top = dict(enumerate(rows[start : start + _MOST_TITLE_ROWS], start))

@@ -11,8 +11,8 @@ import pytest
 
 import keras_pacbayes as kpb
 from keras_pacbayes import _files as files
+from keras_pacbayes.cli.arguments import with_flags
 from keras_pacbayes.cli.commands import main
-from keras_pacbayes.cli.messages import with_flags
 
 
 @pytest.fixture(autouse=True)
