@@ -45,7 +45,7 @@ class Kernel:
                 f"Layer {path!r} computes {equation!r}, which is not a matrix product over the "
                 "last axes of its input. Leave it out of `layers=`."
             )
-        self.layer = layer
+        self.layer, self.path = layer, path
         self._order = tuple(kernel.index(axis) for axis in summed + new)
         sizes = tuple(layer.kernel.shape[axis] for axis in self._order)
         self.inputs, self.outputs = sizes[: len(summed)], sizes[len(summed) :]
@@ -64,13 +64,13 @@ class Kernel:
         """Values for the layer's weights. In int8 they are rounded, as Keras merges its LoRA."""
         layer, matrix = self.layer, self.matrix(xp) + change
         if not self.is_int8:
-            return [_stored(layer.kernel, self._as_kernel(matrix, xp), xp)]
+            return [(layer.kernel, self._as_kernel(matrix, xp))]
         # A column keeps its scale unless it would overflow, so that no change gives the same layer.
         largest = xp.maximum(xp.max(xp.abs(matrix), axis=0), 1e-30)
         scales = xp.minimum(self._scales(xp), _LARGEST_INT8 / largest)
         return [
-            _stored(layer.kernel, self._as_kernel(xp.round(matrix * scales), xp), xp),
-            _stored(layer.kernel_scale, xp.reshape(scales, tuple(layer.kernel_scale.shape)), xp),
+            (layer.kernel, self._as_kernel(xp.round(matrix * scales), xp)),
+            (layer.kernel_scale, xp.reshape(scales, tuple(layer.kernel_scale.shape))),
         ]
 
     def _scales(self, xp: Namespace) -> Tensor:
@@ -152,7 +152,7 @@ class Adapter(Update):
         return ops.matmul(self.factor * ops.matmul(rows, downs), ups)
 
     def merged(self, values: Sequence[Tensor], xp: Namespace) -> Assignments:
-        down, up = (_floats(each, xp) for each in values)
+        down, up = values
         # Unlike a matrix product, this rounds alike on every machine, and so keeps its digest.
         change = sum(xp.outer(down[:, i], up[i]) for i in range(self.up.shape[0]))
         return self.target_kernel.changed_by(change * self.factor, xp)
@@ -177,12 +177,10 @@ class HeadUpdate(Update):
         return ops.matmul(rows - self.centre, kernels) + biases[:, None]
 
     def merged(self, values: Sequence[Tensor], xp: Namespace) -> Assignments:
-        kernel, bias = (_floats(each, xp) for each in values)
+        kernel, bias = values
         bias = bias - xp.sum(_floats(self.centre[:, None], xp) * kernel, axis=0)
-        return [
-            *self.target_kernel.changed_by(kernel, xp),
-            _stored(self.target.bias, _floats(self.target.bias, xp) + bias, xp),
-        ]
+        new_bias = _floats(self.target.bias, xp) + bias
+        return [*self.target_kernel.changed_by(kernel, xp), (self.target.bias, new_bias)]
 
 
 class Head(NamedTuple):
@@ -266,10 +264,9 @@ class Adapted(bases.Model):
 
     def merging_problems(self, shared: frozenset[int]) -> list[str]:
         """`shared` is from `Usage`."""
-        named = [*self.settings["targets"], *self.settings["heads"]]
         tied = [
-            path
-            for each, (_, path, *_) in zip(self.adapters, named, strict=True)
+            each.target_kernel.path
+            for each in self.adapters
             if id(each.target.kernel) in shared
             or (isinstance(each, HeadUpdate) and id(each.target.bias) in shared)
         ]
@@ -284,10 +281,11 @@ class Adapted(bases.Model):
     def merged(self, weights: Assignments, xp: Namespace = np) -> Assignments:
         """The weights of `base` that have the effect of the adapters with these weights."""
         values = {id(variable): value for variable, value in weights}
+        cast = np.ndarray.astype if xp is np else ops.cast
         return [
-            pair
+            (variable, cast(new, variable.dtype))
             for each in self.adapters
-            for pair in each.merged([values[id(weight)] for weight in each.weights], xp)
+            for variable, new in each.merged([_floats(values[id(w)], xp) for w in each.weights], xp)
         ]
 
     def get_config(self) -> dict[str, Any]:
@@ -321,9 +319,3 @@ def merged_into_base(network: keras.Model, weights: Assignments) -> tuple[keras.
 
 def _floats(values: Tensor, xp: Namespace) -> Tensor:
     return np.asarray(values).astype(np.float64) if xp is np else ops.cast(values, "float32")
-
-
-def _stored(
-    variable: keras.Variable, values: Tensor, xp: Namespace
-) -> tuple[keras.Variable, Tensor]:
-    return variable, values.astype(variable.dtype) if xp is np else ops.cast(values, variable.dtype)

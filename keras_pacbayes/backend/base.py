@@ -66,14 +66,14 @@ class Backend(Protocol):
     stored_key_dtype: str
     jit_follows_variables: bool  # Or else it bakes in the values that they had.
 
-    def split_key(self, key: Tensor, count: int) -> Tensor:
+    def split_key(self, key: Tensor, count: int, /) -> Tensor:
         """`count` independent keys, shaped (count, 2)."""
 
     def normal(self, key: Tensor, shape: Sequence[Any]) -> Tensor: ...
 
     def uniform(self, key: Tensor, shape: Sequence[Any]) -> Tensor: ...
 
-    def jit(self, function: Function) -> Function: ...
+    def jit(self, function: Function, /) -> Function: ...
 
     def vectorized_map(self, function: Function, stacked: Nest) -> Nest: ...
 
@@ -82,9 +82,6 @@ class Backend(Protocol):
 
     def with_gradient(self, function: WithBackwardPass, *arguments: Tensor) -> list[Tensor]:
         """Calls a function that returns its outputs and the backward pass to use for them."""
-
-    def for_tensorflow(self, function: Function, variables: Sequence[keras.Variable]) -> Function:
-        """Lets TensorFlow differentiate a function from float32 rows to a value for each."""
 
     def trace(self, function: Callable[[Nest], None], argument: Nest) -> None:
         """Runs `function` on symbolic tensors, which takes it through every branch."""
@@ -95,18 +92,23 @@ class Backend(Protocol):
     def is_concrete(self, value: Any) -> bool:
         """Whether `value` is a dense tensor whose numbers can be read now."""
 
-    def read(self, variable: keras.Variable) -> Tensor:
-        """Its value now. Keras's own conversion can return a variable, to be read later."""
-
     def team_of(self, model: keras.Model) -> Team:
         """That of the distribution in force, or else of the one that `model` was made under."""
 
     def has_accelerator(self) -> bool: ...
 
-    def placing_on(self, device: Any) -> contextlib.AbstractContextManager[Any]:
+    def placing_on(self, device: Any, /) -> contextlib.AbstractContextManager[Any]:
         """Inside the block, new tensors are made on `device`."""
 
-    def copied_to(self, array: np.ndarray, device: Any) -> Tensor: ...
+    def copied_to(self, array: np.ndarray, device: Any, /) -> Tensor: ...
+
+    def for_tensorflow(self, function: Function, variables: Sequence[keras.Variable]) -> Function:
+        """Lets TensorFlow differentiate a function from float32 rows to a value for each."""
+        return function
+
+    def read(self, variable: keras.Variable) -> Tensor:
+        """Its value now. Keras's own conversion can return a variable, to be read later."""
+        return variable.value
 
     def can_assign(self, value: Tensor) -> bool:
         """Whether a variable can take this value here, without a trace leaking into it."""

@@ -105,14 +105,6 @@ def is_users_code(code: Any) -> bool:
     return not (code.__module__ or "").startswith(("keras.", "keras_hub.", "keras_pacbayes."))
 
 
-def runs_in_float32(network: keras.Layer) -> bool:
-    precise = ("float32", "float64")
-    return all(
-        not keras.backend.is_float_dtype(layer.compute_dtype) or layer.compute_dtype in precise
-        for layer in layers_in(network)
-    )
-
-
 def has_own_training(network: keras.Model) -> bool:
     names = ("train_step", "compute_loss")
     return any(getattr(type(network), name) is not getattr(keras.Model, name) for name in names)

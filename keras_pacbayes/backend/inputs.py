@@ -1,7 +1,6 @@
 """What a network takes, and whether given rows suit it."""
 
 import contextlib
-from dataclasses import replace
 
 import keras
 import numpy as np
@@ -13,35 +12,32 @@ from keras_pacbayes.backend.adapters import base_of
 from keras_pacbayes.backend.reference import Result, run_with
 from keras_pacbayes.backend.tensors import to_tensors
 from keras_pacbayes.data.arrays import Batch, check_labels, rows_with_blanks
-from keras_pacbayes.data.forms import UNKNOWN_FORM, InputForm
+from keras_pacbayes.data.forms import InputForm, RowShape
 
 _MOST_BLANK_ROWS = 16
 
 
 def input_form(network: keras.Model, with_preprocessor: bool = True) -> InputForm:
     base = base_of(network)
-    if (inputs := keras_private.graph_inputs(base)) is None:
-        form = _form_of_first_call(keras_private.input_shapes(base))
-        doubles = any(layer.input_dtype == "float64" for layer in graph.layers_in(base))
-    else:
+    names: tuple[str, ...] = ()
+    shapes: list[RowShape] = []
+    if (inputs := keras_private.graph_inputs(base)) is not None:
         leaves = keras.tree.flatten(inputs)
         names = tuple(each.name for each in leaves) if len(leaves) > 1 else ()
-        row_shapes = tuple(tuple(each.shape[1:]) for each in leaves)
-        form = InputForm(tuple(inputs) if isinstance(inputs, dict) else names, row_shapes)
-        doubles = any(each.dtype == "float64" for each in leaves)
-    preprocessing = tasks.preprocessing_of(network, form.names, with_preprocessor)
-    if preprocessing and preprocessing.has_preprocessor and len(form.names) > 1:
-        form = replace(form, row_shapes=())  # Tokens say nothing of the texts' shape.
-    tokenizer = tasks.tokenizer_of(network, preprocessing)
-    return replace(form, preprocessing=preprocessing, tokenizer=tokenizer, takes_doubles=doubles)
-
-
-def _form_of_first_call(shapes: Nest | None) -> InputForm:
-    if shapes is None:
-        return UNKNOWN_FORM
-    row_shapes: list[tuple[int | None, ...]] = []
-    keras.tree.map_shape_structure(lambda shape: row_shapes.append(tuple(shape[1:])), shapes)
-    return InputForm(tuple(shapes) if isinstance(shapes, dict) else (), tuple(row_shapes))
+        shapes = [each.shape for each in leaves]
+        dtypes = [each.dtype for each in leaves]
+    else:
+        if (inputs := keras_private.input_shapes(base)) is not None:
+            keras.tree.map_shape_structure(shapes.append, inputs)
+        dtypes = [layer.input_dtype for layer in graph.layers_in(base)]
+    if isinstance(inputs, dict):
+        names = tuple(inputs)
+    preprocessing = tasks.preprocessing_of(network, names, with_preprocessor)
+    if preprocessing and preprocessing.has_preprocessor and len(names) > 1:
+        shapes = []  # Tokens say nothing of the texts' shape.
+    row_shapes = tuple(tuple(shape[1:]) for shape in shapes)
+    tokenizer, doubles = tasks.tokenizer_of(network, preprocessing), "float64" in dtypes
+    return InputForm(names, row_shapes, preprocessing, takes_doubles=doubles, tokenizer=tokenizer)
 
 
 def check_inputs(network: keras.Model, sample: Nest, argument: str) -> Result:

@@ -1,6 +1,5 @@
 """Keras's JAX back end, with `keras.distribution`."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -33,8 +32,10 @@ class Jax(Backend):
     key_dtype = stored_key_dtype = "uint32"
     jit_follows_variables = False
 
-    def split_key(self, key: Tensor, count: int) -> Tensor:
-        return jax.random.split(key, count)
+    split_key = staticmethod(jax.random.split)
+    jit = staticmethod(jax.jit)
+    placing_on = staticmethod(jax.default_device)
+    copied_to = staticmethod(jax.device_put)
 
     def normal(self, key: Tensor, shape: Sequence[Any]) -> Tensor:
         if math.prod(shape) < _FEWEST_UNROLLED or self.has_accelerator():
@@ -43,9 +44,6 @@ class Jax(Backend):
 
     def uniform(self, key: Tensor, shape: Sequence[Any]) -> Tensor:
         return jax.random.uniform(key, shape, "float32")
-
-    def jit(self, function: Function) -> Function:
-        return jax.jit(function)
 
     def vectorized_map(self, function: Function, stacked: Nest) -> Nest:
         return jax.vmap(function)(stacked)
@@ -99,9 +97,6 @@ class Jax(Backend):
     def can_assign(self, value: Tensor) -> bool:
         return keras_private.in_stateless_scope() or self.is_concrete(value)
 
-    def read(self, variable: keras.Variable) -> Tensor:
-        return variable.value
-
     def team_of(self, model: keras.Model) -> Team:
         if (distribution := keras.distribution.distribution()) is None:
             return Team()
@@ -117,12 +112,6 @@ class Jax(Backend):
 
     def has_accelerator(self) -> bool:
         return jax.default_backend() != "cpu"
-
-    def placing_on(self, device: Any) -> contextlib.AbstractContextManager[Any]:
-        return jax.default_device(device)
-
-    def copied_to(self, array: np.ndarray, device: Any) -> Tensor:
-        return jax.device_put(array, device)
 
 
 def _concatenate(words: np.ndarray) -> np.ndarray:

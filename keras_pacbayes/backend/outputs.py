@@ -26,7 +26,8 @@ SAME_LAYERS = "Build it exactly as before, or load its `.keras` file."
 
 
 def rounding_tolerance(network: keras.Layer) -> float:
-    return FLOAT32_TOLERANCE if graph.runs_in_float32(network) else HALF_TOLERANCE
+    lower = {layer.compute_dtype for layer in graph.layers_in(network)} - {"float32", "float64"}
+    return HALF_TOLERANCE if any(map(keras.backend.is_float_dtype, lower)) else FLOAT32_TOLERANCE
 
 
 class OutputInfo(NamedTuple):

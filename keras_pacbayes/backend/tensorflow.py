@@ -1,6 +1,5 @@
 """Keras's TensorFlow back end, with `tf.distribute`."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -21,8 +20,8 @@ class TensorFlow(Backend):
     stored_key_dtype = "int64"  # An int32 variable cannot be placed on a GPU.
     jit_follows_variables = True
 
-    def split_key(self, key: Tensor, count: int) -> Tensor:
-        return tf.random.experimental.stateless_split(key, count)
+    split_key = staticmethod(tf.random.experimental.stateless_split)
+    placing_on = staticmethod(tf.device)
 
     def normal(self, key: Tensor, shape: Sequence[Any]) -> Tensor:
         size = math.prod(shape) if all(isinstance(length, int) for length in shape) else 0
@@ -56,9 +55,6 @@ class TensorFlow(Backend):
 
     def with_gradient(self, function: WithBackwardPass, *arguments: Tensor) -> list[Tensor]:
         return tf.custom_gradient(function)(*arguments)
-
-    def for_tensorflow(self, function: Function, variables: Sequence[keras.Variable]) -> Function:
-        return function
 
     def trace(self, function: Callable[[Nest], None], argument: Nest) -> None:
         tf.function(function, autograph=False).get_concrete_function(argument)
@@ -113,9 +109,6 @@ class TensorFlow(Backend):
 
     def has_accelerator(self) -> bool:
         return bool(tf.config.get_visible_devices("GPU"))
-
-    def placing_on(self, device: Any) -> contextlib.AbstractContextManager[Any]:
-        return tf.device(device)
 
     def copied_to(self, array: np.ndarray, device: Any) -> Tensor:
         return tf.identity(array)
