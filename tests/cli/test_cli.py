@@ -172,7 +172,7 @@ def test_the_command_prints_nothing_but_its_error(originals):
     [
         (["certify", "--help"], 0, "--trained-on"),
         (["--version"], 0, kpb.__version__),
-        (["certify", "m.keras", "--method", "magic"], 2, "invalid choice: 'magic'"),
+        (["certify", "m.keras", "--predictor", "magic"], 2, "invalid choice: 'magic'"),
         (["verify", "c.json", "--\x1b[2K"], 2, r"\x1b[2K"),
     ],
 )
