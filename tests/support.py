@@ -15,8 +15,9 @@ from keras_pacbayes.backend import backend
 from keras_pacbayes.backend.keras_private import tf
 from keras_pacbayes.backend.reference import run_draws, run_sharded
 from keras_pacbayes.backend.tensors import to_tensors
-from keras_pacbayes.certificates.arithmetic import recorded_measurement, recorded_theorem
+from keras_pacbayes.certificates.certificate import recorded_theorem
 from keras_pacbayes.certificates.evidence import loss_scale
+from keras_pacbayes.certificates.verification import recorded_measurement
 from keras_pacbayes.data.sources import Given
 from keras_pacbayes.guarantees.predictor import Effort
 from keras_pacbayes.guarantees.reading import Reading, read_unlabelled

@@ -1,16 +1,20 @@
-"""What results share: their fields, and which predictor and which data they speak of."""
+"""What results share: their fields, what they speak of, and the parts of their statements."""
 
 import dataclasses
 import hashlib
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_pacbayes._files import Count, FilePath, Finite, Fraction, NotNegative, digest
+from keras_pacbayes._text import confidence, printable, wrapped
+from keras_pacbayes.bounds.classical import TOLERANCE
+from keras_pacbayes.data.classes import positive_class
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.losses.resolving import LossConfig
 
@@ -26,7 +30,29 @@ EVENLY_COPIED = "no kind of row was copied more often than others"
 DECLARED_TAILS = "the user's unproved assumption about the loss's tails holds"
 OWN_PREVALENCE = "its classes are as frequent as in these rows, and not as in training"
 
+# A theorem adds the words for what is its own.
+TERM_LABELS = {
+    "risk_bound": "With Monte Carlo error",
+    "draws": "Independent draws",
+    "rows_per_draw": "Rows per draw",
+    "log_priors": "Price of choosing the prior (nats)",
+    "candidates": "Networks tried, at most",
+    "log_ratio": "Log posterior / prior (nats)",
+    "loss_scale": "Largest possible loss",
+}
+SHARE_LABELS = {
+    "pac_bayes": "The PAC-Bayes inequality",
+    "monte_carlo": "The Monte Carlo step",
+    "other_candidates": "The other networks tried",
+    "other_classes": "The other classes",
+    "other_attempts": "The other attempts",
+}
+
+MISCOUNTED_ERRORS = 999
+"""At this count, stored exact bounds may lie below the measured rate, or be needlessly high."""
+
 _BESIDE_THE_CLAIM = ("requirements", "date", "files", "checksum")
+Table = list[tuple[str, str]]
 Paths = Mapping[str, FilePath | None]
 """By what each file is for, such as "model" or "data"."""
 
@@ -172,9 +198,6 @@ class Evidence(Statement):
     checksum: str = field(default="", compare=False)
 
 
-Stored = TypeVar("Stored", bound=Evidence)
-
-
 def claim_digest(claim: Evidence) -> str:
     """By which a later certificate names one that it builds on."""
     content = {name: value for name, value in vars(claim).items() if name not in _BESIDE_THE_CLAIM}
@@ -218,3 +241,100 @@ def content_of(result: Evidence, first: str) -> dict[str, Any]:
     """
     content = {**dataclasses.asdict(result), "checksum": result.checksum or checksum_of(result)}
     return {first: content[first], "requirements": content["requirements"], **content}
+
+
+def whole_sentence(
+    result: Statement, claim: str, first: Sequence[str] = (), last: Sequence[str] = ()
+) -> str:
+    """`claim`, between its confidence and its conditions. `first` and `last` are more provisos.
+
+    People quote one sentence alone, so it names all that it would be false without.
+    """
+    provisos = [*first, *result.provisos, *last]
+    conditions = f", provided that {', and that '.join(provisos)}" if provisos else ""
+    # No check can see noisy copies, or rows from one source.
+    if result.unit == "group":
+        independence = "the groups are taken to be independent, and a single group may do worse"
+    else:
+        independence = "the rows are taken to be independent"
+    opening = f"With probability at least {confidence(result.delta)}"
+    return f"{opening}, {claim.rstrip(',')}{conditions}; {independence}."
+
+
+def unsound_notice(reason: str) -> str:
+    """What stands in place of a statement that its own numbers refute."""
+    return f"This result is unsound, and certifies nothing: {reason}. Certify again."
+
+
+def is_below(bound: float, measured: float) -> bool:
+    return bound < measured * (1 - TOLERANCE)
+
+
+def by_scipy(reason: str, errors: float) -> str:
+    """Adds the known cause, where it applies."""
+    if round(errors) != MISCOUNTED_ERRORS:
+        return reason
+    return f"{reason} (earlier releases relied on a SciPy function that is wrong at 999 errors)"
+
+
+def data_in_words(population: str, sample: str, unit: str, is_within_class: bool = False) -> str:
+    """What a bound speaks of. `sample` is what it was measured on, such as "200 rows"."""
+    clauses = [f"drawn like these {sample}"]
+    if unit == "group" and is_within_class:  # A group counts by its share of rows in the class.
+        clauses.append("with each example drawn at random from a random new group")
+    elif unit == "group":
+        clauses.append("averaged over new groups that count equally")
+    if population != "new data":
+        return f"{population}, {', '.join(clauses)},"
+    return f"{population} {', '.join(clauses)}" + "," * (len(clauses) > 1)
+
+
+def sample_of(c: Evidence) -> str:
+    return f"{c.rows:,} rows" + (f" in {c.n:,} groups" if c.unit == "group" else "")
+
+
+def n_in_words(c: Evidence) -> str:
+    return f"{c.n:,} {c.unit}s" + (f" in {c.rows:,} rows" if c.rows != c.n else "")
+
+
+def thresholds(c: Evidence) -> list[float]:
+    """Those that decide a prediction. The default decides nothing among several columns."""
+    given = (part["threshold"] for part in c.loss_config if "threshold" in part)
+    return list(dict.fromkeys(t for t in given if t != 0.5 or "exceeds 0.5" in c.loss_definition))
+
+
+def at_threshold(c: Evidence, values: Sequence[float]) -> str:
+    """Empty without values."""
+    if not values:
+        return ""
+    is_named = len(c.class_names) == 2 and positive_class(c.class_names, 2) != 1
+    scored = f" on the probability of {c.class_names[1]!r}" if is_named else ""
+    return f"at a threshold of {' and '.join(map(str, values))}{scored}"
+
+
+def logit_reading(c: Evidence) -> str:
+    """For one output that is read as a logit. Its user may think of it as the score itself."""
+    values = thresholds(c)
+    if len(c.loss_config) != 1 or not values or "Outputs are logits" not in c.loss_definition:
+        return ""
+    return (
+        "An output is read as a logit: its sigmoid is the probability, and so the threshold lies "
+        f"at {math.log(values[0] / (1 - values[0])):.4g} on the output itself."
+    )
+
+
+def spending(result: Evidence, labels: Mapping[str, str]) -> dict[str, Table]:
+    shares = [(labels.get(name, name), f"{part:.4g}") for name, part in result.delta_spent.items()]
+    return {f"How the failure probability of {result.delta:g} is spent": shares}
+
+
+def with_details(result: Evidence, summary: str, tables: Mapping[str, Table]) -> str:
+    """The whole text of a result, with any stored verdicts before its `tables`."""
+    if verdicts := [(k, "Met" if met else "Not met") for k, met in result.requirements.items()]:
+        tables = {"Requirements on the bounds above": verdicts, **tables}
+    lines = [summary]
+    for title, table in tables.items():
+        width = max((len(label) for label, _ in table), default=0) + 2
+        rows = (wrapped(value, f"  {printable(label):{width}}") for label, value in table if value)
+        lines += ["", title, *rows]
+    return "\n".join([*lines, "", "Assumptions", *(wrapped(a, "  - ") for a in result.assumptions)])

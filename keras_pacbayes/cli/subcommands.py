@@ -14,10 +14,10 @@ import keras_pacbayes as kpb
 from keras_pacbayes import _files as files
 from keras_pacbayes._text import printable, wrapped
 from keras_pacbayes.bounds.held_out import TRANSFERS
-from keras_pacbayes.certificates import statement
+from keras_pacbayes.certificates import certificate as single
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.evidence import PREDICTIONS, describe_files, kind_named
-from keras_pacbayes.certificates.metrics import wording
+from keras_pacbayes.certificates.metrics import result as metrics
 from keras_pacbayes.certificates.metrics.requirements import judge, max_risk, parse_all
 from keras_pacbayes.certificates.metrics.result import Result, load_result
 from keras_pacbayes.certificates.verification import Verification
@@ -80,7 +80,7 @@ def run_certify(options: argparse.Namespace) -> None:
 def run_verify(options: argparse.Namespace) -> None:
     found = _verified(options)
     result = found.certificate
-    print(statement.summary(result) if isinstance(result, Certificate) else wording.summary(result))
+    print(single.summary(result) if isinstance(result, Certificate) else metrics.summary(result))
     print(wrapped(kind_named(result.predictor).description, "Predictor: "), found, sep="\n\n")
     _enforce(result, options.require or ())
 

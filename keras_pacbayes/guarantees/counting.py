@@ -1,4 +1,7 @@
-"""Counting the failures that metrics follow from, for a model and for its baseline."""
+"""Counting the failures that metrics follow from, for a model and for its baseline.
+
+An output that is NaN, or no class, counts against the model in each of them.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -33,10 +36,6 @@ _SLACK = 1e-9
 
 # In standard deviations. Chance exceeds it about once in 30,000 times.
 _BEYOND_CHANCE = 4
-
-
-# Counting the failures that metrics follow from. An output that is NaN, or no class, counts against
-# the model in each of them.
 
 
 class Observations(NamedTuple):

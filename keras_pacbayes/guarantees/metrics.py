@@ -17,6 +17,7 @@ from keras_pacbayes.certificates.evidence import DRAW, GIBBS, MEAN, VOTE, Scope
 from keras_pacbayes.certificates.metrics import requirements, table
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
 from keras_pacbayes.certificates.metrics.table import NEED_SCORES, Question, Rate, RateBound, Subset
+from keras_pacbayes.data.classes import counted
 from keras_pacbayes.data.columns import Slices, read_slices
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import Given
@@ -134,7 +135,9 @@ def certify_metrics(
     sample, columns = whole.part(kept), read_slices(slices, whole.rows)
     count = single_label_classes(sample.loss)
     method = _method_for(route, sample.rows, names, opened.has_scores)
-    texts, wanted = _wanted_classes(classes, required, sample.rows, count)
+    named = sample.rows.source.form.classes
+    listed = [] if classes is None else class_numbers(classes, named, count)
+    texts, wanted = requirements.planned(required, named or counted(count), listed)
 
     by_class = all(table.metric_named(name).is_within_classes(count) for name in names)
     audit, other = check(opened, sample, declared, route.role, by_class=by_class), None
@@ -284,14 +287,3 @@ def _issue(
     spent = budget.spent_on({"metrics": math.fsum(shares.values())})
     fields = evidence(audit, meter, found, budget, spent)
     return CertifiedMetrics(answers=answers, tallies=[*tallies.values()], method=method, **fields)
-
-
-def _wanted_classes(
-    classes: Any, required: Sequence[requirements.Requirement], rows: Rows, count: int
-) -> tuple[list[str], list[int]]:
-    """The requirements to store, and the classes that get metrics of their own."""
-    named = rows.source.form.classes
-    listed = [] if classes is None else class_numbers(classes, named, count)
-    names = requirements.all_names(named, count)
-    texts, wanted = requirements.planned(required, names, listed)
-    return texts, sorted(wanted) or requirements.usual_classes(names)

@@ -51,13 +51,9 @@ class Outside(Predictor):
             Outside.subclasses.append(cls)
 
     def __init__(self, form: InputForm = UNKNOWN_FORM) -> None:
-        self._form = form
+        self.form = form
         self.columns: tuple[str, ...] = ()
         self.read_as()
-
-    @property
-    def form(self) -> InputForm:
-        return self._form
 
     @classmethod
     def open(cls, model: Any, x: Any) -> "Outside | None":
@@ -278,6 +274,7 @@ class StoredPredictions(Outside):
     """Classes or scores, as numbers or text, in an array or a table. It takes `row_numbers`."""
 
     kind = PREDICTIONS
+    history = base.History(is_vouched_for=True)
     not_checked = (
         "Only labels and predictions were given. Nothing about the model was checked, and neither "
         "copied rows nor rows that it trained on could be detected."
@@ -289,10 +286,6 @@ class StoredPredictions(Outside):
             self.columns = tuple(map(as_text, predictions.columns))
         self._cells = to_array(predictions, "predictions", may_mix=True)
         self._predictions = class_numbers(self._cells, ())
-
-    @property
-    def history(self) -> base.History:
-        return base.History(is_vouched_for=True)
 
     def row_numbers(self) -> np.ndarray:
         return np.arange(len(self._predictions))[:, None]

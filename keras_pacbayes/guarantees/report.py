@@ -16,11 +16,10 @@ from matplotlib.ticker import PercentFormatter
 
 from keras_pacbayes import _files as files
 from keras_pacbayes._text import printable
-from keras_pacbayes.certificates import statement
-from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.metrics import wording
+from keras_pacbayes.certificates import certificate as single
+from keras_pacbayes.certificates.metrics import result as metrics
 from keras_pacbayes.certificates.metrics.requirements import judge
-from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, Result
+from keras_pacbayes.certificates.metrics.table import Answer
 from keras_pacbayes.certificates.verification import Verification
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.guarantees.verifying import verify
@@ -47,7 +46,7 @@ _LONGEST_LABEL = 64
 
 
 def write_report(
-    certificate: Result,
+    certificate: metrics.Result,
     path: files.FilePath,
     *,
     title: str = "Risk certificate",
@@ -91,7 +90,6 @@ def write_report(
         title=str(title),
         notes=str(notes).splitlines(),
         certificate=certificate,
-        words=statement if isinstance(certificate, Certificate) else wording,
         judgements=judge(certificate, require),
         digests=[(_DIGESTS.get(name, name), value) for name, value in certificate.digests.items()],
         verification=verification.sections(),
@@ -101,20 +99,16 @@ def write_report(
     files.write_atomically(path, page)
 
 
-def _content(result: Result) -> dict[str, Any]:
-    if isinstance(result, Certificate):
+def _content(result: metrics.Result) -> dict[str, Any]:
+    """`words` is the module that words that kind of result."""
+    if isinstance(result, single.Certificate):
         caption = "From the measured loss to the certified bound."
-        return {"chart": _embedded(_steps_chart(result)), "chart_caption": caption}
-    lines, caption = wording.lines(result), "Each measured value, and its certified bound."
+        return {"words": single, "chart": _embedded(_steps_chart(result)), "chart_caption": caption}
+    lines, caption = metrics.lines(result), "Each measured value, and its certified bound."
     if len(lines) > _MOST_METRICS:
         caption += f" Only the first {_MOST_METRICS} are shown."
-    return {
-        "lines": lines,
-        "table_notes": wording.table_notes(result, lines),
-        "statements": [wording.sentence(result, answer) for answer in result.answers],
-        "chart": _embedded(_metrics_chart(result)),
-        "chart_caption": caption,
-    }
+    chart = _metrics_chart(result.answers[:_MOST_METRICS], lines[:_MOST_METRICS])
+    return {"words": metrics, "chart": _embedded(chart), "chart_caption": caption, "lines": lines}
 
 
 def _prose(text: str) -> Markup:
@@ -131,21 +125,20 @@ def _embedded(figure: Figure) -> str:
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
 
 
-def _steps_chart(certificate: Certificate) -> Figure:
-    labels, values, texts = zip(*statement.steps(certificate), strict=True)
+def _steps_chart(certificate: single.Certificate) -> Figure:
+    labels, values, texts = zip(*single.steps(certificate), strict=True)
     figure = Figure(figsize=(7.5, 0.7 + 0.45 * len(labels)), layout="constrained")
     axes, colours = figure.subplots(), [_LIGHT] * (len(labels) - 1) + [_DARK]
     axes.bar_label(axes.barh(labels, values, color=colours), texts, padding=4)
     axes.invert_yaxis()
     axes.margins(x=0.15)
     axes.spines[["top", "right"]].set_visible(False)
-    if statement.is_rate(certificate):
+    if single.is_rate(certificate):
         axes.xaxis.set_major_formatter(PercentFormatter(1))
     return figure
 
 
-def _metrics_chart(claim: CertifiedMetrics) -> Figure:
-    answers, lines = claim.answers[:_MOST_METRICS], wording.lines(claim)[:_MOST_METRICS]
+def _metrics_chart(answers: Sequence[Answer], lines: Sequence[metrics.Line]) -> Figure:
     figure = Figure(figsize=(8, 1 + 0.26 * len(answers)), layout="constrained")
     axes, places = figure.subplots(), range(len(answers))
     bounds = [answer.bound for answer in answers]

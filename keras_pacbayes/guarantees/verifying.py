@@ -8,19 +8,11 @@ import numpy as np
 
 from keras_pacbayes.bounds.held_out import TRANSFERS
 from keras_pacbayes.bounds.theorem import InconsistentError
-from keras_pacbayes.certificates.arithmetic import check_arithmetic, check_metrics, rate_bound_of
+from keras_pacbayes.certificates import evidence
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.evidence import (
-    Paths,
-    checksum_of,
-    describe_files,
-    kind_named,
-    loss_scale,
-)
-from keras_pacbayes.certificates.metrics.requirements import check_verdicts
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, Result, require_result
-from keras_pacbayes.certificates.metrics.table import NEED_A_BASELINE
-from keras_pacbayes.certificates.verification import Verification, check_descriptions
+from keras_pacbayes.certificates.metrics.table import NEED_A_BASELINE, RateBound
+from keras_pacbayes.certificates.verification import Verification, check_consistency
 from keras_pacbayes.data.classes import position_of
 from keras_pacbayes.data.columns import Slices, read_slices
 from keras_pacbayes.data.footprint import Footprint
@@ -84,7 +76,7 @@ def verify(
         raise ValueError("`slices` and `baseline` are checked on the rows. Pass those too.")
     predictor = None if model is None else open_predictor(model, given.x)
     try:
-        unverified = _check_arithmetic(certificate, found)
+        unverified = check_consistency(certificate, found)
     except InconsistentError as error:
         found.problems.append(f"The certificate is inconsistent: {error}.")
         return found
@@ -126,9 +118,9 @@ def verify(
     return found
 
 
-def check_files(found: Verification, paths: Paths) -> None:
+def check_files(found: Verification, paths: evidence.Paths) -> None:
     """Notes whether these are, byte for byte, the files that the result was issued on."""
-    for role, now in describe_files(paths).items():
+    for role, now in evidence.describe_files(paths).items():
         then = found.certificate.files.get(role, {})
         if "sha256" not in now:
             continue
@@ -139,27 +131,6 @@ def check_files(found: Verification, paths: Paths) -> None:
             found.checked.append(f"{fact}, as recorded.")
         else:  # Saving the same model or rows again changes the bytes.
             found.cautions.append(f"{fact}, which is not that of {then.get('name')!r} at issue.")
-
-
-def _check_arithmetic(c: Result, found: Verification) -> list[str]:
-    """Returns what the bounds rest on that cannot be looked at."""
-    if isinstance(c, Certificate):
-        unverified = [*filter(None, [check_arithmetic(c).wording.unverified])]
-        if "chernoff_events" in c.terms:
-            unverified.append("The variance proxy or psi, which rest on the user's constants.")
-        found.checked.append("The bound follows from the recorded terms.")
-    else:
-        check_metrics(c)
-        unverified = []
-        found.checked.append("The bounds agree with the recorded counts.")
-    check_descriptions(c)
-    found.checked += ["The parts of delta add up.", "Its descriptions agree with each other."]
-    if c.requirements:
-        check_verdicts(c)
-        found.checked.append("Judged again, the stored requirements get the stored verdicts.")
-    if c.checksum and c.checksum != checksum_of(c):
-        raise InconsistentError("it was edited after it was saved, since its checksum differs")
-    return unverified
 
 
 def _check_unlabelled(c: Result, predictor: Predictor, given: Given, found: Verification) -> None:
@@ -207,7 +178,7 @@ def _check_rows(c: Result, predictor: Predictor, read: Sample, found: Verificati
     rows = rows.with_seen_from(c.seen_inputs)
     if not _has_n(rows, c.n):  # Formats 1 and 2 told texts apart that have the same tokens.
         rows = replace(rows, census=replace(rows.census, taken=rows.census.inputs))
-    if not math.isclose(loss.unit, loss_scale(c)):
+    if not math.isclose(loss.unit, evidence.loss_scale(c)):
         found.problems.append("The recorded `loss_scale` is not that of the loss.")
     is_same = rows.census.digest == c.digests.get("data")
     if is_same and rows.census.rows != c.rows:
@@ -224,7 +195,7 @@ def _check_rows(c: Result, predictor: Predictor, read: Sample, found: Verificati
         found.note(not overlap, "The prior's record shows no leak.", " ".join(overlap))
 
     meter = predictor.meter(rows, loss, Effort())
-    covered = predictor.of_kind(kind_named(c.predictor), c.digests)
+    covered = predictor.of_kind(evidence.kind_named(c.predictor), c.digests)
     is_attacked = isinstance(c, Certificate) and c.attack
     if "risk_bound" in c.terms or is_attacked or meter.is_random() or covered.kind.is_random:
         found.not_checked.append("The measured loss: its random draws were not repeated.")
@@ -271,7 +242,7 @@ def _check_tallies(
     rows_apart = dict.fromkeys((each.column for each in recorded), 0.0)
     for then in recorded:
         in_subset = columns[then.column] == then.value
-        now = tally(rate_bound_of(c), then.rate, then.delta, seen, meter.rows, in_subset)
+        now = tally(RateBound.of(c), then.rate, then.delta, seen, meter.rows, in_subset)
         apart = abs(now.n - then.n) + abs(now.measured * now.n - then.measured * then.n)
         if max(abs(now.bound - then.bound), abs(now.measured - then.measured)) > _SAME_BOUND:
             apart = max(apart, abs(now.bound - then.bound) * max(now.n, 1))

@@ -17,9 +17,9 @@ from keras_pacbayes.bounds.budget import Budget, Shares
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
 from keras_pacbayes.bounds.pac_bayes import THEOREMS, THEOREMS_AFTER_PREVIOUS, CumulantBound
 from keras_pacbayes.bounds.theorem import InconsistentError, Theorem
-from keras_pacbayes.certificates.arithmetic import check_arithmetic
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
 from keras_pacbayes.certificates.evidence import DRAW, GIBBS, KINDS, MEAN, PRIOR, VOTE
+from keras_pacbayes.certificates.verification import check_arithmetic
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import Given
 from keras_pacbayes.errors import CertificationError

@@ -17,7 +17,7 @@ from keras_pacbayes.bounds import derived
 from keras_pacbayes.bounds.budget import Budget, divided
 from keras_pacbayes.bounds.held_out import BETS, CLOPPER_PEARSON
 from keras_pacbayes.bounds.theorem import Measurement
-from keras_pacbayes.certificates import migrations, statement
+from keras_pacbayes.certificates import evidence, migrations
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
 from keras_pacbayes.certificates.evidence import GIBBS, Statement, omits_common_input
 from keras_pacbayes.certificates.migrations import ONLY_LABELLED
@@ -249,13 +249,13 @@ class Guarantee(Statement):
         sample = f"{self.n:,} {'row' if self.unit == 'example' else self.unit}s"
         claim = (
             f"at most {rounded_up(self.rejection_rate, 100)}% of predictions on "
-            f"{statement.data_in_words(self.population, sample, self.unit)} are withheld"
+            f"{evidence.data_in_words(self.population, sample, self.unit)} are withheld"
         )
         if self.error is not None:
             claim += f", and at most {rounded_up(self.error, 100)}% of the others are wrong"
         if self.counting:
             claim += f" ({'; '.join(self.counting)})"
-        headline = statement.whole(self, claim)
+        headline = evidence.whole_sentence(self, claim)
         assumed = (wrapped(text, "  - ") for text in self.assumptions)
         cautions = (wrapped(text, "") for text in self.cautions)
         return "\n".join([printable(headline), *cautions, "", "Assumptions", *assumed])

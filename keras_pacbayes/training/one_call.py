@@ -12,9 +12,8 @@ from keras_pacbayes import _checks as checks
 from keras_pacbayes.backend import graph
 from keras_pacbayes.backend.copying import faithful_copy
 from keras_pacbayes.bounds.budget import Budget, divided
-from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.certificates.certificate import ONE_CALL, Certificate
 from keras_pacbayes.certificates.evidence import KINDS, MEAN, PRIOR
-from keras_pacbayes.certificates.statement import ONE_CALL
 from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.data.rows import Rows

@@ -7,11 +7,16 @@ from typing import NamedTuple, TypeVar
 
 from keras_pacbayes._text import some
 from keras_pacbayes.bounds.theorem import InconsistentError
-from keras_pacbayes.certificates import statement
-from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.metrics import table, wording
-from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, Result
-from keras_pacbayes.data.classes import canonical, class_number, position_of, positive_class
+from keras_pacbayes.certificates.certificate import Certificate, headline
+from keras_pacbayes.certificates.metrics import table
+from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, Result, sentence
+from keras_pacbayes.data.classes import (
+    canonical,
+    class_number,
+    counted,
+    position_of,
+    positive_class,
+)
 
 MEAN = "mean"
 """In place of a class, it asks for the mean over all classes."""
@@ -27,7 +32,7 @@ _RISK = re.compile("risk" + _LIMIT)
 
 
 class Requirement(NamedTuple):
-    """Without a `label` it is for `usual_classes`, and without a slice's `value` for each value."""
+    """Without a `label` it is for `_usual_classes`, and without a slice's `value` for each value."""
 
     text: str
     metric: str
@@ -62,7 +67,7 @@ class Requirement(NamedTuple):
         if not table.metric_named(self.metric).per_class:
             return []
         if self.label is None:
-            return usual_classes(names)
+            return _usual_classes(names)
         if canonical(self.label) == MEAN and position_of(MEAN, names) is None:
             return list(range(len(names)))
         if (label := class_number(self.label, names, len(names))) is None:
@@ -83,7 +88,7 @@ class Judgement(NamedTuple):
     text: str
     is_met: bool
     verdict: str
-    is_stored: bool = True
+    is_stored: bool
 
 
 def parse_all(texts: Texts) -> list[Requirement]:
@@ -95,32 +100,22 @@ def max_risk(limit: float) -> str:
     return f"risk<={float(limit)!r}"
 
 
-def all_names(class_names: Sequence[str], count: int) -> list[str]:
-    return [*class_names] or list(map(str, range(count)))
-
-
-def usual_classes(names: Sequence[str]) -> list[int]:
-    """The positive one, where the names show it. Otherwise any may be the one that matters."""
-    positive = positive_class(names, len(names))
-    return list(range(len(names))) if positive is None else [positive]
-
-
 def planned(
     required: Sequence[Requirement], names: Sequence[str], listed: Sequence[int]
 ) -> tuple[list[str], list[int]]:
-    """The texts to store, and the classes that they and the user's `listed` ones need.
+    """The texts to store, and the classes that get metrics of their own.
 
-    Listing classes names them for each requirement that names none.
+    The user's `listed` classes are among those, and stand in each requirement that names none.
     """
     texts: list[str] = []
     for each in required:
         takes_listed = listed and table.metric_named(each.metric).per_class and each.label is None
-        if takes_listed and {*listed} != {*usual_classes(names)}:
+        if takes_listed and {*listed} != {*_usual_classes(names)}:
             texts += [each.naming(names[label]) for label in listed]
         else:
             texts.append(each.text)
     needed = (label for each in parse_all(texts) for label in each.classes(names))
-    return texts, list(dict.fromkeys([*listed, *needed]))
+    return texts, sorted({*listed, *needed}) or _usual_classes(names)
 
 
 def with_requirements(result: Judged, texts: Texts) -> Judged:
@@ -155,6 +150,12 @@ def check_verdicts(result: Result) -> None:
             raise InconsistentError(f"its bounds contradict its verdict on {text[:80]!r}")
 
 
+def _usual_classes(names: Sequence[str]) -> list[int]:
+    """The positive one, where the names show it. Otherwise any may be the one that matters."""
+    positive = positive_class(names, len(names))
+    return list(range(len(names))) if positive is None else [positive]
+
+
 def _listed(texts: Texts) -> list[str]:
     return [str(text).strip() for text in ([texts] if isinstance(texts, str) else texts)]
 
@@ -173,11 +174,11 @@ def _judged_risk(result: Certificate, text: str) -> tuple[bool, str]:
     if result.loss == "zero_one" and _limit(parts) >= 1:
         raise ValueError(f"No error rate could fail {text!r}. For 2%, write 0.02 or 2%.")
     is_met = result.bound <= _limit(parts)
-    return is_met, _certified(is_met, statement.headline(result))
+    return is_met, _certified(is_met, headline(result))
 
 
 def _judged(result: CertifiedMetrics, wanted: Requirement) -> tuple[bool, str]:
-    names = all_names(result.class_names, result.class_count)
+    names = result.class_names or counted(result.class_count)
     classes = wanted.classes(names)
     sets = [classes] if wanted.label or not classes else [[label] for label in classes]
     columns = list(dict.fromkeys(answer.column for answer in result.answers))
@@ -210,7 +211,7 @@ def _judged(result: CertifiedMetrics, wanted: Requirement) -> tuple[bool, str]:
     worst = (max if is_upper else min)(answers, key=lambda answer: answer.bound)
     is_within = worst.bound <= wanted.limit if is_upper else worst.bound >= wanted.limit
     is_met = is_within and all(answer.n for answer in answers)
-    reason = _certified(is_met, wording.sentence(result, worst))
+    reason = _certified(is_met, sentence(result, worst))
     if not worst.n:
         reason = f"no row bears on it, so {reason}"
     return is_met, reason
@@ -221,5 +222,5 @@ def _spelt_as_in(known: list[str], text: str) -> str | None:
     return None if place is None else known[place]
 
 
-def _certified(is_met: bool, sentence: str) -> str:
-    return ("" if is_met else "it is only certified that, ") + sentence[0].lower() + sentence[1:]
+def _certified(is_met: bool, text: str) -> str:
+    return ("" if is_met else "it is only certified that, ") + text[0].lower() + text[1:]

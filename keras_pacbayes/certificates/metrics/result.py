@@ -1,23 +1,34 @@
-"""`CertifiedMetrics` and its file format."""
+"""`CertifiedMetrics`, its file format and its words."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import bisect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from keras_pacbayes import _files as files
-from keras_pacbayes._text import some
-from keras_pacbayes.certificates import migrations
-from keras_pacbayes.certificates.arithmetic import rows_for_a_close_bound
+from keras_pacbayes._text import printable, rounded_down, rounded_up, some, wrapped
+from keras_pacbayes.bounds.held_out import BETS, CHERNOFF
+from keras_pacbayes.certificates import evidence, migrations
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.evidence import Evidence, content_of
-from keras_pacbayes.certificates.metrics import table, wording
+from keras_pacbayes.certificates.metrics import table
 from keras_pacbayes.data.classes import class_number, position_of
 
 KIND, FORMAT_VERSION = "set of metrics", 2
+
+_WIDEST_MARGIN = 0.1
+"""A bound further than this from the measured value has too few rows."""
+_FEWEST_TO_JUDGE, _MOST_ROWS = 10, 10**9
+
+_MOST_CLASSES = 5
+_LABELS = {
+    **evidence.TERM_LABELS,
+    **evidence.SHARE_LABELS,
+    "passes": "Draws for each row",
+    "metrics": "These bounds",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +57,7 @@ class MetricBound(table.Answer):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class CertifiedMetrics(Evidence, Mapping[Any, MetricBound]):
+class CertifiedMetrics(evidence.Evidence, Mapping[Any, MetricBound]):
     """With probability 1 - `delta`, all of its bounds hold on new data.
 
     Printing it gives a table. It maps these keys to a `MetricBound`:
@@ -72,20 +83,22 @@ class CertifiedMetrics(Evidence, Mapping[Any, MetricBound]):
         return MetricBound(
             **vars(answer),
             is_upper=table.metric_named(answer.metric).is_upper,
-            statement=wording.sentence(self, answer),
-            rows_needed=rows_for_a_close_bound(self, answer),
+            statement=sentence(self, answer),
+            rows_needed=_rows_for_a_close_bound(self, answer),
         )
 
     def __iter__(self) -> Iterator[Any]:
         for answer in self.answers:
-            key = self._keys(answer, [wording.class_key(self, each) for each in answer.classes])[0]
+            key = self._keys(answer, [_class_key(self, each) for each in answer.classes])[0]
             yield key if len(key) > 1 else key[0]
 
     def __len__(self) -> int:
         return len(self.answers)
 
     def __str__(self) -> str:
-        return wording.full_text(self)
+        if unsoundness_of_rates(self.tallies):
+            return headline(self)
+        return evidence.with_details(self, summary(self), sections(self))
 
     def __repr__(self) -> str:
         return f"CertifiedMetrics({some([*self])}, delta={self.delta})"
@@ -96,7 +109,7 @@ class CertifiedMetrics(Evidence, Mapping[Any, MetricBound]):
         Args:
             path: the file.
         """
-        files.write_json(path, KIND, FORMAT_VERSION, content_of(self, "answers"))
+        files.write_json(path, KIND, FORMAT_VERSION, evidence.content_of(self, "answers"))
 
     @classmethod
     def load(cls, path: files.FilePath) -> "CertifiedMetrics":
@@ -109,7 +122,7 @@ class CertifiedMetrics(Evidence, Mapping[Any, MetricBound]):
         found = files.checked_record(cls, migrations.metrics(content, version), path)
         if version >= 2 and not found.checksum:
             raise files.invalid_entry(path, "checksum")
-        return dataclasses.replace(
+        return replace(
             found,
             answers=msgspec.convert(found.answers, list[table.Answer]),
             tallies=msgspec.convert(found.tallies, list[table.RateTally]),
@@ -134,17 +147,10 @@ class CertifiedMetrics(Evidence, Mapping[Any, MetricBound]):
         if len(rest) % 2:
             place = [class_number(rest.pop(0), self.class_names, self.class_count)]
         if len(rest) == 2:
-            values = self._values.get(rest[0], [])
+            values = list(dict.fromkeys(a.value for a in self.answers if a.column == rest[0]))
             known = position_of(rest[1], values)
             rest[1] = None if known is None else values[known]
         return self._answers.get((metric, *place, *rest))
-
-    @cached_property
-    def _values(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for column, value in dict.fromkeys(answer.subset for answer in self.answers):
-            found.setdefault(column, []).append(value)
-        return found
 
     @cached_property
     def _answers(self) -> dict[tuple[Any, ...], table.Answer]:
@@ -168,6 +174,20 @@ class CertifiedMetrics(Evidence, Mapping[Any, MetricBound]):
 Result = Certificate | CertifiedMetrics
 
 
+class Line(NamedTuple):
+    """One row of the table, as text."""
+
+    metric: str
+    data: str
+    n: str
+    measured: str
+    bound: str
+    advice: str
+
+
+_HEADINGS = Line("Metric", "Data", "n", "Measured", "Certified", "Too few rows")
+
+
 def require_result(result: Any) -> Result:
     if not isinstance(result, Result):
         raise ValueError(
@@ -179,3 +199,230 @@ def require_result(result: Any) -> Result:
 
 def load_result(path: files.FilePath) -> Result:
     return (CertifiedMetrics if files.kind_of(path) == KIND else Certificate).load(path)
+
+
+def tallies_for(claim: CertifiedMetrics, answer: table.Answer) -> list[table.RateTally]:
+    return [claim.tally_of[rate] for rate in table.rates_for(answer, claim.class_count)]
+
+
+def unsoundness_of_rates(tallies: Iterable[table.RateTally]) -> str | None:
+    """Each metric gets worse with each rate, so this covers the answers that follow from them."""
+    for tally in tallies:
+        if evidence.is_below(tally.bound, tally.measured):
+            reason = "a bound lies on the wrong side of its measured value"
+            return evidence.by_scipy(reason, tally.measured * tally.n)
+    return None
+
+
+def headline(claim: CertifiedMetrics) -> str:
+    if reason := unsoundness_of_rates(claim.tallies):
+        return evidence.unsound_notice(reason)
+    count = len(claim.answers)
+    bounds = f"all {count:,} bounds below hold together" if count > 1 else "the bound below holds"
+    predictor = evidence.kind_named(claim.predictor)
+    rule = _thresholds(claim, with_baseline=True)
+    data = _data(claim, claim.population, claim.answers).rstrip(",")
+    text = f"{bounds} for {predictor.subject} predictions{rule} on {data}"
+    return evidence.whole_sentence(claim, text + predictor.when(claim.terms))
+
+
+def sentence(claim: CertifiedMetrics, answer: table.Answer) -> str:
+    if reason := unsoundness_of_rates(tallies_for(claim, answer)):
+        return evidence.unsound_notice(reason)
+    predictor, population = evidence.kind_named(claim.predictor), claim.population
+    if answer.column:
+        population = population.replace("new data", f"new data where {_subset_in_words(answer)}", 1)
+    if table.NEED_SCORES.intersection(table.metric_named(answer.metric).events):
+        by_softmax = answer.classes and claim.terms.get("softmax")
+        rule = ", ranked by the softmax of its outputs," if by_softmax else ""
+    else:
+        rule = _thresholds(claim, with_baseline=answer.metric == table.ERROR_INCREASE)
+    text = (
+        f"{predictor.subject} {_metric_in_words(claim, answer)}{rule} on "
+        f"{_data(claim, population, [answer])} is {_bound_in_words(answer)}"
+    )
+    return evidence.whole_sentence(claim, text + predictor.when(claim.terms))
+
+
+def warnings(claim: CertifiedMetrics) -> list[str]:
+    """What a reader should know before relying on the headline."""
+    error = claim.tally_of.get(table.Rate(table.ERROR, 0, table.Subset()))
+    constant = _percentage(claim, "constant_risk")
+    if not (error and constant and error.bound >= claim.terms["constant_risk"]):
+        return claim.cautions
+    verdict = (
+        "The bound on the error rate is no better than always predicting the commonest class, a "
+        f"constant prediction that gives {constant} on these rows."
+    )
+    return [*claim.cautions, verdict]
+
+
+def summary(claim: CertifiedMetrics) -> str:
+    """The headline and the table."""
+    if unsoundness_of_rates(claim.tallies):
+        return headline(claim)
+    shown = lines(claim)
+    has_advice = any(line.advice for line in shown)
+    rows = [_HEADINGS if has_advice else _HEADINGS._replace(advice=""), *shown]
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    pattern = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<<>><<", widths, strict=True))
+    text = [printable(headline(claim)), *(wrapped(caution, "") for caution in warnings(claim)), ""]
+    text += [pattern.format(*row).rstrip() for row in cells]
+    return "\n".join([*text, "", wrapped(" ".join(table_notes(claim, shown)), "")])
+
+
+def lines(claim: CertifiedMetrics) -> list[Line]:
+    def line(answer: table.Answer) -> Line:
+        name, value = _metric_in_words(claim, answer), answer.measured
+        needed = _rows_for_a_close_bound(claim, answer)
+        return Line(
+            metric=name[0].upper() + name[1:],
+            data=_subset_in_words(answer),
+            n=f"{answer.n:,}",
+            measured="none" if value is None else _figure(answer, f"{100 * value:.1f}", value),
+            bound=_bound_in_words(answer),
+            advice=f"needs n of about {needed:,}" if needed else "",
+        )
+
+    return list(map(line, claim.answers))
+
+
+def table_notes(claim: CertifiedMetrics, shown: Sequence[Line]) -> list[str]:
+    notes = [
+        f"n counts the {claim.unit}s that a bound rests on, such as those of one class. Where it "
+        "rests on several sets, n is the smallest."
+    ]
+    if any(line.advice for line in shown):
+        notes.append(
+            "A bound with too few rows holds, but is wide. The n that it needs is an estimate, for "
+            f"a bound within {100 * _WIDEST_MARGIN:g} percentage points of the measured value."
+        )
+    return notes
+
+
+def sections(c: CertifiedMetrics) -> dict[str, evidence.Table]:
+    constant = _percentage(c, "constant_risk")
+    metrics = dict.fromkeys(table.metric_named(answer.metric) for answer in c.answers)
+    kl = [("KL (nats)", f"{c.kl:,.2f}")] if c.kl else []
+    terms = [
+        (_LABELS[k], f"{value:,.6g}") for k, value in c.terms.items() if k in _LABELS and value
+    ]
+    return {
+        "What is covered": [
+            ("Predictor", evidence.kind_named(c.predictor).description),
+            ("Decision", c.loss_definition),
+            ("Output", evidence.logit_reading(c)),
+            ("Baseline", _baseline(c)),
+            ("Commonest class", constant and f"Always predicting it errs on {constant}."),
+            ("Prior", c.prior),
+            ("Method", _method(c)),
+            ("Rows", evidence.n_in_words(c)),
+            *kl,
+            *terms,
+        ],
+        "What the metrics mean": [(m.noun[0].upper() + m.noun[1:], m.meaning) for m in metrics],
+        **evidence.spending(c, _LABELS),
+    }
+
+
+def _rows_for_a_close_bound(claim: CertifiedMetrics, answer: table.Answer) -> int | None:
+    """An estimate of the `n` that it would take, or None if the bound is close already."""
+    if _is_close(answer):
+        return None
+    tallies, rate_bound = tallies_for(claim, answer), table.RateBound.of(claim)
+    if claim.method == BETS.name:  # New groups' values are not known.
+        rate_bound = rate_bound._replace(method=CHERNOFF.name)
+
+    def grown(tally: table.RateTally, n: int) -> table.RateTally:
+        if tally.n >= n:
+            return tally
+        # The widest case, where next to nothing is known.
+        measured = tally.measured if tally.n >= _FEWEST_TO_JUDGE else 0.5
+        bound = rate_bound(tally.event, measured, n, tally.delta)
+        return replace(tally, n=n, measured=measured, bound=bound)
+
+    def is_enough(n: int) -> bool:
+        return _is_close(table.answer(answer, [grown(tally, n) for tally in tallies]))
+
+    return bisect.bisect_left(range(_MOST_ROWS), True, answer.n + 1, key=is_enough)
+
+
+def _is_close(answer: table.Answer) -> bool:
+    if answer.measured is None or answer.n < _FEWEST_TO_JUDGE:
+        return False
+    return abs(answer.bound - answer.measured) <= _WIDEST_MARGIN
+
+
+def _class_key(claim: CertifiedMetrics, label: int) -> int | str:
+    names = claim.class_names
+    return names[label] if label < len(names) and names[label] != str(label) else label
+
+
+def _metric_in_words(claim: CertifiedMetrics, answer: table.Answer) -> str:
+    metric = table.metric_named(answer.metric)
+    if not answer.classes:
+        return metric.noun
+    # The classes may have been read from the labels, and so are named.
+    if len(answer.classes) > _MOST_CLASSES and len(answer.classes) == claim.class_count:
+        return f"{'mean ' * metric.per_class}{metric.noun} over {claim.class_count:,} classes"
+    listed = ", ".join(repr(_class_key(claim, label)) for label in answer.classes)
+    if len(answer.classes) > 1:
+        return f"{'mean ' * metric.per_class}{metric.noun} over the classes {listed}"
+    return f"{metric.noun} for class {listed}"
+
+
+def _subset_in_words(answer: table.Answer) -> str:
+    if not answer.column:
+        return "all"
+    return f"{answer.column} is {repr(answer.value) if answer.value else 'blank'}"
+
+
+def _bound_in_words(answer: table.Answer) -> str:
+    if table.metric_named(answer.metric).is_upper:
+        return f"at most {_figure(answer, rounded_up(answer.bound, 100), answer.bound)}"
+    return f"at least {_figure(answer, rounded_down(answer.bound, 100), answer.bound)}"
+
+
+def _data(claim: CertifiedMetrics, population: str, answers: Sequence[table.Answer]) -> str:
+    is_within_class = any(answer.classes for answer in answers)
+    sample = evidence.sample_of(claim)
+    return evidence.data_in_words(population, sample, claim.unit, is_within_class)
+
+
+def _percentage(claim: CertifiedMetrics, term: str) -> str:
+    return f"{100 * claim.terms[term]:.3g}%" if term in claim.terms else ""
+
+
+def _method(claim: CertifiedMetrics) -> str:
+    theorem = table.RATE_THEOREMS.get(claim.method)
+    title = theorem.wording.title if theorem else claim.method
+    title = title.replace("Hold-out bound", "Hold-out bounds")
+    has_auc = any(tally.event == table.MISORDERED for tally in claim.tallies)
+    return f"{title}, and Hoeffding's for an AUC" if has_auc else title
+
+
+def _baseline(claim: CertifiedMetrics) -> str:
+    if not (error := _percentage(claim, "baseline_error")):
+        return ""
+    text = f"Its error rate on these rows is {error}"
+    if "baseline_threshold" not in claim.terms:
+        return f"{text}."
+    text += f", at a threshold of {claim.terms['baseline_threshold']}."
+    return text + " Its outputs are read as logits." * bool(claim.terms.get("baseline_from_logits"))
+
+
+def _figure(answer: table.Answer, percentage: str, value: float) -> str:
+    if not value:
+        percentage = "0"
+    return percentage + (" percentage points" if answer.metric == table.ERROR_INCREASE else "%")
+
+
+def _thresholds(claim: CertifiedMetrics, with_baseline: bool) -> str:
+    own = evidence.at_threshold(claim, evidence.thresholds(claim))
+    if not (with_baseline and "baseline_threshold" in claim.terms):
+        return own and f" {own}"
+    other = claim.terms["baseline_threshold"]
+    if own:
+        return f" {own} (the baseline's threshold is {other})"
+    return f" (with the baseline {evidence.at_threshold(claim, [other])})"

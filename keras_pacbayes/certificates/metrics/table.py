@@ -14,6 +14,7 @@ from keras_pacbayes.bounds import derived
 from keras_pacbayes.bounds.held_out import BETS, CHERNOFF, CLOPPER_PEARSON
 from keras_pacbayes.bounds.pac_bayes import DrawWithinSubset, GibbsWithinSubset
 from keras_pacbayes.bounds.theorem import Measurement, Theorem
+from keras_pacbayes.certificates.evidence import Evidence
 
 Natural = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
@@ -35,7 +36,6 @@ RATE_THEOREMS: dict[str, Theorem] = {
     each.name: each
     for each in (CLOPPER_PEARSON, CHERNOFF, BETS, DrawWithinSubset(), GibbsWithinSubset())
 }
-
 
 # By method: the events that it has no bound for, and what a user can do about those.
 NOT_COVERED: dict[str, tuple[set[str], str]] = {
@@ -244,12 +244,16 @@ def answer(question: Question, tallies: Sequence[RateTally]) -> Answer:
 
 
 class RateBound(NamedTuple):
-    """What all rates of one result are bounded by. The fields are the result's own."""
+    """What all rates of one result are bounded by."""
 
     method: str
     terms: Mapping[str, float]
     kl: float | None
     rows: int
+
+    @classmethod
+    def of(cls, result: Evidence) -> "RateBound":
+        return cls(result.method, result.terms, result.kl, result.rows)
 
     def __call__(
         self,
