@@ -13,7 +13,6 @@ from keras_pacbayes.bounds.held_out import CHERNOFF, CLOPPER_PEARSON, TRANSFERS
 from keras_pacbayes.bounds.pac_bayes import THEOREMS, THEOREMS_AFTER_PREVIOUS
 from keras_pacbayes.bounds.theorem import Theorem, Wording
 from keras_pacbayes.certificates import evidence, migrations
-from keras_pacbayes.certificates.evidence import Evidence, loss_scale
 from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.resolving import BY_NAME
 
@@ -60,7 +59,7 @@ _ONE_CALL = {
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Certificate(Evidence):
+class Certificate(evidence.Evidence):
     """With probability 1 - `delta`, the predictor's mean loss on new data is at most `bound`.
 
     Printing it gives that statement, its terms and its assumptions.
@@ -126,7 +125,7 @@ class Certificate(Evidence):
 
         They add up to the bound. How the gap is divided between "rows" and "kl" is approximate.
         """
-        scale = loss_scale(self)
+        scale = evidence.loss_scale(self)
         measured = min(self.empirical_risk, self.bound)
         sampled = min(max(scale * self.terms.get("risk_bound", 0), measured), self.bound)
         gibbs = min(max(scale * self.terms.get("gibbs_bound", math.inf), sampled), self.bound)
@@ -213,7 +212,7 @@ def headline(c: Certificate) -> str:
 
 def warnings(c: Certificate) -> list[str]:
     """Its cautions, and whether a prediction that ignores its input would meet the bound."""
-    largest = math.inf if "unbounded" in c.terms else loss_scale(c)
+    largest = math.inf if "unbounded" in c.terms else evidence.loss_scale(c)
     found = []
     if c.bound >= largest:
         found.append("This bound is vacuous: no loss can exceed it.")
@@ -237,16 +236,17 @@ def summary(c: Certificate) -> str:
 
 def sections(c: Certificate) -> dict[str, evidence.Table]:
     """Labels and values, as plain text."""
+    wording, scale = _wording(c), evidence.loss_scale(c)
     measured = _risk(c, c.empirical_risk, nearest=True)
-    terms = [(_wording(c).measured, measured), ("n", evidence.n_in_words(c))]
+    terms = [(wording.measured, measured), ("n", evidence.n_in_words(c))]
     if c.kl is not None and "holdout" not in c.delta_spent:
         terms.append(("KL (nats)", f"{c.kl:,.2f}"))
-    for name, label in {**evidence.TERM_LABELS, **_wording(c).terms}.items():
+    for name, label in {**evidence.TERM_LABELS, **wording.terms}.items():
         if value := c.terms.get(name):
             if name == "variance_proxy":
-                value *= loss_scale(c) * loss_scale(c)
+                value *= scale * scale
             is_risk = name.endswith(("_bound", "distance"))
-            row = (label, _risk(c, value * loss_scale(c)) if is_risk else f"{value:,.6g}")
+            row = (label, _risk(c, value * scale) if is_risk else f"{value:,.6g}")
             terms.insert(1 if name == "risk_bound" else len(terms), row)
     shown = [(_PARTS[k], _risk(c, v, nearest=True)) for k, v in c.breakdown().items() if v > 0]
     return {
@@ -256,11 +256,11 @@ def sections(c: Certificate) -> dict[str, evidence.Table]:
             ("Output", evidence.logit_reading(c)),
             ("Attack", c.attack and f"{c.attack}. It sees the weights and the true label."),
             ("Prior", c.prior),
-            ("Method", _wording(c).title),
+            ("Method", wording.title),
         ],
         "Terms": terms,
         "Where the bound comes from": [*shown, ("Most to blame", _blame(c))],
-        **evidence.spending(c, {**evidence.SHARE_LABELS, **_wording(c).shares}),
+        **evidence.spending(c, {**evidence.SHARE_LABELS, **wording.shares}),
     }
 
 
@@ -268,7 +268,7 @@ def steps(c: Certificate) -> list[tuple[str, float, str]]:
     """The label, value and text of the measured loss, each bound on the way, and the last."""
     labels = {**evidence.TERM_LABELS, **_wording(c).terms}
     names = [name for name in ("risk_bound", "gibbs_bound") if name in c.terms]
-    bounds = [(labels.get(name, name), c.terms[name] * loss_scale(c)) for name in names]
+    bounds = [(labels.get(name, name), c.terms[name] * evidence.loss_scale(c)) for name in names]
     bounds.append(("Certified", c.bound))
     measured = (_wording(c).measured, c.empirical_risk, _risk(c, c.empirical_risk, True))
     return [measured, *((name, value, _risk(c, value)) for name, value in bounds)]

@@ -210,16 +210,14 @@ def loss_scale(claim: Evidence) -> float:
 
 
 def describe_files(paths: Paths) -> dict[str, dict[str, str]]:
-    return {role: _described(Path(path)) for role, path in paths.items() if path}
-
-
-def _described(path: Path) -> dict[str, str]:
     """A folder or a pipe has no bytes to read again, and so only a name."""
-    name = path.absolute().name
-    if not path.is_file():
-        return {"name": name}
-    with path.open("rb") as file:
-        return {"name": name, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+    found = {}
+    for role, path in ((role, Path(path)) for role, path in paths.items() if path):
+        found[role] = {"name": path.absolute().name}
+        if path.is_file():
+            with path.open("rb") as file:
+                found[role]["sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
+    return found
 
 
 def checksum_of(result: Evidence) -> str:

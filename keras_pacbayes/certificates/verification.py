@@ -148,7 +148,7 @@ def _check_ranges(c: single.Certificate) -> None:
 
 
 def _check_metrics(c: metrics.CertifiedMetrics) -> None:
-    """Raises `InconsistentError` unless every bound follows from the tallies."""
+    """Every bound must follow from the tallies."""
     if c.method not in table.NOT_COVERED or c.predictor not in evidence.KINDS:
         raise InconsistentError("its method is not one that this version of keras-pacbayes issues")
     if not adds_up(c.delta_spent, c.delta):
@@ -188,7 +188,7 @@ def _check_questions(c: metrics.CertifiedMetrics) -> None:
     if len(c.tallies) != len(rates) or rates != c.tally_of.keys():
         raise InconsistentError("a tally has no answer, or an answer has no tally")
     given = {(answer.metric, *answer.classes, answer.subset) for answer in c.answers}
-    questions, subsets = {key[:-1] for key in given}, {table.Subset(), *(key[-1] for key in given)}
+    questions, subsets = {key[:-1] for key in given}, {("", ""), *(key[-1] for key in given)}
     if not len(c.answers) == len(given) == len(questions) * len(subsets):
         raise InconsistentError("an answer is missing for a slice, or is there twice")
     for metric, *classes in questions:

@@ -12,9 +12,15 @@ import numpy as np
 
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS
 from keras_pacbayes.certificates import evidence
-from keras_pacbayes.data import census as label_counts
 from keras_pacbayes.data import nests
-from keras_pacbayes.data.census import NO_CLASS, UNKNOWN, Census, Shift, largest_shift
+from keras_pacbayes.data.census import (
+    NO_CLASS,
+    UNKNOWN,
+    Census,
+    Shift,
+    effective_counts,
+    largest_shift,
+)
 from keras_pacbayes.data.footprint import Footprint, footprint_of
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import Given
@@ -270,7 +276,7 @@ def _class_of_the_repeats(rows: Rows) -> Shift | None:
     classes, units = census.classes[first], census.declared_units()[first]
     for most in 2 ** np.arange(int(counts.max() - 1).bit_length()):
         sides = (counts <= most, counts > most)
-        shares = (label_counts.effective_counts(classes[s], units[s]) for s in sides if s.any())
+        shares = (effective_counts(classes[s], units[s]) for s in sides if s.any())
         if all(map(np.any, sides)) and (shift := largest_shift(*shares)):
             return shift
     return None

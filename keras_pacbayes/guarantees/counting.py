@@ -144,8 +144,7 @@ def tally(
         (rate_bound(rate.event, measured, n, delta, units), measured if n else 1.0, n)
         for measured, n, units in count(rate, seen, rows, in_subset)
     )
-    place = {"event": rate.event, "number": rate.number, **rate.subset._asdict()}
-    return table.RateTally(**place, delta=delta, bound=bound, measured=measured, n=n)
+    return table.RateTally(**rate._asdict(), delta=delta, bound=bound, measured=measured, n=n)
 
 
 _Counted = tuple[float, int, tuple[np.ndarray, np.ndarray] | None]
@@ -236,10 +235,8 @@ class Baseline(NamedTuple):
         return terms
 
     def assumption(self) -> str:
-        return (
-            "The baseline was fixed without these rows too. For it: "
-            f"{self.rule.loss.definition(_columns(self.audit))}"
-        )
+        rule = self.rule.loss.definition(_columns(self.audit))
+        return f"The baseline was fixed without these rows too. For it: {rule}"
 
     def check(self, seen: Observations) -> None:
         """Whatever handicaps the baseline flatters the model, so signs of misreading are refused.
@@ -332,22 +329,18 @@ class Comparison(NamedTuple):
             count, needed = map(classes.single_label_classes, (own.loss, self.model.loss))
             if count != needed:
                 raise ValueError(f"It has {count} classes, and the model has {needed}.")
-            places = _places(own.rows.source.form.classes, rows.source.form.classes, count)
+            its, ours = own.rows.source.form.classes, rows.source.form.classes
+            places = np.arange(count)
+            if not (are_counted(its) or are_counted(ours)):
+                places = positions_of(np.array(its, object), ours)
+            if (places < 0).any():
+                raise ValueError(f"Its classes are {some(its)}, and the model's are {some(ours)}.")
             rule = DecisionRule.of(own.loss, "`baseline`")
             return Baseline(check(baseline, own, declared), rule, places)
 
 
 def _columns(sample: Sample) -> int:
     return int(with_class_axis(sample.loss.shapes[0])[-1])
-
-
-def _places(own: tuple[str, ...], names: tuple[str, ...], count: int) -> np.ndarray:
-    if are_counted(own) or are_counted(names):
-        return np.arange(count)
-    places = positions_of(np.array(own, object), names)
-    if (places < 0).any():
-        raise ValueError(f"Its classes are {some(own)}, and the model's are {some(names)}.")
-    return places
 
 
 def _is_above_zero(values: np.ndarray, worth: float) -> bool:

@@ -16,7 +16,7 @@ from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.guarantees.auditing import Audit, check
 from keras_pacbayes.guarantees.classes import declared_names
 from keras_pacbayes.guarantees.issuing import Finding, Method, issue
-from keras_pacbayes.guarantees.opening import open_predictor
+from keras_pacbayes.guarantees.outside import open_predictor
 from keras_pacbayes.guarantees.predictor import Effort, History, Meter, Role
 from keras_pacbayes.guarantees.reading import Declared, Reading, Sample, read_sample
 from keras_pacbayes.losses.regression import require_bounded

@@ -16,7 +16,6 @@ from keras_pacbayes.bounds.theorem import Measurement
 from keras_pacbayes.certificates.evidence import DRAW, GIBBS, MEAN, VOTE, Scope
 from keras_pacbayes.certificates.metrics import requirements, table
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
-from keras_pacbayes.certificates.metrics.table import NEED_SCORES, Question, Rate, RateBound, Subset
 from keras_pacbayes.data.classes import counted
 from keras_pacbayes.data.columns import Slices, read_slices
 from keras_pacbayes.data.rows import Rows
@@ -27,7 +26,7 @@ from keras_pacbayes.guarantees.classes import class_numbers, declared_names, sin
 from keras_pacbayes.guarantees.counting import Baseline, Comparison, observe, tally
 from keras_pacbayes.guarantees.holdout import held_out_part
 from keras_pacbayes.guarantees.issuing import Finding, evidence, trivial_risks
-from keras_pacbayes.guarantees.opening import open_predictor
+from keras_pacbayes.guarantees.outside import open_predictor
 from keras_pacbayes.guarantees.predictor import Role, Route
 from keras_pacbayes.guarantees.reading import Declared, Reading, read_sample, trial_inputs
 from keras_pacbayes.losses.classification import ZeroOne
@@ -137,6 +136,8 @@ def certify_metrics(
     method = _method_for(route, sample.rows, names, opened.has_scores)
     named = sample.rows.source.form.classes
     listed = [] if classes is None else class_numbers(classes, named, count)
+    if listed and not any(table.metric_named(name).per_class for name in names):
+        raise ValueError('`classes` needs a metric of one class, such as "sensitivity".')
     texts, wanted = requirements.planned(required, named or counted(count), listed)
 
     by_class = all(table.metric_named(name).is_within_classes(count) for name in names)
@@ -163,19 +164,19 @@ def certify_metrics(
 
 def questions(
     names: Sequence[str], classes: Sequence[int], class_count: int, slices: Slices
-) -> list[Question]:
+) -> list[table.Question]:
     overall = [
-        Question(metric=name, classes=each)
+        table.Question(metric=name, classes=each)
         for name in names
         for each in _sets_of_classes(name, classes, class_count)
     ]
-    subsets = [Subset(), *(Subset(name, v) for name in slices for v in sorted({*slices[name]}))]
-    return [replace(each, **subset._asdict()) for subset in subsets for each in overall]
+    subsets = [(name, value) for name in slices for value in sorted({*slices[name]})]
+    return overall + [replace(q, column=name, value=v) for name, v in subsets for q in overall]
 
 
 def shares_of_delta(
-    asked: Sequence[Question], class_count: int, budget: Budget
-) -> dict[Rate, float]:
+    asked: Sequence[table.Question], class_count: int, budget: Budget
+) -> dict[table.Rate, float]:
     """The whole data and each slice get equal parts, which they divide among their rates.
 
     So a part depends only on the values that its own slice was seen to have. The bounds of that
@@ -187,9 +188,9 @@ def shares_of_delta(
             f"That makes {count:,} bounds, and the most is {_MOST_BOUNDS:,}. Ask for fewer "
             "metrics, `classes` or slices."
         )
-    sizes = Counter(rate.subset.column for rate in rates)
+    sizes = Counter(rate.column for rate in rates)
     each = budget.among(slices=len(sizes))
-    return {rate: each.among(rates=sizes[rate.subset.column]).left for rate in rates}
+    return {rate: each.among(rates=sizes[rate.column]).left for rate in rates}
 
 
 def _metric_names(metrics: Any, required: Sequence[str], has_baseline: bool) -> list[str]:
@@ -234,7 +235,7 @@ def _method_for(route: Route, rows: Rows, metrics: Sequence[str], has_scores: bo
         counted = table.metric_named(name).events
         if not_covered.intersection(counted):
             raise CertificationError(f"The metric {name!r} cannot be certified. {remedy}")
-        if not has_scores and NEED_SCORES.intersection(counted):
+        if not has_scores and table.NEED_SCORES.intersection(counted):
             raise ValueError(
                 f"The metric {name!r} needs scores, and only predicted classes were given. Give "
                 "probabilities, as `predict_proba` does."
@@ -245,7 +246,7 @@ def _method_for(route: Route, rows: Rows, metrics: Sequence[str], has_scores: bo
 def _issue(
     method: str,
     route: Route,
-    asked: Sequence[Question],
+    asked: Sequence[table.Question],
     columns: Slices,
     audit: Audit,
     baseline: Baseline | None,
@@ -273,10 +274,10 @@ def _issue(
         assumed.append(baseline.assumption())
     terms |= {"classes": count, **split}
 
-    rate_bound, tallies = RateBound(method, terms, kl, rows.census.rows), {}
+    rate_bound, tallies = table.RateBound(method, terms, kl, rows.census.rows), {}
+    every_row = np.ones(len(seen.labels), bool)
     for rate, share in shares.items():
-        column, value = rate.subset
-        in_subset = columns[column] == value if column else np.ones(len(seen.labels), bool)
+        in_subset = columns[rate.column] == rate.value if rate.column else every_row
         tallies[rate] = tally(rate_bound, rate, share, seen, rows, in_subset)
     answers = [table.answer(q, [tallies[r] for r in table.rates_for(q, count)]) for q in asked]
 

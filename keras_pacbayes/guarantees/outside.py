@@ -1,6 +1,8 @@
-"""Models that run outside Keras: any function, and predictions that were made elsewhere."""
+"""Opening a user's `model`, and those outside Keras: any function, or stored predictions."""
 
 import abc
+import os
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
@@ -21,7 +23,6 @@ from keras_pacbayes.data.rows import TRIAL_ROWS, Rows
 from keras_pacbayes.data.sources import Source
 from keras_pacbayes.guarantees import predictor as base
 from keras_pacbayes.guarantees.classes import match_outputs
-from keras_pacbayes.guarantees.predictor import Effort, Meter, Outputs, Predictor, Review, Role
 from keras_pacbayes.guarantees.probing import BatchProbe
 from keras_pacbayes.guarantees.reading import check_is_not_squashed_twice, reads_the_size
 from keras_pacbayes.losses.classification import DecisionLoss
@@ -33,7 +34,7 @@ _ROWS_TO_SWAP = 256
 _FAR_FROM_PROBABILITIES = 2
 
 
-class Outside(Predictor):
+class Outside(base.Predictor):
     """Maps NumPy rows to NumPy outputs. A subclass with a `kind` is offered by `open_predictor`.
 
     Attributes:
@@ -51,9 +52,13 @@ class Outside(Predictor):
             Outside.subclasses.append(cls)
 
     def __init__(self, form: InputForm = UNKNOWN_FORM) -> None:
-        self.form = form
+        self._form = form
         self.columns: tuple[str, ...] = ()
         self.read_as()
+
+    @property
+    def form(self) -> InputForm:
+        return self._form
 
     @classmethod
     def open(cls, model: Any, x: Any) -> "Outside | None":
@@ -114,10 +119,12 @@ class Outside(Predictor):
             )
         return nests.map_structure(lambda a: a[:, None] if a.ndim == 1 else a, outputs)
 
-    def trial(self, x: Nest, argument: str = "x") -> Outputs:
-        return Outputs(self.outputs_for(x), {})
+    def trial(self, x: Nest, argument: str = "x") -> base.Outputs:
+        return base.Outputs(self.outputs_for(x), {})
 
-    def resolve(self, loss: Any, from_logits: bool | None, x: Nest, tried: Outputs) -> ModelLoss:
+    def resolve(
+        self, loss: Any, from_logits: bool | None, x: Nest, tried: base.Outputs
+    ) -> ModelLoss:
         """Outputs are probabilities, unless the user says otherwise or only their order matters."""
         declared = from_logits if self.has_scores else False
         names = sorted(tried.values) if isinstance(tried.values, dict) else ["output_0"]
@@ -152,19 +159,22 @@ class Outside(Predictor):
         return names
 
     def review(
-        self, rows: Rows | None, loss: ModelLoss | None, role: Role, has_trained_on: bool
-    ) -> Review:
+        self, rows: Rows | None, loss: ModelLoss | None, role: base.Role, has_trained_on: bool
+    ) -> base.Review:
+        found = base.Review() if rows is None else self.tried_on(rows)
+        return found._replace(assumptions=self.assumptions(), not_checked=[self.not_checked])
+
+    def tried_on(self, rows: Rows) -> base.Review:
         checks = [
             "The rows are one finite set, the same on every pass, with valid labels.",
             "On rows from across the data, no output depended on batch mates or earlier calls.",
         ]
-        problems = self._problems(rows) if rows else []
-        return Review(problems, (), checks, self.assumptions(), [self.not_checked])
+        return base.Review(self._problems(rows), checks=checks)
 
-    def meter(self, rows: Rows, loss: ModelLoss, effort: Effort) -> Meter:
+    def meter(self, rows: Rows, loss: ModelLoss, effort: base.Effort) -> base.Meter:
         if effort.attack is not None:
             raise ValueError("An attack needs the gradients of a Keras model. Leave `attack` out.")
-        return Meter(self, rows, loss, effort, base.noise_for(self, rows, effort.seed))
+        return base.Meter(self, rows, loss, effort, base.noise_for(self, rows, effort.seed))
 
     @property
     def digest(self) -> str:
@@ -173,7 +183,7 @@ class Outside(Predictor):
     def identity(self, rows: Rows) -> base.Identity:
         return base.Identity(self.digests())
 
-    def check_identity(self, result: Evidence, found: Verification) -> Predictor:
+    def check_identity(self, result: Evidence, found: Verification) -> base.Predictor:
         if result.predictor != (name := self.kind.name):
             found.problems.append(OTHER_KIND)
         elif digests := self.digests():
@@ -235,7 +245,9 @@ class UsersFunction(Outside):
     def run(self, x: Nest) -> Nest:
         batch = nests.map_structure(np.copy, x)  # The function may write to it.
         if (table := self._empty_table) is not None:
-            batch = pd.DataFrame({name: _column(batch[name], table[name].dtype) for name in table})
+            # Left to itself, pandas would infer a type for objects, and so change their blanks.
+            cells = {name: pd.Series(batch[name], dtype=batch[name].dtype) for name in table}
+            batch = pd.DataFrame({name: cells[name].astype(table[name].dtype) for name in table})
         outputs = self._function(batch)
         if isinstance(outputs, dict):
             return {str(name): _copied(each) for name, each in outputs.items()}
@@ -299,13 +311,43 @@ class StoredPredictions(Outside):
         parts = [values] if values.dtype.kind == "f" else list(map(as_text, values.flat))
         return {"predictions": digest(parts)}
 
-    def review(
-        self, rows: Rows | None, loss: ModelLoss | None, role: Role, has_trained_on: bool
-    ) -> Review:
-        return Review((), (), ["The labels are valid."], self.assumptions(), [self.not_checked])
+    def tried_on(self, rows: Rows) -> base.Review:
+        return base.Review(checks=["The labels are valid."])
 
     def assumptions(self) -> list[str]:
         return ["One fixed model made each prediction from that row's input alone."]
+
+
+def open_predictor(model: Any, x: Any = None, argument: str = "model") -> base.Predictor:
+    """The only test of a model's kind. `x` are the rows that it will get."""
+    if isinstance(model, base.Predictor):
+        return model
+    keras = sys.modules.get("keras")  # Nobody has a Keras model without it.
+    if keras and isinstance(model, keras.Model):
+        from keras_pacbayes.models.predictors import keras_predictor
+
+        return keras_predictor(model)
+    if keras and isinstance(owner := getattr(model, "__self__", None), keras.Model):
+        raise ValueError(
+            f"`{argument}` is a method of the Keras model {owner.name!r}. Pass the model itself, "
+            "so that it can be audited."
+        )
+    from keras_pacbayes.guarantees import tflite  # noqa: F401  It offers itself as a kind.
+
+    for kind in Outside.subclasses:
+        if opened := kind.open(model, x):
+            return opened
+    if isinstance(model, str | os.PathLike):
+        raise ValueError(
+            f"`{argument}` must be a Keras model, or the path of a .tflite file. Open any other "
+            f"file yourself, and pass the model or a function. Received: {model!r}"
+        )
+    if callable(model) and not isinstance(model, (type, keras.Layer) if keras else type):
+        return UsersFunction(model, x)
+    raise ValueError(
+        f"`{argument}` must be a Keras model, the path of a .tflite file, or a function from a "
+        f"batch to outputs, such as `estimator.predict`. Received: {type(model).__name__}"
+    )
 
 
 def _look_like_probabilities(values: np.ndarray) -> bool:
@@ -324,11 +366,6 @@ def _require_names(outputs: Nest, **arguments: Any) -> None:
                 f"The model's outputs come by name and in no order, so `{argument}` must be a "
                 f"dict with the entries {some(sorted(outputs))}."
             )
-
-
-def _column(values: np.ndarray, dtype: Any) -> pd.Series:
-    """Left to itself, pandas would infer a type for objects, and so change their blanks."""
-    return pd.Series(values, dtype=values.dtype).astype(dtype)
 
 
 def _copied(outputs: Any) -> np.ndarray:

@@ -20,7 +20,7 @@ _PRETRAINED = 0.6
 # The nearer the first model is to one trained on all rows, the less the two disagree.
 _LEAST_FOR_A_TRANSFER = {500: 0.7, 2000: 0.8}
 
-_CHANCE, _MOST_ROWS = 0.9, 10**12
+_CHANCE, _MOST_ROWS, _PASSES = 0.9, 10**12, 100
 _HOLD_OUT = "holdout"
 
 
@@ -55,7 +55,7 @@ def rows_needed(
     kl: float = 0.0,
     delta: float = 0.05,
     method: str | None = None,
-    passes: int = 100,
+    passes: int = _PASSES,
     prior_fraction: float = 0.0,
     prior_source: str | None = None,
 ) -> int:
@@ -129,6 +129,8 @@ def _bound(
     checks.choice("method", method, [_HOLD_OUT, f"{_HOLD_OUT}-kl", *classical.FORMULAS])
     if kl and method not in classical.FORMULAS:
         raise ValueError("A hold-out bound has no KL. Leave out `kl`, or `method`.")
+    if passes != _PASSES and method not in classical.FORMULAS:
+        raise ValueError("A hold-out bound meets each row once. Leave out `passes`.")
     if method == _HOLD_OUT:
         return lambda errors, n: sampling.clopper_pearson(errors, n, delta)
     if method not in classical.FORMULAS:

@@ -130,14 +130,20 @@ class Predictor(abc.ABC):
 
     Attributes:
         kind: how a result names it.
-        form: what it takes.
         has_scores: False if it returns classes alone.
     """
 
     kind: Kind
-    form: InputForm
-    history: History = History()
     has_scores: bool = True
+
+    @property
+    @abc.abstractmethod
+    def form(self) -> InputForm:
+        """What it takes."""
+
+    @property
+    def history(self) -> History:
+        return History()
 
     # Reading rows for it
 

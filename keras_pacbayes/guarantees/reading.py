@@ -116,7 +116,8 @@ def read_sample(
             sample = Sample(read_unlabelled(predictor, given, reading, unlabelled))
         else:
             rows, loss = read_labelled(predictor, given, reading)
-            _refuse_a_range_from_the_rows(rows, loss, sets)
+            for place, part in enumerate(loss.parts()):
+                _refuse_a_range_from_the_rows(rows, part, place, sets)
             sample = Sample(rows, loss)
     except CertificationError as error:  # All problems are listed at once.
         others = predictor.review(None, None, role, trained_on is not None).problems
@@ -239,24 +240,13 @@ def _spare_columns(predictor: Predictor, x: Any) -> dict[Any, Any]:
     return predictor.spare_columns(x) | named_as_ids(levels)
 
 
-def _refuse_a_range_from_the_rows(rows: Rows, loss: ModelLoss, trained_on: Sequence[Given]) -> None:
-    """New targets pass a sample's extreme, and then the loss is not bounded as declared."""
-    for place, part in enumerate(loss.parts()):
-        if ends := _ends_read_off(rows, part, place, trained_on):
-            raise CertificationError(
-                f"The range of the loss ends at {ends[0]:g}, which is the one most extreme target "
-                "among the rows, so new targets will lie beyond it. Declare limits that hold for "
-                "all future data, from what the target measures. If this is such a limit, widen it "
-                "a little."
-            )
-
-
-def _ends_read_off(
+def _refuse_a_range_from_the_rows(
     rows: Rows, part: ScoredOutput, place: int, trained_on: Sequence[Given]
-) -> list[float]:
+) -> None:
+    """New targets pass a sample's extreme, and then the loss is not bounded as declared."""
     settings = vars(part.loss)
     if not {"low", "high"} <= set(settings):
-        return []
+        return
     ends = np.array(np.broadcast_arrays(settings["low"], settings["high"]), np.float32)
     ends, at_ends, sample = ends.reshape(2, 1, -1), 0, []
     for chunk, positions in reread(rows.source, rows.census, rows.read_labels):
@@ -274,4 +264,10 @@ def _ends_read_off(
     is_suspect = np.logical_and(at_ends == 1, is_continuous)
     is_rescaled = is_suspect.all(axis=0)  # As by a min-max scaler.
     is_natural = np.isin(np.abs(ends[:, 0]), (0, 1, 100))  # As for a share or a percentage.
-    return ends[:, 0][is_suspect & (is_rescaled | ~is_natural)].tolist()
+    if read_off := ends[:, 0][is_suspect & (is_rescaled | ~is_natural)].tolist():
+        raise CertificationError(
+            f"The range of the loss ends at {read_off[0]:g}, which is the one most extreme target "
+            "among the rows, so new targets will lie beyond it. Declare limits that hold for all "
+            "future data, from what the target measures. If this is such a limit, widen it a "
+            "little."
+        )

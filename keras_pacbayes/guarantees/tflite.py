@@ -16,20 +16,20 @@ from keras_pacbayes.data import nests
 from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.guarantees.outside import Outside
-from keras_pacbayes.guarantees.predictor import Review, Role
-from keras_pacbayes.losses.model_loss import ModelLoss
+from keras_pacbayes.guarantees.predictor import Review
 
 # A range comes from a sample, so a few values overstep it. In other units, many do, or by far.
 _MOST_VALUES_CLIPPED = 0.2
 _MOST_ROWS_FAR_OUT = 0.1
 
-Details = dict[str, Any]
-"""What the interpreter says of one input or output."""
-Row = dict[str, np.ndarray]
 # Keras's `export` writes one function under both names.
 _SIGNATURES_OF_EXPORT = ["serve", "serving_default"]
 # A range that reaches this far was calibrated on pixels from 0 to 255.
 _BRIGHT_PIXEL = 200
+
+Details = dict[str, Any]
+"""What the interpreter says of one input or output."""
+Row = dict[str, np.ndarray]
 
 
 class Quantization(NamedTuple):
@@ -149,13 +149,9 @@ class TFLiteFile(Outside):
         takes_pixels_as_reals = quantization and quantization.limits[1] >= _BRIGHT_PIXEL
         return details["dtype"] == np.uint8 and not takes_pixels_as_reals
 
-    def review(
-        self, rows: Rows | None, loss: ModelLoss | None, role: Role, has_trained_on: bool
-    ) -> Review:
+    def tried_on(self, rows: Rows) -> Review:
         """Adds whether the rows are in the units that its quantized inputs take."""
-        found = super().review(rows, loss, role, has_trained_on)
-        if rows is None:
-            return found
+        found = super().tried_on(rows)
         problems, provisos = [*found.problems], list[str]()
         for name, details in self.inputs.items():
             if quantization := _quantization(details):
@@ -166,30 +162,6 @@ class TFLiteFile(Outside):
         if any(map(self._keeps_state, self._rows(rows.probe.x))):
             provisos.append("the .tflite file's variables are reset before each row")
         return found._replace(problems=problems, provisos=provisos)
-
-    def digests(self) -> dict[str, str]:
-        return {"file": self._sha256}
-
-    def run(self, x: Nest) -> Nest:
-        rows = list(map(self._run_row, self._rows(x)))
-        outputs = {
-            name: _as_output(np.stack([row[name] for row in rows]), details)
-            for name, details in self.outputs.items()
-        }
-        return outputs if len(outputs) > 1 else next(iter(outputs.values()))
-
-    def _by_name(self, x: Nest) -> dict[str, np.ndarray]:
-        inputs = self.inputs
-        if len(inputs) == 1 and len(leaves := nests.flatten(x)) == 1:
-            x = dict(zip(inputs, leaves, strict=True))
-        if not isinstance(x, dict) or set(x) != set(inputs):
-            # A file does not keep the order that its Keras model's inputs had.
-            raise ValueError(f"It needs a dict or a table with the entries {some(list(inputs))}.")
-        return x
-
-    def _rows(self, x: Nest) -> list[Row]:
-        fed = {name: _as_input(each, self.inputs[name]) for name, each in self._by_name(x).items()}
-        return [dict(zip(fed, row, strict=True)) for row in zip(*fed.values(), strict=True)]
 
     def assumptions(self) -> list[str]:
         found = [
@@ -204,6 +176,29 @@ class TFLiteFile(Outside):
                 "Outputs are dequantized."
             )
         return found
+
+    def digests(self) -> dict[str, str]:
+        return {"file": self._sha256}
+
+    def run(self, x: Nest) -> Nest:
+        rows, outputs = list(map(self._run_row, self._rows(x))), {}
+        for name, details in self.outputs.items():
+            values, (scale, zero) = np.stack([row[name] for row in rows]), details["quantization"]
+            outputs[name] = (values.astype(np.float64) - zero) * scale if scale else values
+        return outputs if len(outputs) > 1 else next(iter(outputs.values()))
+
+    def _by_name(self, x: Nest) -> dict[str, np.ndarray]:
+        inputs = self.inputs
+        if len(inputs) == 1 and len(leaves := nests.flatten(x)) == 1:
+            x = dict(zip(inputs, leaves, strict=True))
+        if not isinstance(x, dict) or set(x) != set(inputs):
+            # A file does not keep the order that its Keras model's inputs had.
+            raise ValueError(f"It needs a dict or a table with the entries {some(list(inputs))}.")
+        return x
+
+    def _rows(self, x: Nest) -> list[Row]:
+        fed = {name: _as_input(each, self.inputs[name]) for name, each in self._by_name(x).items()}
+        return [dict(zip(fed, row, strict=True)) for row in zip(*fed.values(), strict=True)]
 
     def _run_row(self, row: Row) -> Row:
         self._lite.reset_all_variables()  # A fused LSTM would start from the last row's state.
@@ -255,8 +250,3 @@ def _as_input(values: np.ndarray, details: Details) -> np.ndarray:
     if dtype.kind != "f" and not np.array_equal(cast, values):
         raise ValueError(f"Its input takes {dtype}, which cannot hold these values.")
     return cast
-
-
-def _as_output(values: np.ndarray, details: Details) -> np.ndarray:
-    scale, zero = details["quantization"]
-    return (values.astype(np.float64) - zero) * scale if scale else values

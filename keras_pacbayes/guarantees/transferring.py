@@ -11,7 +11,6 @@ from keras_pacbayes.bounds.held_out import BOUNDED_TRANSFER, EXACT_TRANSFER, SQU
 from keras_pacbayes.bounds.theorem import Measurement, worst
 from keras_pacbayes.certificates import evidence
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
-from keras_pacbayes.certificates.evidence import claim_digest, loss_scale
 from keras_pacbayes.data import nests
 from keras_pacbayes.data.arrays import without_blanks
 from keras_pacbayes.data.sources import Given
@@ -19,7 +18,7 @@ from keras_pacbayes.errors import CertificationError, naming
 from keras_pacbayes.guarantees import classes
 from keras_pacbayes.guarantees.auditing import Audit, audit_unlabelled
 from keras_pacbayes.guarantees.issuing import Finding, Method, issue
-from keras_pacbayes.guarantees.opening import open_predictor
+from keras_pacbayes.guarantees.outside import open_predictor
 from keras_pacbayes.guarantees.predictor import Meter, Outputs, Predictor
 from keras_pacbayes.guarantees.reading import Declared, Reading, bound_loss
 from keras_pacbayes.guarantees.verifying import verify
@@ -188,8 +187,8 @@ def _by_distance(previous: Certificate, first: Meter, audit: Audit) -> Method:
     elif first.loss.is_zero_or_one() and first.rows.are_whole and audit.rows.are_whole:
         theorem = EXACT_TRANSFER
     terms = {
-        "previous_bound": previous.bound / loss_scale(previous),
-        "previous_risk": previous.empirical_risk / loss_scale(previous),
+        "previous_bound": previous.bound / evidence.loss_scale(previous),
+        "previous_risk": previous.empirical_risk / evidence.loss_scale(previous),
         **{k: v for k, v in previous.terms.items() if k in ("guessing_risk", "constant_risk")},
     }
 
@@ -202,7 +201,7 @@ def _by_distance(previous: Certificate, first: Meter, audit: Audit) -> Method:
                 Measurement(risk, None, each.n, {**terms, "distance": distance}, shares)
             )
         earlier = (f"For the first certificate: {text}" for text in previous.assumptions)
-        digests = {"previous": claim_digest(previous)}
+        digests = {"previous": evidence.claim_digest(previous)}
         return Finding(meter.predictor, worst(theorem, readings), digests, [_SAME_DATA, *earlier])
 
     return Method(theorem, measure)

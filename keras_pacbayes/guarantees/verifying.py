@@ -16,13 +16,12 @@ from keras_pacbayes.certificates.verification import Verification, check_consist
 from keras_pacbayes.data.classes import position_of
 from keras_pacbayes.data.columns import Slices, read_slices
 from keras_pacbayes.data.footprint import Footprint
-from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import Given, open_source
 from keras_pacbayes.data.splitting import SplitRule, divide
 from keras_pacbayes.guarantees.auditing import class_shift
 from keras_pacbayes.guarantees.counting import Baseline, Comparison, observe, tally
-from keras_pacbayes.guarantees.opening import open_predictor
+from keras_pacbayes.guarantees.outside import open_predictor
 from keras_pacbayes.guarantees.predictor import Effort, Meter, Predictor
 from keras_pacbayes.guarantees.reading import Reading, Sample, read_labelled
 from keras_pacbayes.losses.resolving import recorded_loss
@@ -74,12 +73,15 @@ def verify(
         raise ValueError("The rows can only be checked with the model. Pass that too.")
     if x is None and (slices is not None or baseline is not None):
         raise ValueError("`slices` and `baseline` are checked on the rows. Pass those too.")
+    if x is None and any(each is not None for each in (y, groups, loss)):
+        raise ValueError("`y`, `groups` and `loss` belong to the rows. Pass those too, as `x`.")
     predictor = None if model is None else open_predictor(model, given.x)
     try:
         unverified = check_consistency(certificate, found)
     except InconsistentError as error:
         found.problems.append(f"The certificate is inconsistent: {error}.")
         return found
+    _refuse_what_does_not_apply(certificate, loss, slices, baseline)
     if predictor is None:
         is_stochastic = certificate.kl or "log_ratio" in certificate.terms
         what = "The model, and so the KL or the log ratio" if is_stochastic else "The model"
@@ -133,6 +135,16 @@ def check_files(found: Verification, paths: evidence.Paths) -> None:
             found.cautions.append(f"{fact}, which is not that of {then.get('name')!r} at issue.")
 
 
+def _refuse_what_does_not_apply(c: Result, loss: Any, slices: Any, baseline: Any) -> None:
+    if loss is not None and c.loss_config:
+        raise ValueError("The certificate records its loss. Leave `loss` out.")
+    has_slices = isinstance(c, CertifiedMetrics) and any(each.column for each in c.tallies)
+    if slices is not None and not has_slices:
+        raise ValueError("The certificate has no bounds within slices. Leave `slices` out.")
+    if baseline is not None and "baseline" not in c.digests:
+        raise ValueError("The certificate compares with no other model. Leave `baseline` out.")
+
+
 def _check_unlabelled(c: Result, predictor: Predictor, given: Given, found: Verification) -> None:
     if given.y is not None:
         raise ValueError(
@@ -152,22 +164,19 @@ def _read_again(
     """All rows, and which of them were certified. `fit_and_certify` had more."""
     loss, from_logits = recorded_loss(c.loss_config) if loss is None else (loss, None)
     reading = Reading(loss, c.duplicates, from_logits)
-
-    def read(form: InputForm) -> tuple[Sample, np.ndarray]:
+    forms = [replace(predictor.form, classes=(*c.class_names,))]
+    if isinstance(given.x, dict) and "class" not in c.terms:
+        # Format 1 also fingerprinted the entries of a dict that the model does not take.
+        forms.append(replace(forms[0], names=()))
+    for form in forms:
         rows, scoring = read_labelled(predictor, given, reading, form)
-        if "prior_fraction" not in c.terms or rows.census.rows == c.rows:
-            return Sample(rows, scoring), np.ones(rows.census.rows, bool)
-        seed, version = c.terms.get("split_seed", 0), c.terms.get("split_version", 1)
-        rule = SplitRule(c.terms["prior_fraction"], int(seed), int(version))
-        return Sample(rows, scoring), ~divide(rows, rule)
-
-    form = replace(predictor.form, classes=(*c.class_names,))
-    whole, kept = read(form)
-    is_certified = whole.rows.census.subset(kept).digest == c.digests.get("data")
-    if is_certified or not isinstance(given.x, dict) or "class" in c.terms:
-        return whole, kept
-    # Format 1 also fingerprinted the entries of a dict that the model does not take.
-    return read(replace(form, names=()))
+        kept = np.ones(rows.census.rows, bool)
+        if "prior_fraction" in c.terms and rows.census.rows != c.rows:
+            seed, version = c.terms.get("split_seed", 0), c.terms.get("split_version", 1)
+            kept = ~divide(rows, SplitRule(c.terms["prior_fraction"], int(seed), int(version)))
+        if rows.census.subset(kept).digest == c.digests.get("data"):
+            break
+    return Sample(rows, scoring), kept
 
 
 def _check_rows(c: Result, predictor: Predictor, read: Sample, found: Verification) -> Meter | None:

@@ -19,7 +19,6 @@ from keras_pacbayes.bounds.held_out import BETS, CLOPPER_PEARSON
 from keras_pacbayes.bounds.theorem import Measurement
 from keras_pacbayes.certificates import evidence, migrations
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
-from keras_pacbayes.certificates.evidence import GIBBS, Statement, omits_common_input
 from keras_pacbayes.certificates.migrations import ONLY_LABELLED
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.classes import label_in_words
@@ -220,7 +219,7 @@ def for_rejection_rate(counts: Tally, rate: float, budget: Budget) -> Choice:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Guarantee(Statement):
+class Guarantee(evidence.Statement):
     """With probability 1 - `delta`, both bounds hold on new data. Neither is about any one input.
 
     Attributes:
@@ -284,7 +283,7 @@ def read_certificate(
 ) -> tuple[float, dict[str, Any]]:
     """The bound for a new draw, and the classifier's options that it speaks for."""
     model, c = require_stochastic(model, "from_certificate"), require_certificate(certificate)
-    bounds_new_draws = c.predictor == GIBBS.name or "risk_bound" in c.terms
+    bounds_new_draws = c.predictor == evidence.GIBBS.name or "risk_bound" in c.terms
     if not bounds_new_draws or c.attack or "class" in c.terms:
         raise CertificationError(
             'Eq. 4 needs a certificate on all classes with `predictor="gibbs"` and no attack. For '
@@ -323,7 +322,9 @@ def by_markov(
         population=certificate.population,
         provisos=certificate.provisos,
         cautions=certificate.cautions,
-        omits_common_input=omits_common_input(model.record.prior_rows, certificate.leaves_out),
+        omits_common_input=evidence.omits_common_input(
+            model.record.prior_rows, certificate.leaves_out
+        ),
         only_labelled=ignores,
         counting=counting(model, certificate.loss_config, only_labelled=True),
         unit=certificate.unit,

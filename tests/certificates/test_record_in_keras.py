@@ -10,8 +10,10 @@ from keras_pacbayes.certificates.metrics.result import load_result
 
 @pytest.mark.parametrize("path", [path for path in STORED if path.name == "metrics.json"])
 def test_stored_metrics_are_counted_again(path):
-    extras = {"slices": stored.SLICES, "baseline": stored.baseline}
-    found = kpb.verify(load_result(path), stored.lora_base(), *stored.ROWS, **extras)
+    result, extras = load_result(path), {"slices": stored.SLICES}
+    if "baseline" in result.digests:
+        extras["baseline"] = stored.baseline
+    found = kpb.verify(result, stored.lora_base(), *stored.ROWS, **extras)
     assert found.problems == []
     assert "Measured again by 'half', the counts are as recorded." in found.checked
 

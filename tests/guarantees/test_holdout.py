@@ -10,7 +10,7 @@ from keras_pacbayes.certificates.evidence import MEAN
 from keras_pacbayes.data.sources import Given
 from keras_pacbayes.guarantees.auditing import check
 from keras_pacbayes.guarantees.holdout import held_out_method
-from keras_pacbayes.guarantees.opening import open_predictor
+from keras_pacbayes.guarantees.outside import open_predictor
 from keras_pacbayes.guarantees.predictor import Role
 from keras_pacbayes.guarantees.reading import Declared, Reading, read_sample
 

@@ -147,3 +147,18 @@ def test_the_report_has_words_and_keeps_a_users_text_as_text(tmp_path):
     assert "Negative predictive value for class 1" in metrics
     assert ("Met (added after" in metrics, "Not met (added after" in metrics) == (True, True)
     assert [text for text in ("<b>", "<i>", "`", "zero_one") if text in metrics + single] == []
+
+
+def test_options_that_do_not_apply_are_refused():
+    x = np.random.default_rng(0).normal(size=(200, 2))
+    y, rule = x[:, 0] > 0, lambda rows: rows[:, 0] > 0.1
+    for found in (kpb.holdout_bound(rule, x, y), kpb.certify_metrics(rule, x, y, held_out=True)):
+        for name, value in {"loss": "zero_one", "slices": {"side": y}, "baseline": rule}.items():
+            with pytest.raises(ValueError, match=f"Leave `{name}` out"):
+                kpb.verify(found, rule, x, y, **{name: value})
+        with pytest.raises(ValueError, match="belong to the rows"):
+            kpb.verify(found, rule, y=y)
+    with pytest.raises(ValueError, match="`classes` needs a metric of one class"):
+        kpb.certify_metrics(rule, x, y, "error", classes=1, held_out=True)
+    with pytest.raises(ValueError, match="Leave out `passes`"):
+        kpb.rows_needed(0.05, expected_loss=0.03, passes=10)

@@ -10,13 +10,7 @@ from keras_pacbayes.bounds.theorem import InconsistentError
 from keras_pacbayes.certificates.certificate import Certificate, headline
 from keras_pacbayes.certificates.metrics import table
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, Result, sentence
-from keras_pacbayes.data.classes import (
-    canonical,
-    class_number,
-    counted,
-    position_of,
-    positive_class,
-)
+from keras_pacbayes.data import classes as spelling
 
 MEAN = "mean"
 """In place of a class, it asks for the mean over all classes."""
@@ -32,7 +26,7 @@ _RISK = re.compile("risk" + _LIMIT)
 
 
 class Requirement(NamedTuple):
-    """Without a `label` it is for `_usual_classes`, and without a slice's `value` for each value."""
+    """Without `label` it is for the usual classes, and without `value` for all of a slice's."""
 
     text: str
     metric: str
@@ -68,9 +62,9 @@ class Requirement(NamedTuple):
             return []
         if self.label is None:
             return _usual_classes(names)
-        if canonical(self.label) == MEAN and position_of(MEAN, names) is None:
+        if spelling.canonical(self.label) == MEAN and spelling.position_of(MEAN, names) is None:
             return list(range(len(names)))
-        if (label := class_number(self.label, names, len(names))) is None:
+        if (label := spelling.class_number(self.label, names, len(names))) is None:
             raise ValueError(
                 f"In {self.text!r}: there is no class {self.label!r}. The classes are "
                 f"{some(names, 12)}."
@@ -83,12 +77,11 @@ class Requirement(NamedTuple):
 
 
 class Judgement(NamedTuple):
-    """`verdict` is true by itself. `is_stored`: whether it was required at issue."""
+    """`verdict` is true by itself."""
 
     text: str
     is_met: bool
     verdict: str
-    is_stored: bool
 
 
 def parse_all(texts: Texts) -> list[Requirement]:
@@ -132,10 +125,8 @@ def judge(result: Result, added: Texts = ()) -> list[Judgement]:
             is_met, reason = _judged_risk(result, text)
         else:
             is_met, reason = _judged(result, Requirement.parse(text))
-        is_stored = text in result.requirements
-        when = "" if is_stored else " (added after the result was issued)"
-        verdict = f"{'Met' if is_met else 'Not met'}{when}: {reason}"
-        found.append(Judgement(text, is_met, verdict, is_stored))
+        when = "" if text in result.requirements else " (added after the result was issued)"
+        found.append(Judgement(text, is_met, f"{'Met' if is_met else 'Not met'}{when}: {reason}"))
     return found
 
 
@@ -145,14 +136,14 @@ def check_verdicts(result: Result) -> None:
         judgements = judge(result)
     except ValueError:
         raise InconsistentError("none of its bounds answers one of its requirements") from None
-    for text, is_met, *_ in judgements:
+    for text, is_met, _ in judgements:
         if is_met != result.requirements[text]:
             raise InconsistentError(f"its bounds contradict its verdict on {text[:80]!r}")
 
 
 def _usual_classes(names: Sequence[str]) -> list[int]:
     """The positive one, where the names show it. Otherwise any may be the one that matters."""
-    positive = positive_class(names, len(names))
+    positive = spelling.positive_class(names, len(names))
     return list(range(len(names))) if positive is None else [positive]
 
 
@@ -178,7 +169,7 @@ def _judged_risk(result: Certificate, text: str) -> tuple[bool, str]:
 
 
 def _judged(result: CertifiedMetrics, wanted: Requirement) -> tuple[bool, str]:
-    names = result.class_names or counted(result.class_count)
+    names = result.class_names or spelling.counted(result.class_count)
     classes = wanted.classes(names)
     sets = [classes] if wanted.label or not classes else [[label] for label in classes]
     columns = list(dict.fromkeys(answer.column for answer in result.answers))
@@ -218,7 +209,7 @@ def _judged(result: CertifiedMetrics, wanted: Requirement) -> tuple[bool, str]:
 
 
 def _spelt_as_in(known: list[str], text: str) -> str | None:
-    place = position_of(text, known)
+    place = spelling.position_of(text, known)
     return None if place is None else known[place]
 
 

@@ -185,9 +185,6 @@ class Line(NamedTuple):
     advice: str
 
 
-_HEADINGS = Line("Metric", "Data", "n", "Measured", "Certified", "Too few rows")
-
-
 def require_result(result: Any) -> Result:
     if not isinstance(result, Result):
         raise ValueError(
@@ -201,8 +198,8 @@ def load_result(path: files.FilePath) -> Result:
     return (CertifiedMetrics if files.kind_of(path) == KIND else Certificate).load(path)
 
 
-def tallies_for(claim: CertifiedMetrics, answer: table.Answer) -> list[table.RateTally]:
-    return [claim.tally_of[rate] for rate in table.rates_for(answer, claim.class_count)]
+def tallies_for(c: CertifiedMetrics, answer: table.Answer) -> list[table.RateTally]:
+    return [c.tally_of[rate] for rate in table.rates_for(answer, c.class_count)]
 
 
 def unsoundness_of_rates(tallies: Iterable[table.RateTally]) -> str | None:
@@ -214,68 +211,68 @@ def unsoundness_of_rates(tallies: Iterable[table.RateTally]) -> str | None:
     return None
 
 
-def headline(claim: CertifiedMetrics) -> str:
-    if reason := unsoundness_of_rates(claim.tallies):
+def headline(c: CertifiedMetrics) -> str:
+    if reason := unsoundness_of_rates(c.tallies):
         return evidence.unsound_notice(reason)
-    count = len(claim.answers)
+    count = len(c.answers)
     bounds = f"all {count:,} bounds below hold together" if count > 1 else "the bound below holds"
-    predictor = evidence.kind_named(claim.predictor)
-    rule = _thresholds(claim, with_baseline=True)
-    data = _data(claim, claim.population, claim.answers).rstrip(",")
+    predictor = evidence.kind_named(c.predictor)
+    rule = _thresholds(c, with_baseline=True)
+    data = _data(c, c.population, c.answers).rstrip(",")
     text = f"{bounds} for {predictor.subject} predictions{rule} on {data}"
-    return evidence.whole_sentence(claim, text + predictor.when(claim.terms))
+    return evidence.whole_sentence(c, text + predictor.when(c.terms))
 
 
-def sentence(claim: CertifiedMetrics, answer: table.Answer) -> str:
-    if reason := unsoundness_of_rates(tallies_for(claim, answer)):
+def sentence(c: CertifiedMetrics, answer: table.Answer) -> str:
+    if reason := unsoundness_of_rates(tallies_for(c, answer)):
         return evidence.unsound_notice(reason)
-    predictor, population = evidence.kind_named(claim.predictor), claim.population
+    predictor, population = evidence.kind_named(c.predictor), c.population
     if answer.column:
         population = population.replace("new data", f"new data where {_subset_in_words(answer)}", 1)
     if table.NEED_SCORES.intersection(table.metric_named(answer.metric).events):
-        by_softmax = answer.classes and claim.terms.get("softmax")
+        by_softmax = answer.classes and c.terms.get("softmax")
         rule = ", ranked by the softmax of its outputs," if by_softmax else ""
     else:
-        rule = _thresholds(claim, with_baseline=answer.metric == table.ERROR_INCREASE)
+        rule = _thresholds(c, with_baseline=answer.metric == table.ERROR_INCREASE)
     text = (
-        f"{predictor.subject} {_metric_in_words(claim, answer)}{rule} on "
-        f"{_data(claim, population, [answer])} is {_bound_in_words(answer)}"
+        f"{predictor.subject} {_metric_in_words(c, answer)}{rule} on "
+        f"{_data(c, population, [answer])} is {_bound_in_words(answer)}"
     )
-    return evidence.whole_sentence(claim, text + predictor.when(claim.terms))
+    return evidence.whole_sentence(c, text + predictor.when(c.terms))
 
 
-def warnings(claim: CertifiedMetrics) -> list[str]:
+def warnings(c: CertifiedMetrics) -> list[str]:
     """What a reader should know before relying on the headline."""
-    error = claim.tally_of.get(table.Rate(table.ERROR, 0, table.Subset()))
-    constant = _percentage(claim, "constant_risk")
-    if not (error and constant and error.bound >= claim.terms["constant_risk"]):
-        return claim.cautions
+    error = c.tally_of.get(table.Rate(table.ERROR, 0))
+    constant = _percentage(c, "constant_risk")
+    if not (error and constant and error.bound >= c.terms["constant_risk"]):
+        return c.cautions
     verdict = (
         "The bound on the error rate is no better than always predicting the commonest class, a "
         f"constant prediction that gives {constant} on these rows."
     )
-    return [*claim.cautions, verdict]
+    return [*c.cautions, verdict]
 
 
-def summary(claim: CertifiedMetrics) -> str:
+def summary(c: CertifiedMetrics) -> str:
     """The headline and the table."""
-    if unsoundness_of_rates(claim.tallies):
-        return headline(claim)
-    shown = lines(claim)
-    has_advice = any(line.advice for line in shown)
-    rows = [_HEADINGS if has_advice else _HEADINGS._replace(advice=""), *shown]
+    if unsoundness_of_rates(c.tallies):
+        return headline(c)
+    shown = lines(c)
+    advice = "Too few rows" if any(line.advice for line in shown) else ""
+    rows = [Line("Metric", "Data", "n", "Measured", "Certified", advice), *shown]
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     pattern = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<<>><<", widths, strict=True))
-    text = [printable(headline(claim)), *(wrapped(caution, "") for caution in warnings(claim)), ""]
+    text = [printable(headline(c)), *(wrapped(caution, "") for caution in warnings(c)), ""]
     text += [pattern.format(*row).rstrip() for row in cells]
-    return "\n".join([*text, "", wrapped(" ".join(table_notes(claim, shown)), "")])
+    return "\n".join([*text, "", wrapped(" ".join(table_notes(c, shown)), "")])
 
 
-def lines(claim: CertifiedMetrics) -> list[Line]:
+def lines(c: CertifiedMetrics) -> list[Line]:
     def line(answer: table.Answer) -> Line:
-        name, value = _metric_in_words(claim, answer), answer.measured
-        needed = _rows_for_a_close_bound(claim, answer)
+        name, value = _metric_in_words(c, answer), answer.measured
+        needed = _rows_for_a_close_bound(c, answer)
         return Line(
             metric=name[0].upper() + name[1:],
             data=_subset_in_words(answer),
@@ -285,12 +282,12 @@ def lines(claim: CertifiedMetrics) -> list[Line]:
             advice=f"needs n of about {needed:,}" if needed else "",
         )
 
-    return list(map(line, claim.answers))
+    return list(map(line, c.answers))
 
 
-def table_notes(claim: CertifiedMetrics, shown: Sequence[Line]) -> list[str]:
+def table_notes(c: CertifiedMetrics, shown: Sequence[Line]) -> list[str]:
     notes = [
-        f"n counts the {claim.unit}s that a bound rests on, such as those of one class. Where it "
+        f"n counts the {c.unit}s that a bound rests on, such as those of one class. Where it "
         "rests on several sets, n is the smallest."
     ]
     if any(line.advice for line in shown):
@@ -305,9 +302,7 @@ def sections(c: CertifiedMetrics) -> dict[str, evidence.Table]:
     constant = _percentage(c, "constant_risk")
     metrics = dict.fromkeys(table.metric_named(answer.metric) for answer in c.answers)
     kl = [("KL (nats)", f"{c.kl:,.2f}")] if c.kl else []
-    terms = [
-        (_LABELS[k], f"{value:,.6g}") for k, value in c.terms.items() if k in _LABELS and value
-    ]
+    terms = [(_LABELS[k], f"{v:,.6g}") for k, v in c.terms.items() if k in _LABELS and v]
     return {
         "What is covered": [
             ("Predictor", evidence.kind_named(c.predictor).description),
@@ -326,12 +321,12 @@ def sections(c: CertifiedMetrics) -> dict[str, evidence.Table]:
     }
 
 
-def _rows_for_a_close_bound(claim: CertifiedMetrics, answer: table.Answer) -> int | None:
+def _rows_for_a_close_bound(c: CertifiedMetrics, answer: table.Answer) -> int | None:
     """An estimate of the `n` that it would take, or None if the bound is close already."""
     if _is_close(answer):
         return None
-    tallies, rate_bound = tallies_for(claim, answer), table.RateBound.of(claim)
-    if claim.method == BETS.name:  # New groups' values are not known.
+    tallies, rate_bound = tallies_for(c, answer), table.RateBound.of(c)
+    if c.method == BETS.name:  # New groups' values are not known.
         rate_bound = rate_bound._replace(method=CHERNOFF.name)
 
     def grown(tally: table.RateTally, n: int) -> table.RateTally:
@@ -354,22 +349,22 @@ def _is_close(answer: table.Answer) -> bool:
     return abs(answer.bound - answer.measured) <= _WIDEST_MARGIN
 
 
-def _class_key(claim: CertifiedMetrics, label: int) -> int | str:
-    names = claim.class_names
+def _class_key(c: CertifiedMetrics, label: int) -> int | str:
+    names = c.class_names
     return names[label] if label < len(names) and names[label] != str(label) else label
 
 
-def _metric_in_words(claim: CertifiedMetrics, answer: table.Answer) -> str:
+def _metric_in_words(c: CertifiedMetrics, answer: table.Answer) -> str:
     metric = table.metric_named(answer.metric)
     if not answer.classes:
         return metric.noun
     # The classes may have been read from the labels, and so are named.
-    if len(answer.classes) > _MOST_CLASSES and len(answer.classes) == claim.class_count:
-        return f"{'mean ' * metric.per_class}{metric.noun} over {claim.class_count:,} classes"
-    listed = ", ".join(repr(_class_key(claim, label)) for label in answer.classes)
-    if len(answer.classes) > 1:
-        return f"{'mean ' * metric.per_class}{metric.noun} over the classes {listed}"
-    return f"{metric.noun} for class {listed}"
+    listed = ", ".join(repr(_class_key(c, label)) for label in answer.classes)
+    if len(answer.classes) == 1:
+        return f"{metric.noun} for class {listed}"
+    are_many = _MOST_CLASSES < len(answer.classes) == c.class_count
+    over = f"{c.class_count:,} classes" if are_many else f"the classes {listed}"
+    return f"{'mean ' * metric.per_class}{metric.noun} over {over}"
 
 
 def _subset_in_words(answer: table.Answer) -> str:
@@ -384,32 +379,32 @@ def _bound_in_words(answer: table.Answer) -> str:
     return f"at least {_figure(answer, rounded_down(answer.bound, 100), answer.bound)}"
 
 
-def _data(claim: CertifiedMetrics, population: str, answers: Sequence[table.Answer]) -> str:
+def _data(c: CertifiedMetrics, population: str, answers: Sequence[table.Answer]) -> str:
     is_within_class = any(answer.classes for answer in answers)
-    sample = evidence.sample_of(claim)
-    return evidence.data_in_words(population, sample, claim.unit, is_within_class)
+    sample = evidence.sample_of(c)
+    return evidence.data_in_words(population, sample, c.unit, is_within_class)
 
 
-def _percentage(claim: CertifiedMetrics, term: str) -> str:
-    return f"{100 * claim.terms[term]:.3g}%" if term in claim.terms else ""
+def _percentage(c: CertifiedMetrics, term: str) -> str:
+    return f"{100 * c.terms[term]:.3g}%" if term in c.terms else ""
 
 
-def _method(claim: CertifiedMetrics) -> str:
-    theorem = table.RATE_THEOREMS.get(claim.method)
-    title = theorem.wording.title if theorem else claim.method
+def _method(c: CertifiedMetrics) -> str:
+    theorem = table.RATE_THEOREMS.get(c.method)
+    title = theorem.wording.title if theorem else c.method
     title = title.replace("Hold-out bound", "Hold-out bounds")
-    has_auc = any(tally.event == table.MISORDERED for tally in claim.tallies)
+    has_auc = any(tally.event == table.MISORDERED for tally in c.tallies)
     return f"{title}, and Hoeffding's for an AUC" if has_auc else title
 
 
-def _baseline(claim: CertifiedMetrics) -> str:
-    if not (error := _percentage(claim, "baseline_error")):
+def _baseline(c: CertifiedMetrics) -> str:
+    if not (error := _percentage(c, "baseline_error")):
         return ""
     text = f"Its error rate on these rows is {error}"
-    if "baseline_threshold" not in claim.terms:
+    if "baseline_threshold" not in c.terms:
         return f"{text}."
-    text += f", at a threshold of {claim.terms['baseline_threshold']}."
-    return text + " Its outputs are read as logits." * bool(claim.terms.get("baseline_from_logits"))
+    text += f", at a threshold of {c.terms['baseline_threshold']}."
+    return text + " Its outputs are read as logits." * bool(c.terms.get("baseline_from_logits"))
 
 
 def _figure(answer: table.Answer, percentage: str, value: float) -> str:
@@ -418,11 +413,11 @@ def _figure(answer: table.Answer, percentage: str, value: float) -> str:
     return percentage + (" percentage points" if answer.metric == table.ERROR_INCREASE else "%")
 
 
-def _thresholds(claim: CertifiedMetrics, with_baseline: bool) -> str:
-    own = evidence.at_threshold(claim, evidence.thresholds(claim))
-    if not (with_baseline and "baseline_threshold" in claim.terms):
+def _thresholds(c: CertifiedMetrics, with_baseline: bool) -> str:
+    own = evidence.at_threshold(c, evidence.thresholds(c))
+    if not (with_baseline and "baseline_threshold" in c.terms):
         return own and f" {own}"
-    other = claim.terms["baseline_threshold"]
+    other = c.terms["baseline_threshold"]
     if own:
         return f" {own} (the baseline's threshold is {other})"
-    return f" (with the baseline {evidence.at_threshold(claim, [other])})"
+    return f" (with the baseline {evidence.at_threshold(c, [other])})"

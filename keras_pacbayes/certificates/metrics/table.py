@@ -58,19 +58,16 @@ NOT_COVERED: dict[str, tuple[set[str], str]] = {
 }
 
 
-class Subset(NamedTuple):
-    """The rows in which `column` has `value`, or with no column, all rows."""
-
-    column: str = ""
-    value: str = ""
-
-
 class Rate(NamedTuple):
-    """How often one of `EVENTS` happens. `number` is its class, or the k of top-k."""
+    """How often one of `EVENTS` happens. `number` is its class, or the k of top-k.
+
+    It is among the rows in which `column` has `value`, or with no column, among all.
+    """
 
     event: str
     number: int
-    subset: Subset
+    column: str = ""
+    value: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +85,7 @@ class RateTally:
 
     @property
     def rate(self) -> Rate:
-        return Rate(self.event, self.number, Subset(self.column, self.value))
+        return Rate(self.event, self.number, self.column, self.value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,8 +98,8 @@ class Question:
     value: str = ""
 
     @property
-    def subset(self) -> Subset:
-        return Subset(self.column, self.value)
+    def subset(self) -> tuple[str, str]:
+        return self.column, self.value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -229,8 +226,8 @@ def rates_for(question: Question, class_count: int) -> list[Rate]:
 
     def rate(event: str, number: int) -> Rate:
         if class_count == 2 and event in SAME_FOR_THE_OTHER_CLASS:
-            return Rate(SAME_FOR_THE_OTHER_CLASS[event], 1 - number, question.subset)
-        return Rate(event, number, question.subset)
+            event, number = SAME_FOR_THE_OTHER_CLASS[event], 1 - number
+        return Rate(event, number, *question.subset)
 
     return [rate(event, n) for n in question.classes or [metric.k] for event in metric.events]
 
