@@ -37,7 +37,7 @@ def rule(content: Any, version: int) -> Any:
 def guarantee_of_format_1(content: Content, prior_rows: Footprint, counting: list[str]) -> Content:
     """The last two arguments come from the model, and give what the file lacks."""
     upgraded = _with_scope(content)
-    upgraded["scope.omits_common_input"] = evidence.omits_common_input(
+    upgraded["omits_common_input"] = evidence.omits_common_input(
         prior_rows, upgraded.pop("leaves_out")
     )
     upgraded["only_labelled"] = ONLY_LABELLED in str(content.get("assumptions"))

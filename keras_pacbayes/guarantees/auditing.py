@@ -28,7 +28,6 @@ from keras_pacbayes.errors import CertificationError, naming
 from keras_pacbayes.guarantees.predictor import Effort, History, Meter, Predictor, Role
 from keras_pacbayes.guarantees.reading import Declared, Reading, Sample, read_sample
 from keras_pacbayes.losses.model_loss import ModelLoss
-from keras_pacbayes.losses.regression import RegressionLoss
 
 _SET_ASIDE = "Use rows that were set aside before any training."
 _SECOND_PART = "Certify only the second part of `split`, and train the prior only on the first."
@@ -305,7 +304,7 @@ def _repeats_that_may_be_split_copies(rows: Rows) -> int:
 
 def _has_classes(loss: ModelLoss | None) -> bool:
     """Whole numbers may also be counts to predict."""
-    return loss is not None and not any(isinstance(p.loss, RegressionLoss) for p in loss.parts())
+    return loss is not None and all(part.loss.reads_probabilities for part in loss.parts())
 
 
 def _prevalence_problem(shift: Shift, rows: Rows, prevalence: str | None) -> str:

@@ -24,7 +24,7 @@ from keras_pacbayes.guarantees.counting import Baseline, Comparison, observe, ta
 from keras_pacbayes.guarantees.outside import open_predictor
 from keras_pacbayes.guarantees.predictor import Effort, Meter, Predictor
 from keras_pacbayes.guarantees.reading import Reading, Sample, read_labelled
-from keras_pacbayes.losses.resolving import recorded_loss
+from keras_pacbayes.losses.resolving import loss_config, recorded_loss
 
 # As a share of the loss. A larger difference must be one that rounding can explain.
 _SAME_RISK = 1e-4
@@ -81,7 +81,7 @@ def verify(
     except InconsistentError as error:
         found.problems.append(f"The certificate is inconsistent: {error}.")
         return found
-    _refuse_what_does_not_apply(certificate, loss, slices, baseline)
+    _refuse_what_does_not_apply(certificate, slices, baseline)
     if predictor is None:
         is_stochastic = certificate.kl or "log_ratio" in certificate.terms
         what = "The model, and so the KL or the log ratio" if is_stochastic else "The model"
@@ -135,9 +135,7 @@ def check_files(found: Verification, paths: evidence.Paths) -> None:
             found.cautions.append(f"{fact}, which is not that of {then.get('name')!r} at issue.")
 
 
-def _refuse_what_does_not_apply(c: Result, loss: Any, slices: Any, baseline: Any) -> None:
-    if loss is not None and c.loss_config:
-        raise ValueError("The certificate records its loss. Leave `loss` out.")
+def _refuse_what_does_not_apply(c: Result, slices: Any, baseline: Any) -> None:
     has_slices = isinstance(c, CertifiedMetrics) and any(each.column for each in c.tallies)
     if slices is not None and not has_slices:
         raise ValueError("The certificate has no bounds within slices. Leave `slices` out.")
@@ -162,7 +160,8 @@ def _read_again(
     c: Result, predictor: Predictor, given: Given, loss: Any
 ) -> tuple[Sample, np.ndarray]:
     """All rows, and which of them were certified. `fit_and_certify` had more."""
-    loss, from_logits = recorded_loss(c.loss_config) if loss is None else (loss, None)
+    is_given = loss is not None
+    loss, from_logits = (loss, None) if is_given else recorded_loss(c.loss_config)
     reading = Reading(loss, c.duplicates, from_logits)
     forms = [replace(predictor.form, classes=(*c.class_names,))]
     if isinstance(given.x, dict) and "class" not in c.terms:
@@ -170,6 +169,8 @@ def _read_again(
         forms.append(replace(forms[0], names=()))
     for form in forms:
         rows, scoring = read_labelled(predictor, given, reading, form)
+        if is_given and c.loss_config and scoring and loss_config(scoring) != c.loss_config:
+            raise ValueError("The certificate records another loss. Leave `loss` out.")
         kept = np.ones(rows.census.rows, bool)
         if "prior_fraction" in c.terms and rows.census.rows != c.rows:
             seed, version = c.terms.get("split_seed", 0), c.terms.get("split_version", 1)

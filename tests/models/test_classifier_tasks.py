@@ -69,7 +69,8 @@ def test_a_head_is_centred_on_made_up_texts_and_merges_exactly():
     features = task.backbone.predict(task.preprocessor(TEXTS), verbose=0)[:, 0]
     centre = model.network.adapters[-2].centre
     assert np.linalg.norm(features - centre) < 0.1 * np.linalg.norm(features)
-    mean = kpb.export(model, kpb.holdout_bound(model, TEXTS, LABELS, predictor="mean"))
+    bound = kpb.holdout_bound(model, TEXTS, LABELS, predictor="mean", held_out=True)
+    mean = kpb.export(model, bound)
     np.testing.assert_allclose(mean.predict(TEXTS), model.predict(TEXTS), atol=1e-4)
 
 

@@ -225,5 +225,5 @@ def test_bad_arguments(make, options, message):
 
 @pytest.mark.slow
 def test_other_back_ends_get_a_clear_message():
-    done = run_python("import keras_pacbayes", check=False, KERAS_BACKEND="numpy")
+    done = run_python("from keras_pacbayes import certify", check=False, KERAS_BACKEND="numpy")
     assert "Set KERAS_BACKEND=tensorflow" in done.stderr

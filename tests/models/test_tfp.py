@@ -79,8 +79,8 @@ def test_coverage_when_the_posterior_memorises(name):
         x = generator.normal(size=(rows, features)).astype("float32")
         y = generator.integers(2, size=rows)
         set_posterior_mean(model.distributions[0], (2 * y - 1) @ x / 3)
-        predictor = "gibbs" if name in EXACT and trial % 2 else "draw"
-        c = certify(model, x, y, predictor=predictor, passes=20)
+        options = {"passes": 20} if name in EXACT and trial % 2 else {"predictor": "draw"}
+        c = certify(model, x, y, **options)
         found.append([c.bound, c.empirical_risk + np.sqrt(np.log(20) / (2 * rows))])
     failures, without_divergence = (np.array(found) < 0.5).sum(axis=0)
     assert failures <= stats.binom.ppf(0.99, 12, 0.05) < without_divergence

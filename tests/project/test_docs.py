@@ -35,8 +35,9 @@ def names_for(page):
         trained = mlp()
         trained.set_weights([np.eye(4, 3), np.zeros(3)])
         names["model"] = kpb.make_stochastic(trained, prior_source="pretrained")
+        names["x"], names["y"] = separable(120, seed=0)
         names["x_held"], names["y_held"] = separable(2500, seed=2)
-        names["x_unlabelled"] = blobs(1000, seed=3)[0]
+        names["x_unlabelled"] = separable(1000, seed=3)[0]
     elif page == "fine-tuning":
         names["net"] = mlp(layers.Dense(4, name="query"))
     elif page == "regression":
