@@ -20,9 +20,10 @@ from keras_pacbayes.certificates.certificate import Certificate, require_certifi
 from keras_pacbayes.certificates.training_plot import HEADLINES, RUN
 from keras_pacbayes.losses import Unbounded
 from keras_pacbayes.models.certifying import Options, audit, certify
-from keras_pacbayes.models.history import require_stochastic
+from keras_pacbayes.models.fitting import Trainer
 from keras_pacbayes.models.record import TOTALS
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import require_stochastic
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
 _BOUNDED_ONLY = ("estimate/equation3", "estimate/algorithm1", "terms", "parameters", "importance")
@@ -38,6 +39,7 @@ class BoundMonitor(bases.Callback):
     `error`, `kl`, `lambda` and `xi` also reach the progress bar, `History` and other callbacks.
     So does `val_error`, the error of drawn weights on the validation rows, if there are any.
     Risks are in the loss's own units. An unbounded loss has no Eq. 3, Algorithm 1, lambda or xi.
+    The ELBO has `nll`, `val_nll` and `kl` in their place, and for classes the error and its bound.
 
     TensorBoard also gets a Custom Scalars layout, each layer's prior scale, histograms of its
     posterior, and the certificate of a `CertifyOnEnd` in the same `fit`. In `fit_and_certify`
@@ -91,14 +93,13 @@ class BoundMonitor(bases.Callback):
                 "`BoundMonitor` needs a model compiled with `loss=kpb.PacBayesLoss(model, n=...)`."
             )
         self._files.close()  # A `fit` that raised has left them open.
-        is_chernoff = loss.objective == "chernoff"
-        self._files.write_layout(not isinstance(loss.loss, Unbounded), is_chernoff)
+        self._files.write_layout(not isinstance(loss.loss, Unbounded), loss.objective)
         _STARTED.add(self)
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         state = self._stochastic().bound_state
         state.reset_totals()
-        state.validation_error = math.nan
+        state.validation = dict.fromkeys(TOTALS, math.nan)
         self._written_totals, self._batches_written = np.zeros(len(TOTALS)), 0
 
     def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
@@ -112,8 +113,12 @@ class BoundMonitor(bases.Callback):
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         model = self._stochastic()
         scalars = self._scalars(model, model.bound_state.totals(), logs)
-        if not math.isnan(error := model.bound_state.validation_error):
-            scalars["risk/validation_error"] = error * model.loss.unit
+        validation, loss = model.bound_state.validation, model.loss
+        if not math.isnan(validation["rows"]):
+            if loss.tallies_errors:
+                scalars["risk/validation_error"] = validation["error"] * loss.unit
+            if loss.objective == "elbo":
+                scalars["elbo/validation_nll"] = validation["risk"]
         if self.log_dir is not None:
             self._write_epoch(scalars | self._write_layers(model, epoch + 1), epoch + 1)
         if logs is not None:
@@ -121,12 +126,11 @@ class BoundMonitor(bases.Callback):
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         self._files.close()
-        if (model := self._stochastic()) is not self.model:  # A plain model's `fit` does not.
-            model.loss.review()
 
     def _stochastic(self) -> StochasticModel:
         # Not kept: on JAX, reading `self.model` is what brings its variables up to date.
-        return require_stochastic(self.model, "BoundMonitor")
+        trainer = Trainer.of(self.model)
+        return trainer.stochastic if trainer else require_stochastic(self.model, "BoundMonitor")
 
     def _write_layers(self, model: StochasticModel, epoch: int) -> dict[str, float]:
         """Writes their histograms, and returns their scalars."""
@@ -155,12 +159,21 @@ class BoundMonitor(bases.Callback):
         mean = dict(zip(TOTALS, totals / totals[0], strict=True))
         per_layer = [(each.layer_path, each.kl_estimate()) for each in model.distributions]
         kl = math.fsum(value for _, value in per_layer)
+        scalars = {
+            "estimate/certificate": _certificate_estimate(loss, mean["error"], kl),
+            "risk/error": mean["error"],
+            "kl/total": kl,
+            **{f"kl_by_layer/{printable(path)}": value for path, value in per_layer},
+        }
+        if loss.objective == "elbo":
+            if not loss.tallies_errors:
+                del scalars["estimate/certificate"], scalars["risk/error"]
+            return scalars | {"elbo/nll": float(mean["risk"]), "elbo/kl_per_row": kl / loss.n}
         lam, xi = model.bound_state.exact_lambda_and_xi(loss.grid)
         equation3 = localized.equation3(
             loss.terms(mean["risk"], kl), mean["log_partition"], lam, xi, loss.grid
         )
-        scalars = {
-            "estimate/certificate": _certificate_estimate(loss, mean["error"], kl),
+        scalars |= {
             "estimate/equation3": equation3.value,
             "estimate/algorithm1": mean["algorithm1"],
             "terms_of_equation3_estimate/fit": equation3.fit,
@@ -169,11 +182,8 @@ class BoundMonitor(bases.Callback):
             "terms_of_equation3_estimate/log_partition": mean["log_partition"],
             "parameters/lambda": loss.lam,
             "parameters/xi": xi,
-            "risk/error": mean["error"],
             "risk/surrogate": mean["risk"],
             "importance_weights/effective_sample_size": mean["effective_sample_size"],
-            "kl/total": kl,
-            **{f"kl_by_layer/{printable(path)}": value for path, value in per_layer},
         }
         if loss.objective == "chernoff":
             scalars["estimate/certificate"] = (logs or {}).get("loss", math.nan)

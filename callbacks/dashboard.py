@@ -49,6 +49,9 @@ _DESCRIPTIONS = {
     "risk/validation_error": "The loss to be certified, for drawn weights, on the validation rows.",
     "risk/surrogate": "The smooth surrogate loss, for drawn weights, on the training rows.",
     "prior_training": "What Keras logged while `fit_and_certify` trained the network. No bound.",
+    "elbo/nll": "The mean negative log likelihood of the training rows, for drawn weights.",
+    "elbo/validation_nll": "The same on the validation rows.",
+    "elbo/kl_per_row": "The KL divided by n. With the negative log likelihood, it makes the loss.",
     "kl/total": "KL(posterior || prior) in nats.",
     "kl_by_layer": "This layer's part of the KL, in nats.",
     "parameters/lambda": "The objective's inverse temperature.",
@@ -99,10 +102,14 @@ class EventFiles:
         fence = "`" * max(3, longest + 1)  # Nothing in `text` can close it.
         self._put("", step, tf.summary.text, tag, f"{fence}\n{text}\n{fence}")
 
-    def write_layout(self, is_bounded: bool, is_chernoff: bool) -> None:
+    def write_layout(self, is_bounded: bool, objective: str) -> None:
         """Arranges the Custom Scalars view and words the descriptions for that objective."""
-        self._descriptions = _CHERNOFF_DESCRIPTIONS if is_chernoff else _DESCRIPTIONS
-        layout = _layout(is_bounded, is_chernoff)
+        self._descriptions = _CHERNOFF_DESCRIPTIONS if objective == "chernoff" else _DESCRIPTIONS
+        layout = layout_pb2.Layout()
+        for title, charts in _charts(is_bounded, objective).items():
+            category = layout.category.add(title=title)
+            for name, pattern in charts.items():  # It shows the tags that start with the pattern.
+                category.chart.add(title=name).multiline.tag.append(pattern)
         tag, content = layout_metadata.CONFIG_SUMMARY_TAG, tf.constant(layout.SerializeToString())
         metadata = layout_metadata.create_summary_metadata()
         self._put("", 0, tf.summary.write, tag, content, metadata=metadata)
@@ -138,10 +145,19 @@ def _buckets(values: np.ndarray) -> np.ndarray:
     return np.column_stack([edges[:-1], edges[1:], weight * counts])
 
 
-def _layout(is_bounded: bool, is_chernoff: bool) -> layout_pb2.Layout:
+def _charts(is_bounded: bool, objective: str) -> dict[str, dict[str, str]]:
+    """By category and title, the pattern of each chart's tags."""
+    if objective == "elbo":
+        charts = {
+            "Negative log likelihood": "elbo/(validation_)?nll",
+            "KL per row": "elbo/kl_per_row",
+            "KL by layer (nats)": "kl_by_layer/",
+            "Prior scale by layer": "prior_scale_by_layer/",
+        }
+        return {"The two parts of the ELBO": charts}
     if not is_bounded:
         headline = "Errors, and bound estimate on the surrogate"
-    elif is_chernoff:
+    elif objective == "chernoff":
         headline = "Errors; bound estimate and Eq. 3 on the surrogate"
     else:
         headline = "Bound estimate, errors, Eq. 3 on the surrogate"
@@ -160,9 +176,4 @@ def _layout(is_bounded: bool, is_chernoff: bool) -> layout_pb2.Layout:
             "Algorithm 1 (surrogate loss)": "estimate/algorithm1",
             "Surrogate loss": "risk/surrogate",
         }
-    layout = layout_pb2.Layout()
-    for title, charts in categories.items():
-        category = layout.category.add(title=title)
-        for name, pattern in charts.items():  # It shows the tags that start with the pattern.
-            category.chart.add(title=name).multiline.tag.append(pattern)
-    return layout
+    return categories

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from keras_pacbayes.models.exporting import export
     from keras_pacbayes.models.lora import add_lora, load_adapters, save_adapters
     from keras_pacbayes.models.monitor import DriftMonitor
-    from keras_pacbayes.models.scorer import sample_predictions
+    from keras_pacbayes.models.predictive import predict_distribution, sample_predictions
     from keras_pacbayes.training.estimates import Estimate, estimate
     from keras_pacbayes.training.one_call import fit_and_certify
     from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
@@ -66,6 +66,7 @@ __all__ = [
     "losses",
     "make_stochastic",
     "next_stage",
+    "predict_distribution",
     "rows_needed",
     "sample_predictions",
     "save_adapters",

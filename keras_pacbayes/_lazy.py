@@ -12,7 +12,7 @@ _FULL_INSTALL = ("keras", "tensorflow", "tensorflow_probability", "tensorboard")
 
 # Losses and cumulants need no stand-in, since they are stored only inside these.
 NAMES = (
-    *("Stochastic", "Dense", "Conv1D", "Conv2D", "Conv3D"),
+    *("Stochastic", "Dense", "Conv1D", "Conv2D", "Conv3D", "Embedding"),
     *("StochasticModel", "Companion", "Adapted", "FinishedTask", "PacBayesLoss"),
 )
 

@@ -34,6 +34,7 @@ class Jax(Backend):
 
     split_key = staticmethod(jax.random.split)
     jit = staticmethod(jax.jit)
+    log_gamma = staticmethod(jax.lax.lgamma)
     placing_on = staticmethod(jax.default_device)
     copied_to = staticmethod(jax.device_put)
 

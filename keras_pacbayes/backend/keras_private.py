@@ -118,6 +118,22 @@ def add_sublayer(layer: keras.Layer, name: str, sublayer: keras.Layer) -> None:
     layer._tracker.lock()
 
 
+def replace_sublayer(layer: keras.Layer, name: str, sublayer: keras.Layer) -> None:
+    layer._tracker.replace_tracked_value("layers", getattr(layer, name), sublayer)
+    vars(layer)[name] = sublayer
+
+
+def layers_after(layer: keras.Layer) -> list[keras.Layer]:
+    """Those that its outputs reach, in any Sequential or Functional model."""
+    found: dict[int, Any] = {}
+    waiting = [layer]
+    while waiting:
+        later = {id(node.operation): node.operation for node in waiting.pop()._outbound_nodes}
+        waiting += [each for key, each in later.items() if key not in found]
+        found |= later
+    return [each for each in found.values() if isinstance(each, keras.Layer)]
+
+
 def remove_weight(layer: keras.Layer, weight: keras.Variable) -> None:
     layer._untrack_variable(weight)
 

@@ -70,6 +70,14 @@ def masked(inputs: Nest) -> Nest:
     return inputs if mask is None else Masked(inputs, mask)
 
 
+def unmasked(inputs: Nest) -> Nest:
+    """Undoes `masked`."""
+    if not isinstance(inputs, Masked):
+        return inputs
+    keras_private.set_mask(*inputs)
+    return inputs.values
+
+
 def substituting() -> bool:
     """Whether an enclosing call has already chosen the weights."""
     return getattr(_state, "is_substituting", False)
@@ -88,9 +96,6 @@ def run_with(
 
     BatchNormalization runs in inference mode unless its statistics are among `updatable`.
     """
-    if isinstance(inputs, Masked):
-        keras_private.set_mask(*inputs)
-        inputs = inputs.values
     # An inner scope does not inherit the outer one's values, and JAX keeps all state there.
     values = {id(variable): (variable, variable.value) for variable in layer.variables}
     values.update((id(variable), (variable, value)) for variable, value in weights)
@@ -102,7 +107,7 @@ def run_with(
         keras_private.Substitution(values.values(), on_read, on_write),
         keras_private.intercept(frozen),
     ):
-        outputs = layer(inputs, training=training)
+        outputs = layer(unmasked(inputs), training=training)
         updates = [variable.value for variable in updatable]
     return Result(outputs, masks_of(outputs), updates)
 

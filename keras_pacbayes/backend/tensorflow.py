@@ -21,6 +21,7 @@ class TensorFlow(Backend):
     jit_follows_variables = True
 
     split_key = staticmethod(tf.random.experimental.stateless_split)
+    log_gamma = staticmethod(tf.math.lgamma)
     placing_on = staticmethod(tf.device)
 
     def normal(self, key: Tensor, shape: Sequence[Any]) -> Tensor:

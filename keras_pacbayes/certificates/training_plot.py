@@ -19,6 +19,8 @@ HEADLINES = {
     "algorithm1_estimate": "estimate/algorithm1",
     "error": "risk/error",
     "val_error": "risk/validation_error",
+    "nll": "elbo/nll",
+    "val_nll": "elbo/validation_nll",
     "kl": "kl/total",
     "lambda": "parameters/lambda",
     "xi": "parameters/xi",

@@ -15,8 +15,9 @@ from keras_pacbayes.backend.adapters import base_of
 from keras_pacbayes.cli.opening import Data, Opened, Wanted
 from keras_pacbayes.cli.tables import check_size
 from keras_pacbayes.data.classes import in_order
-from keras_pacbayes.models.history import as_stochastic, form_of, network_of
+from keras_pacbayes.models.history import form_of, network_of
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import as_stochastic
 
 _COLOUR_MODES = {1: "grayscale", 3: "rgb", 4: "rgba"}
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png")

@@ -108,7 +108,9 @@ def check(
     review = predictor.review(sample.rows, loss, role, has_trained_on)
     seen = _seen_rows(history, role, sample.training or (), certified)
     rows = with_seen(sample.rows, seen)
-    knows_training = has_trained_on or role is not Role.HELD_OUT or history.is_whole
+    # Only a PAC-Bayes bound pays for a scaler whose rows are unknown.
+    is_recorded = (role is not Role.HELD_OUT or history.is_whole) and not history.has_paid_scaler
+    knows_training = has_trained_on or role is Role.PAC_BAYES or is_recorded
     must_vouch = not (knows_training or history.is_vouched_for)
 
     problems = [*review.problems, *overlap_problems(rows, loss, seen, knows_training)]
@@ -327,7 +329,9 @@ def _prevalence_problem(shift: Shift, rows: Rows, prevalence: str | None) -> str
 
 def _training_is_unknown(history: History, subject: str) -> str:
     why = f"Nothing records all the rows that {subject} has seen, and a bound on those is false."
-    if history.is_stochastic:
+    if history.has_paid_scaler:
+        why = "The model's `Normalization` was adapted on rows that were not recorded."
+    elif history.is_stochastic:
         why = (
             "The posterior was trained on a dataset, in a custom loop or in another model, or its "
             "weights were set, so its rows were not recorded."

@@ -222,10 +222,13 @@ def _about_model(history: History, role: Role, attempts: int) -> list[str]:
     scale = "the prior's scale"
     if history.has_scale_grid:
         scale = "the grid of the prior's scales (the choice on it is paid for)"
+    adapted = "any scaler or vocabulary"
+    if history.has_paid_scaler:
+        adapted = "any vocabulary or scaler but the rounded `Normalization` (which is paid for)"
     return [
         *found,
-        f"These rows had no part in choosing the architecture, {scale}, the split, the loss, any "
-        f"scaler or vocabulary, or when the prior's training stopped. {tried} tried{each}.",
+        f"These rows had no part in choosing the architecture, {scale}, the split, the loss, "
+        f"{adapted}, or when the prior's training stopped. {tried} tried{each}.",
     ]
 
 
@@ -239,6 +242,8 @@ def _quantity(loss: ModelLoss, rows: Rows, attack: Any) -> str:
             settings.append("not counting masked positions")
         elif part.loss.ignore_label is not None:
             settings.append(f"not counting {label_in_words(part.loss.ignore_label)}")
+        if getattr(part.loss, "is_of_the_mean", False):
+            settings.append("taking the mean that it outputs as its prediction")
         if len(loss.shapes[part.position]) > 2 and not isinstance(part.loss, Dice):
             settings.append("averaged within each example")
     quantity = loss.noun

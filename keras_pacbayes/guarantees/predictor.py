@@ -78,6 +78,7 @@ class History:
         is_converted: whether `make_stochastic` made it, and not its own layers.
         is_at_its_prior: whether its posterior owes nothing to the rows that it has met.
         has_scale_grid: whether its prior's scale was chosen from several.
+        has_paid_scaler: whether its prior holds a scaler that may be adapted on any rows.
         source: "untrained" or "pretrained", if either was declared.
         duplicates: what `fit_and_certify` was told of repeated inputs.
         certified_as: the predictor that `fit_and_certify` certified.
@@ -99,6 +100,7 @@ class History:
     is_converted: bool = False
     is_at_its_prior: bool = False
     has_scale_grid: bool = False
+    has_paid_scaler: bool = False
     source: str | None = None
     duplicates: str | None = None
     certified_as: str = ""

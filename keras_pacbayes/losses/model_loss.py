@@ -11,7 +11,7 @@ from keras_pacbayes.data import nests
 from keras_pacbayes.data.classes import PADDING_LABEL
 from keras_pacbayes.losses.base import BoundedLoss, Output, RowValues, padded
 from keras_pacbayes.losses.classification import DecisionLoss
-from keras_pacbayes.losses.regression import RawLoss
+from keras_pacbayes.losses.regression import RawLoss, RegressionLoss
 
 Masks = Mapping[int, Tensor]
 Shapes = Sequence[tuple[Any, ...]]
@@ -161,6 +161,12 @@ class ModelLoss:
             if part.loss.ignore_label is None:
                 part.loss.ignore_label = PADDING_LABEL
         return skipping
+
+    def of_the_means(self) -> "ModelLoss":
+        """The same loss for a model that outputs a likelihood's means and scales."""
+        return self._with_each(
+            lambda loss: loss.of_the_mean() if isinstance(loss, RegressionLoss) else loss
+        )
 
     def surrogate(self) -> "ModelLoss":
         return self._with_each(lambda loss: loss.surrogate())

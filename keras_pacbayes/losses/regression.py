@@ -1,6 +1,7 @@
 """Losses for real-valued outputs, and losses with no upper limit."""
 
 import abc
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,18 +30,40 @@ NEEDS_CHERNOFF = (
 )
 
 
+def mean_columns(outputs: int) -> int:
+    """How many of a likelihood's outputs are means. They come first."""
+    return outputs // 2
+
+
 class RegressionLoss(BoundedLoss):
     reads_probabilities = False
+    is_of_the_mean = False
+    """Whether the outputs are a likelihood's means and scales, of which the means are scored."""
+
+    def of_the_mean(self) -> "RegressionLoss":
+        loss = copy.copy(self)
+        loss.is_of_the_mean = True
+        return loss
+
+    def columns(self, outputs: int) -> int:
+        """The number that are scored."""
+        return mean_columns(outputs) if self.is_of_the_mean else outputs
 
     def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
-        return base.read_columns(y, shape)
+        return base.read_columns(y, (*shape[:-1], self.columns(shape[-1])))
 
     def rows(self, y: Tensor, output: Output) -> RowValues:
+        output = output._replace(scores=output.scores[..., : self.columns(output.classes)])
         values = base.nan_as_error(self._positions(*_aligned(y, output)), output)
         return base.within_rows(values, base.position_weights(output.xp.ones_like(values), output))
 
     def get_config(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "ignore_label"}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "RegressionLoss":
+        loss = cls(**{key: value for key, value in config.items() if key != "is_of_the_mean"})
+        return loss.of_the_mean() if config.get("is_of_the_mean") else loss
 
     @abc.abstractmethod
     def _positions(self, y: Tensor, predicted: Tensor, xp: Namespace) -> Tensor:
@@ -69,15 +92,19 @@ class _InRange(RegressionLoss):
     def as_deployed(self, scores: Tensor, from_logits: bool) -> Tensor:
         low, high = (np.asarray(end, np.float32) for end in (self.low, self.high))
         xp = namespace_of(scores)
-        return xp.minimum(xp.maximum(scores, low), high)
+        if not self.is_of_the_mean:
+            return xp.minimum(xp.maximum(scores, low), high)
+        count = self.columns(scores.shape[-1])
+        means = xp.minimum(xp.maximum(scores[..., :count], low), high)
+        return xp.concatenate([means, scores[..., count:]], axis=-1)
 
     def guessing_risk(self) -> float:
         return self.scale(1) / 2**self.power
 
     def read_labels(self, y: np.ndarray, shape: tuple[Any, ...], soft: bool) -> np.ndarray:
-        if np.size(self.low) not in (1, shape[-1]):
-            raise ValueError(f"`low` has {np.size(self.low)} entries for {shape[-1]} columns.")
-        y = base.read_columns(y, shape)
+        y = super().read_labels(y, shape, soft)
+        if np.size(self.low) not in (1, y.shape[-1]):
+            raise ValueError(f"`low` has {np.size(self.low)} entries for {y.shape[-1]} columns.")
         outside = (y < np.asarray(self.low, y.dtype)) | (y > np.asarray(self.high, y.dtype))
         if outside.any():
             raise ValueError(
@@ -87,7 +114,7 @@ class _InRange(RegressionLoss):
         return y
 
     def definition(self, classes: int) -> str:
-        averaged = " The columns are averaged." if classes > 1 else ""
+        averaged = " The columns are averaged." if self.columns(classes) > 1 else ""
         return (
             f"Predictions are clipped to the range from {self.low} to {self.high}, in which all "
             f"future targets must lie.{averaged}"
@@ -151,10 +178,11 @@ class OutsideTolerance(RegressionLoss):
         return f"chance of missing by more than {self.tolerance:g}"
 
     def definition(self, classes: int) -> str:
-        return "A prediction misses if any of its columns does." if classes > 1 else ""
+        has_several = self.columns(classes) > 1
+        return "A prediction misses if any of its columns does." if has_several else ""
 
     def surrogate(self) -> BoundedLoss:
-        return _SmoothMiss(self.tolerance)
+        return _SmoothMiss.from_config(self.get_config())
 
     def _positions(self, y: Tensor, predicted: Tensor, xp: Namespace) -> Tensor:
         return xp.any(xp.abs(predicted - y) > self.tolerance, axis=-1)

@@ -36,9 +36,9 @@ from keras_pacbayes.losses.regression import Unbounded, require_bounded
 from keras_pacbayes.losses.resolving import DecisionRule, loss_config
 from keras_pacbayes.models import methods
 from keras_pacbayes.models.digests import is_same_preprocessor
-from keras_pacbayes.models.history import require_stochastic
 from keras_pacbayes.models.predictors import Posterior
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import require_stochastic
 
 PREDICTOR_NAMES = tuple(THEOREMS)
 METHOD_NAMES = tuple(dict.fromkeys(name for offered in THEOREMS.values() for name in offered))

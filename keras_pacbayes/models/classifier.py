@@ -24,9 +24,10 @@ from keras_pacbayes.guarantees.reading import Declared, Reading, Sample, read_sa
 from keras_pacbayes.losses.resolving import recorded_loss
 from keras_pacbayes.models import guarantee
 from keras_pacbayes.models.guarantee import Choice, Guarantee, Scored, Tally, counting
-from keras_pacbayes.models.history import as_stochastic, network_of, record_of
+from keras_pacbayes.models.history import network_of, record_of
 from keras_pacbayes.models.scorer import Predictions, Scorer
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import as_stochastic
 
 FORMAT_VERSION = 2
 

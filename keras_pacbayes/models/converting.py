@@ -20,10 +20,10 @@ from keras_pacbayes.data.arrays import without_blanks
 from keras_pacbayes.data.footprint import Footprint, footprint_of, read_declared
 from keras_pacbayes.data.sources import prepare
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.models import declarations, families, history, selection
+from keras_pacbayes.models import declarations, families, history, scalers, selection, views
 from keras_pacbayes.models.digests import frozen_digests, preprocessor_digest
 from keras_pacbayes.models.families import FAMILIES
-from keras_pacbayes.models.layers import Stochastic, wrapper_use
+from keras_pacbayes.models.layers import Stochastic, wrapper_problems
 from keras_pacbayes.models.objective import Companion, companion_of, inherited_records
 from keras_pacbayes.models.record import Facts
 from keras_pacbayes.models.stochastic_model import Settings, StochasticModel
@@ -55,7 +55,8 @@ def make_stochastic(
 ) -> StochasticModel:
     """Returns a stochastic copy of `model`, with its prior centred on `model`'s weights.
 
-    The posterior starts at the prior. Weights that do not become stochastic are frozen.
+    The posterior starts at the prior. Weights that do not become stochastic are frozen. A layer
+    from `kpb.layers` that has trained keeps its posterior, which becomes its prior too.
 
     Args:
         model: a built Keras model of any kind. It is left as it was.
@@ -65,7 +66,8 @@ def make_stochastic(
             rows it saw, beyond any `prior_data`, are independent of those to be certified.
         held_out: declares that a vocabulary or scaler in `model` was adapted on other data than
             the rows to be certified, as in a downloaded model. Such a layer needs this or
-            `prior_data`. Certificates then say that it was declared and not checked.
+            `prior_data`. Certificates then say that it was declared and not checked. In an
+            untrained network a `Normalization` needs neither: it is rounded and paid for.
         prior_scale: one number, or a dict by layer name. By default a trained layer gets 2% of its
             weights' size, and a new layer's scale is learnt, at a price of 5.5 nats.
         scale_mode: "absolute"; "fan_in" divides `prior_scale` by the root of the layer's fan-in;
@@ -94,7 +96,9 @@ def make_stochastic(
     0.0
     """
     declarations.check_model(model)
-    declared = declarations.checked_declaration(model, prior_data, prior_source, held_out)
+    pays = prior_source == "untrained" and not held_out
+    paid = declarations.adapted_scalers(model) if pays else []
+    declared = declarations.checked_declaration(model, prior_data, prior_source, held_out, paid)
     checks.choice("distribution", distribution, FAMILIES)
     checks.choice("scale_mode", scale_mode, families.SCALE_MODES)
     if scale_mode != "absolute" and prior_scale is None:
@@ -118,25 +122,32 @@ def make_stochastic(
         raise ValueError("`subspace` does not apply to `kpb.layers`. Use plain Keras layers.")
     sizes = [sum(math.prod(weight.shape) for weight in choice.weights) for choice in choices]
     dimensions = families.share_dimensions(subspace, sizes) if subspace else []
-    learnt = prior_data is not None
-    is_new = selection.newness(prior_source, learnt)
+    is_new = selection.newness(prior_source)
     prior_scales, learnt_scales = selection.choose_scales(
         choices, prior_scale, scale_mode, is_new, bool(grid)
     )
     prior_rows, sample = read_prior_rows(model, prior_data)
-    network = _independent_copy(model, sample)
+    network = _independent_copy(model, sample, may_share=not paid)
+    price = scalers.round_and_price(network, paid)
+    for layer in graph.layers_in(network, Stochastic):
+        if layer.weight_distribution.has_moved:
+            layer.keep_as_prior()
     compiled = None if prior_source == "untrained" else getattr(model, "loss", None)
     described = None if sample is None else outputs.describe_outputs(network, sample, compiled)
     form = (distribution, grid, bool(train_batch_norm), dimensions)
     settings = Settings(choices, described, *form, tfp=tfp, learnt_scales=learnt_scales)
     stochastic = StochasticModel(network, settings, seed)
     for each, scale, choice in zip(stochastic.distributions, prior_scales, choices, strict=True):
-        if not choice.positions:  # Built by hand, and perhaps trained since.
-            each.recentre()
+        if not choice.positions and choice.layer.weight_distribution.has_moved:
+            continue  # Its prior is what it has learnt.
         if each.scale_grid:
             scale = grid[int(np.argmin(np.abs(np.log(np.array(grid) / scale))))]
-        each.start_at_prior(scale, families.optimizer_gain(scale, learnt, each.learns_scale))
-    seal(stochastic, model, prior_rows, prior_source, candidates, adapted_elsewhere=declared)
+        # The noise of a trained layer is tiny, unless the user chose it for a pretrained one.
+        is_given = prior_scale is not None or bool(grid) or not choice.positions
+        is_trained = not is_new(choice.layer) and (prior_data is not None or not is_given)
+        each.start_at_prior(scale, families.optimizer_gain(scale, is_trained, each.learns_scale))
+    facts = {"adapted_elsewhere": declared, "scaler_price": price}
+    seal(stochastic, model, prior_rows, prior_source, candidates, **facts)
     return stochastic
 
 
@@ -165,14 +176,9 @@ def next_stage(
     >>> next_stage(kpb.make_stochastic(net, prior_source="untrained")).kl()
     0.0
     """
-    model = history.require_stochastic(model, "next_stage")
+    model = views.require_stochastic(model, "next_stage")
     candidates = checks.integer("prior_candidates", prior_candidates)
     seed = checks.optional_integer("seed", seed, minimum=0)
-    if graph.layers_in(model.network, Stochastic):
-        raise ValueError(
-            "`next_stage` does not take layers from `kpb.layers`. Build the network from plain "
-            "Keras layers, and let `make_stochastic` convert them."
-        )
     if any(isinstance(each, TfpDistribution) for each in model.distributions):
         raise ValueError("`next_stage` does not take a model with `prior=` or `posterior=`.")
     if not model.is_as_converted() or model.live_statistics():
@@ -193,6 +199,8 @@ def next_stage(
         copy = Adapted(network.base, **network.settings)
     else:
         copy = faithful_copy(network, outputs.made_up_inputs(network))
+    for layer in graph.layers_in(copy, Stochastic):
+        layer.keep_as_prior()
     stage = model.successor(copy, seed)
     for each, earlier in zip(stage.distributions, model.distributions, strict=True):
         each.inherit(earlier)
@@ -214,31 +222,29 @@ def next_stage(
     return stage
 
 
-def adopted(network: keras.Model) -> Companion:
-    """Its companion, which the first call adds. The prior is then recorded as untrained."""
+def adopted(network: keras.Model) -> StochasticModel:
+    """The view that trains it. The first call adds a companion, and records an untrained prior."""
     layers, companion = graph.layers_in(network, Stochastic), companion_of(network)
     _check_weights(network, layers)
     if companion is not None:
         _check_same_model(network, layers, companion)
         if companion.record.facts.digests:  # A clone has a companion, but no record yet.
-            return companion
+            return views.trained_as_view(network, companion)
     declarations.check_model(network)
     _check_untrained(network, layers)
     described = _checked_outputs(network)
+    price = scalers.round_and_price(network, declarations.adapted_scalers(network))
     if companion is None:
         companion = Companion(described)
         keras_private.add_sublayer(layers[0], "companion", companion)
-        for layer in layers:
-            companion.join(layer)
-    choices, is_new = selection.choose_weights(network, None), selection.newness("untrained", False)
+    choices, is_new = selection.choose_weights(network, None), selection.newness("untrained")
     first_scales, _ = selection.choose_scales(choices, None, "absolute", is_new)
     for layer, scale in zip(layers, first_scales, strict=True):
-        each = layer.weight_distribution
+        layer.training_state.team, each = companion.token, layer.weight_distribution
         each.start_at_prior(scale, families.optimizer_gain(scale, False, each.learns_scale))
-    view = history.as_stochastic(network)
-    # Keras's own `fit` records no rows.
-    seal(view, network, Footprint.empty(), "untrained", unseen_training=True)
-    return companion
+    view = views.trained_as_view(network, companion)
+    seal(view, network, Footprint.empty(), "untrained", scaler_price=price)
+    return view
 
 
 def read_prior_rows(model: keras.Model, prior_data: Any) -> tuple[Footprint, Nest | None]:
@@ -275,8 +281,11 @@ def seal(
     network, tried = model.network, candidates * history.tries_of(origin)
     digests = [value for _, value in frozen_digests(network, model.distributions)]
     facts = Facts(source, tried, digests, preprocessor=preprocessor_digest(network), **more)
+    if earlier := history.record_of(views.as_stochastic(origin)):
+        facts.scaler_price = max(facts.scaler_price, earlier.facts.scaler_price)
+        facts.outputs = earlier.facts.outputs
     # Unlike a converted copy, the network behind a view is the user's to extend or wrap.
-    if history.is_view(model) or graph.has_users_code(network):
+    if views.is_view(model) or graph.has_users_code(network):
         facts.signature = outputs.signature(network)
     model.record.facts, model.record.prior_rows = copy.deepcopy(facts), rows
 
@@ -290,7 +299,7 @@ def _checked_grid(grid: Any) -> list[float]:
     return sorted({float(np.float32(selection.check_scale("prior_scale_grid", s))) for s in grid})
 
 
-def _independent_copy(network: keras.Model, sample: Nest | None) -> keras.Model:
+def _independent_copy(network: keras.Model, sample: Nest | None, may_share: bool) -> keras.Model:
     """A copy, or with a warning the network itself where none can be made.
 
     Sharing is safe: nothing here writes to the network, and `certify` notices if others do.
@@ -298,7 +307,7 @@ def _independent_copy(network: keras.Model, sample: Nest | None) -> keras.Model:
     try:
         return faithful_copy(network, sample)
     except ValueError as problem:
-        if graph.layers_in(network, Stochastic):
+        if graph.layers_in(network, Stochastic) or not may_share:
             raise
         warnings.warn(
             f"{problem} Until then the stochastic model shares the original's layers: do not train "
@@ -312,8 +321,7 @@ def _check_same_model(
     network: keras.Model, layers: Sequence[Stochastic], companion: Companion
 ) -> None:
     is_one_team = all(layer.training_state.team == companion.token for layer in layers)
-    is_whole = is_one_team and len(layers) == len(companion.distributions)
-    if not (is_whole and outputs.has_signature(network, companion.record.facts.signature)):
+    if not (is_one_team and outputs.has_signature(network, companion.record.facts.signature)):
         raise CertificationError(
             "`model` has layers that were given to `PacBayesLoss` before, in a model that "
             "computed something else. Build the whole model from new layers, and then make the "
@@ -322,7 +330,10 @@ def _check_same_model(
 
 
 def _check_weights(network: keras.Model, layers: Sequence[Stochastic]) -> None:
-    weights = graph.weights_of(network)
+    paid = declarations.adapted_scalers(network)
+    weights = [(part, own) for part, own in graph.weights_of(network) if part.path not in paid]
+    if idle := [part.path for part, own in weights if own and declarations.is_idle(part.layer)]:
+        raise ValueError(f"{some(idle)} is not adapted. Call its `adapt` first, or remove it.")
     if fitted := [part.path for part, own in weights if own and isinstance(part.layer, _FITTED)]:
         raise CertificationError(
             f"The statistics of {some(fitted)} are fitted to data, which the KL would not pay for. "
@@ -341,7 +352,8 @@ def _check_weights(network: keras.Model, layers: Sequence[Stochastic]) -> None:
 def _check_untrained(network: keras.Model, layers: Sequence[Stochastic]) -> None:
     """Stricter than for `prior_source="untrained"`, since here nobody has declared it."""
     signs = declarations.signs_of_training(network)
-    if adapted := [part.path for part in declarations.adapted_layers(network)]:
+    paid = declarations.adapted_scalers(network)
+    if adapted := [p.path for p in declarations.adapted_layers(network) if p.path not in paid]:
         signs.append(f"has a vocabulary or bins from outside the constructor in {some(adapted, 3)}")
     used = [
         layer.name
@@ -361,13 +373,6 @@ def _check_untrained(network: keras.Model, layers: Sequence[Stochastic]) -> None
 def _checked_outputs(network: keras.Model) -> list[outputs.OutputInfo]:
     if (inputs := outputs.made_up_inputs(network)) is None:
         raise ValueError("`model` does not say what it takes. Start it with `keras.Input`.")
-    calls, problems = wrapper_use(network, inputs)
-    if problems:
+    if problems := wrapper_problems(network, inputs):
         raise CertificationError(problems)
-    if len(calls) > len(set(calls)):
-        raise ValueError(
-            f"`model` calls a stochastic layer twice, which needs one draw for both. {_CONVERT}."
-        )
-    if len(described := outputs.describe_outputs(network, inputs)) > 1:
-        raise ValueError(f"Keras would count the KL once for each output of `model`. {_CONVERT}.")
-    return described
+    return outputs.describe_outputs(network, inputs)

@@ -120,9 +120,13 @@ def reject_unadapted(network: keras.Model) -> None:
 
 
 def checked_declaration(
-    model: keras.Model, prior_data: Any, prior_source: str | None, held_out: bool
+    model: keras.Model,
+    prior_data: Any,
+    prior_source: str | None,
+    held_out: bool,
+    paid: Sequence[str] = (),
 ) -> list[str]:
-    """Returns the adapted layers for which there is only the word of `held_out`."""
+    """Returns the adapted layers, but those `paid` for, that only `held_out` vouches for."""
     if not isinstance(held_out, bool | np.bool_):
         raise ValueError(f"`held_out` must be True or False. Received: held_out={held_out!r}")
     if prior_source is not None:
@@ -143,7 +147,7 @@ def checked_declaration(
                 f'`prior_source="untrained"` was declared, but the network {" and ".join(signs)}. '
                 + REMEDY
             )
-    adapted = adapted_layers(model)
+    adapted = [part for part in adapted_layers(model) if part.path not in paid]
     paths = [part.path for part in adapted]
     if held_out or not adapted:
         return paths
@@ -198,6 +202,11 @@ def adapted_layers(network: keras.Model) -> list[Located]:
     return graph.outermost([part for part in graph.layers_of(network) if is_adapted(part.layer)])
 
 
+def adapted_scalers(network: keras.Model) -> list[str]:
+    """The paths of the adapted layers that can be rounded and paid for."""
+    return [p.path for p in adapted_layers(network) if type(p.layer) is keras.layers.Normalization]
+
+
 def is_idle(layer: keras.Layer) -> bool:
     """Whether it is a `Normalization` that was never adapted, which Keras runs as the identity."""
     if not isinstance(layer, keras.layers.Normalization) or layer.input_mean is not None:
@@ -217,13 +226,11 @@ def is_unadapted(layer: keras.Layer) -> bool:
 
 
 def looks_new(layer: keras.Layer) -> bool:
-    """Whether a layer of a pretrained network is a head that has yet to be trained."""
-    if not isinstance(layer, keras.layers.Dense) or layer.quantization_mode:
+    """Whether a layer with a matrix has yet to be trained, in a network of which some has been."""
+    weights = graph.parameters_among(layer, keras_private.own_weights(layer))
+    if layer.quantization_mode or all(len(weight.shape) < 2 for weight in weights):
         return False
-    if layer.bias is None or np.any(layer.bias.numpy()):
-        return False
-    kernel = np.asarray(layer.kernel, np.float32)
-    return not kernel.any() or _comes_from(layer.kernel_initializer, kernel)
+    return all(_comes_from(layer, weight) for weight in weights)
 
 
 def is_as_initialised(layer: keras.Layer, if_unknown: bool) -> bool:
@@ -248,11 +255,23 @@ def is_as_initialised(layer: keras.Layer, if_unknown: bool) -> bool:
     return True
 
 
-def _comes_from(initializer: keras.Initializer, kernel: np.ndarray) -> bool:
+def _comes_from(layer: keras.Layer, weight: keras.Variable) -> bool:
+    kernel = np.asarray(weight.numpy(), np.float32)
+    if not kernel.any() or (kernel.ndim < 2 and np.isin(kernel, (0, 1)).all()):
+        return True
+    name = weight.name.removesuffix("_kernel")  # As in a recurrent cell.
+    initializer = getattr(layer, f"{name}_initializer", None)
+    if not isinstance(initializer, keras.Initializer):
+        return False
     if not hasattr(initializer, "seed"):
         return np.array_equal(initializer(kernel.shape), kernel)
-    if isinstance(initializer.seed, int) and np.allclose(initializer(kernel.shape), kernel, 1e-2):
-        return True
+    if isinstance(initializer.seed, int):
+        draw = np.asarray(initializer(kernel.shape), np.float32)
+        factor = np.vdot(draw, kernel) / np.vdot(draw, draw)  # EinsumDense counts its own fans.
+        if np.allclose(factor * draw, kernel, 1e-5, 1e-8):
+            return isinstance(layer, keras.layers.EinsumDense) or bool(np.isclose(factor, 1))
+        if kernel.size >= _FEWEST_TO_JUDGE and factor > 0.9:  # It started there, and has moved.
+            return False
     # A layer that was loaded has forgotten its seed, and only the values' distribution can tell.
     if kernel.size < _FEWEST_TO_JUDGE or len(np.unique(kernel)) < kernel.size / 2:
         return False
@@ -268,7 +287,7 @@ def _comes_from(initializer: keras.Initializer, kernel: np.ndarray) -> bool:
 
 def _has_left_initial_state(layer: keras.Layer) -> bool:
     if isinstance(layer, WeightDistribution):
-        return bool(np.any(layer.standardised()[0]))
+        return layer.has_moved
     constant = keras.initializers.Zeros | keras.initializers.Ones
     return any(
         not np.isin(weight.numpy(), (0, 1)).all()  # An LSTM's "zero" bias holds ones too.

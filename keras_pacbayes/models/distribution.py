@@ -24,10 +24,14 @@ from keras_pacbayes.models.families import (
     as_float64,
     growth,
     live,
+    raw_growth,
+    weight_size,
 )
 
 # Keeps exp(2 * log_scale) and its inverse far inside float32.
 LOG_SCALE_RANGE = (-20.0, 10.0)
+
+_NARROW_LOG_SCALE = -3.0
 
 
 class Moments(NamedTuple):
@@ -105,6 +109,13 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         for variable in (*self._shifts, *self._log_scales, *growths):
             variable.assign(ops.zeros(variable.shape, "float32"))
 
+    def start_narrow(self) -> None:
+        """Like a plain layer, since an unbounded loss would drown in the noise of the prior."""
+        if self.learns_scale:
+            self._growth.assign(raw_growth(weight_size(self.centres()) / self.initial_scale))
+        for variable in self._log_scales:
+            variable.assign(np.full(variable.shape, _NARROW_LOG_SCALE / self._log_scale_gain))
+
     def load_own_variables(self, store: Any) -> None:
         """A file whose scale was fixed, as all of format 1 are, fixes this one too."""
         if self.learns_scale and len(store.keys()) == len(own_weights(self)) - 1:
@@ -124,7 +135,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         widths = earlier._widened(list(map(np.exp, earlier._parameters(np)[1])), np)
         for variable, width in zip(self._widths, widths, strict=True):
             variable.assign(width)
-        self.start_at_prior(float(earlier._unit(np)), float(earlier._gain.numpy()))
+        self.start_at_prior(float(earlier._unit(np)), earlier.gain)
 
     def centres(self) -> tuple[keras.Variable, ...]:
         return self._centres.items
@@ -152,6 +163,16 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
     @property
     def size(self) -> int:
         return sum(math.prod(centre.shape) for centre in self.centres())
+
+    @property
+    def gain(self) -> float:
+        """How many prior scales a weight moves per unit step of the optimizer."""
+        return float(self._gain.numpy())
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether the posterior's mean has left the prior's."""
+        return any(np.any(shift.numpy()) for shift in self._shifts)
 
     @property
     def initial_scale(self) -> float:

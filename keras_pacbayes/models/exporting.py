@@ -19,10 +19,11 @@ from keras_pacbayes.data.classes import in_order
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models import plain
 from keras_pacbayes.models.exported import Mark, note_export, put_mark
-from keras_pacbayes.models.history import network_of, record_of, require_stochastic, tries_of
+from keras_pacbayes.models.history import network_of, record_of, tries_of
 from keras_pacbayes.models.predictors import Fixed, Posterior
 from keras_pacbayes.models.record import Record
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import require_stochastic
 
 
 def export(model: keras.Model, certificate: Evidence) -> keras.Model:

@@ -31,6 +31,7 @@ SHIFT_GAIN = LOG_SCALE_GAIN = 16.0
 # Where the scale starts, as a multiple of the layer's root-mean-square weight. From a wide head on
 # quiet features, training finds far lower bounds than from noise of one size throughout.
 HEAD_SHARE, BODY_SHARE = 5.0, 0.35
+EMBEDDING_SIZE = 0.4
 
 SCALE_MODES = ("absolute", "fan_in", "weight_size")
 
@@ -141,6 +142,11 @@ def growth(raw: Tensor, xp: Namespace) -> Tensor:
     return ops.power(2.0, on_grid / _STEPS_PER_DOUBLING)
 
 
+def raw_growth(multiple: float) -> float:
+    """Undoes `growth`."""
+    return math.log2(multiple) * _STEPS_PER_DOUBLING / _GAIN
+
+
 def resolve_scale(scale: float, mode: str, weights: Sequence[keras.Variable]) -> float:
     if (
         mode == "fan_in"
@@ -159,7 +165,7 @@ def default_scale(weights: Sequence[keras.Variable], is_new: bool, is_lone: bool
     return (_LONE_LAYER_SHARE if is_lone else _NEW_LAYER_SHARE) * weight_size(weights)
 
 
-def optimizer_gain(prior_scale: float, learnt_prior: bool, learns_scale: bool = False) -> float:
+def optimizer_gain(prior_scale: float, is_trained: bool, learns_scale: bool = False) -> float:
     """Prior scales moved per unit step of the optimizer.
 
     Adam's usual step of 0.001 is a third of a typical learnt prior's scale. Applied to the weights
@@ -167,7 +173,7 @@ def optimizer_gain(prior_scale: float, learnt_prior: bool, learns_scale: bool = 
     """
     if learns_scale:
         return SHIFT_GAIN
-    return 1.0 if learnt_prior else 1 / float(np.clip(prior_scale, *_NATURAL_SCALES))
+    return 1.0 if is_trained else 1 / float(np.clip(prior_scale, *_NATURAL_SCALES))
 
 
 def weight_size(weights: Sequence[keras.Variable]) -> float:

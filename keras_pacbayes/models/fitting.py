@@ -1,101 +1,263 @@
-"""What a stochastic model adds to the `compile` and `fit` of Keras."""
+"""What any stochastic model adds to the `compile`, `fit` and `evaluate` of Keras."""
 
 import contextlib
+import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
+import numpy as np
+from keras import ops
 
 from keras_pacbayes._files import digest
-from keras_pacbayes.backend import bases, keras_private
-from keras_pacbayes.backend.feeding import for_keras, parts_of, peek, preprocess_arguments
+from keras_pacbayes._types import Nest, Tensor
+from keras_pacbayes.backend import backend, bases, feeding, graph, keras_private, tasks
+from keras_pacbayes.backend.adapters import base_of
 from keras_pacbayes.backend.inputs import check_values
+from keras_pacbayes.backend.reference import substituting
 from keras_pacbayes.data import fingerprints
 from keras_pacbayes.data.arrays import without_blanks
 from keras_pacbayes.data.census import no_labels, take_census
+from keras_pacbayes.data.classes import PADDING_LABEL
 from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.data.sources import Source, is_dataset, open_source
+from keras_pacbayes.models import pacing
+from keras_pacbayes.models.layers import DROPS_THE_KL, Stochastic
 from keras_pacbayes.models.objective import ModelObjective
-from keras_pacbayes.models.record import EpochTotals
+from keras_pacbayes.models.record import BoundState
 
-STEPS_AT_FULL_RATE = 4000
-
-RATE_CALLBACKS = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
+if TYPE_CHECKING:
+    from keras_pacbayes.models.stochastic_model import StochasticModel
 
 SAMPLE_ROWS = 64
 
 # A fit has a training set and a validation set.
 _MOST_KEPT = 2
 
+_EXTENDED = (
+    *("call", "compute_loss", "test_step", "fit", "evaluate"),
+    *("train_on_batch", "test_on_batch", "set_weights"),
+)
 
-class Settling(bases.Callback):
-    """After the first steps, lowers the rate in a straight line to zero at the end of the fit.
+Method = Callable[..., Any]
 
-    At a constant rate the weights keep jittering, and the KL pays for every move. A short fit needs
-    all of its steps at the full rate, so it is left alone.
+
+class Trainer:
+    """Extends the methods of one Keras model. Each of its own takes the model's original first.
+
+    It is no base class, because a model of `kpb.layers` is of Keras's class, or the user's.
+    `compile` is reached through `views`.
+
+    Attributes:
+        model: the one that the user compiles and fits.
+        stochastic: the same, or for a model of `kpb.layers` a view of it.
     """
 
-    def __init__(self, rate: keras.Variable) -> None:
-        super().__init__()
-        self._rate = rate
-        self._full_rate = float(rate.numpy())
-        self._last_set: float | None = None
+    def __init__(self, model: keras.Model, stochastic: "StochasticModel") -> None:
+        self.model, self.stochastic = model, stochastic
+        self._footprints: dict[str, Footprint] = {}
+        for name in _EXTENDED:
+            original = getattr(model, name)
+            extended = functools.partial(getattr(self, name), original)
+            vars(model)[name] = functools.update_wrapper(extended, original)
 
-    def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        if epoch == 0:  # A resumed fit comes with a lowered rate, which is ours too.
-            self._last_set = self._full_rate
-        steps_per_epoch = self.params["steps"] or 0  # None for data of unknown length.
-        total = steps_per_epoch * self.params["epochs"]
-        if total > STEPS_AT_FULL_RATE and not self._is_overruled():
-            remaining = total - (epoch + 0.5) * steps_per_epoch
-            self._rate.assign(self._full_rate * min(1, remaining / (total - STEPS_AT_FULL_RATE)))
-            self._last_set = float(self._rate.numpy())
+    @staticmethod
+    def of(model: keras.Model) -> "Trainer | None":
+        owner = getattr(getattr(vars(model).get("fit"), "func", None), "__self__", None)
+        return owner if isinstance(owner, Trainer) else None
 
-    def restore(self) -> None:
-        if self._last_set is not None and not self._is_overruled():
-            self._rate.assign(self._full_rate)
+    def compile(
+        self,
+        original: Method,
+        optimizer: Any = "rmsprop",
+        loss: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        network, state = self.stochastic.network, self.stochastic.bound_state
+        if isinstance(loss, ModelObjective):
+            if (args[0] if args else kwargs.get("loss_weights")) is not None:
+                raise ValueError(
+                    "`loss_weights` has no effect on `PacBayesLoss`, which averages the outputs. "
+                    "Choose among them with its `loss=`, or weight them with `sample_weight`."
+                )
+            loss.attach(self.stochastic)
+        elif any(isinstance(part, ModelObjective) for part in keras.tree.flatten(loss)):
+            raise ValueError(
+                "Pass one `PacBayesLoss` as `loss`, not a list or dict: it covers all outputs and "
+                "counts the KL once. Its own `loss=` argument takes one loss per output."
+            )
+        if network is not self.model and graph.has_own_training(base := base_of(network)):
+            warnings.warn(
+                f"The `train_step` and `compute_loss` of {base.name!r} are not used: its weights "
+                "are the prior, and stay as they are. Train the prior with them first, move any "
+                "augmentation into layers, or write a custom loop.",
+                stacklevel=2,
+            )
+        is_named = isinstance(optimizer, str)
+        optimizer, scaled = keras.optimizers.get(optimizer), keras.optimizers.LossScaleOptimizer
+        rate = float(optimizer.learning_rate.numpy()) if is_named else 0.0
+        # Keras would decide this from the outermost dtype policy, which may be float32.
+        policies = {layer.dtype_policy.name for layer in graph.layers_in(network)}
+        needs_scaling = "mixed_float16" in policies and kwargs.get("auto_scale_loss", True)
+        if needs_scaling and optimizer is not None and not isinstance(optimizer, scaled):
+            optimizer = scaled(optimizer)
+        original(optimizer, loss, *args, **kwargs)
+        self.stochastic.loss = loss
+        state.prior_risk_totals.assign(np.zeros(2, np.float32))
+        state.rates.assign(np.full(2, rate, np.float32))
 
-    def _is_overruled(self) -> bool:
-        """Whether a callback of the user's has set another rate."""
-        return self._last_set not in (None, float(self._rate.numpy()))
+    def call(self, original: Method, inputs: Nest, **options: Any) -> Nest:
+        if substituting() and self.model is not self.stochastic:
+            return original(inputs, **options)
+        training, handoff = bool(options.get("training")), self.stochastic.handoff
+        if training or handoff.evaluating:
+            return self.stochastic.call_with_draws(inputs, training)
+        handoff.draws = None
+        return original(inputs, **options)
+
+    def compute_loss(
+        self,
+        original: Method,
+        x: Nest = None,
+        y: Nest = None,
+        y_pred: Nest = None,
+        sample_weight: Nest = None,
+        training: bool = True,
+    ) -> Tensor:
+        """The objective alone: a regulariser's penalty is no part of the bound."""
+        stochastic, loss = self.stochastic, self.model.loss
+        try:
+            if not isinstance(loss, ModelObjective):
+                if training and graph.layers_in(stochastic.network, Stochastic):
+                    raise ValueError(DROPS_THE_KL)
+                # Without a gradient for lambda and xi, Keras would warn that a loss is missing.
+                unused = 0 * sum(each.value for each in stochastic.bound_state.trainable_variables)
+                return original(x, y, y_pred, sample_weight, training) + unused
+            if stochastic.handoff.draws is None:  # As where a user's `call` has no `training`.
+                y_pred = stochastic.call_with_draws(x, training)
+            if tasks.is_language_model(stochastic.network) and sample_weight is not None:
+                # The logged error and the prior's risk are unweighted, and must skip padding too.
+                y = ops.where(sample_weight > 0, y, PADDING_LABEL)
+            return loss(y, y_pred, sample_weight)
+        finally:
+            stochastic.handoff.draws = None
+
+    def test_step(self, original: Method, *args: Any) -> Any:
+        with keras_private.shadow([(self.stochastic.handoff, "evaluating", True)]):
+            return original(*args)
+
+    def fit(self, original: Method, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """Checks the data, and records which rows they hold."""
+        call, stochastic = _bound(original, args, kwargs), self.stochastic
+        given, form, record = call.arguments, stochastic.input_form(), stochastic.record
+        loss = getattr(self.model, "loss", None)
+        objective = loss if isinstance(loss, ModelObjective) else None
+        sources = [
+            _inspect(stochastic.network, form, x, y, objective) for x, y in _feed(given, form)
+        ]
+        footprints = [self._footprint_of(each) for each in sources if each is not None]
+        record.facts.unseen_training |= None in sources or backend.trains_on_others_rows()
+        for footprint in footprints:
+            record.used_rows = record.used_rows.merged(footprint)
+
+        with (
+            keras_private.shadow([(stochastic, "is_fitting", True)]),
+            self._with_our_callbacks(given.get("callbacks"), bool(objective)) as callbacks,
+        ):
+            given["callbacks"] = callbacks
+            history = original(*call.args, **call.kwargs)
+        if objective:
+            objective.review(history.params, self.model.optimizer)
+        return history
+
+    def evaluate(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        with self.stochastic.bound_state.validating():
+            return call_fed(self.stochastic.input_form(), original, *args, **kwargs)
+
+    def train_on_batch(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        self.stochastic.record.facts.unseen_training = True
+        return self.test_on_batch(original, *args, **kwargs)
+
+    def test_on_batch(
+        self,
+        original: Method,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        batch = feeding.preprocessed_batch(x, y, sample_weight, self.stochastic.input_form())
+        return original(*batch, *args, **kwargs)
+
+    def set_weights(self, original: Method, weights: Sequence[np.ndarray]) -> None:
+        # Inside `fit` this restores an epoch. Elsewhere the weights may have trained on anything.
+        self.stochastic.record.facts.unseen_training |= not self.stochastic.is_fitting
+        original(weights)
+
+    @contextlib.contextmanager
+    def _with_our_callbacks(self, callbacks: Any, has_objective: bool) -> Iterator[Any]:
+        if isinstance(callbacks, keras.callbacks.CallbackList):
+            yield callbacks
+            return
+        state = self.stochastic.bound_state
+        listed = [_EpochTotals(state), *sorted(keras.tree.flatten(callbacks or []), key=_rank)]
+        gain = max(each.gain for each in self.stochastic.distributions)
+        if not has_objective or gain <= 1:  # No layer has much to learn.
+            yield listed
+            return
+        is_ours = state.rates.numpy().any() and not pacing.steer_the_rate(listed)
+        rate = self.model.optimizer.learning_rate  # Under a schedule it is no variable.
+        rate = rate if is_ours and isinstance(rate, keras.Variable) else None
+        may_stop = any(isinstance(each, keras.callbacks.EarlyStopping) for each in listed)
+        pace = pacing.Pace(state, rate, gain, may_stop)
+        try:
+            yield [pace, *listed]
+        finally:
+            pace.restore()
+
+    def _footprint_of(self, source: Source) -> Footprint:
+        """Arrays are known by their content, since a user may change one in place."""
+        name = _content_digest(source)
+        footprint = self._footprints.pop(name, None) or Footprint.of(take_census(source, no_labels))
+        self._footprints = dict([*self._footprints.items(), (name, footprint)][-_MOST_KEPT:])
+        return footprint
 
 
-def steer_the_rate(callbacks: Sequence[Any]) -> bool:
-    return any(isinstance(callback, RATE_CALLBACKS) for callback in callbacks)
-
-
-@contextlib.contextmanager
-def with_our_callbacks(callbacks: Any, to_settle: keras.Optimizer | None) -> Iterator[Any]:
-    """`to_settle` is the optimizer, if its learning rate is left to us."""
-    if isinstance(callbacks, keras.callbacks.CallbackList):
-        yield callbacks
-        return
-    listed = [EpochTotals(), *sorted(keras.tree.flatten(callbacks or []), key=_rank)]
-    rate = getattr(to_settle, "learning_rate", None)  # Under a schedule it is no variable.
-    if not isinstance(rate, keras.Variable) or steer_the_rate(listed):
-        yield listed
-        return
-    settling = Settling(rate)
-    try:
-        yield [settling, *listed]
-    finally:  # The next fit starts at the full rate, even after an error.
-        settling.restore()
-
-
-def call_fed(form: InputForm, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_fed(form: InputForm, method: Method, /, *args: Any, **kwargs: Any) -> Any:
     """Calls `evaluate` or `predict` on tables, lists or a Task's raw rows, which Keras refuses."""
-    call = inspect.signature(method).bind(*args, **kwargs)
+    call = _bound(method, args, kwargs)
     given = call.arguments
     if not form.preprocessing:
-        given["x"] = for_keras(given.get("x"), form)
+        given["x"] = feeding.for_keras(given.get("x"), form)
     elif not keras_private.is_validating(given.get("kwargs", {})):
-        preprocess_arguments(given, form)
+        feeding.preprocess_arguments(given, form)
     return method(*call.args, **call.kwargs)
 
 
-def feed_fit_arguments(given: dict[str, Any], form: InputForm) -> list[tuple[Any, Any]]:
+class _EpochTotals(bases.Callback):
+    """Starts the totals anew with each epoch."""
+
+    def __init__(self, state: BoundState) -> None:
+        super().__init__()
+        self._state = state
+
+    def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        _ = self.model  # On JAX this brings the variables up to date.
+        self._state.reset_totals()
+
+
+def _bound(method: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> inspect.BoundArguments:
+    """By the names of Keras's own method, which a user's may just pass on."""
+    stock = getattr(keras.Model, method.__name__)
+    return inspect.signature(functools.partial(stock, None)).bind(*args, **kwargs)
+
+
+def _feed(given: dict[str, Any], form: InputForm) -> list[tuple[Any, Any]]:
     """Puts the inputs among `fit`'s arguments in a form that Keras takes.
 
     Returns the training and validation sets as the user gave them.
@@ -103,19 +265,19 @@ def feed_fit_arguments(given: dict[str, Any], form: InputForm) -> list[tuple[Any
     sets = [(given.get("x"), given.get("y"))]
     validation = given.get("validation_data")
     if form.preprocessing:
-        preprocess_arguments(given, form, trains=True)
-        return sets if validation is None else [*sets, parts_of(validation)[:2]]
-    given["x"] = for_keras(given.get("x"), form)
+        feeding.preprocess_arguments(given, form, trains=True)
+        return sets if validation is None else [*sets, feeding.parts_of(validation)[:2]]
+    given["x"] = feeding.for_keras(given.get("x"), form)
     if isinstance(validation, list | tuple) and len(validation) > 1:
         sets.append((validation[0], validation[1]))
-        given["validation_data"] = (for_keras(validation[0], form), *validation[1:])
+        given["validation_data"] = (feeding.for_keras(validation[0], form), *validation[1:])
     elif validation is not None:
         sets.append((validation, None))
-        given["validation_data"] = for_keras(validation, form)
+        given["validation_data"] = feeding.for_keras(validation, form)
     return sets
 
 
-def inspect_training_data(
+def _inspect(
     network: keras.Model, form: InputForm, x: Any, y: Any, loss: ModelObjective | None
 ) -> Source | None:
     """Checks arrays in full and a dataset's first batch. Returns the rows of arrays only.
@@ -123,7 +285,7 @@ def inspect_training_data(
     A training dataset may be endless, augmented or costly to read, so it is not counted.
     """
     if is_dataset(x):
-        sample = peek(x, form)
+        sample = feeding.peek(x, form)
         if sample is not None and loss:
             check_labels = loss.label_check(without_blanks(sample.take(slice(SAMPLE_ROWS))))
             check_values(network, sample)
@@ -142,21 +304,6 @@ def inspect_training_data(
             check(batch.y)
         first_row += batch.size
     return source
-
-
-class RecentFootprints:
-    """Arrays are known by their content, since a user may change one in place."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, Footprint] = {}
-
-    def of(self, source: Source) -> Footprint:
-        name = _content_digest(source)
-        footprint = self._known.pop(name, None) or Footprint.of(
-            take_census(source, read_labels=no_labels)
-        )
-        self._known = dict([*self._known.items(), (name, footprint)][-_MOST_KEPT:])
-        return footprint
 
 
 def _rank(callback: Any) -> int:

@@ -28,8 +28,9 @@ from keras_pacbayes.guarantees.verifying import verify
 from keras_pacbayes.losses import ExpectedError, ZeroOne
 from keras_pacbayes.losses.resolving import DecisionRule, LossConfig, recorded_loss
 from keras_pacbayes.models.digests import weights_digest, with_preprocessor
-from keras_pacbayes.models.history import history_of, network_of, require_stochastic
+from keras_pacbayes.models.history import history_of, network_of
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import require_stochastic
 
 # Fine where thresholds usually land, and reaching down to very confident networks.
 _CONTINUOUS_GRID = np.concatenate(

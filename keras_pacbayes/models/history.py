@@ -4,12 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_pacbayes._types import Nest
-from keras_pacbayes.backend import graph, tasks
+from keras_pacbayes.backend import tasks
 from keras_pacbayes.backend.inputs import input_form
-from keras_pacbayes.backend.outputs import OutputInfo, describe_outputs, made_up_inputs
+from keras_pacbayes.backend.outputs import OutputInfo, describe_outputs
 from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.guarantees.predictor import History
 from keras_pacbayes.guarantees.reading import check_from_logits, check_is_not_squashed_twice
@@ -18,50 +17,10 @@ from keras_pacbayes.losses.model_loss import ModelLoss, Shapes, with_class_axis
 from keras_pacbayes.losses.resolving import resolve_loss
 from keras_pacbayes.models.digests import saved_digest, with_preprocessor
 from keras_pacbayes.models.exported import exported_record, is_as_exported, mark_of
-from keras_pacbayes.models.layers import Stochastic
-from keras_pacbayes.models.objective import Companion, ModelObjective, companion_of
+from keras_pacbayes.models.objective import ModelObjective
 from keras_pacbayes.models.record import Record
-from keras_pacbayes.models.stochastic_model import Settings, StochasticModel
-
-
-def as_stochastic(model: Any) -> Any:
-    """For a plain model that trains on a bound, a view that shares all of its state."""
-    if isinstance(model, StochasticModel) or (companion := companion_of(model)) is None:
-        return model
-    if graph.layers_in(model, StochasticModel):
-        return model
-    parts = graph.layers_of(model)
-    choices = [
-        (i, part.path, ()) for i, part in enumerate(parts) if isinstance(part.layer, Stochastic)
-    ]
-    # Not the companion's: they are stale if an activation was added since.
-    inputs = made_up_inputs(model)
-    outputs = None if inputs is None else describe_outputs(model, inputs)
-    view = StochasticModel(model, Settings(choices, outputs), seed=0, companion=companion)
-    view.loss = getattr(model, "loss", None)
-    return view
-
-
-def is_view(model: keras.Model) -> bool:
-    """Whether `as_stochastic` made it, so that the user predicts with its network instead."""
-    if not isinstance(model, StochasticModel):
-        return False
-    companion = companion_of(model.network)
-    return companion is not None and companion.record is model.record
-
-
-def require_stochastic(model: Any, caller: str) -> StochasticModel:
-    if isinstance(model := as_stochastic(model), StochasticModel):
-        return model
-    if isinstance(model, keras.Layer) and graph.layers_in(model, Stochastic):
-        state = "has stochastic layers, but has not been given to `PacBayesLoss`"
-    else:
-        state = "has no stochastic layer"
-    raise ValueError(
-        f"`{caller}` needs the model that `make_stochastic` returns, and `model` {state}. Call "
-        '`kpb.make_stochastic(model, prior_source="untrained")`, or with `prior_data=` if it has '
-        f"been trained. Received: an object of type {type(model).__name__}"
-    )
+from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import is_view
 
 
 def network_of(model: keras.Model) -> keras.Model:
@@ -102,11 +61,12 @@ def history_of(model: keras.Model) -> History:
     facts, is_stochastic = record.facts, isinstance(model, StochasticModel)
     if is_stochastic:
         # A posterior that has moved without any rows was given its values from elsewhere.
-        has_moved = any(np.any(each.standardised()[0]) for each in model.distributions)
+        has_moved = any(each.has_moved for each in model.distributions)
         is_as_recorded = bool(record.used_rows.rows) or not has_moved
     else:
         is_as_recorded = is_as_exported(model)
     has_scale_grid = is_stochastic and any(each.prior_count > 1 for each in model.distributions)
+    prior_met_the_rows = has_scale_grid or facts.scaler_price > 0
     has_groups = len(record.prior_rows.groups) + len(record.used_rows.groups) > 0
     return History(
         prior_rows=record.prior_rows,
@@ -119,8 +79,9 @@ def history_of(model: keras.Model) -> History:
         has_unsorted_classes=mark.unsorted,
         is_stochastic=is_stochastic,
         is_converted=is_stochastic and not is_view(model),
-        is_at_its_prior=is_stochastic and not has_scale_grid and model.kl() == 0,
+        is_at_its_prior=is_stochastic and not prior_met_the_rows and model.kl() == 0,
         has_scale_grid=has_scale_grid,
+        has_paid_scaler=facts.scaler_price > 0,
         source=facts.source,
         duplicates=facts.duplicates if is_stochastic else None,
         certified_as=facts.predictor,
@@ -134,8 +95,6 @@ def resolved_loss(
     model: keras.Model, loss: Any, from_logits: bool | None, x: Nest = None
 ) -> ModelLoss:
     """Without `x`, a stochastic model's outputs are taken as they are known."""
-    if isinstance(model, Companion):
-        return _loss_for(model.describe_outputs(), loss, from_logits)
     return _loss_of(model, outputs_of(model, x), loss, from_logits)
 
 
@@ -170,6 +129,8 @@ def _loss_of(
     model: keras.Model, outputs: list[OutputInfo] | None, loss: Any, from_logits: bool | None
 ) -> ModelLoss:
     resolved = _loss_for(outputs, loss, from_logits)
+    if (record := record_of(model)) and record.facts.outputs in ("normal", "student_t"):
+        resolved = resolved.of_the_means()
     return resolved.skipping_padding() if tasks.is_language_model(network_of(model)) else resolved
 
 

@@ -1,10 +1,8 @@
 """The wrapper that makes any layer stochastic, and the counterparts of Keras's own layers."""
 
 import functools
-import threading
-import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -14,44 +12,49 @@ from keras_pacbayes._text import some
 from keras_pacbayes._types import Nest, Tensor
 from keras_pacbayes.backend import bases, graph, keras_private
 from keras_pacbayes.backend.keras_private import built_layer
-from keras_pacbayes.backend.reference import Masked, masked, run_with, substituting
+from keras_pacbayes.backend.reference import masked, run_with, substituting, unmasked
 from keras_pacbayes.backend.tensors import to_tensors
 from keras_pacbayes.models import families
 from keras_pacbayes.models.distribution import ExposesDistributions, NoiseStream, WeightDistribution
 from keras_pacbayes.models.families import FAMILIES
-from keras_pacbayes.models.rules import SHARDS
-from keras_pacbayes.models.runner import Runner, TrainingRunners
+from keras_pacbayes.models.runner import Runner
 from keras_pacbayes.models.tfp import TfpDistribution, tfp_settings
 
 _FIRST_SCALE = 0.05
 
+DROPS_THE_KL = (
+    "`kpb.layers` cannot train on an ordinary loss, which would leave out their KL: it is not in "
+    '`model.losses`. For the ELBO, compile with `kpb.PacBayesLoss(model, n, objective="elbo", '
+    "likelihood=...)`, and for a PAC-Bayes bound with `kpb.PacBayesLoss(model, n)`."
+)
 
-class LastDraw(threading.local):
-    """Carries a training call's log ratios and KL to the loss, within one trace."""
 
-    value: tuple[Tensor, Tensor] | None = None
-
-
-class TrainingState:
+class TrainingState(keras.regularizers.Regularizer):
     """Plain data, kept apart because Keras would track and save a layer's dicts.
+
+    It poses as a regulariser, since Keras asks those for a penalty in every training step. That is
+    how a layer learns that it is being trained without `PacBayesLoss`.
 
     Attributes:
         came_built: whether the wrapped layer had its weights before it was wrapped.
+        inherits: whether its prior is an earlier posterior.
+        drew_alone: whether its last call drew weights, and no loss knew of that.
+        needs_its_kl: False while its mean is trained to become a prior.
         team: the token of the model's `Companion`, once `PacBayesLoss` has been made for it.
         companion: that layer, for the one that holds it, from loading until it is built.
     """
 
     def __init__(self, tfp: dict[str, Any] | None, came_built: bool) -> None:
         self.tfp, self.came_built = tfp, came_built
-        self.sampling = SHARDS
-        self.runners = TrainingRunners()
-        self.last_draw = LastDraw()
+        self.inherits = self.drew_alone = False
+        self.needs_its_kl = True
         self.team: str | None = None
         self.companion: keras.Layer | None = None
 
-
-# The newest layer with each token. A loss that is being loaded cannot see its model, only this.
-COMPANIONS: weakref.WeakValueDictionary[str, keras.Layer] = weakref.WeakValueDictionary()
+    def __call__(self, _: Tensor) -> Tensor:
+        if self.drew_alone and self.needs_its_kl:
+            raise ValueError(DROPS_THE_KL)
+        return keras.ops.zeros(())
 
 
 @keras.saving.register_keras_serializable("keras_pacbayes")
@@ -64,7 +67,7 @@ class Stochastic(ExposesDistributions, bases.Layer):
     `make_stochastic`, which keeps these layers' settings.
 
     Args:
-        layer: any Keras layer that takes its tensors in its first argument.
+        layer: any Keras layer. Attention takes its `value` and `key` as usual.
         prior_scale: the prior's scale. By default it is learnt, at a price of 5.5 nats.
         distribution: "normal" or "laplace".
         prior: as for `make_stochastic`.
@@ -111,9 +114,9 @@ class Stochastic(ExposesDistributions, bases.Layer):
         tfp = tfp_settings(prior, posterior, distribution)
         self.training_state = TrainingState(tfp, came_built=bool(layer.weights))
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, inputs_shape: Any, value_shape: Any = None, key_shape: Any = None) -> None:
         if not self.layer.built:
-            self.layer.build(input_shape)
+            self.layer.build(*_given(inputs_shape, value_shape, key_shape))
         centres = []
         for located, weights in graph.weights_of(self.layer):
             if isinstance(located.layer, Stochastic):
@@ -128,16 +131,8 @@ class Stochastic(ExposesDistributions, bases.Layer):
             )
         for centre in centres:
             centre.trainable = False
-        state, learns_scale = self.training_state, self.prior_scale is None
-        # While Keras builds, weights may have no values yet. Conversion sets this start again.
-        scale = self.prior_scale or _FIRST_SCALE
-        gain = families.optimizer_gain(scale, learnt_prior=False, learns_scale=learns_scale)
-        start: dict[str, Any] = {"prior_scale": scale, "gain": gain, "learns_scale": learns_scale}
-        self.weight_distribution = (
-            TfpDistribution(centres, self.name, state.tfp, **start)
-            if state.tfp
-            else WeightDistribution(centres, self.name, self.distribution, **start)
-        )
+        state = self.training_state
+        self.weight_distribution = self._new_distribution(centres)
         if state.companion is not None:  # Last, as it was when it was added.
             self.companion, state.companion = state.companion, None
 
@@ -149,27 +144,54 @@ class Stochastic(ExposesDistributions, bases.Layer):
     def prior(self) -> Any:
         return self._built_distribution().prior
 
-    def call(self, inputs: Nest, training: bool = False) -> Nest:
+    @property
+    def noise(self) -> NoiseStream:
+        return self._noise
+
+    def keep_as_prior(self) -> None:
+        """Makes the posterior the prior too. Only a conversion may do this."""
+        earlier, state = self.weight_distribution, self.training_state
+        if state.tfp:
+            raise ValueError(
+                f"Layer {self.name!r} has trained with `prior=` or `posterior=`, and such a "
+                "posterior cannot become a prior. Go on with the model as it is."
+            )
+        state.inherits = True
+        later = self._new_distribution(earlier.centres())
+        later.inherit(earlier)
+        keras_private.replace_sublayer(self, "weight_distribution", later)
+
+    def call(
+        self,
+        inputs: Nest,
+        value: Tensor = None,
+        key: Tensor = None,
+        training: bool = False,
+        **options: Any,
+    ) -> Nest:
+        tensors = _given(inputs, value, key)
+        self.training_state.drew_alone = bool(training) and not substituting()
         if substituting():
-            return self.layer(inputs, training=training)
-        weights, state = self.weight_distribution, self.training_state
-        state.last_draw.value = None
+            return self.layer(*tensors, training=training, **options)
+        layer, inputs, weights = self.layer, masked(inputs), self.weight_distribution
+        if len(tensors) > 1 or options:
+            layer, inputs = _WithArguments(self.layer, options), [*map(masked, tensors)]
         if not training:
             means = list(zip(weights.centres(), weights.means(), strict=True))
-            return run_with(self.layer, means, inputs).outputs
-        if state.team and not isinstance(masked(inputs), Masked):
-            runner = state.runners.get(self.layer, [weights], inputs, state.sampling, self.shards)
-        else:
-            runner = Runner(self.layer, [weights])
-        keys = self._noise.next_keys(2)
-        (posterior,) = runner.posteriors()
-        drawn = runner.draw([posterior], keys, self.shards)
-        if state.team:
-            state.last_draw.value = (drawn.log_ratios, posterior.kl())
-        return runner.run_batch(drawn, masked(inputs), keys[1], training=True).with_masks()
+            return run_with(layer, means, inputs).outputs
+        runner, keys = Runner(layer, [weights]), self._noise.next_keys(2)
+        drawn = runner.draw(runner.posteriors(), keys, self.shards)
+        return runner.run_batch(drawn, inputs, keys[1], training=True).with_masks()
 
-    def compute_output_spec(self, inputs: Nest, training: bool = False) -> Nest:
-        return self.layer.compute_output_spec(inputs)
+    def compute_output_spec(
+        self,
+        inputs: Nest,
+        value: Tensor = None,
+        key: Tensor = None,
+        training: bool = False,
+        **options: Any,
+    ) -> Nest:
+        return self.layer.compute_output_spec(*_given(inputs, value, key), **options)
 
     def compute_mask(self, inputs: Nest, previous_mask: Tensor | None) -> Tensor | None:
         return self.layer.compute_mask(inputs, previous_mask)
@@ -186,6 +208,7 @@ class Stochastic(ExposesDistributions, bases.Layer):
             "distribution": self.distribution,
             "shards": self.shards,
             **(self.training_state.tfp or {}),
+            "inherits": self.training_state.inherits,
             "team": self.training_state.team,
             "companion": keras.saving.serialize_keras_object(getattr(self, "companion", None)),
         }
@@ -194,11 +217,29 @@ class Stochastic(ExposesDistributions, bases.Layer):
     def from_config(cls, config: dict[str, Any]) -> "Stochastic":
         config = dict(config)
         team, companion = config.pop("team", None), config.pop("companion", None)
+        inherits = config.pop("inherits", False)
         new = cls(layer=built_layer(config.pop("layer")), **config)
-        new.training_state.came_built = False  # Keras has just built it, with new weights.
-        new.training_state.companion = keras.saving.deserialize_keras_object(companion)
-        if team in COMPANIONS:
-            COMPANIONS[team].join(new)
+        state = new.training_state
+        state.came_built = False  # Keras has just built it, with new weights.
+        state.team, state.inherits = team, inherits
+        state.companion = keras.saving.deserialize_keras_object(companion)
+        return new
+
+    def _new_distribution(self, centres: Sequence[keras.Variable]) -> WeightDistribution:
+        state = self.training_state
+        learns_scale = self.prior_scale is None and not state.inherits
+        # While Keras builds, weights may have no values yet. Conversion sets this start again.
+        scale = self.prior_scale or _FIRST_SCALE
+        gain = families.optimizer_gain(scale, is_trained=False, learns_scale=learns_scale)
+        start: dict[str, Any] = {"prior_scale": scale, "gain": gain, "learns_scale": learns_scale}
+        new = (
+            TfpDistribution(centres, self.name, state.tfp, **start)
+            if state.tfp
+            else WeightDistribution(
+                centres, self.name, self.distribution, inherits=state.inherits, **start
+            )
+        )
+        new.trainable_variables[0].regularizer = state
         return new
 
     def _built_distribution(self) -> WeightDistribution:
@@ -252,25 +293,46 @@ class Conv3D(StockStochastic):
     stock = keras.layers.Conv3D
 
 
-def wrapper_use(network: keras.Model, inputs: Nest) -> tuple[list[str], list[str]]:
-    """The path of a wrapper for each time that a prediction calls it, and what is wrong with that.
+@keras.saving.register_keras_serializable("keras_pacbayes")
+class Embedding(StockStochastic):
+    """Takes the arguments of `keras.layers.Embedding` and of `Stochastic`."""
+
+    stock = keras.layers.Embedding
+
+
+class _WithArguments(bases.Layer):
+    """Takes a list of tensors, and calls a layer with each as an argument."""
+
+    def __init__(self, layer: keras.Layer, options: dict[str, Any]) -> None:
+        super().__init__(name="with_arguments", dtype="float32", autocast=False)
+        self.layer, self._options = layer, options
+        self.built = True
+
+    def call(self, inputs: list[Nest], training: bool = False) -> Nest:
+        return self.layer(*map(unmasked, inputs), training=training, **self._options)
+
+
+def _given(*arguments: Any) -> list[Any]:
+    return [each for each in arguments if each is not None]
+
+
+def wrapper_problems(network: keras.Model, inputs: Nest) -> list[str]:
+    """What keeps Keras's own `predict` from running the posterior mean.
 
     A bound gives the weights their values across the whole network. Keras's own `predict` gives
     them only inside each wrapper, and lets a wrapper draw. The two agree if no weight is used
     elsewhere, and no wrapper is told to train.
     """
-    calls: list[str] = []
     running: list[str] = []
     shared: set[str] = set()
     drawing: set[str] = set()
     owners: dict[int, list[str]] = defaultdict(list)
 
-    def route(path: str, call: Callable[..., Any], inputs: Nest, training: bool = False) -> Nest:
-        calls.append(path)
-        if training:
+    def route(path: str, call: Callable[..., Nest], *args: Any, **kwargs: Any) -> Nest:
+        if kwargs.get("training"):
             drawing.add(path)
         running.append(path)
-        outputs = call(inputs, training=training)
+        outputs = call(*args, **kwargs)
         running.pop()
         return outputs
 
@@ -298,4 +360,4 @@ def wrapper_use(network: keras.Model, inputs: Nest) -> tuple[list[str], list[str
             "`predict` would draw weights in place of their mean. Pass on the caller's "
             "`training`, and get draws from `sample_predictions`."
         )
-    return calls, problems
+    return problems

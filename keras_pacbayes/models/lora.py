@@ -140,7 +140,7 @@ def add_lora(
         if isinstance(adapter, HeadUpdate) and not earlier:
             noise = families.HEAD_SHARE if adapter is network.adapters[-1] else families.BODY_SHARE
         scale = prior_scale or noise * adapter.natural_scale()
-        each.start_at_prior(scale, families.optimizer_gain(scale, bool(earlier)))
+        each.start_at_prior(scale, families.optimizer_gain(scale, is_trained=bool(earlier)))
     converting.seal(
         stochastic, model, prior_rows, prior_source, candidates, adapted_elsewhere=declared
     )
@@ -306,5 +306,6 @@ def _identity(base: keras.Model) -> dict[str, Any]:
 
 
 def _own_weights(model: StochasticModel) -> list[keras.Variable]:
-    owners = [*model.network.adapters, *model.distributions, model.bound_state, model.noise]
-    return [weight for owner in owners for weight in owner.weights]
+    owners = [*model.network.adapters, *model.distributions]
+    weights = [weight for owner in owners for weight in owner.weights]
+    return [*weights, *model.bound_state.lasting_weights(), *model.noise.weights]

@@ -1,26 +1,22 @@
 """What a model and its loss say to each other, also where that is a plain Keras model."""
 
 import abc
-import math
 import threading
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
-from keras import ops
 
 from keras_pacbayes._types import Nest, Tensor
-from keras_pacbayes.backend import backend, bases, graph
+from keras_pacbayes.backend import bases, graph
 from keras_pacbayes.backend.keras_private import Untracked
 from keras_pacbayes.backend.outputs import OutputInfo
-from keras_pacbayes.backend.reference import Result, masks_of
+from keras_pacbayes.backend.reference import Result
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.census import LabelReader
-from keras_pacbayes.models.distribution import ExposesDistributions, WeightDistribution
 from keras_pacbayes.models.exported import exported_record
-from keras_pacbayes.models.layers import COMPANIONS, Stochastic
+from keras_pacbayes.models.layers import Stochastic
 from keras_pacbayes.models.record import BoundState, Record
 
 
@@ -34,7 +30,6 @@ class Draws(NamedTuple):
         run_prior: runs the same batch with draws from the prior.
         inputs: the batch.
         run_again: runs other inputs with the same draws.
-        is_drawn: False where the outputs are those of the posterior mean.
     """
 
     log_ratios: Tensor
@@ -43,9 +38,8 @@ class Draws(NamedTuple):
     masks: dict[int, Tensor]
     training: bool
     run_prior: Callable[[], Result]
-    inputs: Nest = None
-    run_again: Callable[[Nest], Result] | None = None
-    is_drawn: bool = True
+    inputs: Nest
+    run_again: Callable[[Nest], Result]
 
 
 class Handoff(threading.local):
@@ -58,45 +52,23 @@ class Handoff(threading.local):
     evaluating = False
 
 
-class BoundOwner:
-    """What `PacBayesLoss` trains: a `StochasticModel`, or a plain model's `Companion`."""
-
-    distributions: Sequence[WeightDistribution]
-    bound_state: BoundState
-    record: Record
-
-    def kl(self) -> float:
-        """KL(posterior || prior) in nats, summed in float64 over distinct weights."""
-        return math.fsum(each.exact_kl() for each in self.distributions)
-
-    def log_priors(self) -> float:
-        """Log of the number of priors that this one may have been picked from."""
-        grids = (each.prior_count for each in self.distributions)
-        return math.log(self.record.facts.candidates) + sum(map(math.log, grids))
-
-    def stochastic_size(self) -> int:
-        return sum(each.size for each in self.distributions)
-
-    def set_sampling(self, sampling: str, shards: int) -> None:
-        raise NotImplementedError
-
-    def draws_for(self, outputs: Nest) -> Draws | None:
-        """What the forward pass that gave `outputs` left for the loss."""
-        raise NotImplementedError
-
-
 class ModelObjective(bases.Loss, abc.ABC):
     """A loss that is a function of the whole stochastic model."""
 
     from_logits: bool | None
 
+    @property
     @abc.abstractmethod
-    def attach(self, model: BoundOwner) -> None:
-        """Called by `compile`, also after loading."""
+    def meaning_of_outputs(self) -> Any:
+        """As the record's `outputs`, or a user's likelihood."""
 
     @abc.abstractmethod
-    def review(self) -> None:
-        """Called when `fit` ends."""
+    def attach(self, model: Any) -> None:
+        """Called by `compile`, also after loading, with the `StochasticModel`."""
+
+    @abc.abstractmethod
+    def review(self, fit: dict[str, Any], optimizer: keras.Optimizer) -> None:
+        """Called when `fit` ends, with the `params` that its callbacks had."""
 
     @abc.abstractmethod
     def label_check(self, sample: Batch) -> LabelReader:
@@ -104,10 +76,10 @@ class ModelObjective(bases.Loss, abc.ABC):
 
 
 @keras.saving.register_keras_serializable("keras_pacbayes")
-class Companion(BoundOwner, ExposesDistributions, bases.Layer):
-    """Holds what a `StochasticModel` would, inside the model's first stochastic layer.
+class Companion(bases.Layer):
+    """Holds a model's record, lambda and xi inside its first layer from `kpb.layers`.
 
-    Only there does Keras train and save it. To `PacBayesLoss` it stands in for the model.
+    Only there does Keras train and save them.
     """
 
     def __init__(self, outputs: Sequence[Sequence[Any]], token: str | None = None) -> None:
@@ -115,43 +87,10 @@ class Companion(BoundOwner, ExposesDistributions, bases.Layer):
         self.token = token or uuid.uuid4().hex
         self.bound_state, self.record = BoundState(), Record()
         self._outputs = Untracked(OutputInfo(*output) for output in outputs)
-        self._members = Untracked([])
         self.built = True
-        COMPANIONS[self.token] = self
-
-    @property
-    def distributions(self) -> Sequence[WeightDistribution]:  # type: ignore[override]
-        return tuple(layer.weight_distribution for layer in self._members.items)
-
-    def join(self, layer: Stochastic) -> None:
-        layer.training_state.team = self.token
-        self._members = Untracked([*self._members.items, layer])
-
-    def set_sampling(self, sampling: str, shards: int) -> None:
-        for layer in self._members.items:
-            layer.training_state.sampling, layer.shards = sampling, shards
 
     def describe_outputs(self) -> list[OutputInfo]:
         return list(self._outputs.items)
-
-    def draws_for(self, outputs: Nest) -> Draws:
-        """Keras evaluates a plain model at its posterior mean, and then nothing was drawn."""
-        log_ratios, kl, training = ops.zeros((self._members.items[0].shards,)), 0.0, False
-        for layer in self._members.items:
-            last, each = layer.training_state.last_draw, layer.weight_distribution
-            if last.value is None:
-                law = each.law()
-                law.sample(backend.new_key(np.random.default_rng(0)), layer.shards)
-                kl += law.kl()
-            else:
-                log_ratios, kl, training = log_ratios + last.value[0], kl + last.value[1], True
-            last.value = None
-        result = Result(outputs, masks_of(outputs), [])
-        positions = self.bound_state.positions()
-        # The posterior starts at the prior, so the first batches stand in for the prior's risk.
-        return Draws(
-            log_ratios, kl, positions, result.masks, training, lambda: result, is_drawn=training
-        )
 
     def get_config(self) -> dict[str, Any]:
         return {"outputs": [list(output) for output in self._outputs.items], "token": self.token}
@@ -165,10 +104,11 @@ def companion_of(model: Any) -> Companion | None:
 def inherited_records(model: keras.Model) -> list[Record]:
     """Those of the models that layers of `model` were exported from, or have trained in."""
     layers = graph.layers_in(model, Stochastic)
-    moved = [layer for layer in layers if np.any(layer.weight_distribution.standardised()[0])]
+    moved = [layer for layer in layers if layer.weight_distribution.has_moved]
     own, records = companion_of(model), [*filter(None, [exported_record(model)])]
     for team in filter(None, {layer.training_state.team for layer in moved}):
         # Layers that were taken out of their model have left its record behind.
-        records.append(own.record if own is not None and own.token == team else Record())
-        records[-1].facts.unseen_training = True
+        is_own = own is not None and own.token == team
+        records.append(own.record if own is not None and is_own else Record())
+        records[-1].facts.unseen_training |= not (is_own and records[-1].used_rows.rows)
     return records

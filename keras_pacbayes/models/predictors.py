@@ -47,7 +47,6 @@ from keras_pacbayes.models import plain, prior_checks, running_checks
 from keras_pacbayes.models.declarations import REMEDY, check_preprocessor, reject_unadapted
 from keras_pacbayes.models.digests import certified_digest, saved_digest, weights_digest
 from keras_pacbayes.models.history import (
-    as_stochastic,
     digest_of,
     form_of,
     history_of,
@@ -59,6 +58,7 @@ from keras_pacbayes.models.meters import KerasMeter
 from keras_pacbayes.models.runner import Evaluator, Runner
 from keras_pacbayes.models.scheduling import Scheduler
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import as_stochastic
 
 _BITS = 52
 

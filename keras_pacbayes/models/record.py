@@ -14,7 +14,7 @@ from scipy.special import expit
 
 from keras_pacbayes._types import Tensor
 from keras_pacbayes.backend import bases
-from keras_pacbayes.backend.keras_private import Untracked
+from keras_pacbayes.backend.keras_private import Untracked, own_weights
 from keras_pacbayes.bounds.localized import Grid
 from keras_pacbayes.data.footprint import Footprint
 
@@ -28,6 +28,9 @@ _LOGIT_LIMIT = 15.0
 
 # Near the optimum for a learnt prior, and mild enough on the KL to start from a random one.
 _INITIAL_POSITIONS = {"lambda": 0.35, "xi": 0.002}
+
+# Outputs that are predicted numbers, with nothing on their noise.
+POINTS = "points"
 
 TOTALS = ("rows", "risk", "error", "log_partition", "algorithm1", "effective_sample_size")
 
@@ -94,6 +97,7 @@ def joint_record(records: Sequence[Record]) -> Record | None:
         joint.used_rows = joint.used_rows.merged(each.used_rows)
         joint.facts.candidates *= each.facts.candidates
         joint.facts.adapted_elsewhere += each.facts.adapted_elsewhere
+        joint.facts.scaler_price += each.facts.scaler_price
         joint.facts.attempts *= each.facts.attempts
         joint.facts.unseen_training |= each.facts.unseen_training
     return joint
@@ -115,6 +119,8 @@ class Facts:
         preprocessor: at conversion, the digest of a Task's preprocessor. It is empty in format 1,
             whose models took preprocessed rows.
         adapted_elsewhere: the paths of the adapted layers that `held_out` vouched for.
+        scaler_price: the nats that pay for scalers which were rounded instead.
+        outputs: what they were trained to mean: a likelihood's name, `POINTS`, or "" if unknown.
         class_names: those that `fit_and_certify` had as labels, in the order of the outputs.
         predictor: the one that it certified.
         split: its `SplitRule`, as a dict.
@@ -134,6 +140,8 @@ class Facts:
     signature: list[float] = field(default_factory=list)
     preprocessor: str = ""
     adapted_elsewhere: list[str] = field(default_factory=list)
+    scaler_price: float = 0.0
+    outputs: str = ""
     class_names: list[str] = field(default_factory=list)
     predictor: str = ""
     split: dict[str, Any] = field(default_factory=dict)
@@ -152,7 +160,14 @@ def check_format_version(version: int) -> None:
 
 
 class BoundState(bases.Layer):
-    """Lambda and xi, the prior's measured risk, and running totals for `BoundMonitor`."""
+    """Lambda and xi, the prior's measured risk, and running totals for `BoundMonitor`.
+
+    Attributes:
+        recent_losses: what `pacing.skill` takes.
+        rates: the learning rate of an optimizer that was given by name, and the last one that
+            `Pace` set, so that a checkpoint's is not taken for the user's choice. Otherwise zeros.
+        remaining: the share of the running fit that is still to come.
+    """
 
     def __init__(self) -> None:
         super().__init__(name="bound_state", dtype="float32")
@@ -164,8 +179,20 @@ class BoundState(bases.Layer):
         )
         self.prior_risk_totals = self._tally("prior_risk_totals", 2)
         self._totals = self._tally("totals", len(TOTALS))
-        self.validation_error = math.nan  # That of the last evaluation.
+        self.recent_losses, self.rates = self._tally("recent_losses", 2), self._tally("rates", 2)
+        self.remaining = self._tally("remaining", 1)
+        self.validation = dict.fromkeys(TOTALS, math.nan)  # The means of the last evaluation.
         self.built = True
+
+    def lasting_weights(self) -> list[keras.Variable]:
+        """Without the three that pace a fit, which formats 1 and 2 and files of adapters lack."""
+        return own_weights(self)[:-3]
+
+    def load_own_variables(self, store: Any) -> None:
+        has_all = len(store.keys()) == len(self.weights)
+        self.rates.assign(np.zeros(2, np.float32))
+        for number, weight in enumerate(own_weights(self) if has_all else self.lasting_weights()):
+            weight.assign(store[str(number)])
 
     def positions(self) -> list[Tensor]:
         """Where lambda and xi are in their ranges, from 0 to 1."""
@@ -190,25 +217,19 @@ class BoundState(bases.Layer):
 
     @contextlib.contextmanager
     def validating(self) -> Iterator[None]:
-        """Keeps the batches inside the block out of the totals, and notes their error."""
+        """Keeps the batches inside the block out of the totals, and notes their means."""
         training = self._totals.numpy()
         self.reset_totals()
         try:
             yield
-            self.validation_error = mean_of("error", self.totals())
+            totals = self.totals()
+            self.validation = {name: mean_of(name, totals) for name in TOTALS}
         finally:
             self._totals.assign(training)
 
     def _tally(self, name: str, size: int) -> keras.Variable:
         # Each replica keeps its own, and the first one's is read.
         return self.add_weight((size,), "zeros", trainable=False, aggregation="none", name=name)
-
-
-class EpochTotals(bases.Callback):
-    """Starts a `BoundState`'s totals anew with each epoch."""
-
-    def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        self.model.bound_state.reset_totals()
 
 
 def mean_of(name: str, totals: np.ndarray) -> float:

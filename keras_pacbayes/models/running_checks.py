@@ -29,10 +29,11 @@ from keras_pacbayes.guarantees.predictor import Review
 from keras_pacbayes.guarantees.probing import Activations, BatchProbe, differ
 from keras_pacbayes.losses.model_loss import ModelLoss
 from keras_pacbayes.models.digests import digest_for, preprocessor_digest
-from keras_pacbayes.models.history import is_view, network_of, record_of
-from keras_pacbayes.models.layers import Stochastic, wrapper_use
+from keras_pacbayes.models.history import network_of, record_of
+from keras_pacbayes.models.layers import Stochastic, wrapper_problems
 from keras_pacbayes.models.plain import inside_of, plain_network
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import is_view
 
 _ROWS_TRIED = 3
 
@@ -284,7 +285,7 @@ def _deployment_problems(model: keras.Model, draw: Assignments, rows: Rows) -> l
             f"{network.name!r} clips or floors its outputs, which drops their mask, so padding "
             "would be scored. Pass the network inside it, with the loss that clips or floors."
         ]
-    if is_view(model) and (problems := wrapper_use(network, inputs)[1]):
+    if is_view(model) and (problems := wrapper_problems(network, inputs)):
         return problems
     measured, deployed = network, network
     weights: Assignments = ()

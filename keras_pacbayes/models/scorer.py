@@ -12,27 +12,19 @@ import numpy as np
 from keras import ops
 
 from keras_pacbayes import _checks as checks
-from keras_pacbayes._types import Nest, Tensor
+from keras_pacbayes._types import Tensor
 from keras_pacbayes.backend import backend, graph
-from keras_pacbayes.backend.inputs import check_values
 from keras_pacbayes.backend.outputs import made_up_inputs
 from keras_pacbayes.backend.reference import Usage
 from keras_pacbayes.data.arrays import Batch, without_blanks
 from keras_pacbayes.data.rows import Rows
-from keras_pacbayes.data.sources import open_source
 from keras_pacbayes.data.splitting import private_generator, private_seed
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.losses.resolving import DecisionRule, LossConfig, check_loss, loss_config
 from keras_pacbayes.models import guarantee
 from keras_pacbayes.models.guarantee import Scored
-from keras_pacbayes.models.history import (
-    declared_from_logits,
-    digest_of,
-    network_of,
-    require_stochastic,
-    resolved_loss,
-)
-from keras_pacbayes.models.predictors import Posterior, exact_draw, keras_predictor
+from keras_pacbayes.models.history import declared_from_logits, digest_of, network_of, resolved_loss
+from keras_pacbayes.models.predictors import exact_draw, keras_predictor
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
 SCORES = ("confidence", "vote", "importance")
@@ -193,54 +185,6 @@ class Scorer:
             return members
         self._kept = list(members)
         return self._kept
-
-
-def sample_predictions(
-    model: StochasticModel,
-    x: Any,
-    draws: int = 8,
-    *,
-    seed: int | None = None,
-    batch_size: int = 256,
-) -> Nest:
-    """The outputs of networks drawn from the posterior, in inference mode.
-
-    Args:
-        model: the result of `make_stochastic`.
-        x: inputs, or a dataset.
-        draws: how many networks to draw. Each runs on all of `x`.
-        seed: fixes the draws. By default every call has new ones.
-        batch_size: rows per forward pass. It does not affect the draws.
-
-    Returns:
-        An array shaped `(draws, len(x), ...)`, or one for each of several outputs.
-
-    Example:
-
-    >>> net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
-    >>> model = kpb.make_stochastic(net, prior_source="untrained")
-    >>> sample_predictions(model, np.ones((5, 4)), draws=2).shape
-    (2, 5, 3)
-    """
-    model = require_stochastic(model, "sample_predictions")
-    draws = checks.integer("draws", draws)
-    batch_size = checks.integer("batch_size", batch_size)
-    seeds = np.random.SeedSequence(checks.optional_integer("seed", seed, minimum=0))
-    gibbs = Posterior(model)
-    source = open_source(x, None, gibbs.form, needs_labels=False)
-    gibbs.trial(without_blanks(source.trial_rows(2)).x)
-    evaluator = gibbs.evaluator()
-    weight_seeds, noise = seeds.spawn(draws), np.random.default_rng(seeds)
-    parts: list[list[Nest]] = [[] for _ in range(draws)]
-    rows = 0
-    for chunk in source.prepared().chunks():
-        check_values(model.network, chunk._replace(y=None), rows)
-        rows += chunk.size
-        for outputs, weight_seed in zip(parts, weight_seeds, strict=True):
-            weights = gibbs.draw(np.random.default_rng(weight_seed))
-            outputs.append(evaluator.in_batches(chunk, batch_size, noise, weights).values)
-    joined = [keras.tree.map_structure(lambda *a: np.concatenate(a), *outputs) for outputs in parts]
-    return keras.tree.map_structure(lambda *a: np.stack(a), *joined)
 
 
 class _Snapshot:

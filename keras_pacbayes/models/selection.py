@@ -101,7 +101,9 @@ def choose_scales(
                 scale = families.resolve_scale(scale, mode, weights)
         if learns := scale is None and may_learn and is_new(layer):
             share = families.BODY_SHARE if any(learnt) else families.HEAD_SHARE
-            scale = share * families.weight_size(weights)
+            # Each of an embedding's outputs is one weight, and its initializer makes them tiny.
+            is_table = isinstance(layer, keras.layers.Embedding) and any(learnt)
+            scale = share * max(families.weight_size(weights), families.EMBEDDING_SIZE * is_table)
         elif scale is None:
             scale = families.default_scale(weights, is_new(layer), is_lone)
         chosen.append(check_scale("prior_scale", scale))
@@ -109,9 +111,15 @@ def choose_scales(
     return chosen[::-1], learnt[::-1]
 
 
-def newness(source: str | None, has_prior_data: bool) -> Callable[[keras.Layer], bool]:
+def newness(source: str | None) -> Callable[[keras.Layer], bool]:
     """Tells which layers have everything still to learn."""
-    return lambda layer: not has_prior_data and (source == "untrained" or looks_new(layer))
+
+    def is_new(layer: keras.Layer) -> bool:
+        owners = [part.layer for part, weights in graph.weights_of(layer) if weights]
+        matrices = [each for each in owners if any(len(w.shape) > 1 for w in each.weights)]
+        return source == "untrained" or (bool(matrices) and all(map(looks_new, matrices)))
+
+    return is_new
 
 
 def check_scale(name: str, scale: Any) -> float:
@@ -190,7 +198,7 @@ def _is_new_dense(layer: keras.Layer) -> bool:
         return False
     if layer.quantization_mode == "int8":  # Its kernel is no longer the initializer's.
         return layer.bias is not None and not np.any(layer.bias.numpy())
-    return looks_new(layer)
+    return layer.bias is not None and looks_new(layer)
 
 
 def _typical_inputs(base: keras.Model, layers: list[keras.Layer]) -> dict[int, list[float]]:

@@ -3,13 +3,11 @@
 import inspect
 import json
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 from rich.console import Console
 from rich.table import Table
@@ -18,20 +16,19 @@ from rich.text import Text
 from keras_pacbayes._files import digest
 from keras_pacbayes._text import printable
 from keras_pacbayes._types import Nest, Tensor
-from keras_pacbayes.backend import backend, bases, copying, graph, keras_private, tasks
-from keras_pacbayes.backend.adapters import Adapted, base_of, merged_into_base
+from keras_pacbayes.backend import bases, copying, graph, keras_private, tasks
+from keras_pacbayes.backend.adapters import Adapted, merged_into_base
 from keras_pacbayes.backend.feeding import preprocessed_batch
 from keras_pacbayes.backend.inputs import input_form
 from keras_pacbayes.backend.outputs import OutputInfo, describe_outputs, has_signature
 from keras_pacbayes.backend.reference import Result, run_with
 from keras_pacbayes.backend.tensors import to_dense
 from keras_pacbayes.data import fingerprints
-from keras_pacbayes.data.classes import PADDING_LABEL
 from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.models import digests, fitting, record, registered  # noqa: F401
 from keras_pacbayes.models.distribution import NoiseStream, PriorLaw, WeightDistribution
 from keras_pacbayes.models.layers import Stochastic
-from keras_pacbayes.models.objective import BoundOwner, Companion, Draws, Handoff, ModelObjective
+from keras_pacbayes.models.objective import Companion, Draws, Handoff
 from keras_pacbayes.models.rules import SHARDS
 from keras_pacbayes.models.runner import Runner, TrainingRunners
 from keras_pacbayes.models.tfp import TfpDistribution
@@ -101,7 +98,7 @@ class Settings:
 
 
 @keras.saving.register_keras_serializable("keras_pacbayes")
-class StochasticModel(BoundOwner, bases.Model):
+class StochasticModel(bases.Model):
     """A network with a prior and a posterior over its weights. Create one with `make_stochastic`.
 
     `fit` and `evaluate` draw weights from the posterior. `predict` uses the posterior mean.
@@ -121,13 +118,16 @@ class StochasticModel(BoundOwner, bases.Model):
         name: str | None = None,
         companion: Companion | None = None,
     ) -> None:
+        """With a `companion` it is a view of `network`, and has no variable of its own."""
         super().__init__(name=name or f"stochastic_{network.name}", dtype="float32", autocast=False)
         self._settings = settings
         copying.make_saveable(network)
         self.network = network
         self.distributions = settings.distributions_for(network)
         self.bound_state = companion.bound_state if companion else record.BoundState()
-        self.noise = NoiseStream(seed)
+        self.noise = (
+            graph.layers_in(network, Stochastic)[0].noise if companion else NoiseStream(seed)
+        )
         self.record = (
             companion.record if companion else record.Record(copying.unsaved_weights(network))
         )
@@ -135,10 +135,10 @@ class StochasticModel(BoundOwner, bases.Model):
         self.shards = 4
         self.sampling = SHARDS
         self._runners = TrainingRunners()
-        self._footprints = fitting.RecentFootprints()
         self._task_copy = keras_private.Untracked([])
-        self._optimizer_is_named = self._rows_are_recorded = False
+        self.is_fitting = False
         self.built = True
+        fitting.Trainer(self, self)
 
     # The network is frozen by these four, not by its flags, which its owner may reset or share.
     @property
@@ -163,6 +163,24 @@ class StochasticModel(BoundOwner, bases.Model):
     @property
     def output_names(self) -> list[str]:
         return self.network.output_names
+
+    @property
+    def has_new_layers(self) -> bool:
+        """Whether some layer has everything to learn, and its prior's scale is left to training."""
+        is_untrained = self.record.facts.source == "untrained"
+        return any(e.learns_scale or (e.scale_grid and is_untrained) for e in self.distributions)
+
+    def kl(self) -> float:
+        """KL(posterior || prior) in nats, summed in float64 over distinct weights."""
+        return math.fsum(each.exact_kl() for each in self.distributions)
+
+    def log_priors(self) -> float:
+        """Log of the number of priors that this one may have been picked from."""
+        grids, facts = (each.prior_count for each in self.distributions), self.record.facts
+        return math.log(facts.candidates) + sum(map(math.log, grids)) + facts.scaler_price
+
+    def stochastic_size(self) -> int:
+        return sum(each.size for each in self.distributions)
 
     def centres(self) -> list[keras.Variable]:
         """The network's variables that are drawn."""
@@ -212,26 +230,17 @@ class StochasticModel(BoundOwner, bases.Model):
             return replace(form, names=())
         return form
 
-    def set_sampling(self, sampling: str, shards: int) -> None:
-        self.sampling, self.shards = sampling, shards
-
-    def draws_for(self, outputs: Nest) -> Draws | None:
-        return self.handoff.draws
-
     def successor(self, network: keras.Model, seed: int | None) -> "StochasticModel":
         """A model of the same form around a copy of the network, ready to inherit a prior."""
         form = replace(self._settings, scale_grid=(), learnt_scales=(), inherits=True)
         return StochasticModel(network, form, seed)
 
     def call(self, inputs: Nest, training: bool = False) -> Nest:
-        inputs = to_dense(inputs)
-        if training or self.handoff.evaluating:
-            return self._call_with_draws(inputs, bool(training))
-        self.handoff.draws = None
+        """At the posterior mean. In training, its `Trainer` goes to `call_with_draws` instead."""
         network, means = self.network, list(zip(self.centres(), self.means(), strict=True))
         if isinstance(network, Adapted) and network.rounds_when_merged:  # As `export` has it.
             network, means = network.base, [*network.merged(means, ops)]
-        return run_with(network, means, inputs).outputs
+        return run_with(network, means, to_dense(inputs)).outputs
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """The `generate` of a keras-hub `CausalLM`, with its sampler, at the posterior mean."""
@@ -253,8 +262,10 @@ class StochasticModel(BoundOwner, bases.Model):
             copy.compile(sampler=task.sampler)
         return copy.generate(*args, **kwargs)
 
-    def _call_with_draws(self, inputs: Nest, training: bool) -> Nest:
-        if training and not self._rows_are_recorded:
+    def call_with_draws(self, inputs: Nest, training: bool) -> Nest:
+        """Runs each shard of a batch with its own draw, and leaves the rest for the loss."""
+        inputs = to_dense(inputs)
+        if training and not self.is_fitting:
             self.record.facts.unseen_training = True
         live = self.live_statistics() if training else []
         network, distributions, shards = self.network, self.distributions, self.shards
@@ -282,124 +293,14 @@ class StochasticModel(BoundOwner, bases.Model):
         )
         return result.with_masks()
 
-    def compile(
-        self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any
-    ) -> None:
-        if isinstance(loss, ModelObjective):
-            if (args[0] if args else kwargs.get("loss_weights")) is not None:
-                raise ValueError(
-                    "`loss_weights` has no effect on `PacBayesLoss`, which averages the outputs. "
-                    "Choose among them with its `loss=`, or weight them with `sample_weight`."
-                )
-            loss.attach(self)
-        elif any(isinstance(part, ModelObjective) for part in keras.tree.flatten(loss)):
-            raise ValueError(
-                "Pass one `PacBayesLoss` as `loss`, not a list or dict: it covers all outputs and "
-                "counts the KL once. Its own `loss=` argument takes one loss per output."
-            )
-        if graph.has_own_training(base := base_of(self.network)):
-            warnings.warn(
-                f"The `train_step` and `compute_loss` of {base.name!r} are not used: its weights "
-                "are the prior, and stay as they are. Train the prior with them first, move any "
-                "augmentation into layers, or write a custom loop.",
-                stacklevel=2,
-            )
-        self._optimizer_is_named = isinstance(optimizer, str)
-        optimizer, scaled = keras.optimizers.get(optimizer), keras.optimizers.LossScaleOptimizer
-        # Keras would decide this from our own dtype policy, which is always float32.
-        policies = {layer.dtype_policy.name for layer in graph.layers_in(self.network)}
-        needs_scaling = "mixed_float16" in policies and kwargs.get("auto_scale_loss", True)
-        if needs_scaling and optimizer is not None and not isinstance(optimizer, scaled):
-            optimizer = scaled(optimizer)
-        super().compile(optimizer, loss, *args, **kwargs)
-        self.bound_state.prior_risk_totals.assign(np.zeros(2, np.float32))
-        if self.optimizer and not self.optimizer.built:  # Or `load_weights` would skip its state.
-            self.optimizer.build(self.trainable_variables)
-
     def compile_from_config(self, config: dict[str, Any]) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))
-
-    def compute_loss(
-        self,
-        x: Nest = None,
-        y: Nest = None,
-        y_pred: Nest = None,
-        sample_weight: Nest = None,
-        training: bool = True,
-    ) -> Tensor:
-        """The objective alone: a regulariser's penalty is no part of the bound."""
-        try:
-            if not isinstance(self.loss, ModelObjective):
-                # Without a gradient for lambda and xi, Keras would warn that a loss is missing.
-                unused = 0 * sum(each.value for each in self.bound_state.trainable_variables)
-                return super().compute_loss(x, y, y_pred, sample_weight, training) + unused
-            if self.handoff.draws is None:
-                y_pred = self._call_with_draws(to_dense(x), training=False)
-            if tasks.is_language_model(self.network) and sample_weight is not None:
-                # The logged error and the prior's risk are unweighted, and must skip padding too.
-                y = ops.where(sample_weight > 0, y, PADDING_LABEL)
-            return self.loss(y, y_pred, sample_weight)
-        finally:
-            self.handoff.draws = None
-
-    def test_step(self, *args: Any) -> Any:
-        with keras_private.shadow([(self.handoff, "evaluating", True)]):
-            return super().test_step(*args)
-
-    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
-        """`keras.Model.fit`, after checking the data and recording which rows it holds."""
-        call = inspect.signature(super().fit).bind(*args, **kwargs)
-        given, form, loss = call.arguments, self.input_form(), getattr(self, "loss", None)
-        objective = loss if isinstance(loss, ModelObjective) else None
-        sources = [
-            fitting.inspect_training_data(self.network, form, x, y, objective)
-            for x, y in fitting.feed_fit_arguments(given, form)
-        ]
-        footprints = [self._footprints.of(each) for each in sources if each is not None]
-        self.record.facts.unseen_training |= None in sources or backend.trains_on_others_rows()
-        for footprint in footprints:
-            self.record.used_rows = self.record.used_rows.merged(footprint)
-
-        learns_scales = any(each.learns_scale for each in self.distributions)
-        settles = objective is not None and self._optimizer_is_named and learns_scales
-        to_settle = self.optimizer if settles else None
-        with (
-            keras_private.shadow([(self, "_rows_are_recorded", True)]),
-            fitting.with_our_callbacks(given.get("callbacks"), to_settle) as callbacks,
-        ):
-            given["callbacks"] = callbacks
-            history = super().fit(*call.args, **call.kwargs)
-        if isinstance(self.loss, ModelObjective):
-            self.loss.review()
-        return history
-
-    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        with self.bound_state.validating():
-            return fitting.call_fed(self.input_form(), super().evaluate, x, *args, **kwargs)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         return fitting.call_fed(self.input_form(), super().predict, x, *args, **kwargs)
 
-    def train_on_batch(
-        self, x: Any, y: Any = None, sample_weight: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        self.record.facts.unseen_training = True
-        batch = preprocessed_batch(x, y, sample_weight, self.input_form())
-        return super().train_on_batch(*batch, *args, **kwargs)
-
-    def test_on_batch(
-        self, x: Any, y: Any = None, sample_weight: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        batch = preprocessed_batch(x, y, sample_weight, self.input_form())
-        return super().test_on_batch(*batch, *args, **kwargs)
-
     def predict_on_batch(self, x: Any) -> Any:
         return super().predict_on_batch(preprocessed_batch(x, None, None, self.input_form())[0])
-
-    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
-        # Inside `fit` this restores an epoch. Elsewhere the weights may have trained on anything.
-        self.record.facts.unseen_training |= not self._rows_are_recorded
-        super().set_weights(weights)
 
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
         if any(each.learns_scale for each in self.distributions):

@@ -11,9 +11,9 @@ from keras_pacbayes.bounds import cramer
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS, Terms
 from keras_pacbayes.data.sources import Given
 from keras_pacbayes.guarantees.reading import Reading, read_labelled
-from keras_pacbayes.models.history import as_stochastic, require_stochastic
 from keras_pacbayes.models.predictors import Fixed, keras_predictor
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import as_stochastic, require_stochastic
 from keras_pacbayes.training.estimates import Estimate
 
 

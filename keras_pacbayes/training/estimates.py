@@ -23,10 +23,10 @@ from keras_pacbayes.guarantees.reading import Reading, read_labelled, read_unlab
 from keras_pacbayes.losses.model_loss import ModelLoss
 from keras_pacbayes.losses.regression import require_bounded
 from keras_pacbayes.models.distribution import flat_values, unflattened
-from keras_pacbayes.models.history import require_stochastic
 from keras_pacbayes.models.predictors import Fixed, Posterior, exact_draw
 from keras_pacbayes.models.runner import Runner
 from keras_pacbayes.models.stochastic_model import StochasticModel
+from keras_pacbayes.models.views import require_stochastic
 from keras_pacbayes.training.pac_bayes_loss import PacBayesLoss
 
 _FORMULAS: dict[str, Callable[..., localized.Breakdown]] = {

@@ -104,6 +104,8 @@ OBJECTIVES: dict[str, Callable[[Step], Tensor]] = {
     "catoni": catoni,
 }
 
+NAMES = (*OBJECTIVES, "chernoff", "elbo")
+
 
 def evaluate(objective: str, step: Step) -> Tensor:
     """The objective's value. Where it has no use for lambda or xi, they follow Eq. 3."""

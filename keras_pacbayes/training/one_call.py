@@ -174,7 +174,7 @@ def fit_and_certify(
         return SplitRule(share, seed)
 
     # Adapt the network, and audit all rows with it.
-    is_new = selection.newness(prior_source, prior_data is not None)
+    is_new = selection.newness(prior_source)
     start, adapted_on = prior.adapted_for(net, is_new, given, how, rule_for)
     recipe = Recipe(
         net=start,

@@ -32,8 +32,8 @@ from keras_pacbayes.losses.model_loss import ModelLoss
 from keras_pacbayes.models import families, selection
 from keras_pacbayes.models.declarations import is_idle, is_unadapted, non_finite_weights
 from keras_pacbayes.models.exported import note_export
-from keras_pacbayes.models.fitting import steer_the_rate
 from keras_pacbayes.models.objective import inherited_records
+from keras_pacbayes.models.pacing import steer_the_rate
 from keras_pacbayes.models.record import joint_record
 from keras_pacbayes.models.stochastic_model import StochasticModel
 

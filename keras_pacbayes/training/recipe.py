@@ -24,8 +24,9 @@ from keras_pacbayes.losses.model_loss import ModelLoss
 from keras_pacbayes.models import selection
 from keras_pacbayes.models.certifying import Options
 from keras_pacbayes.models.converting import make_stochastic
-from keras_pacbayes.models.fitting import RATE_CALLBACKS, steer_the_rate
 from keras_pacbayes.models.history import resolved_loss
+from keras_pacbayes.models.layers import Stochastic
+from keras_pacbayes.models.pacing import RATE_CALLBACKS, steer_the_rate
 from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.training import prior
 
@@ -84,7 +85,7 @@ class Recipe:
     @cached_property
     def newness(self) -> list[bool]:
         """For each layer that trains, whether it has yet to learn anything."""
-        is_new = selection.newness(self.prior_source, self.prior_data is not None)
+        is_new = selection.newness(self.prior_source)
         layers = None if self.net.trainable_weights else self.layers
         return [is_new(choice.layer) for choice in selection.choose_weights(self.net, layers)]
 
@@ -153,11 +154,21 @@ class Recipe:
         if self.layers is not None:
             for layer in self._noisy_layers(network, rows):
                 layer.trainable = True
-        training = training.in_longer_epochs()
+        wrappers = graph.layers_in(network, Stochastic)
+        with keras_private.shadow(
+            (each.training_state, "needs_its_kl", False) for each in wrappers
+        ):
+            self._train(network, training.in_longer_epochs(), rows)
+        for each in (wrapper.weight_distribution for wrapper in wrappers):
+            each.recentre()
+            each.start_at_prior(each.initial_scale, each.gain)
+        return network
+
+    def _train(self, network: keras.Model, training: prior.Training, rows: Rows) -> None:
         if not self._compile_like_the_original(network, rows.probe):
             with prior.trainable(network, *self._loss_and_optimizer(network, training, rows)):
                 training.with_decay().run(network, self.options.verbose)
-            return network
+            return
         rate = network.optimizer.get_config().get("learning_rate", 0.0)
         if not isinstance(rate, float) and steer_the_rate(training.callbacks):
             raise ValueError(
@@ -165,7 +176,6 @@ class Recipe:
                 "the rate. Leave out one of the two."
             )
         training.run(network, self.options.verbose)
-        return network
 
     def _noisy_layers(self, network: keras.Model, rows: Rows) -> Any:
         """In `net` or a copy: the user's, or else the last trainable one, best with a matrix."""

@@ -153,7 +153,11 @@ def test_options_that_do_not_apply_are_refused():
     x = np.random.default_rng(0).normal(size=(200, 2))
     y, rule = x[:, 0] > 0, lambda rows: rows[:, 0] > 0.1
     for found in (kpb.holdout_bound(rule, x, y), kpb.certify_metrics(rule, x, y, held_out=True)):
-        others = {"loss": kpb.losses.ZeroOne(ignore_label=9), "slices": {"side": y}, "baseline": rule}
+        others = {
+            "loss": kpb.losses.ZeroOne(ignore_label=9),
+            "slices": {"side": y},
+            "baseline": rule,
+        }
         for name, value in others.items():
             with pytest.raises(ValueError, match=f"Leave `{name}` out"):
                 kpb.verify(found, rule, x, y, **{name: value})
