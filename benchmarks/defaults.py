@@ -91,7 +91,7 @@ RUNS = {
     "sst35k-pooling": Run("sst2", 35_000, pooling, 10, 128),
     "sst35k-gru": Run("sst2", 35_000, gru, 10, 128),
     "sst35k-attention": Run("sst2", 35_000, attention, 10, 128),
-    "distilbert": Run("texts", 1500, nothing, 10),
+    "distilbert": Run("texts", 1500, nothing, 3),
 }
 
 LINEAR = Run("digits", 1500, nothing, 30)
@@ -140,8 +140,8 @@ def build(
 
         preset = "hf://distilbert/distilbert-base-uncased"
         task = keras_hub.models.TextClassifier.from_preset(preset, num_classes=2)
-        task.preprocessor.sequence_length, task.backbone.trainable = 24, False
-        return kpb.make_stochastic(task, prior_source="pretrained")
+        task.preprocessor.sequence_length = 24
+        return kpb.add_lora(task, prior_source="pretrained")
     wrap: Wrap = kpb.layers.Stochastic if by_hand else lambda layer: layer
     is_declared = run.data.endswith("other rows")
     inputs = hidden = keras.Input(x.shape[1:], dtype="int32" if run.data == "sst2" else "float32")
@@ -182,9 +182,9 @@ def measure(
     model = build(run, x, y, others, by_hand, **family or {})
     model.compile("adam", kpb.PacBayesLoss(model, n=len(y)))
     model.fit(x, y, epochs=run.epochs, batch_size=run.batch_size, verbose=0)
-    predictor = "gibbs" if family is None else "draw"
+    predictor = "gibbs" if family is None and run.data != "texts" else "draw"
     certificate = kpb.certify(model, x, y, predictor=predictor, verbose=False)
-    draws = 2 if run.data == "texts" else 100_000 // len(y_test)
+    draws = 1 if run.data == "texts" else 100_000 // len(y_test)
     return [
         certificate.bound,
         float(np.mean(model.predict(x_test, 512, verbose=0).argmax(-1) != y_test)),

@@ -116,7 +116,7 @@ def train(
     model: keras.Model, x: np.ndarray, y: np.ndarray, n: int, rate: float, epochs: float
 ) -> None:
     passes = max(round(epochs), 1)
-    loss = kpb.PacBayesLoss(model, n, "kl", sampling="local", delta=DELTA)
+    loss = kpb.PacBayesLoss(model, n, "kl", sampling="local", delta=DELTA, kl_weight=1)
     model.compile(cosine_adam(rate, len(x), passes), loss)
     model.fit(x, y, BATCH_SIZE, passes, verbose=2)
 

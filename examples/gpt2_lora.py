@@ -149,7 +149,9 @@ def main(argv: list[str] | None = None) -> kpb.Certificate:
         batches = text_data.batches(rows[0], rows[1], options.batch_size)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         if stage == "posterior":
-            loss = kpb.PacBayesLoss(model, n=len(rows[1]), shards=8, delta=options.delta)
+            loss = kpb.PacBayesLoss(
+                model, n=len(rows[1]), shards=8, delta=options.delta, kl_weight=1
+            )
         schedule = runs.cosine(rate, epochs * len(batches)) if on_cpu else rate
         model.compile(keras.optimizers.Adam(schedule, beta_2=0.98, epsilon=1e-8), loss)
         runs.pin_rows(options.out, stage, rows)

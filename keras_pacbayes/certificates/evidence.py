@@ -26,6 +26,7 @@ LEFT_OUT = {
     KEPT_BY_SPLIT: "(but for a frequent input that the split left out)",
 }
 COPIES = "the repeated inputs in its data are copies, not chance repeats"
+OF_THE_MEAN = "taking the mean that it outputs as its prediction"
 EVENLY_COPIED = "no kind of row was copied more often than others"
 DECLARED_TAILS = "the user's unproved assumption about the loss's tails holds"
 OWN_PREVALENCE = "its classes are as frequent as in these rows, and not as in training"

@@ -23,7 +23,7 @@ OTHER_KIND = "The model is not the one that was certified: no other kind can sta
 _NUMBER = r"(\d[\d.]*(?:e-?\d+)?)(?<!\.)"
 _SETTING = (
     r", (at a threshold of [^,]+|not counting [^,]+|averaged within each example"
-    r"|over at most its first [\d,]+ tokens)"
+    rf"|over at most its first [\d,]+ tokens|{evidence.OF_THE_MEAN})"
 )
 _MOST_NAMES = 100
 
@@ -299,5 +299,7 @@ def _check_quantity(
     form = rf"{re.escape(noun)},?( \((output|averaged over outputs) .+\))?({_SETTING})*,?"
     _agree(re.fullmatch(form, rest), "quantity", "loss_config")
     _agree({*re.findall(f"threshold of {_NUMBER}", rest)} <= thresholds, "quantity", "loss_config")
+    is_of_the_mean = any(part.get("is_of_the_mean") for part in c.loss_config)
+    _agree(is_of_the_mean == (evidence.OF_THE_MEAN in rest), "quantity", "loss_config")
     ignores = any(loss.ignore_label is not None for loss in losses.values())
     _agree(ignores or "not counting" not in rest, "quantity", "loss_config")

@@ -42,6 +42,10 @@ _NO_GROUPS = (
     "The rows that the model was trained or certified on came in groups, and these have none. Pass "
     "`groups=`."
 )
+_UNPAID_SCALER = (
+    "The model's `Normalization` was adapted on rows that were not recorded, and only a PAC-Bayes "
+    "bound pays for that. If `adapt` saw none of these rows, declare it with `held_out=True`."
+)
 _VOUCHED_FOR = "Whether the model trained on these rows. The user declares that it did not."
 _DECLARE = (
     'If identical inputs are independent examples, which new data repeat too, pass `duplicates="'
@@ -108,9 +112,7 @@ def check(
     review = predictor.review(sample.rows, loss, role, has_trained_on)
     seen = _seen_rows(history, role, sample.training or (), certified)
     rows = with_seen(sample.rows, seen)
-    # Only a PAC-Bayes bound pays for a scaler whose rows are unknown.
-    is_recorded = (role is not Role.HELD_OUT or history.is_whole) and not history.has_paid_scaler
-    knows_training = has_trained_on or role is Role.PAC_BAYES or is_recorded
+    knows_training = has_trained_on or role is not Role.HELD_OUT or history.is_whole
     must_vouch = not (knows_training or history.is_vouched_for)
 
     problems = [*review.problems, *overlap_problems(rows, loss, seen, knows_training)]
@@ -121,6 +123,9 @@ def check(
         problems.append(_NO_GROUPS)
     if must_vouch and not declared.held_out:
         problems.append(_training_is_unknown(history, declared.subject))
+    has_unpaid_scaler = history.has_paid_scaler and role is not Role.PAC_BAYES
+    if has_unpaid_scaler and not declared.held_out:
+        problems.append(_UNPAID_SCALER)
     earlier = [each.rows for each in seen] + [history.used_rows] * (role is Role.PAC_BAYES)
     shift = class_shift(rows, earlier) if _has_classes(loss) and not by_class else None
     if shift and declared.prevalence != "rows":
@@ -134,6 +139,10 @@ def check(
     if not knows_training or history.source == "pretrained":
         subject = "the pretrained network" if knows_training else declared.subject
         provisos.append(evidence.declared_unseen(subject, declared.rows))
+    if has_unpaid_scaler:
+        provisos.append(
+            f"its scaler was adapted on none of {declared.rows} (declared, not checked)"
+        )
     provisos += [*repeats.provisos, *([evidence.OWN_PREVALENCE] if shift else []), *review.provisos]
     not_checked = [*review.not_checked, *([_VOUCHED_FOR] if must_vouch else [])]
     return Audit(
@@ -329,9 +338,7 @@ def _prevalence_problem(shift: Shift, rows: Rows, prevalence: str | None) -> str
 
 def _training_is_unknown(history: History, subject: str) -> str:
     why = f"Nothing records all the rows that {subject} has seen, and a bound on those is false."
-    if history.has_paid_scaler:
-        why = "The model's `Normalization` was adapted on rows that were not recorded."
-    elif history.is_stochastic:
+    if history.is_stochastic:
         why = (
             "The posterior was trained on a dataset, in a custom loop or in another model, or its "
             "weights were set, so its rows were not recorded."

@@ -243,7 +243,7 @@ def _quantity(loss: ModelLoss, rows: Rows, attack: Any) -> str:
         elif part.loss.ignore_label is not None:
             settings.append(f"not counting {label_in_words(part.loss.ignore_label)}")
         if getattr(part.loss, "is_of_the_mean", False):
-            settings.append("taking the mean that it outputs as its prediction")
+            settings.append(evidence.OF_THE_MEAN)
         if len(loss.shapes[part.position]) > 2 and not isinstance(part.loss, Dice):
             settings.append("averaged within each example")
     quantity = loss.noun

@@ -96,9 +96,10 @@ def make_stochastic(
     0.0
     """
     declarations.check_model(model)
-    pays = prior_source == "untrained" and not held_out
-    paid = declarations.adapted_scalers(model) if pays else []
-    declared = declarations.checked_declaration(model, prior_data, prior_source, held_out, paid)
+    pays = (
+        prior_source == "untrained" and not held_out and bool(declarations.adapted_scalers(model))
+    )
+    declared = declarations.checked_declaration(model, prior_data, prior_source, held_out, pays)
     checks.choice("distribution", distribution, FAMILIES)
     checks.choice("scale_mode", scale_mode, families.SCALE_MODES)
     if scale_mode != "absolute" and prior_scale is None:
@@ -127,8 +128,8 @@ def make_stochastic(
         choices, prior_scale, scale_mode, is_new, bool(grid)
     )
     prior_rows, sample = read_prior_rows(model, prior_data)
-    network = _independent_copy(model, sample, may_share=not paid)
-    price = scalers.round_and_price(network, paid)
+    network = _independent_copy(model, sample, may_share=not pays)
+    price = scalers.round_and_price(network) if pays else 0.0
     for layer in graph.layers_in(network, Stochastic):
         if layer.weight_distribution.has_moved:
             layer.keep_as_prior()
@@ -186,7 +187,7 @@ def next_stage(
             "The prior, a frozen weight or a statistic of `model` changed after `make_stochastic`. "
             "`audit(model)` names it."
         )
-    if model.record.facts.unseen_training and prior_data is None:
+    if model.has_unseen_training() and prior_data is None:
         raise CertificationError(
             "`model` was trained on a dataset or in a custom loop, so its rows were not recorded. "
             "Pass them as `prior_data`."
@@ -214,6 +215,8 @@ def next_stage(
         source,
         candidates,
         adapted_elsewhere=record.facts.adapted_elsewhere,
+        scaler_price=record.facts.scaler_price,
+        outputs=record.facts.outputs,
         class_names=record.facts.class_names,
         parent=model.digest(),
         parents_tried=candidates,
@@ -233,7 +236,7 @@ def adopted(network: keras.Model) -> StochasticModel:
     declarations.check_model(network)
     _check_untrained(network, layers)
     described = _checked_outputs(network)
-    price = scalers.round_and_price(network, declarations.adapted_scalers(network))
+    price = scalers.round_and_price(network)
     if companion is None:
         companion = Companion(described)
         keras_private.add_sublayer(layers[0], "companion", companion)
@@ -281,9 +284,6 @@ def seal(
     network, tried = model.network, candidates * history.tries_of(origin)
     digests = [value for _, value in frozen_digests(network, model.distributions)]
     facts = Facts(source, tried, digests, preprocessor=preprocessor_digest(network), **more)
-    if earlier := history.record_of(views.as_stochastic(origin)):
-        facts.scaler_price = max(facts.scaler_price, earlier.facts.scaler_price)
-        facts.outputs = earlier.facts.outputs
     # Unlike a converted copy, the network behind a view is the user's to extend or wrap.
     if views.is_view(model) or graph.has_users_code(network):
         facts.signature = outputs.signature(network)
@@ -330,10 +330,9 @@ def _check_same_model(
 
 
 def _check_weights(network: keras.Model, layers: Sequence[Stochastic]) -> None:
-    paid = declarations.adapted_scalers(network)
-    weights = [(part, own) for part, own in graph.weights_of(network) if part.path not in paid]
-    if idle := [part.path for part, own in weights if own and declarations.is_idle(part.layer)]:
-        raise ValueError(f"{some(idle)} is not adapted. Call its `adapt` first, or remove it.")
+    weights = [
+        (p, own) for p, own in graph.weights_of(network) if not declarations.is_scaler(p.layer)
+    ]
     if fitted := [part.path for part, own in weights if own and isinstance(part.layer, _FITTED)]:
         raise CertificationError(
             f"The statistics of {some(fitted)} are fitted to data, which the KL would not pay for. "
@@ -352,8 +351,8 @@ def _check_weights(network: keras.Model, layers: Sequence[Stochastic]) -> None:
 def _check_untrained(network: keras.Model, layers: Sequence[Stochastic]) -> None:
     """Stricter than for `prior_source="untrained"`, since here nobody has declared it."""
     signs = declarations.signs_of_training(network)
-    paid = declarations.adapted_scalers(network)
-    if adapted := [p.path for p in declarations.adapted_layers(network) if p.path not in paid]:
+    parts = declarations.adapted_layers(network)
+    if adapted := [part.path for part in parts if not declarations.is_scaler(part.layer)]:
         signs.append(f"has a vocabulary or bins from outside the constructor in {some(adapted, 3)}")
     used = [
         layer.name

@@ -124,9 +124,9 @@ def checked_declaration(
     prior_data: Any,
     prior_source: str | None,
     held_out: bool,
-    paid: Sequence[str] = (),
+    pays: bool = False,
 ) -> list[str]:
-    """Returns the adapted layers, but those `paid` for, that only `held_out` vouches for."""
+    """Returns the adapted layers that only `held_out` vouches for. `pays`: for its scalers."""
     if not isinstance(held_out, bool | np.bool_):
         raise ValueError(f"`held_out` must be True or False. Received: held_out={held_out!r}")
     if prior_source is not None:
@@ -147,7 +147,7 @@ def checked_declaration(
                 f'`prior_source="untrained"` was declared, but the network {" and ".join(signs)}. '
                 + REMEDY
             )
-    adapted = [part for part in adapted_layers(model) if part.path not in paid]
+    adapted = [part for part in adapted_layers(model) if not (pays and is_scaler(part.layer))]
     paths = [part.path for part in adapted]
     if held_out or not adapted:
         return paths
@@ -202,9 +202,13 @@ def adapted_layers(network: keras.Model) -> list[Located]:
     return graph.outermost([part for part in graph.layers_of(network) if is_adapted(part.layer)])
 
 
-def adapted_scalers(network: keras.Model) -> list[str]:
-    """The paths of the adapted layers that can be rounded and paid for."""
-    return [p.path for p in adapted_layers(network) if type(p.layer) is keras.layers.Normalization]
+def adapted_scalers(network: keras.Model) -> list[Located]:
+    """The adapted layers that can be rounded and paid for."""
+    return [part for part in adapted_layers(network) if is_scaler(part.layer)]
+
+
+def is_scaler(layer: keras.Layer) -> bool:
+    return type(layer) is keras.layers.Normalization
 
 
 def is_idle(layer: keras.Layer) -> bool:
@@ -257,7 +261,8 @@ def is_as_initialised(layer: keras.Layer, if_unknown: bool) -> bool:
 
 def _comes_from(layer: keras.Layer, weight: keras.Variable) -> bool:
     kernel = np.asarray(weight.numpy(), np.float32)
-    if not kernel.any() or (kernel.ndim < 2 and np.isin(kernel, (0, 1)).all()):
+    has_ones = getattr(layer, "unit_forget_bias", False) and weight.name == "bias"
+    if np.isin(kernel, (0, 1) if has_ones else 0).all():
         return True
     name = weight.name.removesuffix("_kernel")  # As in a recurrent cell.
     initializer = getattr(layer, f"{name}_initializer", None)

@@ -78,7 +78,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         """`inherits`: whether the prior is an earlier posterior, with a scale for each weight."""
         # TensorBoard's tags come from the variables' paths, and so from this name.
         super().__init__(name=f"posterior.{layer_path.replace('/', '.')}", dtype="float32")
-        self.layer_path = layer_path
+        self.layer_path, self.inherits = layer_path, inherits
         self.family_name = family
         self.scale_grid = tuple(scale_grid)
         self.subspace_dimension = subspace_dimension

@@ -92,5 +92,7 @@ def export(model: keras.Model, certificate: Evidence) -> keras.Model:
             whole, record = record, Record()
             record.prior_rows = whole.prior_rows
             record.facts = replace(whole.facts, unseen_training=False)
+        elif not history.is_whole:
+            record.facts.unseen_training = True
         note_export(network, record)
     return network

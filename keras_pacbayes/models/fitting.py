@@ -160,7 +160,9 @@ class Trainer:
             _inspect(stochastic.network, form, x, y, objective) for x, y in _feed(given, form)
         ]
         footprints = [self._footprint_of(each) for each in sources if each is not None]
-        record.facts.unseen_training |= None in sources or backend.trains_on_others_rows()
+        is_unseen = None in sources or backend.trains_on_others_rows()
+        record.facts.unseen_training = is_unseen or stochastic.has_unseen_training()
+        record.facts.posterior = ""
         for footprint in footprints:
             record.used_rows = record.used_rows.merged(footprint)
 
@@ -170,6 +172,7 @@ class Trainer:
         ):
             given["callbacks"] = callbacks
             history = original(*call.args, **call.kwargs)
+        record.facts.posterior = stochastic.posterior_digest()
         if objective:
             objective.review(history.params, self.model.optimizer)
         return history

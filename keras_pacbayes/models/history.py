@@ -65,13 +65,14 @@ def history_of(model: keras.Model) -> History:
         is_as_recorded = bool(record.used_rows.rows) or not has_moved
     else:
         is_as_recorded = is_as_exported(model)
+    has_unseen_training = model.has_unseen_training() if is_stochastic else facts.unseen_training
     has_scale_grid = is_stochastic and any(each.prior_count > 1 for each in model.distributions)
     prior_met_the_rows = has_scale_grid or facts.scaler_price > 0
     has_groups = len(record.prior_rows.groups) + len(record.used_rows.groups) > 0
     return History(
         prior_rows=record.prior_rows,
         used_rows=record.used_rows,
-        is_whole=is_as_recorded and not facts.unseen_training,
+        is_whole=is_as_recorded and not has_unseen_training,
         is_as_recorded=is_as_recorded,
         candidates=facts.candidates,
         attempts=facts.attempts,
@@ -129,7 +130,8 @@ def _loss_of(
     model: keras.Model, outputs: list[OutputInfo] | None, loss: Any, from_logits: bool | None
 ) -> ModelLoss:
     resolved = _loss_for(outputs, loss, from_logits)
-    if (record := record_of(model)) and record.facts.outputs in ("normal", "student_t"):
+    has_scales = (record := record_of(model)) and record.facts.outputs in ("normal", "student_t")
+    if has_scales and (isinstance(model, StochasticModel) or is_as_exported(model)):
         resolved = resolved.of_the_means()
     return resolved.skipping_padding() if tasks.is_language_model(network_of(model)) else resolved
 

@@ -179,8 +179,6 @@ class Stochastic(ExposesDistributions, bases.Layer):
         if not training:
             means = list(zip(weights.centres(), weights.means(), strict=True))
             return run_with(layer, means, inputs).outputs
-        if companion := getattr(self, "companion", None):  # No `fit` has recorded these rows.
-            companion.record.facts.unseen_training = True
         runner, keys = Runner(layer, [weights]), self._noise.next_keys(2)
         drawn = runner.draw(runner.posteriors(), keys, self.shards)
         return runner.run_batch(drawn, inputs, keys[1], training=True).with_masks()

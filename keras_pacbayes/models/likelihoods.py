@@ -20,6 +20,7 @@ from keras_pacbayes.models.families import tfp_distributions
 # Keeps the log density finite.
 _LEAST_SCALE = 1e-6
 _DEGREES_OF_FREEDOM = 4.0
+_FIXED_NOISE = "a function: `lambda out: tfd.Normal(out, 0.1)`"
 
 
 class Likelihood(RawLoss):
@@ -64,7 +65,7 @@ class Normal(Likelihood):
             raise ValueError(
                 f"This likelihood needs {2 * targets} outputs, a mean and a scale for each column "
                 f"of `y`, and the model has {shape[-1]}. Widen its last layer. For noise of a "
-                "known size, pass a function: `lambda out: tfd.Normal(out, 0.1)`."
+                f"known size, pass {_FIXED_NOISE}."
             )
         return base.read_columns(y, (*shape[:-1], targets))
 
@@ -73,6 +74,11 @@ class Normal(Likelihood):
 
     def parameters(self, output: Output) -> list[Tensor]:
         count = mean_columns(output.classes)
+        if output.classes not in self.widths(count):
+            raise ValueError(
+                f"This likelihood needs a mean and a scale for each target, and the model has "
+                f"{output.classes} outputs. For noise of a known size, pass {_FIXED_NOISE}."
+            )
         return [output.scores[..., :count], _positive(output, count, 2 * count) + _LEAST_SCALE]
 
     def log_prob(self, y: Tensor, output: Output) -> Tensor:
@@ -122,7 +128,8 @@ class Poisson(Likelihood):
         return y * output.scores - ops.exp(output.scores) - backend.log_gamma(y + 1)
 
     def distribution(self, output: Output) -> Any:
-        return tfp_distributions().Poisson(log_rate=_without_lone_axis(output.scores))
+        rate = _without_lone_axis(output.scores)
+        return tfp_distributions().Poisson(log_rate=rate, force_probs_to_zero_outside_support=True)
 
 
 class Bernoulli(Likelihood):

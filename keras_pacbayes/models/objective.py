@@ -107,8 +107,9 @@ def inherited_records(model: keras.Model) -> list[Record]:
     moved = [layer for layer in layers if layer.weight_distribution.has_moved]
     own, records = companion_of(model), [*filter(None, [exported_record(model)])]
     for team in filter(None, {layer.training_state.team for layer in moved}):
-        # Layers that were taken out of their model have left its record behind.
-        is_own = own is not None and own.token == team
-        records.append(own.record if own is not None and is_own else Record())
-        records[-1].facts.unseen_training |= not (is_own and records[-1].used_rows.rows)
+        if own is not None and own.token == team:
+            records.append(own.record)
+        # They may have been taken out of their model, or have trained outside its `fit`.
+        records.append(unrecorded := Record())
+        unrecorded.facts.unseen_training = True
     return records

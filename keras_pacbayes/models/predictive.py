@@ -135,7 +135,7 @@ def predict_distribution(
         described = model.describe_outputs(ensemble.trial_rows) or []
         from_logits = all(each.from_logits is not False for each in described)
     if likelihood is None:
-        likelihood = _known_likelihood(model, from_logits)
+        likelihood = _known_likelihood(model, from_logits, ensemble.trial)
     resolved = None if likelihood is None else likelihoods.resolve(likelihood)
     return PredictiveDistribution(ensemble, resolved, from_logits)
 
@@ -264,13 +264,14 @@ class PredictiveDistribution:
         self, each: Any, level: float, centre: np.ndarray, spread: np.ndarray
     ) -> np.ndarray:
         count, low, high = self._ensemble.count, centre - spread, centre + spread
+        is_count = isinstance(each, tfp_distributions().Poisson)  # Its `cdf` may interpolate.
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
-            below = np.asarray(each.cdf(np.repeat(middle, count, 0).astype(each.dtype.name)))
+            at = np.floor(middle) if is_count else middle
+            below = np.asarray(each.cdf(np.repeat(at, count, 0).astype(each.dtype.name)))
             is_low = below.reshape(-1, count, *middle.shape[1:]).mean(axis=1) < level
             low, high = np.where(is_low, middle, low), np.where(is_low, high, middle)
-        # The quantile of a count is a whole number.
-        return np.where(np.abs(high - np.round(high)) < 1e-6 * spread, np.round(high), high)
+        return np.floor(high) if is_count else high
 
     def _require_likelihood(self) -> Likelihood:
         if self._likelihood is None:
@@ -281,7 +282,7 @@ class PredictiveDistribution:
         return self._likelihood
 
 
-def _known_likelihood(model: StochasticModel, from_logits: bool) -> Any:
+def _known_likelihood(model: StochasticModel, from_logits: bool, trial: Nest) -> Any:
     """None for a model that only predicts a number."""
     loss = getattr(model, "loss", None)
     known = (
@@ -289,7 +290,10 @@ def _known_likelihood(model: StochasticModel, from_logits: bool) -> Any:
     )
     if known == POINTS:
         return None
-    if not known and (not from_logits or model.record.prior_rows.classes):
+    (scores,) = keras.tree.flatten(trial)
+    if not (known or from_logits):
+        return "categorical" if np.allclose(scores.sum(axis=-1), 1, atol=0.01) else "bernoulli"
+    if not known and len(model.record.prior_rows.classes) == scores.shape[-1] > 1:
         return "categorical"
     if not (callable(known) or known in likelihoods.BY_NAME):
         raise ValueError(f"Nothing records what the model's outputs mean. {_ASK}")

@@ -112,6 +112,7 @@ class Facts:
         candidates: the number of priors that this one was picked from.
         digests: from `frozen_digests`, at conversion.
         unseen_training: whether the posterior trained on rows that could not be fingerprinted.
+        posterior: its digest when the last `fit` ended. It is empty before that, and in a fit.
         parent: after `next_stage`, the digest of the model whose posterior is this prior.
         parents_tried: the number of models that it was picked from.
         parent_signature: the signature that its Gibbs certificates have.
@@ -134,6 +135,7 @@ class Facts:
     candidates: int = 1
     digests: list[str] = field(default_factory=list)
     unseen_training: bool = False
+    posterior: str = ""
     parent: str | None = None
     parents_tried: int = 1
     parent_signature: list[float] = field(default_factory=list)

@@ -7,7 +7,7 @@ given to that point beforehand. Stored certificates rely on these probabilities.
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import keras
 import numpy as np
@@ -22,15 +22,13 @@ _WIDTH = 3
 _NOVELTY = 16
 
 
-def round_and_price(network: keras.Model, paths: Sequence[str]) -> float:
-    """Rounds the scalers at `paths`, in place, and returns their price in nats.
+def round_and_price(network: keras.Model) -> float:
+    """Rounds its adapted scalers, in place, and returns their price in nats.
 
     A scale becomes a power of two, and a centre a multiple of half of that scale.
     """
     nats = 0.0
-    for layer, path, _ in graph.layers_of(network, keras.layers.Normalization):
-        if path not in paths:
-            continue
+    for layer, path, _ in declarations.adapted_scalers(network):
         statistics = (layer.adapt_mean, layer.adapt_variance)
         mean, variance = (np.asarray(each.numpy(), np.float64) for each in statistics)
         exponents = np.round(np.log2(np.where(variance > 0, variance, 1.0)) / 2)
@@ -60,8 +58,9 @@ def code_length(numbers: Iterable[float]) -> float:
 def _check_is_not_shared(layer: keras.Layer, path: str, network: keras.Model) -> None:
     """Rounding would change the predictions of a model that was trained behind the same layer."""
     own = set(map(id, graph.layers_in(network)))
-    others = (each for each in keras_private.layers_after(layer) if id(each) not in own)
-    if any(map(declarations.signs_of_training, others)):
+    holders = [each for each in graph.layers_in(network) if layer in graph.layers_in(each)]
+    later = (each for holder in holders for each in keras_private.layers_after(holder))
+    if any(declarations.signs_of_training(each) for each in later if id(each) not in own):
         raise CertificationError(
             f"The statistics of {path!r} must be rounded to be paid for, but a trained model uses "
             "the same layer. Adapt a new `Normalization` for this model."

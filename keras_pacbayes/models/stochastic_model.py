@@ -199,6 +199,16 @@ class StochasticModel(bases.Model):
             return weights
         return digests.with_preprocessor(weights, self.network)
 
+    def posterior_digest(self) -> str:
+        return digest([v.numpy() for each in self.distributions for v in each.trainable_variables])
+
+    def has_unseen_training(self) -> bool:
+        """Whether the posterior may owe something to rows that its record lacks."""
+        facts = self.record.facts
+        if facts.unseen_training or facts.posterior:
+            return facts.unseen_training or facts.posterior != self.posterior_digest()
+        return not self.record.used_rows.rows and any(e.has_moved for e in self.distributions)
+
     def is_as_converted(self) -> bool:
         """Whether the prior, all frozen weights and what users' layers compute are unchanged."""
         now, facts = digests.frozen_digests(self.network, self.distributions), self.record.facts

@@ -160,11 +160,9 @@ class PacBayesLoss(ModelObjective):
         needs_weights = isinstance(self.cumulant, EmpiricalInputGradient)
         is_whole = self.objective == "algorithm1" or needs_weights
         model.sampling, model.shards = WEIGHTS if is_whole else self.sampling, self.shards
-        meaning = self.meaning_of_outputs
-        model.record.facts.outputs = meaning if isinstance(meaning, str) else ""
         if self.likelihood is not None and not any(e.has_moved for e in model.distributions):
             for each in model.distributions:
-                if each.gain > 1:
+                if each.gain > 1 and not each.inherits:
                     each.start_narrow()
 
     def label_check(self, sample: Batch) -> LabelReader:
@@ -175,6 +173,8 @@ class PacBayesLoss(ModelObjective):
             checked, tried = bound_loss(posterior, self._scoring(), self.from_logits, sample.x)
             checked.read_labels(sample.y, soft=True)
             checked.rows(to_tensors(sample.y), to_tensors(tried.values), {})
+        meaning = self.meaning_of_outputs
+        self._attached().record.facts.outputs = meaning if isinstance(meaning, str) else ""
         return functools.partial(checked.read_labels, soft=True)
 
     def review(self, fit: dict[str, Any], optimizer: keras.Optimizer) -> None:
@@ -204,7 +204,7 @@ class PacBayesLoss(ModelObjective):
         known = self._attached().record.facts.outputs
         kind = BY_NAME.get(str(self.loss), type(self.loss))
         if issubclass(kind, RegressionLoss):
-            return known or POINTS
+            return known if known in ("normal", "student_t") else POINTS
         if issubclass(kind, MultiLabelError):
             return "bernoulli"
         return "categorical" if issubclass(kind, ClassLoss) else known

@@ -1,5 +1,6 @@
 import re
 
+import bayesian_regression
 import demo
 import deployment
 import housing
@@ -43,6 +44,12 @@ def test_demo(tmp_path, capsys):
     assert kpb.Certificate.load(tmp_path / "certificate.json") == certificate
     assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
     assert list((tmp_path / "logs").rglob("events.*"))
+
+
+@pytest.mark.slow
+def test_bayesian_regression(tmp_path):
+    assert 0.87 < bayesian_regression.main(tmp_path, epochs=60) < 0.95
+    assert (tmp_path / "regression.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.slow

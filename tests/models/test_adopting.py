@@ -4,11 +4,12 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
-from support import certify, compiled, untrained
+from support import certify, compiled, move_posterior, untrained
 from support_numpy import blobs, run_python
 
 import keras_pacbayes as kpb
 from keras_pacbayes.callbacks import BoundMonitor, CertifyOnEnd
+from keras_pacbayes.models import views
 
 X, Y = blobs(320)
 
@@ -73,17 +74,53 @@ def test_both_ways_have_one_objective():
     assert value(convert=False) == pytest.approx(value(convert=True), rel=1e-4)
 
 
-def test_its_training_rows_are_never_taken_for_fresh_ones():
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_its_training_rows_are_recorded_as_a_converted_models_are(is_loaded, tmp_path):
     net = compiled(sequential(), len(Y))
+    if is_loaded:
+        net.save(tmp_path / "net.keras")
+        net = keras.saving.load_model(tmp_path / "net.keras")
+    options = {"validation_data": blobs(40, seed=1), "callbacks": [BoundMonitor(None)]}
+    assert "val_error" in net.fit(X, Y, verbose=0, **options).history
     for call in (
-        lambda: kpb.holdout_bound(net, X, Y, held_out=False),
+        lambda: kpb.holdout_bound(net, X, Y),
         lambda: kpb.SelectiveClassifier.for_error(net, X, Y, error=0.9),
         lambda: kpb.DriftMonitor.calibrate(net, X),
     ):
-        with pytest.raises(kpb.CertificationError, match="rows were not recorded"):
+        with pytest.raises(kpb.CertificationError, match="the posterior was trained"):
             call()
-    found = kpb.holdout_bound(net, X, Y)
-    assert (found.predictor, "declared, not checked" in found.provisos[0]) == ("mean", True)
+    found = kpb.holdout_bound(net, *blobs(100, seed=2))
+    assert (found.predictor, found.provisos) == ("mean", [])
+    move_posterior(views.as_stochastic(net))  # As any custom loop might.
+    net.fit(X, Y, verbose=0)
+    assert "declared, not checked" in kpb.holdout_bound(net, *blobs(100, seed=3)).provisos[0]
+
+
+@pytest.mark.backend
+@pytest.mark.parametrize("prepare", [lambda net: net, lambda net: compiled(net, 320), untrained])
+def test_an_ordinary_loss_evaluates_but_does_not_train(prepare):
+    model = prepare(sequential())
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    assert model.evaluate(X, Y, verbose=0) > 0
+    with pytest.raises(ValueError, match='objective="elbo"'):
+        model.fit(X, Y, verbose=0)
+    assert kpb.sample_predictions(model, X, 2).std(axis=0).all()
+
+
+@pytest.mark.parametrize(
+    "again", [kpb.next_stage, lambda m: kpb.make_stochastic(m, prior_data=(X, Y))]
+)
+def test_a_trained_posterior_is_kept_when_it_becomes_a_prior(again, tmp_path):
+    net = compiled(sequential(), len(Y))
+    net.fit(X, Y, epochs=3, verbose=0)
+    trained = net.layers[0].posterior
+    mean, spread = trained.mean(), trained.stddev()
+    kpb.PacBayesLoss(net, len(Y), "elbo", likelihood="categorical")
+    kpb.PacBayesLoss(stage := again(net), len(Y), "elbo", likelihood="categorical")
+    stage.save(tmp_path / "later.keras")
+    (later,) = keras.saving.load_model(tmp_path / "later.keras").distributions
+    for each in (net.layers[0].posterior, later.posterior, later.prior):
+        np.testing.assert_allclose([each.mean(), each.stddev()], [mean, spread], 1e-5, 1e-6)
 
 
 @pytest.mark.backend
@@ -129,12 +166,11 @@ def test_a_stochastic_layer_that_is_added_later_is_named_as_the_cause():
         kpb.PacBayesLoss(net, len(Y))
 
 
-@pytest.mark.parametrize("part", [slice(None), slice(1, None)])
-def test_converting_its_trained_layers_needs_their_rows(part):
+def test_converting_trained_layers_without_their_record_needs_their_rows():
     net = compiled(sequential(kpb.layers.Dense(4)), len(Y))
     untrained(net)  # Until it trains, there are none.
     net.fit(X, Y, verbose=0)
-    reused = keras.Sequential([keras.Input((4,)), *net.layers[part]])
+    reused = keras.Sequential([keras.Input((4,)), *net.layers[1:]])
     with pytest.raises(kpb.CertificationError, match="Pass them as `prior_data`"):
         kpb.make_stochastic(reused, prior_source="pretrained")
     assert kpb.make_stochastic(reused, prior_data=(X, Y)).kl() == 0
@@ -209,6 +245,28 @@ def two_outputs():
     return keras.Model(rows, [kpb.layers.Dense(2)(rows), kpb.layers.Dense(2)(rows)])
 
 
+def attending():
+    rows = keras.Input((4,))
+    tokens, attention = layers.Reshape((2, 2))(rows), layers.MultiHeadAttention(1, 2)
+    hidden = kpb.layers.Stochastic(attention)(tokens, tokens, use_causal_mask=True)
+    return keras.Model(rows, kpb.layers.Dense(3)(layers.Flatten()(hidden)))
+
+
+@pytest.mark.backend
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [reused, two_outputs, attending])
+def test_any_graph_trains_and_ships_as_if_converted(build, tmp_path):
+    net = build()
+    y = keras.tree.map_structure(lambda _: Y % 2, net.output)
+    assert not np.array_equal(net(X, training=True), net(X))
+    compiled(net, len(Y)).fit(X, y, verbose=0)
+    net.save(tmp_path / "net.keras")
+    loaded = keras.saving.load_model(tmp_path / "net.keras")
+    np.testing.assert_allclose(loaded(X), net(X), atol=1e-6)
+    certificate = certify(net, X, y, predictor="draw")
+    assert kpb.verify(certificate, kpb.export(loaded, certificate), X, y)
+
+
 def pretrained():
     net = sequential()
     net.layers[0].layer.bias.assign([0.1, 0.2, 0.3])
@@ -231,8 +289,6 @@ def pretrained():
         (lambda: built_before(Gain()), "cannot be told to be new"),
         (given_weights, "cannot be told to be new"),
         (pretrained, "must be untrained"),
-        (reused, "calls a stochastic layer twice"),
-        (two_outputs, "once for each output"),
     ],
 )
 def test_what_needs_conversion_is_named_at_once(build, message):

@@ -57,10 +57,10 @@ def test_a_fitted_model_cannot_be_declared_untrained(trained):
 
 
 def test_an_adapted_model_cannot_be_declared_untrained():
-    scaler = layers.Normalization()
-    scaler.adapt(blobs()[0])
+    bins = layers.Discretization(num_bins=4)
+    bins.adapt(blobs()[0])
     with pytest.raises(kpb.CertificationError, match="prior_data"):
-        untrained(mlp(scaler))
+        untrained(mlp(bins))
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,16 @@ def test_weights_stored_with_the_earlier_default_scale_still_load(name, tmp_path
     assert certify(model, *stored.ROWS).kl != pytest.approx(expected["kl"])
 
 
+@pytest.mark.filterwarnings("error:Skipping variable loading")
+def test_a_model_of_layers_in_format_2_verifies_and_trains_on():
+    folder = ROOT / "tests/stored_defaults/format_2"
+    net = keras.saving.load_model(folder / "layers.keras")
+    assert kpb.verify(kpb.Certificate.load(folder / "layers_draw.json"), net, *stored.ROWS)
+    steps = int(net.optimizer.iterations.numpy())
+    net.fit(*stored.ROWS, verbose=0)
+    assert (steps, int(net.optimizer.iterations.numpy())) == (6, 8)
+
+
 @pytest.mark.slow
 @every_format
 def test_stored_files_for_deployment_still_open(folder):

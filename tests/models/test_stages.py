@@ -221,12 +221,10 @@ def test_small_layers_stay_whole_and_leave_their_dimensions_to_the_others():
     assert share_dimensions(100, [10, 20]) == [0, 0]
 
 
-def test_hand_built_layers_take_neither():
+def test_hand_built_layers_take_no_subspace():
     network = mlp(kpb.layers.Dense(3))
     with pytest.raises(ValueError, match="plain Keras layers"):
         untrained(network, subspace=5)
-    with pytest.raises(ValueError, match="plain Keras layers"):
-        kpb.next_stage(untrained(network))
 
 
 @pytest.mark.parametrize(

@@ -86,11 +86,43 @@ def test_kl_weight_changes_the_objective_and_not_what_is_shown(tmp_path):
     assert keras.saving.load_model(tmp_path / "model.keras").loss.kl_weight == 0.1
 
 
-def test_a_fit_that_ends_at_chance_says_so():
-    model = compiled(untrained(prior_scale=1e-3), 256)
-    labels = np.random.default_rng(1).permutation(Y)
-    with pytest.warns(UserWarning, match=r"has not learnt.*kl_weight"):
-        model.fit(X, labels, verbose=0)
+def trained():
+    (network := mlp()).layers[0].bias.assign([1.0, 0.0, 0.0])
+    return kpb.make_stochastic(network, prior_source="pretrained")
+
+
+@pytest.mark.parametrize(
+    ("make", "optimizer", "size", "cause"),
+    [
+        (untrained, keras.optimizers.Adam(1.0), 1, "rate of 1 is too high"),
+        (untrained, "adam", 1000, "Start the model with a `keras.layers.Normalization`"),
+        (lambda: untrained(prior_scale=1e-3), "adam", 1, "Leave `prior_scale` out"),
+        (trained, "adam", 1, "'head' look trained"),
+        (untrained, keras.optimizers.Adam(), 1, 'Compile with "adam", by name'),
+        (lambda: keras.Sequential([keras.Input((4,)), kpb.layers.Dense(3)]), "adam", 1, "8 steps"),
+    ],
+)
+def test_a_fit_that_ends_at_chance_names_its_own_cause(make, optimizer, size, cause):
+    model = make()
+    model.compile(optimizer, kpb.PacBayesLoss(model, 256))
+    with pytest.warns(UserWarning, match=f"has not learnt.*{cause}"):
+        model.fit(size * X, np.random.default_rng(1).permutation(Y), verbose=0)
+
+
+@pytest.mark.parametrize(
+    "declared", [{"prior_source": "pretrained"}, {"prior_data": (X[:, :1], Y)}]
+)
+def test_each_layer_is_new_or_trained_whatever_was_declared(declared):
+    body = [layers.Embedding(50, 8), layers.Embedding(50, 8), layers.GRU(4), layers.Dense(8)]
+    inputs = keras.Input((1,))
+    tokens = keras.ops.cast(keras.ops.abs(inputs), "int32")
+    hidden = body[3](body[2](body[0](tokens) + body[1](tokens)))
+    network = keras.Model(inputs, layers.Dense(3)(hidden))
+    body[1].embeddings.assign(body[1].embeddings + np.linspace(-1e-3, 1e-3, 8))
+    body[3].bias.assign(np.full(8, 1e-3))
+    model = kpb.make_stochastic(network, **declared)
+    assert [each.learns_scale for each in model.distributions] == [True, False, True, False, True]
+    assert [each.gain for each in model.distributions] == [16, 1, 16, 1, 16]
 
 
 def test_a_networks_own_train_step_is_not_dropped_in_silence():

@@ -200,7 +200,7 @@ def test_two_replicas_take_the_same_step_as_one_with_their_own_noise():
     [
         ({"n": 3}, "`n` must be"),
         ({"n": 100.5}, "`n` must be"),
-        ({"objective": "elbo"}, "`objective` must be one of"),
+        ({"objective": "evidence"}, "`objective` must be one of"),
         ({"shards": 0}, "`shards` must be"),
         ({"delta": 1}, "`delta` must be"),
         ({"loss": "mse"}, "Keras's own losses are unbounded"),
