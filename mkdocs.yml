@@ -22,6 +22,7 @@ nav:
   - Training on the bound:
       - training.md
       - dashboard.md
+      - bayesian.md
       - fine-tuning.md
       - regression.md
       - scale.md

@@ -18,7 +18,7 @@ def sample(rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     generator = np.random.default_rng(seed)
     x = generator.uniform(-3, 3, rows)
     y = np.sin(1.5 * x) + (0.2 + 0.05 * x) * generator.normal(size=rows)
-    return x[:, None], np.clip(y, -3, 3)
+    return x[:, None], y
 
 
 def main(out: Path = Path("runs/bayesian_regression"), epochs: int = 150) -> float:

@@ -13,6 +13,7 @@ from keras_pacbayes._version import __version__
 from keras_pacbayes.bounds.budget import Budget, Shares
 from keras_pacbayes.bounds.theorem import Measurement, Theorem, proved
 from keras_pacbayes.certificates.certificate import Certificate
+from keras_pacbayes.certificates.evidence import OF_THE_MEAN
 from keras_pacbayes.data.classes import PADDING_LABEL, label_in_words
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.guarantees.auditing import Audit
@@ -243,7 +244,7 @@ def _quantity(loss: ModelLoss, rows: Rows, attack: Any) -> str:
         elif part.loss.ignore_label is not None:
             settings.append(f"not counting {label_in_words(part.loss.ignore_label)}")
         if getattr(part.loss, "is_of_the_mean", False):
-            settings.append(evidence.OF_THE_MEAN)
+            settings.append(OF_THE_MEAN)
         if len(loss.shapes[part.position]) > 2 and not isinstance(part.loss, Dice):
             settings.append("averaged within each example")
     quantity = loss.noun

@@ -111,7 +111,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
 
     def start_narrow(self) -> None:
         """Like a plain layer, since an unbounded loss would drown in the noise of the prior."""
-        if self.learns_scale:
+        if self._growth is not None:
             self._growth.assign(raw_growth(weight_size(self.centres()) / self.initial_scale))
         for variable in self._log_scales:
             variable.assign(np.full(variable.shape, _NARROW_LOG_SCALE / self._log_scale_gain))

@@ -48,7 +48,7 @@ def test_demo(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_bayesian_regression(tmp_path):
-    assert 0.87 < bayesian_regression.main(tmp_path, epochs=60) < 0.95
+    assert 0.87 < bayesian_regression.main(tmp_path, epochs=60) < 0.97
     assert (tmp_path / "regression.png").read_bytes().startswith(b"\x89PNG")
 
 
