@@ -180,7 +180,10 @@ def measure(
         x_test, y_test = x_test[SCALER_ROWS:], y_test[SCALER_ROWS:]
     keras.utils.set_random_seed(seed)
     model = build(run, x, y, others, by_hand, **family or {})
-    model.compile("adam", kpb.PacBayesLoss(model, n=len(y)))
+    if family is None:
+        model.compile("adam", kpb.PacBayesLoss(model, n=len(y)))
+    else:  # Families are compared on the exact objective, at one rate.
+        model.compile(keras.optimizers.Adam(), kpb.PacBayesLoss(model, n=len(y), kl_weight=1))
     model.fit(x, y, epochs=run.epochs, batch_size=run.batch_size, verbose=0)
     predictor = "gibbs" if family is None and run.data != "texts" else "draw"
     certificate = kpb.certify(model, x, y, predictor=predictor, verbose=False)
