@@ -193,7 +193,7 @@ def next_stage(
             "Pass them as `prior_data`."
         )
     record, network = model.record, model.network
-    declared, _ = read_prior_rows(network, prior_data)
+    declared = Footprint.empty() if prior_data is None else read_prior_rows(network, prior_data)[0]
     rows = record.prior_rows.merged(record.used_rows, other_rows=True).merged(declared)
 
     if isinstance(network, Adapted):

@@ -57,6 +57,10 @@ def test_every_door_refuses_it_also_after_loading(make, tmp_path):
                 (kpb.add_lora, {"layers": "head"}),
                 (kpb.fit_and_certify, {"x": X, "y": Y}),
             ):
+                pays = door is kpb.make_stochastic and source == "untrained"
+                if pays and make in (scaled, with_feature_space):
+                    assert door(each, prior_source=source).record.facts.scaler_price > 0
+                    continue
                 with pytest.raises(kpb.CertificationError, match=r"prior_data=.*held_out=True"):
                     door(each, prior_source=source, **options)
 

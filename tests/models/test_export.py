@@ -226,8 +226,7 @@ def test_a_copy_that_differs_only_on_the_real_rows_is_refused():
 
 def test_trained_stochastic_layers_are_not_measured_at_their_prior():
     network = keras.Sequential([keras.Input((4,)), kpb.layers.Dense(3)])
-    network.compile(keras.optimizers.Adam(0.1), keras.losses.SparseCategoricalCrossentropy(True))
-    network.fit(*blobs(seed=1), verbose=0)
+    network.layers[0].weight_distribution.trainable_variables[0].assign(np.eye(4, 3))
     with pytest.raises(kpb.CertificationError, match="has trained layers from"):
         kpb.holdout_bound(network, X, Y)
 
