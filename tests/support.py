@@ -59,6 +59,12 @@ def move_posterior(model, size=0.3, seed=0):
     return model
 
 
+def as_if_fitted(model, **options):
+    """A moved posterior, of which the record says that no row moved it."""
+    model.record.facts.posterior = move_posterior(model, **options).posterior_digest()
+    return model
+
+
 def set_posterior_mean(distribution, *means):
     unit = float(distribution._unit(np)) * float(distribution._gain.numpy())
     for shift, centre, mean in zip(

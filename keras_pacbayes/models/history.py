@@ -10,6 +10,7 @@ from keras_pacbayes.backend import tasks
 from keras_pacbayes.backend.inputs import input_form
 from keras_pacbayes.backend.outputs import OutputInfo, describe_outputs
 from keras_pacbayes.data.forms import InputForm
+from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.guarantees.predictor import History
 from keras_pacbayes.guarantees.reading import check_from_logits, check_is_not_squashed_twice
 from keras_pacbayes.losses.classification import ClassLoss
@@ -80,7 +81,7 @@ def history_of(model: keras.Model) -> History:
         has_unsorted_classes=mark.unsorted,
         is_stochastic=is_stochastic,
         is_converted=is_stochastic and not is_view(model),
-        is_at_its_prior=is_stochastic and not prior_met_the_rows and model.kl() == 0,
+        is_at_its_prior=is_stochastic and not prior_met_the_rows and _has_no_kl(model),
         has_scale_grid=has_scale_grid,
         has_paid_scaler=facts.scaler_price > 0,
         source=facts.source,
@@ -124,6 +125,13 @@ def outputs_of(model: keras.Model, x: Nest) -> list[OutputInfo] | None:
     if isinstance(model, StochasticModel):
         return model.describe_outputs(x)
     return describe_outputs(model, x, getattr(model, "loss", None))
+
+
+def _has_no_kl(model: StochasticModel) -> bool:
+    try:
+        return model.kl() == 0
+    except CertificationError:  # It has no closed form, so the two families differ.
+        return False
 
 
 def _loss_of(

@@ -240,9 +240,8 @@ class PacBayesLoss(ModelObjective):
         return self(y_true, y_pred)
 
     def get_config(self) -> dict[str, Any]:
-        is_lambda = callable(self.likelihood) and "<" in getattr(
-            self.likelihood, "__qualname__", "<"
-        )
+        name = getattr(self.likelihood, "__qualname__", "<object>")  # As in "<lambda>".
+        is_lambda = callable(self.likelihood) and "<" in name
         plain = ("name", "n", "objective", "shards", "sampling", "from_logits", "delta")
         return {
             **{key: getattr(self, key) for key in (*plain, "chernoff_lambda", "kl_weight")},

@@ -8,7 +8,7 @@ import pytest
 import zoo
 from keras import layers, ops
 from scipy import stats
-from support import certify, compiled, mlp, move_posterior, untrained
+from support import as_if_fitted, certify, compiled, mlp, move_posterior, untrained
 from support_numpy import blobs
 
 import keras_pacbayes as kpb
@@ -102,7 +102,7 @@ def test_each_layer_gets_its_fastest_rule_and_the_log_says_why_no_faster(caplog)
 @pytest.mark.backend
 @pytest.mark.parametrize("stage", [1, 2])
 def test_the_handwritten_gradient_is_the_automatic_one(stage):
-    model = move_posterior(untrained(mlp(layers.Dense(5)), prior_scale=0.2))
+    model = as_if_fitted(untrained(mlp(layers.Dense(5)), prior_scale=0.2))
     model = move_posterior(kpb.next_stage(model), seed=1) if stage == 2 else model
 
     def results(wrap):

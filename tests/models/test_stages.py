@@ -9,7 +9,16 @@ import tensorflow as tf
 from keras import layers
 from scipy import stats
 from stored import PRIOR_ROWS
-from support import certify, compiled, linear, mlp, move_posterior, set_posterior_mean, untrained
+from support import (
+    as_if_fitted,
+    certify,
+    compiled,
+    linear,
+    mlp,
+    move_posterior,
+    set_posterior_mean,
+    untrained,
+)
 from support_numpy import ROOT, blobs, noisy_signs, row_risks
 from tensorflow_probability import distributions as tfd
 
@@ -24,8 +33,8 @@ from keras_pacbayes.models.predictors import Posterior, exact_draw
     "options", [{}, {"distribution": "laplace"}, {"prior_scale_grid": [0.1, 1]}, {"subspace": 9}]
 )
 def test_a_stage_starts_where_the_last_one_ended(options, tmp_path):
-    first = move_posterior(untrained(mlp(layers.Dense(5)), **options))
-    second = move_posterior(kpb.next_stage(first), seed=1)
+    first = as_if_fitted(untrained(mlp(layers.Dense(5)), **options))
+    second = as_if_fitted(kpb.next_stage(first), seed=1)
     third = kpb.next_stage(second)
     assert (third.kl(), third.log_priors()) == (0, 0)
     for earlier, later in zip(second.distributions, third.distributions, strict=True):
@@ -41,7 +50,7 @@ def test_a_stage_starts_where_the_last_one_ended(options, tmp_path):
 
 def test_a_stage_of_adapters_is_saved_whole(tmp_path):
     base = mlp()
-    first = move_posterior(kpb.add_lora(base, 2, layers="head", prior_source="pretrained"))
+    first = as_if_fitted(kpb.add_lora(base, 2, layers="head", prior_source="pretrained"))
     second = move_posterior(kpb.next_stage(first), seed=1)
     kpb.save_adapters(second, tmp_path / "adapters.npz")
     loaded = kpb.load_adapters(base, tmp_path / "adapters.npz")
@@ -56,6 +65,7 @@ def test_the_excess_loss_is_measured_against_the_certified_predictor(earlier):
     if earlier == "gibbs":
         first = linear([0.0], 1.0)
         set_posterior_mean(first.distributions[0], 0.5)
+        first.record.facts.posterior = first.posterior_digest()
         model, previous = kpb.next_stage(first), certify(first, *noisy_signs(400, 1), delta=0.02)
     else:
         model = linear([0.5], 1.0)
@@ -90,7 +100,7 @@ def test_an_update_on_few_rows_keeps_what_many_rows_proved():
 
 
 def test_a_previous_certificate_for_anything_else_is_refused():
-    old, (x, y), first = blobs(), blobs(seed=1), move_posterior(untrained())
+    old, (x, y), first = blobs(), blobs(seed=1), as_if_fitted(untrained())
     second, good = kpb.next_stage(first), certify(first, *old, delta=0.02)
 
     def refused(message, previous=good, model=second, rows=(x, y), **options):

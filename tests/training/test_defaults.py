@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from sklearn.datasets import load_digits
-from support import certify, compiled, mlp, move_posterior, untrained
+from support import as_if_fitted, certify, compiled, mlp, move_posterior, untrained
 from support_numpy import blobs, inverse_kl
 
 import keras_pacbayes as kpb
@@ -53,7 +53,7 @@ def test_a_scale_that_is_given_is_not_learnt(options):
 
 
 def test_the_next_stage_starts_from_the_learnt_scale():
-    model = move_posterior(untrained(), size=0.05)
+    model = as_if_fitted(untrained(), size=0.05)
     (earlier,), (later,) = model.distributions, kpb.next_stage(model).distributions
     assert earlier.prior_scale != earlier.initial_scale
     np.testing.assert_allclose(later.prior.stddev(), earlier.posterior.stddev(), rtol=1e-5)
