@@ -7,7 +7,7 @@ from support import compiled, mlp, untrained
 from support_numpy import blobs
 
 from keras_pacbayes.data.sources import open_source
-from keras_pacbayes.models.fitting import RecentFootprints
+from keras_pacbayes.models.fitting import Trainer
 
 
 def test_rows_that_were_changed_in_place_are_noted_too():
@@ -39,7 +39,7 @@ def test_labels_are_checked_again_for_another_loss():
     ],
 )
 def test_only_the_same_arrays_share_a_footprint(first, second):
-    recent = RecentFootprints()
-    footprint = recent.of(open_source(*first))
-    assert recent.of(open_source(*second)) is not footprint
-    assert recent.of(open_source(*first)) is footprint
+    footprint_of = Trainer.of(untrained())._footprint_of
+    footprint = footprint_of(open_source(*first))
+    assert footprint_of(open_source(*second)) is not footprint
+    assert footprint_of(open_source(*first)) is footprint

@@ -93,7 +93,8 @@ def test_groups_in_a_table_and_a_draw_to_export():
         "attempts": 2,
         "prior_data": (*blobs(50, seed=2), 1000 + np.arange(50)),
     }
-    model, certificate = fitted(mlp(), pd.DataFrame(x), pd.Series(y), source=None, **options)
+    (network := mlp()).layers[0].bias.assign([0.1, 0.0, 0.0])  # As if trained on `prior_data`.
+    model, certificate = fitted(network, pd.DataFrame(x), pd.Series(y), source=None, **options)
     assert (certificate.unit, certificate.delta_spent["holdout"]) == ("group", 0.05 / 2 / 2)
     assert (certificate.n, certificate.prior) == (40, "learnt on 290 rows")
     assert kpb.verify(certificate, kpb.export(model, certificate))
