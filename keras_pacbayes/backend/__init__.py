@@ -1,4 +1,4 @@
-"""Running, copying and probing any Keras model, on either back end."""
+"""Running, copying and probing any Keras model, on each back end."""
 
 import importlib
 
@@ -6,10 +6,10 @@ import keras
 
 from keras_pacbayes.backend.base import Backend
 
-if keras.backend.backend() not in ("tensorflow", "jax"):
+if keras.backend.backend() not in ("tensorflow", "jax", "torch"):
     raise ImportError(
-        "keras-pacbayes runs on Keras's TensorFlow and JAX back ends, and this process uses "
-        f"{keras.backend.backend()!r}. Set KERAS_BACKEND=tensorflow or KERAS_BACKEND=jax before "
+        "keras-pacbayes runs on Keras's TensorFlow, JAX and PyTorch back ends, and this process "
+        f"uses {keras.backend.backend()!r}. Set KERAS_BACKEND to tensorflow, jax or torch before "
         "importing Keras."
     )
 

@@ -12,6 +12,8 @@ import numpy as np
 from keras import ops
 
 from keras_pacbayes._types import Nest, Tensor
+from keras_pacbayes.backend.keras_private import tf
+from keras_pacbayes.backend.tensors import to_numpy
 
 _chosen = threading.local()
 
@@ -65,6 +67,7 @@ class Backend(Protocol):
     key_dtype: str
     stored_key_dtype: str
     jit_follows_variables: bool  # Or else it bakes in the values that they had.
+    traces_every_branch = True
 
     def split_key(self, key: Tensor, count: int, /) -> Tensor:
         """`count` independent keys, shaped (count, 2)."""
@@ -86,7 +89,7 @@ class Backend(Protocol):
         """Calls a function that returns its outputs and the backward pass to use for them."""
 
     def trace(self, function: Callable[[Nest], None], argument: Nest) -> None:
-        """Runs `function` on symbolic tensors, which takes it through every branch."""
+        """Runs `function` on symbolic tensors if there are any, and so through every branch."""
 
     def used_arguments(self, function: Function, arguments: list[Tensor]) -> list[bool]:
         """For each of a list of tensors, whether the function's result is computed from it."""
@@ -106,7 +109,31 @@ class Backend(Protocol):
 
     def for_tensorflow(self, function: Function, variables: Sequence[keras.Variable]) -> Function:
         """Lets TensorFlow differentiate a function from float32 rows to a value for each."""
-        return function
+
+        def with_slopes(x: Tensor) -> tuple[Tensor, Tensor]:
+            return function(x), self.gradient(lambda at: function(at).sum(), x)
+
+        both = self.compiled(with_slopes, variables)
+
+        @tf.custom_gradient
+        def bridged(x: Tensor) -> tuple[Tensor, Function]:
+            values, slopes = tf.numpy_function(lambda a: to_numpy(both(a)), [x], ["float32"] * 2)
+            values, slopes = tf.ensure_shape(values, x.shape[:1]), tf.ensure_shape(slopes, x.shape)
+            return values, lambda upstream: upstream[:, None] * slopes
+
+        return bridged
+
+    def dot(self, first: Tensor, second: Tensor) -> Tensor:
+        """The sum of the products of two tensors of one shape."""
+        return ops.sum(first * second)
+
+    def loop(self, function: Function, stacked: Nest) -> Nest:
+        """What `vectorized_map` returns, from one entry at a time."""
+        return ops.map(function, stacked)
+
+    def frozen(self, variable: keras.Variable) -> Tensor:
+        """Its value, where no gradient for the variable is wanted."""
+        return variable.value
 
     def read(self, variable: keras.Variable) -> Tensor:
         """Its value now. Keras's own conversion can return a variable, to be read later."""

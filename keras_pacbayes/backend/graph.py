@@ -73,6 +73,17 @@ def parameters_among(layer: keras.Layer, weights: list[keras.Variable]) -> list[
     return [w for w in weights if id(w) in parameters and keras.backend.is_float_dtype(w.dtype)]
 
 
+def reject_torch_modules(parts: Sequence[Located]) -> None:
+    """They read their parameters past Keras, and so would never see a draw."""
+    for layer, path, _ in parts:
+        if isinstance(layer, keras.layers.TorchModuleWrapper) and layer.weights:
+            raise ValueError(
+                f"Layer {path!r} is a PyTorch module, whose weights cannot be drawn. Write it with "
+                "Keras layers, or keep it frozen: give the other layers to `make_stochastic` as "
+                "`layers=`."
+            )
+
+
 def is_lookup(layer: keras.Layer) -> bool:
     """Whether it holds a vocabulary that `adapt` can learn."""
     return hasattr(layer, "adapt") and hasattr(layer, "get_vocabulary")

@@ -14,8 +14,6 @@ from jax.experimental.multihost_utils import process_allgather
 from keras_pacbayes._types import Nest, Tensor
 from keras_pacbayes.backend import keras_private
 from keras_pacbayes.backend.base import Backend, Function, Team, WithBackwardPass
-from keras_pacbayes.backend.keras_private import tf
-from keras_pacbayes.backend.tensors import to_numpy
 
 # Fewer numbers than this are not worth the longer compilation.
 _FEWEST_UNROLLED = 8192
@@ -66,20 +64,6 @@ class Jax(Backend):
         differentiable = jax.custom_vjp(outputs)
         differentiable.defvjp(lambda *inputs: (outputs(*inputs), inputs), backward)
         return differentiable(*arguments)
-
-    def for_tensorflow(self, function: Function, variables: Sequence[keras.Variable]) -> Function:
-        def with_slopes(x: Tensor) -> tuple[Tensor, Tensor]:
-            return function(x), self.gradient(lambda at: function(at).sum(), x)
-
-        both = self.compiled(with_slopes, variables)
-
-        @tf.custom_gradient
-        def bridged(x: Tensor) -> tuple[Tensor, Function]:
-            values, slopes = tf.numpy_function(lambda a: to_numpy(both(a)), [x], ["float32"] * 2)
-            values, slopes = tf.ensure_shape(values, x.shape[:1]), tf.ensure_shape(slopes, x.shape)
-            return values, lambda upstream: upstream[:, None] * slopes
-
-        return bridged
 
     def trace(self, function: Callable[[Nest], None], argument: Nest) -> None:
         jax.eval_shape(lambda value: function(value), argument)

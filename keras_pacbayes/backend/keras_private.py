@@ -38,6 +38,11 @@ _LATER_OPTIONS = {
 }
 
 
+def torch_device() -> str:
+    """Where the PyTorch back end makes new tensors."""
+    return keras.src.backend.core.get_device()
+
+
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     """The layers directly inside `layer`, without input layers, whose sharing a file forgets."""
     if isinstance(layer, keras.Sequential):
@@ -136,6 +141,13 @@ def layers_after(layer: keras.Layer) -> list[keras.Layer]:
 
 def remove_weight(layer: keras.Layer, weight: keras.Variable) -> None:
     layer._untrack_variable(weight)
+
+
+def replace_weight(layer: keras.Layer, old: keras.Variable, new: keras.Variable) -> None:
+    """`new`, which the layer has just added, takes the place of `old`. Files go by that order."""
+    place = [*map(id, layer._trainable_variables)].index(id(old))
+    remove_weight(layer, old)
+    layer._trainable_variables.insert(place, layer._trainable_variables.pop())
 
 
 def set_dtype_policy(layer: keras.Layer, policy: keras.DTypePolicy) -> None:

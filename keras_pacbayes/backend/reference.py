@@ -97,7 +97,7 @@ def run_with(
     BatchNormalization runs in inference mode unless its statistics are among `updatable`.
     """
     # An inner scope does not inherit the outer one's values, and JAX keeps all state there.
-    values = {id(variable): (variable, variable.value) for variable in layer.variables}
+    values = {id(variable): (variable, backend.frozen(variable)) for variable in layer.variables}
     values.update((id(variable), (variable, value)) for variable, value in weights)
     live = set(map(id, updatable))
     norms = graph.layers_in(layer, keras.layers.BatchNormalization) if training else []
@@ -160,7 +160,7 @@ def run_draws(
         return Result(*keras.tree.map_structure(lambda leaf: leaf[None], single))
     if obstacle := _vectorizing_obstacle(layer):
         log_slower_path(layer.name, "loops over its draws", obstacle)
-        return Result(*ops.map(run_one, stacked))
+        return Result(*backend.loop(run_one, stacked))
     return Result(*backend.vectorized_map(run_one, stacked))
 
 
@@ -280,6 +280,11 @@ class Usage:
         return 1 if self.written else wanted or self.batch_size
 
 
+def is_fully_traced(network: keras.Layer) -> bool:
+    """On PyTorch, a user's layer may take a branch on other rows that a trace has not seen."""
+    return backend.traces_every_branch or not graph.has_users_code(network)
+
+
 def trace_usage(network: keras.Model, inputs: Nest, training: bool = False) -> Usage:
     first, second = (_usage(network, inputs, rows, training) for rows in TRACED_BATCH_SIZES)
     return replace(
@@ -321,10 +326,14 @@ def _usage(network: keras.Model, inputs: Nest, rows: int, training: bool) -> Usa
         returned[:] = map(static_shape, keras.tree.flatten(result.outputs))
 
     backend.trace(run, to_tensors(keras.tree.map_structure(lambda leaf: leaf[[0] * rows], inputs)))
+    is_all_traced = is_fully_traced(network)
     row_wise = tuple(
         layer
         for layer, _, in_graph in parts
-        if in_graph and keras_private.is_stock(layer) and isinstance(layer, _ROW_WISE)
+        if is_all_traced
+        and in_graph
+        and keras_private.is_stock(layer)
+        and isinstance(layer, _ROW_WISE)
         if all(shape[:1] == (rows,) for shape in shapes[id(layer)])
         if all(readers[id(weight)] <= {id(layer)} for weight in layer.weights)
     )

@@ -57,6 +57,9 @@ class TensorFlow(Backend):
     def with_gradient(self, function: WithBackwardPass, *arguments: Tensor) -> list[Tensor]:
         return tf.custom_gradient(function)(*arguments)
 
+    def for_tensorflow(self, function: Function, variables: Sequence[keras.Variable]) -> Function:
+        return function
+
     def trace(self, function: Callable[[Nest], None], argument: Nest) -> None:
         tf.function(function, autograph=False).get_concrete_function(argument)
 

@@ -24,7 +24,12 @@ def to_tensors(arrays: Nest) -> Nest:
 
 
 def to_numpy(tensors: Nest) -> Nest:
-    return keras.tree.map_structure(lambda t: None if t is None else np.asarray(t), tensors)
+    def convert(tensor: Tensor) -> np.ndarray | None:
+        if tensor is None:
+            return None
+        return ops.convert_to_numpy(tensor) if ops.is_tensor(tensor) else np.asarray(tensor)
+
+    return keras.tree.map_structure(convert, tensors)
 
 
 def to_dense(tensors: Nest) -> Nest:

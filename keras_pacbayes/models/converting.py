@@ -50,6 +50,7 @@ def make_stochastic(
     posterior: Any = None,
     layers: Any = None,
     subspace: int | None = None,
+    scale_per_unit: bool | None = None,
     train_batch_norm: bool = False,
     seed: int | None = None,
 ) -> StochasticModel:
@@ -86,6 +87,9 @@ def make_stochastic(
             function from a layer to a bool, or a list of those. The default is all trainable ones.
         subspace: confines prior and posterior to a random subspace of about this dimension, shared
             out between the layers.
+        scale_per_unit: whether the weights into one unit of a Dense layer share one scale of a
+            Gaussian posterior. That halves the work, and loosens a certificate from a random prior
+            a little. By default they do in layers of 131,072 weights or more.
         train_batch_norm: let BatchNormalization update its statistics. `certify` then refuses.
         seed: seeds the training noise.
 
@@ -109,6 +113,7 @@ def make_stochastic(
     grid = _checked_grid(prior_scale_grid)
     choices = selection.choose_weights(model, layers)
     options = {"`prior`": prior, "`posterior`": posterior, "`prior_scale`": prior_scale}
+    options["`scale_per_unit`"] = scale_per_unit
     given = [name for name, value in options.items() if value is not None]
     if given and not any(choice.positions for choice in choices):
         raise ValueError(
@@ -119,6 +124,8 @@ def make_stochastic(
     tfp = tfp_settings(prior, posterior, distribution)
     if tfp and (grid or subspace):
         raise ValueError("`prior` and `posterior` take no `prior_scale_grid` or `subspace`.")
+    is_gaussian = distribution == "normal" and not (tfp or subspace or grid)
+    families.check_scale_per_unit(scale_per_unit, is_gaussian)
     if subspace and not all(choice.positions for choice in choices):
         raise ValueError("`subspace` does not apply to `kpb.layers`. Use plain Keras layers.")
     sizes = [sum(math.prod(weight.shape) for weight in choice.weights) for choice in choices]
@@ -136,7 +143,15 @@ def make_stochastic(
     compiled = None if prior_source == "untrained" else getattr(model, "loss", None)
     described = None if sample is None else outputs.describe_outputs(network, sample, compiled)
     form = (distribution, grid, bool(train_batch_norm), dimensions)
-    settings = Settings(choices, described, *form, tfp=tfp, learnt_scales=learnt_scales)
+    per_unit = [
+        is_gaussian
+        and bool(choice.weights)
+        and families.has_scale_per_unit(choice.layer, choice.weights, scale_per_unit)
+        for choice in choices
+    ]
+    settings = Settings(
+        choices, described, *form, tfp=tfp, learnt_scales=learnt_scales, scales_per_unit=per_unit
+    )
     stochastic = StochasticModel(network, settings, seed)
     for each, scale, choice in zip(stochastic.distributions, prior_scales, choices, strict=True):
         if not choice.positions and choice.layer.weight_distribution.has_moved:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -13,7 +14,13 @@ from keras import ops
 
 from keras_pacbayes._types import Namespace, Tensor
 from keras_pacbayes.backend import backend, bases
-from keras_pacbayes.backend.keras_private import Untracked, own_weights, remove_weight, tf
+from keras_pacbayes.backend.keras_private import (
+    Untracked,
+    own_weights,
+    remove_weight,
+    replace_weight,
+    tf,
+)
 from keras_pacbayes.backend.reference import Assignments
 from keras_pacbayes.models.families import (
     FAMILIES,
@@ -35,7 +42,7 @@ _NARROW_LOG_SCALE = -3.0
 
 
 class Moments(NamedTuple):
-    """Of each entry of one weight."""
+    """Of each entry of one weight. With a scale for each unit, the variance has one row."""
 
     mean: Tensor
     variance: Tensor
@@ -59,7 +66,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         layer_path: where the layer is in the network.
         posterior: a TFP distribution over the layer's weights, flattened and joined. In a
             subspace it is over the coordinates of their change. On TensorFlow it follows the
-            variables and has their gradients. On JAX it is a snapshot.
+            variables and has their gradients. Elsewhere it is a snapshot.
         prior: the same for the prior.
     """
 
@@ -74,10 +81,12 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         subspace_dimension: int = 0,
         inherits: bool = False,
         learns_scale: bool = False,
+        scale_per_unit: bool = False,
     ) -> None:
         """`inherits`: whether the prior is an earlier posterior, with a scale for each weight."""
-        # TensorBoard's tags come from the variables' paths, and so from this name.
-        super().__init__(name=f"posterior.{layer_path.replace('/', '.')}", dtype="float32")
+        # TensorBoard's tags come from the variables' paths, and so from this name. PyTorch
+        # takes no dot in it.
+        super().__init__(name=re.sub(r"[/.]", "_", f"posterior_{layer_path}"), dtype="float32")
         self.layer_path, self.inherits = layer_path, inherits
         self.family_name = family
         self.scale_grid = tuple(scale_grid)
@@ -89,7 +98,10 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
             self._subspace = Subspace([shape for _, shape in parts], subspace_dimension)
             parts = [("subspace", (subspace_dimension,))]
         self._shifts = [self._filled(f"{name}_shift", shape) for name, shape in parts]
-        self._log_scales = [self._filled(f"{name}_log_scale", shape) for name, shape in parts]
+        self._log_scales = [
+            self._filled(f"{name}_log_scale", _per_unit(shape) if scale_per_unit else shape)
+            for name, shape in parts
+        ]
         self._prior_scale = self._filled("prior_scale", (), prior_scale, trainable=False)
         self._gain = self._filled("gain", (), gain, trainable=False)
         self._widths = [
@@ -117,7 +129,13 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
             variable.assign(np.full(variable.shape, _NARROW_LOG_SCALE / self._log_scale_gain))
 
     def load_own_variables(self, store: Any) -> None:
-        """A file whose scale was fixed, as all of format 1 are, fixes this one too."""
+        """The file says whether the prior's scale trains, and whether units share a scale."""
+        for place, old in enumerate(self._log_scales):
+            stored = np.shape(store[str(len(self._shifts) + place)])
+            whole = tuple(self._shifts[place].shape)
+            if stored != tuple(old.shape) and stored in (whole, _per_unit(whole)):
+                self._log_scales[place] = self._filled(old.name, stored)
+                replace_weight(self, old, self._log_scales[place])
         if self.learns_scale and len(store.keys()) == len(own_weights(self)) - 1:
             remove_weight(self, self._growth)
             self.learns_scale, self._growth = False, None
@@ -150,6 +168,11 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
     def has_plain_prior(self) -> bool:
         """Whether it has one scale, for independent weights."""
         return not (self._subspace or self._widths)
+
+    @property
+    def scale_per_unit(self) -> bool:
+        """Whether the weights into one unit of a Dense layer share their posterior's scale."""
+        return self._log_scales[0].shape != self._shifts[0].shape
 
     @property
     def prior_count(self) -> int:
@@ -228,12 +251,12 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
 
     def moments(self, xp: Namespace = ops) -> list[Moments]:
         """The posterior's."""
-        return list(map(Moments, self.means(xp), self._variances(self._parameters(xp)[1], xp)))
+        return list(map(Moments, self.means(xp), self._variances(self._clipped_log_scales(xp), xp)))
 
     def mean_and_variance(self, xp: Namespace) -> tuple[Tensor, Tensor]:
         """The posterior's, as flat vectors."""
         means, variances = zip(*self.moments(xp), strict=True)
-        return flat_vector(means, xp), flat_vector(variances, xp)
+        return flat_vector(means, xp), flat_vector(_spread_like(means, variances, xp), xp)
 
     def raw_weights(self) -> list[tuple[Tensor, ...]]:
         """Outside a subspace, each weight's centre, shift, log scale, gain and unit.
@@ -292,7 +315,8 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         return self._live_centre() + self._live_units() * shift
 
     def _live_scale(self) -> Tensor:
-        log_scale = self._log_scale_gain * _flat64(self._log_scales)
+        values = _spread_like(self._shifts, [*map(backend.read, self._log_scales)], ops)
+        log_scale = self._log_scale_gain * as_float64(flat_vector(values, ops))
         return self._live_units() * tf.exp(tf.clip_by_value(log_scale, *LOG_SCALE_RANGE))
 
     def _live_prior(self, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
@@ -312,10 +336,11 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
 
     def _parameters(self, xp: Namespace) -> tuple[list[Tensor], list[Tensor]]:
         gain = _read(self._gain, xp)
-        return (
-            [gain * _read(shift, xp) for shift in self._shifts],
-            [xp.clip(log_scale, *LOG_SCALE_RANGE) for log_scale in self._raw_log_scales(xp)],
-        )
+        shifts = [gain * _read(shift, xp) for shift in self._shifts]
+        return shifts, _spread_like(shifts, self._clipped_log_scales(xp), xp)
+
+    def _clipped_log_scales(self, xp: Namespace) -> list[Tensor]:
+        return [xp.clip(log_scale, *LOG_SCALE_RANGE) for log_scale in self._raw_log_scales(xp)]
 
     def _raw_log_scales(self, xp: Namespace) -> list[Tensor]:
         values = [_read(log_scale, xp) for log_scale in self._log_scales]
@@ -347,7 +372,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         pairs = zip(self.centres(), changes, strict=True)
         if xp is np:
             return [_read(centre, np) + change for centre, change in pairs]
-        return [centre.value + ops.cast(change, centre.value.dtype) for centre, change in pairs]
+        return [backend.frozen(c) + ops.cast(change, c.value.dtype) for c, change in pairs]
 
     def _variances(self, log_scales: Sequence[Tensor], xp: Namespace) -> list[Tensor]:
         unit = self._unit(xp) * math.sqrt(self.family.variance)
@@ -398,7 +423,8 @@ class PriorLaw:
 
     def moments(self) -> list[Moments]:
         each = self.distribution
-        variances = each._variances([ops.zeros(s.shape, "float32") for s in each._shifts], ops)
+        log_scales = [ops.zeros(log_scale.shape, "float32") for log_scale in each._log_scales]
+        variances = each._variances(log_scales, ops)
         pairs = zip(each.centres(), variances, strict=True)
         return [Moments(centre.value, self.stretch**2 * variance) for centre, variance in pairs]
 
@@ -449,6 +475,19 @@ def cut_like(weights: Sequence[Tensor], flat: Tensor, xp: Namespace) -> list[Ten
 
 def unflattened(variables: Sequence[keras.Variable], flat: Tensor) -> Assignments:
     return list(zip(variables, cut_like(variables, flat, ops), strict=True))
+
+
+def _per_unit(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (1, shape[1]) if len(shape) == 2 else shape
+
+
+def _spread_like(weights: Sequence[Any], values: Sequence[Tensor], xp: Namespace) -> list[Tensor]:
+    """Gives each weight the value of its unit."""
+    shapes = [tuple(weight.shape) for weight in weights]
+    return [
+        value if tuple(value.shape) == shape else xp.broadcast_to(value, shape)
+        for value, shape in zip(values, shapes, strict=True)
+    ]
 
 
 def _flat64(variables: Sequence[keras.Variable]) -> Tensor:

@@ -14,6 +14,7 @@ from scipy.special import ndtri
 from keras_pacbayes._types import Namespace, Tensor
 from keras_pacbayes.backend import backend
 from keras_pacbayes.backend.keras_private import tf
+from keras_pacbayes.backend.tensors import to_numpy
 
 # A scale that trains does so on a grid that is fixed beforehand and paid for. The posterior is held
 # in units of that scale, so a layer can grow at no cost in KL. The scale is rounded to the grid in
@@ -49,6 +50,10 @@ _NEW_VECTOR_SCALE = 0.05
 
 # The weight size assumed for a layer that is all zeros.
 _TYPICAL_WEIGHT = 0.05
+
+# From this many weights on, a scale for each would double the time of a step. Below it, they lower
+# the certificate for little time.
+_FEWEST_WITH_SCALE_PER_UNIT = 2**17
 
 # Between these prior scales, a new layer's weights move as they would in a plain Keras layer.
 _NATURAL_SCALES = (0.03, 0.125)
@@ -120,11 +125,11 @@ def tfp_distributions() -> Any:
 def as_float64(tensor: Tensor) -> Tensor:
     if keras.backend.backend() == "tensorflow":
         return tf.cast(tensor, "float64")
-    return np.asarray(tensor, np.float64)
+    return to_numpy(tensor).astype(np.float64)
 
 
 def live(compute: Callable[[], Tensor], variables: Sequence[keras.Variable]) -> Tensor:
-    """Computed anew, with gradients, at each use. On JAX it is computed once, now."""
+    """Computed anew, with gradients, at each use. Without TensorFlow it is computed once, now."""
     now = compute()
     if keras.backend.backend() != "tensorflow":
         return now
@@ -163,6 +168,25 @@ def default_scale(weights: Sequence[keras.Variable], is_new: bool, is_lone: bool
     if all(len(weight.shape) < 2 for weight in weights):
         return _NEW_VECTOR_SCALE
     return (_LONE_LAYER_SHARE if is_lone else _NEW_LAYER_SHARE) * weight_size(weights)
+
+
+def check_scale_per_unit(asked: Any, is_gaussian: bool) -> None:
+    if not (asked is None or isinstance(asked, bool)):
+        raise ValueError(f"`scale_per_unit` must be True, False or None. Received: {asked!r}")
+    if asked and not is_gaussian:
+        raise ValueError(
+            "`scale_per_unit` is for the default Gaussian weights. Leave it out with another "
+            "family, a `subspace` or a `prior_scale_grid`."
+        )
+
+
+def has_scale_per_unit(
+    layer: keras.Layer, weights: Sequence[keras.Variable], asked: bool | None
+) -> bool:
+    """For a layer whose `weights` are drawn from a Gaussian posterior."""
+    if type(layer) is not keras.layers.Dense or layer.lora_enabled or len(weights[0].shape) != 2:
+        return False
+    return math.prod(weights[0].shape) >= _FEWEST_WITH_SCALE_PER_UNIT if asked is None else asked
 
 
 def optimizer_gain(prior_scale: float, is_trained: bool, learns_scale: bool = False) -> float:

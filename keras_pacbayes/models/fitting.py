@@ -39,7 +39,7 @@ _MOST_KEPT = 2
 
 _EXTENDED = (
     *("call", "compute_loss", "test_step", "fit", "evaluate"),
-    *("train_on_batch", "test_on_batch", "set_weights"),
+    *("train_on_batch", "test_on_batch", "set_weights", "load_weights", "zero_grad"),
 )
 
 Method = Callable[..., Any]
@@ -59,7 +59,7 @@ class Trainer:
     def __init__(self, model: keras.Model, stochastic: "StochasticModel") -> None:
         self.model, self.stochastic = model, stochastic
         self._footprints: dict[str, Footprint] = {}
-        for name in _EXTENDED:
+        for name in filter(functools.partial(hasattr, model), _EXTENDED):
             original = getattr(model, name)
             extended = functools.partial(getattr(self, name), original)
             vars(model)[name] = functools.update_wrapper(extended, original)
@@ -156,6 +156,8 @@ class Trainer:
         given, form, record = call.arguments, stochastic.input_form(), stochastic.record
         loss = getattr(self.model, "loss", None)
         objective = loss if isinstance(loss, ModelObjective) else None
+        if not objective and graph.layers_in(stochastic.network, Stochastic):
+            raise ValueError(DROPS_THE_KL)
         sources = [
             _inspect(stochastic.network, form, x, y, objective) for x, y in _feed(given, form)
         ]
@@ -201,6 +203,24 @@ class Trainer:
         # Inside `fit` this restores an epoch. Elsewhere the weights may have trained on anything.
         self.stochastic.record.facts.unseen_training |= not self.stochastic.is_fitting
         original(weights)
+
+    def load_weights(self, original: Method, *args: Any, **kwargs: Any) -> None:
+        """The file says which scales there are, and so which slots the optimizer must have."""
+        model, before = self.model, [*map(id, self.model.trainable_variables)]
+        if optimizer := getattr(model, "optimizer", None):
+            with keras_private.shadow([(model, "optimizer", None)]):
+                original(*args, **kwargs)
+            if [*map(id, model.trainable_variables)] != before:
+                model.optimizer = type(optimizer).from_config(optimizer.get_config())
+                model.optimizer.build(model.trainable_variables)
+        original(*args, **kwargs)
+        model.train_function = model.test_function = model.predict_function = None
+
+    def zero_grad(self, original: Method, *args: Any, **kwargs: Any) -> None:
+        """PyTorch's own misses the variables that came after the model was built."""
+        original(*args, **kwargs)
+        for variable in self.model.trainable_variables:
+            variable.value.grad = None
 
     @contextlib.contextmanager
     def _with_our_callbacks(self, callbacks: Any, has_objective: bool) -> Iterator[Any]:

@@ -85,6 +85,9 @@ def find_frozen_part(
     network: keras.Model, draw: Assignments, inputs: Nest, usage: Usage
 ) -> FrozenPart | None:
     """None unless it saves work, and gives the network's own outputs for `draw` on `inputs`."""
+    if not reference.is_fully_traced(network):
+        log_slower_path(network.name, _RUNS_WHOLE, "a trace may miss branches of its own layers")
+        return None
     drawn = [variable for variable, _ in draw]
     count = len(keras.tree.flatten(inputs)[0])
     inputs, order = _take(inputs, np.arange(4) % count), np.array([3, 1, 2])

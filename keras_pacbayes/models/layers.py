@@ -72,6 +72,7 @@ class Stochastic(ExposesDistributions, bases.Layer):
         distribution: "normal" or "laplace".
         prior: as for `make_stochastic`.
         posterior: as for `make_stochastic`.
+        scale_per_unit: as for `make_stochastic`.
         shards: draws per batch. `PacBayesLoss` overrules it.
 
     Attributes:
@@ -96,6 +97,7 @@ class Stochastic(ExposesDistributions, bases.Layer):
         distribution: str = "normal",
         prior: Any = None,
         posterior: Any = None,
+        scale_per_unit: bool | None = None,
         shards: int = 4,
         **kwargs: Any,
     ) -> None:
@@ -112,11 +114,15 @@ class Stochastic(ExposesDistributions, bases.Layer):
         self.supports_masking = layer.supports_masking
         self._noise = NoiseStream()
         tfp = tfp_settings(prior, posterior, distribution)
+        is_gaussian = distribution == "normal" and not tfp
+        families.check_scale_per_unit(scale_per_unit, is_gaussian)
+        self.scale_per_unit = scale_per_unit if is_gaussian else False
         self.training_state = TrainingState(tfp, came_built=bool(layer.weights))
 
     def build(self, inputs_shape: Any, value_shape: Any = None, key_shape: Any = None) -> None:
         if not self.layer.built:
             self.layer.build(*_given(inputs_shape, value_shape, key_shape))
+        graph.reject_torch_modules(graph.layers_of(self.layer))
         centres = []
         for located, weights in graph.weights_of(self.layer):
             if isinstance(located.layer, Stochastic):
@@ -197,7 +203,9 @@ class Stochastic(ExposesDistributions, bases.Layer):
         return self.layer.compute_mask(inputs, previous_mask)
 
     def get_config(self) -> dict[str, Any]:
-        scale = self.prior_scale
+        scale, per_unit = self.prior_scale, self.scale_per_unit
+        if self.built:
+            per_unit = self.weight_distribution.scale_per_unit
         if scale is None and self.built and not self.weight_distribution.learns_scale:
             scale = self.weight_distribution.initial_scale  # Fixed by a weights file.
         return {
@@ -206,6 +214,7 @@ class Stochastic(ExposesDistributions, bases.Layer):
             "layer": keras.saving.serialize_keras_object(self.layer),
             "prior_scale": scale,
             "distribution": self.distribution,
+            "scale_per_unit": per_unit,
             "shards": self.shards,
             **(self.training_state.tfp or {}),
             "inherits": self.training_state.inherits,
@@ -215,7 +224,7 @@ class Stochastic(ExposesDistributions, bases.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Stochastic":
-        config = dict(config)
+        config = {"scale_per_unit": False, **config}  # Formats 1 and 2 had none.
         team, companion = config.pop("team", None), config.pop("companion", None)
         inherits = config.pop("inherits", False)
         new = cls(layer=built_layer(config.pop("layer")), **config)
@@ -232,13 +241,15 @@ class Stochastic(ExposesDistributions, bases.Layer):
         scale = self.prior_scale or _FIRST_SCALE
         gain = families.optimizer_gain(scale, is_trained=False, learns_scale=learns_scale)
         start: dict[str, Any] = {"prior_scale": scale, "gain": gain, "learns_scale": learns_scale}
-        new = (
-            TfpDistribution(centres, self.name, state.tfp, **start)
-            if state.tfp
-            else WeightDistribution(
+        new: WeightDistribution
+        if state.tfp:
+            new = TfpDistribution(centres, self.name, state.tfp, **start)
+        else:
+            asked = False if state.inherits else self.scale_per_unit
+            start["scale_per_unit"] = families.has_scale_per_unit(self.layer, centres, asked)
+            new = WeightDistribution(
                 centres, self.name, self.distribution, inherits=state.inherits, **start
             )
-        )
         new.trainable_variables[0].regularizer = state
         return new
 
@@ -254,7 +265,8 @@ class StockStochastic(Stochastic):
     stock: type[keras.Layer]
 
     def __init__(self, *args: Any, layer: keras.Layer | None = None, **kwargs: Any) -> None:
-        ours = ("prior_scale", "distribution", "prior", "posterior", "shards", "name", "trainable")
+        family = ("prior_scale", "distribution", "prior", "posterior", "scale_per_unit")
+        ours = (*family, "shards", "name", "trainable")
         settings = {name: kwargs.pop(name) for name in ours if name in kwargs}
         super().__init__(self.stock(*args, **kwargs) if layer is None else layer, **settings)
 

@@ -47,6 +47,10 @@ _MOST_CHEAP_EVALUATIONS, _CHEAP_FLOPS = 4_000_000, 5e4
 _FEWEST_EVALUATIONS = 4096
 _MOST_FLOPS = 2e12
 
+# Above this much work, passes are left out that would lower the bound by less than both of these.
+_FLOPS_WORTH_SAVING = 2e11
+_NEGLIGIBLE_GAIN, _NEGLIGIBLE_SHARE = 0.0008, 0.02
+
 _MOST_GROUPS = 20_000
 _FEWEST_GROUPS = 1_000
 _MOST_RANDOM_NUMBERS = 3e9
@@ -192,7 +196,7 @@ def highest(readings: list[Sampled], delta: float) -> tuple[float, Sampled]:
 
 
 class MonteCarlo:
-    """Fresh draws of a model's weights, laid out over rows from sizes alone, never from a loss.
+    """Fresh draws of a model's weights, laid out over the rows before any of them is made.
 
     Every row is evaluated several times, each time with a weight of at most 1, so that the weighted
     losses add up, in expectation, to a known multiple of the empirical risk. The evaluations are
@@ -241,6 +245,7 @@ class MonteCarlo:
         self.per_example = not (shared_weights or usage.written)
         self.passes = meter.effort.passes or self._affordable_passes(flops)
         evaluations = self.passes * rows.census.rows
+        self._may_shorten = not meter.effort.passes and evaluations * flops > _FLOPS_WORTH_SAVING
         batch_size = min(meter.effort.batch_size or usage.batch_size, evaluations)
         self._group_size, self.groups_per_batch = batch_size, 1
         if not self.per_example:
@@ -251,6 +256,27 @@ class MonteCarlo:
             fitting = min(batch_size // self._group_size, _WEIGHTS_PER_BATCH // weights)
             self.groups_per_batch = max(1, fitting)
         self.rows_per_draw = 1 if self.per_example else self._group_size
+
+    def shorten(self, bound: Callable[[float], float], delta: float) -> None:
+        """Leaves out the passes that would hardly lower `bound`, a function of the risk's bound.
+
+        The risk is guessed from a batch with draws of its own, which are then thrown away. So the
+        number of passes is still independent of the draws that are counted.
+        """
+        if not self._may_shorten:
+            return
+        size = self._group_size * self.groups_per_batch
+        block, _ = next(self._rows.blocks(size))
+        block = block._replace(x=self._frozen(block.x)) if self._frozen else block
+        trial = block.take(np.resize(np.arange(block.size), size))
+        guess = min(float(np.mean(self.losses(trial, self._scheduler.noise))), 1.0)
+
+        def expected(passes: int) -> float:
+            return bound(sampling.chernoff_kl(guess, passes * _rows_per_pass(self._rows), delta))
+
+        best = expected(self.passes)
+        enough = best + min(_NEGLIGIBLE_GAIN, _NEGLIGIBLE_SHARE * best)
+        self.passes = next(p for p in range(1, self.passes + 1) if expected(p) <= enough)
 
     def terms(self) -> dict[str, float]:
         return {"rows_per_draw": self.rows_per_draw, "passes": self.passes}

@@ -14,6 +14,7 @@ from keras_pacbayes.backend.attack import squared_gradient_norms
 from keras_pacbayes.backend.tensors import to_tensors
 from keras_pacbayes.bounds import cramer, localized, pac_bayes
 from keras_pacbayes.bounds.budget import Shares
+from keras_pacbayes.bounds.classical import Terms, pac_bayes_kl
 from keras_pacbayes.bounds.theorem import Measurement, Theorem, worst
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.evidence import (
@@ -52,6 +53,11 @@ _PREVIOUS_HOLDS = (
 
 def for_gibbs(theorem: Theorem, meter: KerasMeter, shares: Shares) -> Finding:
     draws, (kl, price) = meter.monte_carlo(), meter.predictor.complexity()
+
+    def kl_bound(risk: float) -> float:
+        return pac_bayes_kl(Terms(risk, kl, meter.rows.n, shares["pac_bayes"], price["log_priors"]))
+
+    draws.shorten(kl_bound, shares["monte_carlo"])
     readings = []
     for risk in draws.risks("Certifying"):
         terms = risk.record(risk.upper_bound(shares["monte_carlo"])) | draws.terms() | price

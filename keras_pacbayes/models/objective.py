@@ -27,7 +27,6 @@ class Draws(NamedTuple):
         log_ratios: log prior - log posterior for each shard's draw.
         positions: those of lambda and xi. On JAX only the forward pass may see their variables.
         masks: the outputs' Keras masks by flat position.
-        run_prior: runs the same batch with draws from the prior.
         inputs: the batch.
         run_again: runs other inputs with the same draws.
     """
@@ -37,7 +36,6 @@ class Draws(NamedTuple):
     positions: list[Tensor]
     masks: dict[int, Tensor]
     training: bool
-    run_prior: Callable[[], Result]
     inputs: Nest
     run_again: Callable[[Nest], Result]
 

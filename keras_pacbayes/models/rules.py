@@ -60,7 +60,10 @@ Rule = Callable[[Site, Any, Tensor, int, int | None], Drawn]
 
 def fastest_rule(site: Site) -> Rule:
     """The first to which nothing is an obstacle. The log says what ruled out those before it."""
-    asks_whole = site.sampling != LOCAL and "whole weights are asked for"
+    is_local = site.sampling == LOCAL or (
+        site.sampling == SHARDS and site.distribution.scale_per_unit
+    )
+    asks_whole = not is_local and "whole weights are asked for"
     not_dense = not site.is_dense and "its weights are not Gaussian ones that meet a row once"
     apart = not site.shards and "each draw has a pass of its own"
     exact = not site.is_summarised and (
@@ -90,7 +93,11 @@ def local_noise(site: Site, law: Law, key: Tensor, count: int, rows: int | None)
 
     def route(noise: Tensor | None, _call: Any, inputs: Tensor, **_: Any) -> Tensor:
         x = ops.cast(inputs, "float32")
-        mean, variance = ops.matmul(x, kernel.mean), ops.matmul(x * x, kernel.variance)
+        mean = ops.matmul(x, kernel.mean)
+        if site.distribution.scale_per_unit:
+            variance = ops.sum(ops.square(x), axis=-1, keepdims=True) * kernel.variance
+        else:
+            variance = ops.matmul(ops.square(x), kernel.variance)
         for bias in biases:
             mean, variance = mean + bias.mean, variance + bias.variance
         # Reshaping fails where broadcasting would hide that the rows are not examples.
@@ -155,8 +162,13 @@ class _Weight(NamedTuple):
     scale: Tensor
     kl: Tensor
     level: Tensor
-    slope: Tensor
     excess: Tensor
+    shift: Tensor
+    pull: Tensor
+
+    @property
+    def slope(self) -> Tensor:
+        return self.pull * self.shift
 
 
 class GaussianStep:
@@ -209,23 +221,25 @@ class GaussianStep:
 
 
 def _summarised(raw: tuple[Tensor, ...], learns_scale: bool) -> _Weight:
+    sharing = math.prod(raw[1].shape) / math.prod(raw[2].shape)  # The weights that have one scale.
+
     def forward(
         centre: Tensor, shift: Tensor, log_scale: Tensor, gain: Tensor, unit: Tensor
     ) -> tuple[list[Tensor], Callable[..., Tensor]]:
         log_scale = ops.clip(log_scale, *LOG_SCALE_RANGE)
-        ratio, step = ops.exp(log_scale), gain * unit
+        ratio, step, stiffness = ops.exp(log_scale), gain * unit, gain * gain
         scale, excess = unit * ratio, ops.square(ratio) - 1
-        level = ops.sum(log_scale) - 0.5 * gain * gain * ops.sum(ops.square(shift))
+        level = sharing * ops.sum(log_scale) - 0.5 * stiffness * backend.dot(shift, shift)
 
         def backward(by_mean: Tensor, by_scale: Tensor, by_kl: Tensor, *_: Tensor) -> list[Tensor]:
-            by_shift = step * by_mean + (by_kl * gain * gain) * shift
+            by_shift = step * by_mean + (by_kl * stiffness) * shift
             by_unit = None
             if learns_scale:
-                by_unit = gain * ops.sum(by_mean * shift) + ops.sum(by_scale * ratio)
-            return [None, by_shift, scale * by_scale + by_kl * excess, None, by_unit]
+                by_unit = gain * backend.dot(by_mean, shift) + backend.dot(by_scale, ratio)
+            return [None, by_shift, scale * by_scale + (sharing * by_kl) * excess, None, by_unit]
 
-        mean, kl = centre + step * shift, 0.5 * ops.sum(excess) - level
-        return [mean, scale, kl, level, gain * shift * ratio, excess], backward
+        mean, kl = centre + step * shift, 0.5 * sharing * ops.sum(excess) - level
+        return [mean, scale, kl, level, excess, gain * ratio], backward
 
-    mean, scale, kl, *constants = backend.with_gradient(forward, *raw)
-    return _Weight(mean, scale, kl, *map(ops.stop_gradient, constants))
+    mean, scale, kl, level, excess, pull = backend.with_gradient(forward, *raw)
+    return _Weight(mean, scale, kl, *map(ops.stop_gradient, (level, excess, raw[1], pull)))

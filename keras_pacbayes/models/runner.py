@@ -1,7 +1,7 @@
 """`Runner`, through which both training and certifying run a network with drawn weights."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -146,6 +146,7 @@ class Evaluator:
         self.variables = list({id(v): v for owner in owners for v in owner.variables}.values())
         self._forward = backend.compiled(self.forward, self.variables)
         self._slope = backend.compiled(self._traced_slope, self.variables)
+        self._by_rows: dict[int, Callable[..., Nest]] = {}
 
     def __call__(
         self, rows: Batch, noise: np.random.Generator, values: Sequence[Tensor] = (), count: int = 1
@@ -163,13 +164,27 @@ class Evaluator:
         parts = [self(part, noise, values) for part in rows.slices(size)]
         return keras.tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
 
+    def each_on_all(
+        self, rows: Batch, stacked: Sequence[Tensor], noise: np.random.Generator
+    ) -> Outputs:
+        """Several draws' values on the same few rows, in one call. The first draw's come first."""
+        count, size = stacked[0].shape[0], 2 ** (rows.size - 1).bit_length()  # Few to compile.
+        if size not in self._by_rows:
+            self._by_rows[size] = backend.compiled(self._forward_stacked, self.variables)
+        padded = rows.take(np.tile(np.resize(np.arange(rows.size), size), count))
+        groups, real = to_tensors(padded.grouped(count)), np.arange(count * size) % size < rows.size
+        found = to_numpy(self._by_rows[size](groups, [*stacked], backend.new_key(noise)))
+        return Outputs(*keras.tree.map_structure(lambda leaf: leaf[real], found))
+
     def forward(self, groups: Nest, values: Sequence[Tensor], key: Tensor) -> tuple[Nest, Nest]:
         """On tensors shaped (groups, rows, ...). The outputs and masks have those axes joined."""
+        return self._forward_stacked(groups, [value[None] for value in values], key)
+
+    def _forward_stacked(self, groups: Nest, values: Sequence[Tensor], key: Tensor) -> Any:
         count, rows = keras.tree.flatten(groups)[0].shape[:2]
         keys = backend.split_key(key, len(self._laws) + 1) if self._laws else key[None]
         drawn = self._runner.draw(self._laws, keys, count, rows)
-        given = [(v, value[None]) for v, value in zip(self._given, values, strict=True)]
-        drawn = drawn._replace(weights=[*drawn.weights, *given])
+        drawn = drawn._replace(weights=[*drawn.weights, *zip(self._given, values, strict=True)])
         result = self._runner.run(drawn, groups, keys[-1])
         return keras.tree.map_structure(reference.flattened, (result.outputs, result.masks))
 
@@ -178,7 +193,7 @@ class Evaluator:
     ) -> np.ndarray:
         """The gradient in `x` along which the threat attacks."""
         groups, classes = to_tensors((Batch(x, None).grouped(count), classes))
-        return np.asarray(self._slope(groups, classes, [*values], key)).reshape(x.shape)
+        return to_numpy(self._slope(groups, classes, [*values], key)).reshape(x.shape)
 
     def _traced_slope(
         self, groups: Tensor, classes: Tensor, values: list[Tensor], key: Tensor

@@ -20,7 +20,14 @@ from keras_pacbayes.data.arrays import Batch, without_blanks
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.splitting import private_generator, private_seed
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.losses.resolving import DecisionRule, LossConfig, check_loss, loss_config
+from keras_pacbayes.guarantees.predictor import Outputs
+from keras_pacbayes.losses.resolving import (
+    DecisionRule,
+    Decisions,
+    LossConfig,
+    check_loss,
+    loss_config,
+)
 from keras_pacbayes.models import guarantee
 from keras_pacbayes.models.guarantee import Scored
 from keras_pacbayes.models.history import declared_from_logits, digest_of, network_of, resolved_loss
@@ -33,6 +40,8 @@ _MOST_KEPT_WEIGHTS = 2**27
 # A piece's probabilities are held several times over, in float64.
 _OUTPUTS_PER_PIECE = 2**19
 _TRIAL_ROWS = 4
+# Rows times draws. Above this the time goes to the rows, and no longer to the calls.
+_MOST_IN_ONE_CALL = 512
 
 Member = tuple[list[Tensor], float]
 """A draw's values and its log ratio."""
@@ -91,6 +100,7 @@ class Scorer:
         self._prepared: dict[str, tuple[DecisionRule, Usage]] = {}
         self._evaluator = self.predictor.evaluator()
         self._kept: list[Member] = []
+        self._stacked: list[Tensor] = []
         # The stored seed has few enough bits to survive any reader of JSON.
         self.seed = None if seed is None else private_seed("classifier", seed) % 2**53
 
@@ -144,16 +154,16 @@ class Scorer:
         self, rows: Batch, rule: DecisionRule, batch_size: int, noise: np.random.Generator
     ) -> Scored:
         probabilities, votes, total = np.zeros(()), np.zeros(()), -np.inf
-        for values, log_ratio in self._members():
-            member = rule.read(*self._evaluator.in_batches(rows, batch_size, noise, values))
-            probabilities = probabilities + member.probabilities / self.draws
+        for drawn, log_ratios in self._decisions(rows, rule, batch_size, noise):
+            probabilities = probabilities + drawn.probabilities.sum(axis=0) / self.draws
             if self.score == "confidence":
                 continue
             # A draw with a NaN output casts no vote.
-            vote = member.classes[..., None] == np.arange(probabilities.shape[-1])
+            cast = drawn.classes[..., None] == np.arange(probabilities.shape[-1])
             if self.score == "vote":
-                votes = votes + vote
-            else:
+                votes = votes + cast.sum(axis=0)
+                continue
+            for vote, log_ratio in zip(cast, log_ratios, strict=True):
                 total = np.logaddexp(total, -log_ratio)
                 votes = votes + np.exp(-log_ratio - total) * (vote - votes)
         if self.score == "confidence":
@@ -162,7 +172,27 @@ class Scorer:
             shares = votes / self.draws if self.score == "vote" else votes
             classes = shares.argmax(axis=-1)
         risk = 1 - np.take_along_axis(shares, classes[..., None], axis=-1)[..., 0]
-        return Scored(classes, np.clip(risk, 0, 1), probabilities.astype("f4"), member.unmasked)
+        return Scored(classes, np.clip(risk, 0, 1), probabilities.astype("f4"), drawn.unmasked[-1])
+
+    def _decisions(
+        self, rows: Batch, rule: DecisionRule, batch_size: int, noise: np.random.Generator
+    ) -> Iterator[tuple[Decisions, list[float]]]:
+        """Those of some draws at a time, along a first axis, and their log ratios."""
+
+        def by_draw(outputs: Outputs) -> Decisions:
+            return Decisions(*(a.reshape(-1, rows.size, *a.shape[1:]) for a in rule.read(*outputs)))
+
+        members = self._members()
+        is_few = rows.size * self.draws <= min(batch_size, _MOST_IN_ONE_CALL)
+        if len(self._kept) > 1 and is_few:
+            if not self._stacked:
+                weights = zip(*(values for values, _ in self._kept), strict=True)
+                self._stacked = [ops.stack(each) for each in weights]
+            outputs = self._evaluator.each_on_all(rows, self._stacked, noise)
+            yield by_draw(outputs), [log_ratio for _, log_ratio in self._kept]
+            return
+        for values, log_ratio in members:
+            yield by_draw(self._evaluator.in_batches(rows, batch_size, noise, values)), [log_ratio]
 
     def _highest_risk(self, rule: DecisionRule, classes: int) -> float:
         """Unless an output is NaN."""

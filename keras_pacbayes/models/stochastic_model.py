@@ -26,11 +26,11 @@ from keras_pacbayes.backend.tensors import to_dense
 from keras_pacbayes.data import fingerprints
 from keras_pacbayes.data.forms import InputForm
 from keras_pacbayes.models import digests, fitting, record, registered  # noqa: F401
-from keras_pacbayes.models.distribution import NoiseStream, PriorLaw, WeightDistribution
+from keras_pacbayes.models.distribution import NoiseStream, WeightDistribution
 from keras_pacbayes.models.layers import Stochastic
 from keras_pacbayes.models.objective import Companion, Draws, Handoff
 from keras_pacbayes.models.rules import SHARDS
-from keras_pacbayes.models.runner import Runner, TrainingRunners
+from keras_pacbayes.models.runner import TrainingRunners
 from keras_pacbayes.models.tfp import TfpDistribution
 
 
@@ -45,6 +45,7 @@ class Settings:
         inherits: whether the prior is an earlier posterior.
         tfp: the arguments `prior` and `posterior`, as `tfp_settings` gives them.
         learnt_scales: for each choice, whether its prior's scale trains. Empty stands for none.
+        scales_per_unit: for each choice, whether its units share a scale. Empty stands for none.
     """
 
     choices: Sequence[Sequence[Any]]
@@ -56,6 +57,7 @@ class Settings:
     inherits: bool = False
     tfp: dict[str, Any] | None = None
     learnt_scales: Sequence[bool] = ()
+    scales_per_unit: Sequence[bool] = ()
 
     def __post_init__(self) -> None:
         self.choices = [choice[:3] for choice in self.choices]
@@ -73,6 +75,7 @@ class Settings:
         layers = graph.layers_of(network)
         dimensions = self.subspace or [0] * len(self.choices)
         learnt = self.learnt_scales or [False] * len(self.choices)
+        per_unit = self.scales_per_unit or [False] * len(self.choices)
         distributions = []
         for number, (index, path, positions) in enumerate(self.choices):
             layer = layers[index].layer
@@ -92,7 +95,7 @@ class Settings:
                 distributions.append(TfpDistribution(centres, path, self.tfp, **options))
                 continue
             options |= {"scale_grid": self.scale_grid, "subspace_dimension": dimensions[number]}
-            options["inherits"] = self.inherits
+            options |= {"inherits": self.inherits, "scale_per_unit": per_unit[number]}
             distributions.append(WeightDistribution(centres, path, self.distribution, **options))
         return distributions
 
@@ -242,8 +245,8 @@ class StochasticModel(bases.Model):
 
     def successor(self, network: keras.Model, seed: int | None) -> "StochasticModel":
         """A model of the same form around a copy of the network, ready to inherit a prior."""
-        form = replace(self._settings, scale_grid=(), learnt_scales=(), inherits=True)
-        return StochasticModel(network, form, seed)
+        form = replace(self._settings, scale_grid=(), learnt_scales=(), scales_per_unit=())
+        return StochasticModel(network, replace(form, inherits=True), seed)
 
     def call(self, inputs: Nest, training: bool = False) -> Nest:
         """At the posterior mean. In training, its `Trainer` goes to `call_with_draws` instead."""
@@ -282,24 +285,19 @@ class StochasticModel(bases.Model):
         runner = self._runners.get(
             network, distributions, inputs, self.sampling, shards, bool(live)
         )
-        keys = self.noise.next_keys(2 * len(distributions) + 1)
-        prior_keys, network_key = keys[len(distributions) :], keys[-1]
+        keys = self.noise.next_keys(len(distributions) + 1)
         posteriors = runner.posteriors()
         drawn = runner.draw(posteriors, keys, shards)
 
         def run(x: Nest) -> Result:
-            return runner.run_batch(drawn, x, network_key, training=training, updatable=live)
-
-        def run_prior() -> Result:
-            whole, priors = Runner(network, distributions), [*map(PriorLaw, distributions)]
-            return whole.run_batch(whole.draw(priors, prior_keys, shards), inputs, network_key)
+            return runner.run_batch(drawn, x, keys[-1], training=training, updatable=live)
 
         result = run(inputs)
         for statistic, value in zip(live, result.updates, strict=True):
             statistic.assign(value)
         kl, positions = sum(each.kl() for each in posteriors), self.bound_state.positions()
         self.handoff.draws = Draws(
-            drawn.log_ratios, kl, positions, result.masks, training, run_prior, inputs, run
+            drawn.log_ratios, kl, positions, result.masks, training, inputs, run
         )
         return result.with_masks()
 
@@ -311,19 +309,6 @@ class StochasticModel(bases.Model):
 
     def predict_on_batch(self, x: Any) -> Any:
         return super().predict_on_batch(preprocessed_batch(x, None, None, self.input_form())[0])
-
-    def load_weights(self, *args: Any, **kwargs: Any) -> None:
-        if any(each.learns_scale for each in self.distributions):
-            # The file says which scales train, and so which slots the optimizer must have.
-            variables, optimizer = len(self.trainable_variables), getattr(self, "optimizer", None)
-            with keras_private.shadow([(self, "optimizer", None)]):
-                super().load_weights(*args, **kwargs)
-            self._settings.learnt_scales = tuple(each.learns_scale for each in self.distributions)
-            if optimizer and len(self.trainable_variables) < variables:
-                self.optimizer = type(optimizer).from_config(optimizer.get_config())
-                self.optimizer.build(self.trainable_variables)
-                self.train_function = self.test_function = self.predict_function = None
-        super().load_weights(*args, **kwargs)
 
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """Only with an `input_signature`, and then it writes the posterior mean."""
@@ -345,12 +330,17 @@ class StochasticModel(bases.Model):
         print_fn(captured.get().rstrip())
 
     def get_config(self) -> dict[str, Any]:
+        settings = replace(  # A weights file may have changed these.
+            self._settings,
+            learnt_scales=[each.learns_scale for each in self.distributions],
+            scales_per_unit=[each.scale_per_unit for each in self.distributions],
+        )
         return {
             "format_version": record.FORMAT_VERSION,
             "name": self.name,
             "network": copying.serialize_network(self.network),
             "keras_lora": copying.lora_settings(self.network),
-            **json.loads(json.dumps(asdict(self._settings))),  # With lists for tuples.
+            **json.loads(json.dumps(asdict(settings))),  # With lists for tuples.
         }
 
     @classmethod

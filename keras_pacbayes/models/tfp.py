@@ -287,8 +287,8 @@ class _TfpStep:
 def _require_tensorflow() -> None:
     if keras.backend.backend() != "tensorflow":
         raise ValueError(
-            "`prior=` and `posterior=` need the TensorFlow back end, because TensorFlow "
-            "Probability does not import on this JAX. Set KERAS_BACKEND=tensorflow, or use "
+            "`prior=` and `posterior=` need the TensorFlow back end, on which TensorFlow "
+            "Probability runs. Set KERAS_BACKEND=tensorflow, or use "
             '`distribution="normal"` or "laplace".'
         )
 

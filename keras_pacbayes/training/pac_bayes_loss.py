@@ -37,7 +37,7 @@ from keras_pacbayes.models.stochastic_model import StochasticModel
 from keras_pacbayes.models.views import require_stochastic
 from keras_pacbayes.training import objectives, stalling
 
-# The prior's risk is measured on this many rows at the start of training, and then kept.
+# The prior's risk is estimated on this many rows at the start of training, and then kept.
 _PRIOR_RISK_ROWS = 2048
 
 _ATTACHED_BY_COMPILE: Any = object()
@@ -290,13 +290,13 @@ class PacBayesLoss(ModelObjective):
         prior_draws = localized.affordable_prior_draws(model.stochastic_size())
         lam, xi = self.grid.at(*draws.positions)
         step = objectives.Step(
-            self.terms(_mean(rows), kl),
+            self.terms(risk := _mean(rows), kl),
             _shards(rows, draws.log_ratios),
             lam,
             xi,
             self.grid.phi_lambda(lam, xi),
             self.grid,
-            self._prior_risk(loss.surrogate(), y, draws),
+            self._prior_risk(risk, _size(rows), draws),
             localized.localization_cap(prior_draws, localized.PARTITION_SHARE * self.delta),
         )
         if backend.can_assign(draws.kl):
@@ -332,24 +332,19 @@ class PacBayesLoss(ModelObjective):
         """By the skill on earlier batches, to which this one is then added."""
         variable, size = self._attached().bound_state.recent_losses, _size(errors)
         earlier = backend.read(variable)
+        price = ops.stop_gradient(pacing.kl_price(earlier, draws.kl / self.n))
         if draws.training and backend.can_assign(draws.kl):
             # One row has no other whose label it could take.
             losses = (size - 1) * ops.stop_gradient(ops.stack([_mean(errors), _mean(blind)]))
             variable.assign(earlier * ops.exp(-size / pacing.SKILL_ROWS) + losses)
-        return ops.stop_gradient(pacing.kl_price(earlier, draws.kl / self.n))
+        return price
 
-    def _prior_risk(self, loss: ModelLoss, y: Nest, draws: Draws) -> Tensor:
+    def _prior_risk(self, risk: Tensor, size: Tensor, draws: Draws) -> Tensor:
+        """The posterior's stands in for it, from the first rows, when the two are still alike."""
         variable = self._attached().bound_state.prior_risk_totals
-        known = ops.convert_to_tensor(variable)
-
-        def measure_more() -> Tensor:
-            outputs, masks, _ = draws.run_prior()
-            rows = _in_range(loss, y, outputs, masks)
-            size = _size(rows)
-            return known + size * ops.stack([_mean(rows), ops.ones_like(size)])
-
-        wanted = min(self.n, _PRIOR_RISK_ROWS)
-        totals = ops.stop_gradient(ops.cond(known[1] < wanted, measure_more, lambda: known))
+        known = backend.read(variable)
+        size = size * ops.cast(known[1] < min(self.n, _PRIOR_RISK_ROWS), "float32")
+        totals = known + ops.stack([size * ops.stop_gradient(risk), size])
         if draws.training and backend.can_assign(totals):
             variable.assign(totals)
         return totals[0] / totals[1]
