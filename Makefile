@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-core test-slow test-jax test-gate test-versions lint docs benchmark
+.PHONY: demo test test-core test-slow test-jax test-torch test-gate test-versions lint docs benchmark
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,10 @@ test-slow: .venv/installed-test
 
 test-jax: .venv/installed-test
 	KERAS_BACKEND=jax $(BIN)/python -m pytest -q -n 2 -m backend
+
+test-torch: .venv/installed-test
+	$(PIP) torch
+	KERAS_BACKEND=torch $(BIN)/python -m pytest -q -n 2 -m backend
 
 test-gate: .venv/installed-test
 	.ci/gate
@@ -37,13 +41,12 @@ docs: .venv/installed-test
 
 # Without MNIST=mnist.npz, certifying is left out.
 benchmark: .venv/installed-test .peers/installed
+	$(PIP) torch
 	$(BIN)/python benchmarks/speed --peers .peers/bin/python $(if $(MNIST),--data $(MNIST))
 
-# PyTorch needs an older mpmath than our tests use.
 .peers/installed: benchmarks/peers.txt constraints.txt
 	$(PYTHON) -m venv .peers
-	grep -v '^mpmath' constraints.txt > .peers/constraints.txt
-	.peers/bin/pip install --quiet -c .peers/constraints.txt -r benchmarks/peers.txt
+	.peers/bin/pip install --quiet -c constraints.txt -r benchmarks/peers.txt
 	.peers/bin/pip install --quiet --no-deps bayesian-torch==0.5.0 pacbb==0.1.2
 	touch $@
 

@@ -12,7 +12,7 @@ from keras_pacbayes import _files as files
 from keras_pacbayes._types import Nest, Tensor
 from keras_pacbayes.backend import backend, bases, graph, keras_private
 from keras_pacbayes.backend.reference import run_with
-from keras_pacbayes.backend.tensors import to_tensors
+from keras_pacbayes.backend.tensors import as_array, to_tensors
 from keras_pacbayes.bounds import derived
 from keras_pacbayes.bounds.classical import Terms
 from keras_pacbayes.data.arrays import to_batch
@@ -105,7 +105,7 @@ class SGDDensityMonitor(bases.Callback):
             rows = self._rows.take(self._noise.choice(self._rows.size, self._batch_size, False))
             signs = self._noise.choice([-1.0, 1.0], len(self._decay))
             arguments = (flat_values(model.trainable_weights), signs, rows.x, rows.y)
-            product = np.asarray(self._curvature(*to_tensors(arguments)), np.float64)
+            product = as_array(self._curvature(*to_tensors(arguments)), np.float64)
             product += self._decay * signs
             self._traces = (float(signs @ product), float(np.sum(product**2)))
         rate = float(ops.convert_to_numpy(model.optimizer.learning_rate))
@@ -159,7 +159,7 @@ class SGDDensityMonitor(bases.Callback):
             "activity regularizers": any(layer.activity_regularizer for layer in layers),
         }
         faults = [name for name, used in is_used.items() if used]
-        if type(optimizer) is not keras.optimizers.SGD:
+        if type(optimizer) is not type(keras.optimizers.SGD()):  # PyTorch has a subclass.
             faults = [type(optimizer).__name__]
         if faults:
             raise ValueError(

@@ -37,6 +37,23 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _tensors_as_on_a_gpu():
+    """Tests may hand any PyTorch tensor to NumPy. The library may hand over none, as on a GPU."""
+    if os.environ.get("KERAS_BACKEND") != "torch":
+        return
+    import torch
+
+    def convert(tensor, dtype=None, copy=None):
+        caller = sys._getframe(1)
+        while caller.f_globals["__name__"].startswith(("numpy", "scipy")):
+            caller = caller.f_back
+        assert not caller.f_globals["__name__"].startswith("keras_pacbayes"), "Use `as_array`."
+        return np.array(tensor.detach().numpy(), dtype)
+
+    torch.Tensor.__array__ = convert
+
+
 @pytest.fixture(autouse=True)
 def _seeded(pytestconfig):
     random.seed(0)

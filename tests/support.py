@@ -27,6 +27,7 @@ from keras_pacbayes.models.predictors import Posterior
 tensorflow_only = pytest.mark.skipif(
     keras.backend.backend() != "tensorflow", reason="specific to the TensorFlow back end"
 )
+on_torch = keras.backend.backend() == "torch"
 
 
 def mlp(*hidden, classes=3, features=4, activation=None):

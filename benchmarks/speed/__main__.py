@@ -27,7 +27,7 @@ from scipy.special import rel_entr
 
 Rounds = list[dict[str, Any]]
 
-_BACKENDS = ("tensorflow", "jax")
+_BACKENDS = ("tensorflow", "jax", "torch")
 _PEERS = [
     f"{library} {kind}"
     for library in ("tfp.layers", "bayesian-torch")

@@ -14,6 +14,7 @@ from keras_pacbayes._text import some
 from keras_pacbayes._types import Namespace, Nest, Tensor
 from keras_pacbayes.backend import bases, graph, keras_private
 from keras_pacbayes.backend.reference import Assignments, Routes
+from keras_pacbayes.backend.tensors import as_array
 
 ADAPTABLE = (keras.layers.Dense, keras.layers.EinsumDense)
 
@@ -137,8 +138,8 @@ class Adapter(Update):
         super().__init__(target, path, "lora")
         self.factor = factor
         fan_in, fan_out = self.target_kernel.shape
-        self.down = self.add_weight((fan_in, rank), "zeros", name="down")
-        self.up = self.add_weight((rank, fan_out), "zeros", name="up")
+        self.down = keras_private.add_weight(self, (fan_in, rank), "zeros", name="down")
+        self.up = keras_private.add_weight(self, (rank, fan_out), "zeros", name="up")
         self._dropout = keras.layers.Dropout(dropout, dtype="float32")
         self.built = True
 
@@ -168,13 +169,15 @@ class HeadUpdate(Update):
     def __init__(self, target: keras.layers.Dense, path: str, centre: Sequence[float]) -> None:
         super().__init__(target, path, "head")
         self.centre = np.array(centre or [0.0] * self.target_kernel.shape[0], np.float32)
-        self.kernel = self.add_weight(self.target_kernel.shape, "zeros", name="kernel")
-        self.bias = self.add_weight((target.units,), "zeros", name="bias")
+        self.kernel = keras_private.add_weight(
+            self, self.target_kernel.shape, "zeros", name="kernel"
+        )
+        self.bias = keras_private.add_weight(self, (target.units,), "zeros", name="bias")
         self.built = True
 
     def products(self, rows: Tensor, stacks: Sequence[Tensor], training: bool) -> Tensor:
         kernels, biases = stacks
-        return ops.matmul(rows - self.centre, kernels) + biases[:, None]
+        return ops.matmul(rows - ops.array(self.centre), kernels) + biases[:, None]
 
     def merged(self, values: Sequence[Tensor], xp: Namespace) -> Assignments:
         kernel, bias = values
@@ -318,4 +321,4 @@ def merged_into_base(network: keras.Model, weights: Assignments) -> tuple[keras.
 
 
 def _floats(values: Tensor, xp: Namespace) -> Tensor:
-    return np.asarray(values).astype(np.float64) if xp is np else ops.cast(values, "float32")
+    return as_array(values).astype(np.float64) if xp is np else ops.cast(values, "float32")

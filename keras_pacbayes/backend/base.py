@@ -68,6 +68,7 @@ class Backend(Protocol):
     stored_key_dtype: str
     jit_follows_variables: bool  # Or else it bakes in the values that they had.
     traces_every_branch = True
+    compiles_draws = True  # Whether a stochastic model takes `jit_compile=True`.
 
     def split_key(self, key: Tensor, count: int, /) -> Tensor:
         """`count` independent keys, shaped (count, 2)."""
@@ -117,7 +118,9 @@ class Backend(Protocol):
 
         @tf.custom_gradient
         def bridged(x: Tensor) -> tuple[Tensor, Function]:
-            values, slopes = tf.numpy_function(lambda a: to_numpy(both(a)), [x], ["float32"] * 2)
+            values, slopes = tf.numpy_function(
+                lambda a: to_numpy(both(ops.array(a))), [x], ["float32"] * 2
+            )
             values, slopes = tf.ensure_shape(values, x.shape[:1]), tf.ensure_shape(slopes, x.shape)
             return values, lambda upstream: upstream[:, None] * slopes
 

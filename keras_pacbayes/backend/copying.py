@@ -15,7 +15,7 @@ from keras_pacbayes._text import first_cause
 from keras_pacbayes._types import Nest
 from keras_pacbayes.backend import bases, graph, keras_private
 from keras_pacbayes.backend.reference import Assignments, run_with
-from keras_pacbayes.backend.tensors import to_tensors
+from keras_pacbayes.backend.tensors import as_array, to_tensors
 
 
 def faithful_copy(network: keras.Model, sample: Nest | None) -> keras.Model:
@@ -51,7 +51,7 @@ def copy_without_a_file(
             continue
         store: dict[str, Any] = {}
         original.save_own_variables(store)
-        twin.load_own_variables({key: np.array(value) for key, value in store.items()})
+        twin.load_own_variables({key: as_array(value).copy() for key, value in store.items()})
         if hasattr(original, "save_assets"):
             with tempfile.TemporaryDirectory() as folder:
                 original.save_assets(folder)
@@ -72,7 +72,7 @@ def assign_to_copy(network: keras.Model, copy: keras.Model, weights: Assignments
     values = {id(variable): value for variable, value in weights}
     for original, copied in zip(*map(graph.all_weights, (network, copy)), strict=True):
         # By way of NumPy: on JAX, `predict` would delete a buffer that the two shared.
-        copied.assign(np.array(values.get(id(original), original.numpy())))
+        copied.assign(as_array(values.get(id(original), original)).copy())
 
 
 def make_saveable(network: keras.Model) -> None:
@@ -200,7 +200,7 @@ def _check_same(network: keras.Model, copy: keras.Model, sample: Nest | None) ->
         seeds = [(s, np.zeros(s.shape, s.dtype)) for s in graph.seed_states(model)]
         outputs.append(keras.tree.flatten(run_with(model, seeds, to_tensors(sample))[0]))
     for expected, found in zip(*outputs, strict=True):
-        pair = (np.asarray(expected, np.float64), np.asarray(found, np.float64))
+        pair = (as_array(expected, np.float64), as_array(found, np.float64))
         # The same operations on the same shapes round alike on any hardware.
         if not np.allclose(*pair, rtol=1e-4, atol=1e-6, equal_nan=True):
             raise ValueError("the copy computes other outputs")
@@ -246,7 +246,7 @@ def as_saved(network: keras.Model, substituted: Assignments) -> Assignments:
         name = _adapted_weight(layer)
         base, *factors = keras_private.lora_weights(layer, name)
         with keras_private.Substitution(substituted):
-            merged.append((base, np.asarray(getattr(layer, name), base.numpy().dtype)))
+            merged.append((base, as_array(getattr(layer, name), base.numpy().dtype)))
         merged += [(each, np.zeros_like(each.numpy()) if in_graph else None) for each in factors]
     return merged
 

@@ -144,6 +144,9 @@ def _lasting_sublayers(layer: keras.Layer) -> list[keras.Layer]:
     if isinstance(layer, keras.utils.FeatureSpace):  # It makes its encoders when it first runs.
         return list(layer.preprocessors.values())
     inside = keras_private.sublayers(layer)
+    is_hub_model = is_from_keras_hub(layer, "Task") or is_from_keras_hub(layer, "Backbone")
+    if is_hub_model and keras.backend.backend() == "torch":
+        inside = list(dict.fromkeys([*_held_layers(layer), *inside]))
     if is_from_keras_hub(layer, "Preprocessor"):  # It makes such helpers when it first runs.
         return [each for each in inside if not type(each).__name__.endswith(_LATE_HELPERS)]
     if not is_from_keras_hub(layer, "Task") or layer.backbone not in inside:
@@ -153,3 +156,10 @@ def _lasting_sublayers(layer: keras.Layer) -> list[keras.Layer]:
     others = [e for e in inside if e not in current and not is_from_keras_hub(e, "Preprocessor")]
     place = others.index(layer.backbone) + 1 if inside[0] in others else 0
     return [*others[:place], *current, *others[place:]]
+
+
+def _held_layers(model: keras.Model) -> list[keras.Layer]:
+    """On PyTorch keras-hub hides these from Keras. Elsewhere they come first, in this order."""
+    lists = (value if isinstance(value, list) else [value] for value in vars(model).values())
+    layers = (each for values in lists for each in values if isinstance(each, keras.Layer))
+    return [each for each in layers if not isinstance(each, keras.layers.InputLayer)]

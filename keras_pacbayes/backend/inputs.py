@@ -10,7 +10,7 @@ from keras_pacbayes._types import Nest
 from keras_pacbayes.backend import backend, graph, keras_private, tasks
 from keras_pacbayes.backend.adapters import base_of
 from keras_pacbayes.backend.reference import Result, run_with
-from keras_pacbayes.backend.tensors import to_tensors
+from keras_pacbayes.backend.tensors import as_array, to_tensors
 from keras_pacbayes.data.arrays import Batch, check_labels, rows_with_blanks
 from keras_pacbayes.data.forms import InputForm, RowShape
 
@@ -95,5 +95,5 @@ def _fills_blanks(network: keras.Model, inputs: Nest) -> bool:
         checked.append(run_with(network, [], to_tensors(inputs)).outputs)
         tensors = filter(backend.is_concrete, keras.tree.flatten(checked))
         floats = (each for each in tensors if keras.backend.is_float_dtype(each.dtype))
-        return all(np.isfinite(np.asarray(each, np.float32)).all() for each in floats)
+        return all(np.isfinite(as_array(each, np.float32)).all() for each in floats)
     return False

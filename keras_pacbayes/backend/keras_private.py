@@ -139,6 +139,12 @@ def layers_after(layer: keras.Layer) -> list[keras.Layer]:
     return [each for each in found.values() if isinstance(each, keras.Layer)]
 
 
+def add_weight(layer: keras.Layer, *args: Any, **kwargs: Any) -> keras.Variable:
+    """For a layer with dots in its name, which PyTorch does not take in a weight's path."""
+    with shadow([(layer, "name", layer.name.replace(".", "_"))]):
+        return layer.add_weight(*args, **kwargs)
+
+
 def remove_weight(layer: keras.Layer, weight: keras.Variable) -> None:
     layer._untrack_variable(weight)
 

@@ -12,7 +12,7 @@ from keras_pacbayes._types import Nest, Tensor
 from keras_pacbayes.backend import graph, keras_private
 from keras_pacbayes.backend.adapters import base_of
 from keras_pacbayes.backend.reference import Assignments, run_with
-from keras_pacbayes.backend.tensors import to_tensors
+from keras_pacbayes.backend.tensors import as_array, to_tensors
 from keras_pacbayes.guarantees.probing import FLOAT32_TOLERANCE, HALF_TOLERANCE
 
 _UNKNOWN_LENGTH = 32
@@ -133,7 +133,7 @@ def signature(network: keras.Model, weights: Assignments = ()) -> list[float]:
 
 def sampled(output: Tensor, count: int = _VALUES) -> list[float]:
     """Evenly spaced entries."""
-    flat = np.nan_to_num(np.asarray(output, np.float32).ravel()).astype(np.float64)
+    flat = np.nan_to_num(as_array(output, np.float32).ravel()).astype(np.float64)
     if flat.min() >= 0 and flat.max() <= 1:  # Confident probabilities hide their logits.
         flat = np.log(np.maximum(flat, 1e-20))
     return flat[np.unique(np.linspace(0, len(flat) - 1, count).astype(int))].tolist()
@@ -152,7 +152,7 @@ def same_signature(network: keras.Model, found: list[float], recorded: list[floa
 
 
 def _are_logits(trials: tuple[Any, ...]) -> bool | None:
-    values = np.concatenate([np.asarray(trial, np.float32).ravel() for trial in trials])
+    values = np.concatenate([as_array(trial, np.float32).ravel() for trial in trials])
     values = values[np.isfinite(values)]
     if not values.any():
         return None

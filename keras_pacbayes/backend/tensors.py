@@ -1,5 +1,7 @@
 """Converting between arrays and tensors, alike on every back end."""
 
+from typing import Any
+
 import keras
 import numpy as np
 from keras import ops
@@ -23,13 +25,14 @@ def to_tensors(arrays: Nest) -> Nest:
     return keras.tree.map_structure(convert, arrays)
 
 
-def to_numpy(tensors: Nest) -> Nest:
-    def convert(tensor: Tensor) -> np.ndarray | None:
-        if tensor is None:
-            return None
-        return ops.convert_to_numpy(tensor) if ops.is_tensor(tensor) else np.asarray(tensor)
+def as_array(value: Any, dtype: Any = None) -> np.ndarray:
+    """`np.asarray`, also for a PyTorch tensor that has a gradient or is on a GPU."""
+    is_torch = hasattr(type(value), "detach")
+    return np.asarray(ops.convert_to_numpy(value) if is_torch else value, dtype)
 
-    return keras.tree.map_structure(convert, tensors)
+
+def to_numpy(tensors: Nest) -> Nest:
+    return keras.tree.map_structure(lambda t: None if t is None else as_array(t), tensors)
 
 
 def to_dense(tensors: Nest) -> Nest:

@@ -19,7 +19,7 @@ from keras_pacbayes.backend.base import Backend, Function, Team, WithBackwardPas
 class Torch(Backend):
     key_dtype = stored_key_dtype = "int32"
     jit_follows_variables = True
-    traces_every_branch = False
+    traces_every_branch = compiles_draws = False
 
     log_gamma = staticmethod(torch.lgamma)
 

@@ -153,7 +153,7 @@ def to_array(data: Any, name: str, may_mix: bool = False) -> np.ndarray:
     With `may_mix`, dates and text with blanks pass as they are.
     """
     try:
-        array = np.asarray(data)
+        array = np.asarray(nests.from_torch(data))
     except ValueError as error:
         raise ValueError(
             f"The rows of `{name}` differ in shape. Pad them to one shape, or pass a dataset."

@@ -60,6 +60,11 @@ class _NumpyOps:
 NUMPY = _NumpyOps()
 
 
+def from_torch(value: Any) -> Any:
+    """NumPy itself takes no PyTorch tensor that has a gradient, or is on a GPU."""
+    return value.numpy(force=True) if hasattr(type(value), "detach") else value
+
+
 def namespace_of(tensor: Tensor) -> Namespace:
     """`NUMPY` for an array, and `keras.ops` for anything else."""
     if isinstance(tensor, np.ndarray | np.generic):

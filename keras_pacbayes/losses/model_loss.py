@@ -1,6 +1,7 @@
 """A loss over all the outputs of a model: built in, or a user's function."""
 
 import copy
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -229,7 +230,7 @@ class CustomLoss(ModelLoss):
     def rows(self, y: Nest, outputs: Nest, masks: Masks, sample_weight: Nest = None) -> RowValues:
         first = nests.flatten(outputs)[0]
         xp = nests.namespace_of(first)
-        values = self._function(y, outputs)
+        values = self._on_arrays(y, outputs) if xp is nests.NUMPY else self._function(y, outputs)
         if isinstance(values, np.ndarray):
             values = values.astype(np.float32)
         values = xp.cast(values, "float32")
@@ -243,6 +244,16 @@ class CustomLoss(ModelLoss):
         if sample_weight is None:
             return RowValues(values, xp.ones_like(values))
         return RowValues(values, xp.reshape(xp.cast(sample_weight, "float32"), (-1,)))
+
+    def _on_arrays(self, y: Nest, outputs: Nest) -> Any:
+        try:
+            return nests.from_torch(self._function(y, outputs))
+        except TypeError:  # On PyTorch, an array does not mix with what `keras.ops` makes of it.
+            keras = sys.modules.get("keras")
+            if keras is None or keras.backend.backend() != "torch":
+                raise
+            tensors = keras.tree.map_structure(keras.ops.convert_to_tensor, (y, outputs))
+            return nests.from_torch(self._function(*tensors))
 
     def read_labels(self, y: Nest, soft: bool = False) -> Nest:
         if self._may_meet_padding and np.any(y == PADDING_LABEL):

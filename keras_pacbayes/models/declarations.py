@@ -15,7 +15,7 @@ from keras_pacbayes._types import Nest
 from keras_pacbayes.backend import graph, keras_private, tasks
 from keras_pacbayes.backend.graph import Located
 from keras_pacbayes.backend.inputs import input_form
-from keras_pacbayes.backend.tensors import to_tensors
+from keras_pacbayes.backend.tensors import as_array, to_tensors
 from keras_pacbayes.data.footprint import declared_sets
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import open_source
@@ -248,7 +248,7 @@ def is_as_initialised(layer: keras.Layer, if_unknown: bool) -> bool:
             elif initializer is None:
                 is_new = if_unknown
             elif isinstance(getattr(initializer, "seed", None), int):
-                draw = np.asarray(initializer(values.shape, weight.dtype), np.float32)
+                draw = as_array(initializer(values.shape, weight.dtype), np.float32)
                 if isinstance(part.layer, keras.layers.EinsumDense) and draw.size > 1:
                     draw = draw * values.std() / draw.std()  # It counts its fans in its own way.
                 is_new = np.allclose(draw, values, 1e-5, 1e-8)
@@ -269,9 +269,9 @@ def _comes_from(layer: keras.Layer, weight: keras.Variable) -> bool:
     if not isinstance(initializer, keras.Initializer):
         return False
     if not hasattr(initializer, "seed"):
-        return np.array_equal(initializer(kernel.shape), kernel)
+        return np.array_equal(as_array(initializer(kernel.shape)), kernel)
     if isinstance(initializer.seed, int):
-        draw = np.asarray(initializer(kernel.shape), np.float32)
+        draw = as_array(initializer(kernel.shape), np.float32)
         factor = np.vdot(draw, kernel) / np.vdot(draw, draw)  # EinsumDense counts its own fans.
         if np.allclose(factor * draw, kernel, 1e-5, 1e-8):
             return isinstance(layer, keras.layers.EinsumDense) or bool(np.isclose(factor, 1))
@@ -282,7 +282,7 @@ def _comes_from(layer: keras.Layer, weight: keras.Variable) -> bool:
         return False
     seeds = range(math.ceil(_FRESH_VALUES / kernel.size))
     twins = (type(initializer).from_config({**initializer.get_config(), "seed": s}) for s in seeds)
-    fresh = np.concatenate([np.ravel(twin(kernel.shape)) for twin in twins])
+    fresh = np.concatenate([as_array(twin(kernel.shape)).ravel() for twin in twins])
     # On average at most one new value exceeds all of as many others.
     outliers = np.sum(np.abs(kernel) > np.abs(fresh).max())
     if outliers > _MOST_OUTLIERS or np.abs(kernel).max() > 2 * np.abs(fresh).max():

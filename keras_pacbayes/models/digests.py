@@ -19,6 +19,7 @@ from keras_pacbayes.backend import copying, graph, keras_private, tasks
 from keras_pacbayes.backend.adapters import Adapter, HeadUpdate, base_of
 from keras_pacbayes.backend.graph import Located
 from keras_pacbayes.backend.reference import Assignments
+from keras_pacbayes.backend.tensors import as_array
 from keras_pacbayes.models.distribution import NoiseStream, WeightDistribution
 from keras_pacbayes.models.record import BoundState
 
@@ -58,7 +59,7 @@ def frozen_digests(
     found = []
     for located, weights in network_weights(network):
         named = ((f"{located.path}/{w.name}", values.get(id(w), w)) for w in weights)
-        found += [(path, digest([value])) for path, value in named if value is not None]
+        found += [(path, digest([as_array(value)])) for path, value in named if value is not None]
         if isinstance(located.layer, Adapter):
             found.append((f"{located.path}/factor", digest([np.array(located.layer.factor)])))
         if isinstance(located.layer, HeadUpdate):
@@ -137,7 +138,7 @@ def _made_up_rows(network: keras.Model) -> list[Nest]:
 
 def _coarse(output: Any) -> list[Any]:
     """Tokens as they are. Of floats, the means by row and channel, rounded to hide noise."""
-    values = np.asarray(output)
+    values = as_array(output)
     if values.dtype.kind in "biu":
         return values.astype(np.int64).tolist()
     means = values.astype(np.float64).reshape(len(values), -1, values.shape[-1]).mean(axis=1)

@@ -3,8 +3,7 @@
 import itertools
 import math
 import random
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +15,7 @@ from keras_pacbayes._types import Namespace, Tensor
 from keras_pacbayes.backend import backend, bases
 from keras_pacbayes.backend.keras_private import (
     Untracked,
+    add_weight,
     own_weights,
     remove_weight,
     replace_weight,
@@ -84,9 +84,9 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         scale_per_unit: bool = False,
     ) -> None:
         """`inherits`: whether the prior is an earlier posterior, with a scale for each weight."""
-        # TensorBoard's tags come from the variables' paths, and so from this name. PyTorch
-        # takes no dot in it.
-        super().__init__(name=re.sub(r"[/.]", "_", f"posterior_{layer_path}"), dtype="float32")
+        # TensorBoard's tags come from the variables' paths, and so from this name.
+        super().__init__(name=f"posterior.{layer_path.replace('/', '.')}", dtype="float32")
+        self.supports_jit = backend.compiles_draws
         self.layer_path, self.inherits = layer_path, inherits
         self.family_name = family
         self.scale_grid = tuple(scale_grid)
@@ -150,7 +150,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         """Makes `earlier`'s posterior the prior. Only a conversion may do this."""
         for centre, mean in zip(self.centres(), earlier.means(), strict=True):
             centre.assign(mean)
-        widths = earlier._widened(list(map(np.exp, earlier._parameters(np)[1])), np)
+        widths = earlier._widened(list(map(np.exp, earlier._in_prior_units(np)[1])), np)
         for variable, width in zip(self._widths, widths, strict=True):
             variable.assign(width)
         self.start_at_prior(float(earlier._unit(np)), earlier.gain)
@@ -230,7 +230,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
 
     def standardised(self) -> tuple[np.ndarray, np.ndarray]:
         """The posterior's shifts and scales, flat and in units of the prior's scale."""
-        shifts, log_scales = (flat_vector(parts, np) for parts in self._parameters(np))
+        shifts, log_scales = (flat_vector(parts, np) for parts in self._in_prior_units(np))
         return shifts / self.stretch, np.exp(log_scales) / self.stretch
 
     def kl(self) -> Tensor:
@@ -275,7 +275,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         """`count` posterior draws of each weight, and log prior - log posterior for each draw."""
         family, stretch = self.family, self._stretch(ops)
         draws, log_ratios = [], ops.zeros((count,), "float32")
-        parts = zip(*self._parameters(ops), self._noise(key, count), strict=True)
+        parts = zip(*self._in_prior_units(ops), self._noise(key, count), strict=True)
         for shift, log_scale, noise in parts:
             draw = shift + ops.exp(log_scale) * noise
             draws.append(draw)
@@ -291,7 +291,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         """One draw made in float64 from uniform numbers, and its log posterior - log prior."""
         family, stretch = self.family, self.stretch
         draws, log_ratio = [], 0.0
-        for shift, log_scale in zip(*self._parameters(np), strict=True):
+        for shift, log_scale in zip(*self._in_prior_units(np), strict=True):
             noise = family.quantile(uniform(shift.shape))
             draws.append(shift + np.exp(log_scale) * noise)
             terms = family.log_ratio(noise, draws[-1] / stretch, log_scale - np.log(stretch))
@@ -307,7 +307,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         self, name: str, shape: tuple[int, ...], value: float = 0.0, trainable: bool = True
     ) -> keras.Variable:
         initializer = keras.initializers.Constant(value)
-        return self.add_weight(shape, initializer, trainable=trainable, autocast=False, name=name)
+        return add_weight(self, shape, initializer, trainable=trainable, autocast=False, name=name)
 
     # `prior` and `posterior` are in float64, or a tiny scale would be lost beside its centre.
     def _live_mean(self) -> Tensor:
@@ -334,7 +334,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
         widths = _flat64(self._widths) if self._widths else np.ones(dimension)
         return as_float64(self._unit(ops)) * widths
 
-    def _parameters(self, xp: Namespace) -> tuple[list[Tensor], list[Tensor]]:
+    def _in_prior_units(self, xp: Namespace) -> tuple[list[Tensor], list[Tensor]]:
         gain = _read(self._gain, xp)
         shifts = [gain * _read(shift, xp) for shift in self._shifts]
         return shifts, _spread_like(shifts, self._clipped_log_scales(xp), xp)
@@ -386,7 +386,7 @@ class WeightDistribution(ExposesDistributions, bases.Layer):
     def _kl_and_stretch(self, xp: Namespace) -> tuple[Tensor, Tensor]:
         """The KL, and the prior's scale as a multiple of the initial one."""
         family = self.family
-        shifts, log_scales = self._parameters(xp)
+        shifts, log_scales = self._in_prior_units(xp)
         kl = sum(xp.sum(family.kl(*pair, xp)) for pair in zip(shifts, log_scales, strict=True))
         if not self.scale_grid:
             return kl, 1.0
@@ -432,6 +432,40 @@ class PriorLaw:
         return 0.0
 
 
+def sample_together(
+    group: Sequence[WeightDistribution], key: Tensor, count: int
+) -> tuple[list[list[Tensor]], Tensor, Tensor]:
+    """Each one's draws, their joint log ratios without a gradient, and their joint KL.
+
+    It is for small Gaussian layers with plain priors, whose time goes to the number of operations.
+    As one vector they need no more of those than a single layer.
+    """
+
+    def joined(variables: Iterable[keras.Variable]) -> Tensor:
+        return flat_vector([*map(backend.read, variables)], ops)
+
+    def stacked(variables: Iterable[keras.Variable | None]) -> Tensor:
+        return ops.stack([ops.zeros(()) if v is None else backend.read(v) for v in variables])
+
+    owners = np.repeat(np.arange(len(group), dtype=np.int32), [each.size for each in group])
+    gains = ops.take(stacked(each._gain for each in group), owners)
+    shift = gains * joined(v for each in group for v in each._shifts)
+    log_gains = ops.array(np.array([each._log_scale_gain for each in group], np.float32)[owners])
+    log_scale = log_gains * joined(v for each in group for v in each._log_scales)
+    log_scale = ops.clip(log_scale, *LOG_SCALE_RANGE)
+    growths = growth(stacked(each._growth for each in group), ops)
+    units = ops.take(growths * stacked(each._prior_scale for each in group), owners)
+
+    family, centres = FAMILIES["normal"], [centre for each in group for centre in each.centres()]
+    noise = family.noise(key, (count, len(owners)))
+    draws = shift + ops.exp(log_scale) * noise
+    log_ratios = ops.stop_gradient(ops.sum(family.log_ratio(noise, draws, log_scale), axis=1))
+    flat = ops.stop_gradient(joined(centres)) + units * draws
+    weights = iter(cut_like(centres, flat, ops))
+    by_layer = [[next(weights) for _ in each.centres()] for each in group]
+    return by_layer, log_ratios, ops.sum(family.kl(shift, log_scale, ops))
+
+
 class NoiseStream(bases.Layer):
     """Unlike `keras.random.SeedGenerator`, it resumes after loading and differs by replica."""
 
@@ -466,10 +500,11 @@ def flat_values(variables: Sequence[keras.Variable]) -> np.ndarray:
 
 def cut_like(weights: Sequence[Tensor], flat: Tensor, xp: Namespace) -> list[Tensor]:
     """Cuts the last axis of `flat` into the weights' shapes, and keeps any axes before it."""
-    ends = itertools.accumulate((math.prod(weight.shape) for weight in weights), initial=0)
+    ends = [*itertools.accumulate(math.prod(weight.shape) for weight in weights)]
+    parts = xp.split(flat, ends[:-1], axis=-1) if len(ends) > 1 else [flat]
     return [
-        xp.reshape(flat[..., start:end], (*flat.shape[:-1], *weight.shape))
-        for weight, (start, end) in zip(weights, itertools.pairwise(ends), strict=True)
+        xp.reshape(part, (*flat.shape[:-1], *weight.shape))
+        for part, weight in zip(parts, weights, strict=True)
     ]
 
 

@@ -14,7 +14,7 @@ from scipy.special import ndtri
 from keras_pacbayes._types import Namespace, Tensor
 from keras_pacbayes.backend import backend
 from keras_pacbayes.backend.keras_private import tf
-from keras_pacbayes.backend.tensors import to_numpy
+from keras_pacbayes.backend.tensors import as_array
 
 # A scale that trains does so on a grid that is fixed beforehand and paid for. The posterior is held
 # in units of that scale, so a layer can grow at no cost in KL. The scale is rounded to the grid in
@@ -125,7 +125,7 @@ def tfp_distributions() -> Any:
 def as_float64(tensor: Tensor) -> Tensor:
     if keras.backend.backend() == "tensorflow":
         return tf.cast(tensor, "float64")
-    return to_numpy(tensor).astype(np.float64)
+    return as_array(tensor, np.float64)
 
 
 def live(compute: Callable[[], Tensor], variables: Sequence[keras.Variable]) -> Tensor:
@@ -228,7 +228,9 @@ class Subspace:
         """One value for each weight, from one for each coordinate on the last axis."""
         take: Any = np.take if xp is np else ops.take
         taken = [take(values, each, axis=len(values.shape) - 1) for each in self._coordinates]
-        return [t * s for t, s in zip(taken, self._signs, strict=True)] if signed else taken
+        if not signed:
+            return taken
+        return [part * xp.array(signs) for part, signs in zip(taken, self._signs, strict=True)]
 
 
 def share_dimensions(total: int, sizes: Sequence[int]) -> list[int]:

@@ -207,14 +207,16 @@ class Trainer:
     def load_weights(self, original: Method, *args: Any, **kwargs: Any) -> None:
         """The file says which scales there are, and so which slots the optimizer must have."""
         model, before = self.model, [*map(id, self.model.trainable_variables)]
-        if optimizer := getattr(model, "optimizer", None):
-            with keras_private.shadow([(model, "optimizer", None)]):
-                original(*args, **kwargs)
-            if [*map(id, model.trainable_variables)] != before:
+        optimizer = getattr(model, "optimizer", None)
+        with keras_private.shadow([(model, "optimizer", None)] if optimizer else []):
+            original(*args, **kwargs)
+        if [*map(id, model.trainable_variables)] != before:
+            model.train_function = model.test_function = model.predict_function = None
+            if optimizer:
                 model.optimizer = type(optimizer).from_config(optimizer.get_config())
                 model.optimizer.build(model.trainable_variables)
-        original(*args, **kwargs)
-        model.train_function = model.test_function = model.predict_function = None
+        if optimizer:
+            original(*args, **kwargs)
 
     def zero_grad(self, original: Method, *args: Any, **kwargs: Any) -> None:
         """PyTorch's own misses the variables that came after the model was built."""

@@ -21,7 +21,7 @@ from keras_pacbayes.backend import backend, bases, graph, keras_private, referen
 from keras_pacbayes.backend.keras_private import Untracked
 from keras_pacbayes.backend.outputs import rounding_tolerance
 from keras_pacbayes.backend.reference import Assignments, Result, Routes, Usage, run_with
-from keras_pacbayes.backend.tensors import static_shape, to_numpy, to_tensors
+from keras_pacbayes.backend.tensors import as_array, static_shape, to_numpy, to_tensors
 from keras_pacbayes.data.arrays import Batch
 
 Call = tuple[tuple[int, int], ...]
@@ -252,7 +252,7 @@ def _take(arrays: Nest, rows: Any) -> Nest:
 
 def _agree(first: Result, second: Result, tolerance: float) -> bool:
     def close(a: Tensor, b: Tensor) -> bool:
-        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        a, b = as_array(a, np.float64), as_array(b, np.float64)
         return a.shape == b.shape and bool(np.abs(a - b).max() <= tolerance * np.abs(b).max())
 
     leaves = [keras.tree.flatten(result[:2]) for result in (first, second)]

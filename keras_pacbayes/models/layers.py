@@ -186,7 +186,7 @@ class Stochastic(ExposesDistributions, bases.Layer):
             means = list(zip(weights.centres(), weights.means(), strict=True))
             return run_with(layer, means, inputs).outputs
         runner, keys = Runner(layer, [weights]), self._noise.next_keys(2)
-        drawn = runner.draw(runner.posteriors(), keys, self.shards)
+        drawn, _ = runner.draw_posteriors(keys, self.shards)
         return runner.run_batch(drawn, inputs, keys[1], training=True).with_masks()
 
     def compute_output_spec(

@@ -18,7 +18,7 @@ from keras_pacbayes.backend import backend, graph, outputs
 from keras_pacbayes.backend.adapters import ADAPTABLE, Adapted, Adapter, HeadUpdate, Update
 from keras_pacbayes.backend.reference import run_draws, trace_usage
 from keras_pacbayes.backend.tasks import preprocessor_of
-from keras_pacbayes.backend.tensors import to_tensors
+from keras_pacbayes.backend.tensors import as_array, to_tensors
 from keras_pacbayes.data.splitting import private_generator
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models import converting, declarations, families, selection
@@ -286,7 +286,7 @@ def _merging_is_exact(network: Adapted, sample: Nest, generator: np.random.Gener
         network.settings["merges_draws"] = merged
         weights = [(variable, to_tensors(values[::order])) for variable, values in draws]
         leaves = keras.tree.flatten(run_draws(network, weights, inputs, key).outputs)
-        return np.concatenate([np.asarray(leaf, np.float64).ravel() for leaf in leaves])
+        return np.concatenate([as_array(leaf, np.float64).ravel() for leaf in leaves])
 
     reference = run(merged=False)
     try:

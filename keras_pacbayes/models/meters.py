@@ -18,6 +18,7 @@ from keras_pacbayes.backend import backend, graph
 from keras_pacbayes.backend.attack import Threat
 from keras_pacbayes.backend.outputs import rounding_tolerance
 from keras_pacbayes.backend.reference import Usage
+from keras_pacbayes.backend.tensors import as_array
 from keras_pacbayes.bounds import sampling
 from keras_pacbayes.bounds.classical import round_up
 from keras_pacbayes.data.arrays import Batch
@@ -97,7 +98,7 @@ class KerasMeter(Meter):
             for weight in graph.parameters_among(part.layer, own)
             if len(weight.shape) > 1
         ]
-        centres = [np.asarray(values.pop(id(weight), weight)) for weight in matrices]
+        centres = [as_array(values.pop(id(weight), weight)) for weight in matrices]
         others = [variable for variable in fixed.variables if id(variable) in values]
         evaluator = Evaluator(Runner(fixed.network), given=[*matrices, *others])
         tolerance = rounding_tolerance(fixed.network)
@@ -238,10 +239,10 @@ class MonteCarlo:
         cost = 1 + 2 * threat.attack.steps if threat else 1
         flops, shared_weights = cost * usage.flops, 0
         for site, rule in zip(runner.sites, runner.rules, strict=True):
-            if rule is local_noise:
-                flops += 2 * math.prod(site.layer.kernel.shape)
-            else:
+            if rule is not local_noise:
                 shared_weights += site.distribution.size
+            elif not site.distribution.scale_per_unit:
+                flops += 2 * math.prod(site.layer.kernel.shape)
         self.per_example = not (shared_weights or usage.written)
         self.passes = meter.effort.passes or self._affordable_passes(flops)
         evaluations = self.passes * rows.census.rows

@@ -11,7 +11,7 @@ import numpy as np
 from keras_pacbayes._types import Nest, Tensor
 from keras_pacbayes.backend import backend
 from keras_pacbayes.backend.attack import squared_gradient_norms
-from keras_pacbayes.backend.tensors import to_tensors
+from keras_pacbayes.backend.tensors import as_array, to_tensors
 from keras_pacbayes.bounds import cramer, localized, pac_bayes
 from keras_pacbayes.bounds.budget import Shares
 from keras_pacbayes.bounds.classical import Terms, pac_bayes_kl
@@ -261,7 +261,7 @@ def _gradient_bound(
 
     def norms(batch: Batch, noise: np.random.Generator) -> np.ndarray:
         x, y = to_tensors((batch.grouped(groups), batch.y))
-        found = np.asarray(compiled(x, y, values(), backend.new_key(noise)), np.float64)
+        found = as_array(compiled(x, y, values(), backend.new_key(noise)), np.float64)
         return np.where(np.isnan(found), np.inf, found)[None] * loss.unit**2
 
     if covered.kind is DRAW:
@@ -299,7 +299,7 @@ def _declared_terms(cumulant: Cumulant, observed: Observed, unit: float) -> dict
 
 
 def _checked(value: Any) -> float:
-    number = float(np.asarray(value).item())
+    number = float(as_array(value).item())
     if number < -1e-4:  # Anything less is rounding in a function written for float32.
         raise ValueError(
             f"The cumulant's function gave {number:g}, but a bound on a cumulant is never negative."

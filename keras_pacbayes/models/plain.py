@@ -19,7 +19,7 @@ from keras_pacbayes.backend.outputs import (
     rounding_tolerance,
 )
 from keras_pacbayes.backend.reference import Assignments, run_with
-from keras_pacbayes.backend.tensors import to_tensors
+from keras_pacbayes.backend.tensors import as_array, to_tensors
 from keras_pacbayes.certificates.evidence import Evidence
 from keras_pacbayes.certificates.verification import Verification
 from keras_pacbayes.errors import CertificationError
@@ -92,7 +92,7 @@ def finishes_alike(
     def agrees(outputs: Nest) -> bool:
         found = run_with(model, [], tensors).outputs
         pairs = zip(*map(keras.tree.flatten, (found, finish(outputs, parts))), strict=True)
-        return not any(differ(np.asarray(a), np.asarray(b), allowed) for a, b in pairs)
+        return not any(differ(as_array(a), as_array(b), allowed) for a, b in pairs)
 
     def agrees_when_scaled(factor: float) -> bool:
         outputs = keras.tree.map_structure(lambda leaf: factor * leaf, raw)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+from keras import ops
 
 from keras_pacbayes._types import Nest, Tensor
 from keras_pacbayes._version import __version__
@@ -318,7 +319,7 @@ class Posterior(KerasPredictor):
         if kind is DRAW:
             return OneDraw(self.model, (digests or {}).get("draw_seed", ""))
         values = self.model.means() if kind is MEAN else [each.value for each in self.variables]
-        return Fixed(self.model, kind, values)
+        return Fixed(self.model, kind, [*map(ops.stop_gradient, values)])
 
     def route(self, kind: Kind | None) -> Route:
         """By a hold-out bound wherever there is one, since that is the tighter."""
@@ -336,7 +337,7 @@ class Posterior(KerasPredictor):
 
     def draw(self, noise: np.random.Generator) -> list[Tensor]:
         samples = [each.sample(backend.new_key(noise), 1)[0] for each in self.model.distributions]
-        return [stacked[0] for weights in samples for stacked in weights]
+        return [ops.stop_gradient(stacked[0]) for weights in samples for stacked in weights]
 
     def complexity(self) -> tuple[float | None, dict[str, float]]:
         return self.model.kl(), {"log_priors": self.model.log_priors()}

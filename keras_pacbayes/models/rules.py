@@ -25,6 +25,7 @@ WEIGHTS, SHARDS, LOCAL = "weights", "shards", "local"
 
 # Below this, a whole kernel for each shard costs no more than Flipout.
 _SMALLEST_FLIPPED = 4096
+_LARGEST_TOGETHER = 2**15
 
 
 class Site(NamedTuple):
@@ -85,6 +86,28 @@ def fastest_rule(site: Site) -> Rule:
     if reasons := dict.fromkeys(obstacles[:chosen]):
         log_slower_path(site.distribution.layer_path, name, ", and ".join(reasons))
     return rule
+
+
+def is_drawn_together(site: Site, rule: Rule) -> bool:
+    """Whether `sample_together` takes it."""
+    each = site.distribution
+    is_plain = site.is_summarised and each.has_plain_prior and not each.scale_per_unit
+    return is_plain and each.size <= _LARGEST_TOGETHER and rule in (batched, by_shard, whole)
+
+
+class Ready(NamedTuple):
+    """The `Law` of weights that `sample_together` has drawn, and whose KL it has counted."""
+
+    draws: list[Tensor]
+
+    def sample(self, key: Tensor, count: int) -> tuple[list[Tensor], Tensor]:
+        return self.draws, 0.0
+
+    def moments(self) -> list[Moments]:
+        raise TypeError("No rule that needs moments has its weights drawn together.")
+
+    def kl(self) -> Tensor:
+        return 0.0
 
 
 def local_noise(site: Site, law: Law, key: Tensor, count: int, rows: int | None) -> Drawn:

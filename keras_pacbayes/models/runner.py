@@ -17,8 +17,17 @@ from keras_pacbayes.backend.reference import Result, Usage
 from keras_pacbayes.backend.tensors import static_shape, to_numpy, to_tensors
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.guarantees.predictor import Outputs
-from keras_pacbayes.models.distribution import Law, WeightDistribution
-from keras_pacbayes.models.rules import WEIGHTS, Drawn, GaussianStep, Site, fastest_rule, whole
+from keras_pacbayes.models.distribution import Law, WeightDistribution, sample_together
+from keras_pacbayes.models.rules import (
+    WEIGHTS,
+    Drawn,
+    GaussianStep,
+    Ready,
+    Site,
+    fastest_rule,
+    is_drawn_together,
+    whole,
+)
 
 # Each layer cuts the batch up and joins it again. Past these, one loop around all is cheaper.
 _MOST_CUTTING_LAYERS = 16
@@ -73,12 +82,20 @@ class Runner:
         log_slower_path(network.name, "trains with a pass for each shard", found)
         return cls(network, distributions, summarise=summarise)
 
-    def posteriors(self) -> list[Law]:
-        """They hold tensors, so each trace needs its own."""
-        return [
-            GaussianStep(site.distribution) if site.is_summarised else site.distribution.law()
-            for site in self.sites
-        ]
+    def draw_posteriors(self, keys: Tensor, count: int) -> tuple[Drawn, Tensor]:
+        """The draws of a training step, and the KL."""
+        pairs = enumerate(zip(self.sites, self.rules, strict=True))
+        small = [i for i, (site, rule) in pairs if is_drawn_together(site, rule)]
+        laws: dict[int, Law] = {}
+        log_ratios = kl = 0.0
+        if small:
+            group = [self.distributions[i] for i in small]
+            draws, log_ratios, kl = sample_together(group, keys[small[0]], count)
+            laws = dict(zip(small, map(Ready, draws), strict=True))
+        every = [laws.get(i) or _posterior(site) for i, site in enumerate(self.sites)]
+        drawn = self.draw(every, keys, count)
+        kl = sum((law.kl() for law in every), kl)
+        return drawn._replace(log_ratios=drawn.log_ratios + log_ratios), kl
 
     def draw(self, laws: Sequence[Law], keys: Tensor, count: int, rows: int | None = None) -> Drawn:
         """`count` draws from each distribution's law. Outside training, each meets `rows` rows."""
@@ -203,6 +220,11 @@ class Evaluator:
         return backend.gradient(
             lambda x: -ops.sum(log_odds(self.forward(x, values, key)[0])), groups
         )
+
+
+def _posterior(site: Site) -> Law:
+    """It holds tensors, so each trace needs its own."""
+    return GaussianStep(site.distribution) if site.is_summarised else site.distribution.law()
 
 
 def _owners(network: keras.Layer, distributions: Sequence[WeightDistribution]) -> list[Located]:

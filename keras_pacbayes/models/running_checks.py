@@ -18,7 +18,7 @@ from keras_pacbayes.backend.inputs import takes_other_lengths
 from keras_pacbayes.backend.outputs import made_up_inputs, rounding_tolerance
 from keras_pacbayes.backend.reference import Assignments, Result, Usage, run_with
 from keras_pacbayes.backend.tasks import GraphPreprocessing
-from keras_pacbayes.backend.tensors import to_numpy, to_tensors
+from keras_pacbayes.backend.tensors import as_array, to_numpy, to_tensors
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.fingerprints import PaddedRow, padded_rows
 from keras_pacbayes.data.rows import TRIAL_ROWS, Rows
@@ -155,7 +155,7 @@ def _run(
         first = keras.tree.flatten([outputs, None])[0]
         if backend.is_concrete(first) and len(first.shape) and first.shape[0]:
             # A slice of each row is enough to name a layer, and keeps memory small.
-            flat = np.asarray(first).reshape(first.shape[0], -1)
+            flat = as_array(first).reshape(first.shape[0], -1)
             inside.append((path, flat[:, :: max(1, flat.shape[1] // 512)].copy()))
         return outputs
 
@@ -334,9 +334,7 @@ def _predict_problems(network: keras.Model, rows: Rows, expected: Nest) -> list[
 
 
 def _outputs_differ(expected: Nest, found: Nest, network: keras.Model) -> bool:
-    first, second = (
-        [np.asarray(a) for a in keras.tree.flatten(each)] for each in (expected, found)
-    )
+    first, second = ([as_array(a) for a in keras.tree.flatten(each)] for each in (expected, found))
     allowed = rounding_tolerance(network)
     pairs = zip(first, second, strict=False)
     return len(first) != len(second) or any(differ(a, b, allowed) for a, b in pairs)

@@ -15,7 +15,7 @@ from keras_pacbayes.backend import graph, keras_private, tasks
 from keras_pacbayes.backend.adapters import Head
 from keras_pacbayes.backend.graph import Located
 from keras_pacbayes.backend.reference import run_with
-from keras_pacbayes.backend.tensors import to_numpy, to_tensors
+from keras_pacbayes.backend.tensors import as_array, to_numpy, to_tensors
 from keras_pacbayes.models import families
 from keras_pacbayes.models.declarations import looks_new
 from keras_pacbayes.models.layers import Stochastic
@@ -207,7 +207,7 @@ def _typical_inputs(base: keras.Model, layers: list[keras.Layer]) -> dict[int, l
     found: dict[int, list[float]] = {}
 
     def note(layer: keras.Layer, x: Tensor) -> None:
-        rows = np.asarray(x, np.float32).reshape(-1, x.shape[-1])
+        rows = as_array(x, np.float32).reshape(-1, x.shape[-1])
         found[id(layer)] = np.nan_to_num(rows.mean(axis=0)).tolist()
 
     if layers and (preprocessor := tasks.preprocessor_of(base)) is not None:

@@ -286,8 +286,7 @@ class StochasticModel(bases.Model):
             network, distributions, inputs, self.sampling, shards, bool(live)
         )
         keys = self.noise.next_keys(len(distributions) + 1)
-        posteriors = runner.posteriors()
-        drawn = runner.draw(posteriors, keys, shards)
+        drawn, kl = runner.draw_posteriors(keys, shards)
 
         def run(x: Nest) -> Result:
             return runner.run_batch(drawn, x, keys[-1], training=training, updatable=live)
@@ -295,7 +294,7 @@ class StochasticModel(bases.Model):
         result = run(inputs)
         for statistic, value in zip(live, result.updates, strict=True):
             statistic.assign(value)
-        kl, positions = sum(each.kl() for each in posteriors), self.bound_state.positions()
+        positions = self.bound_state.positions()
         self.handoff.draws = Draws(
             drawn.log_ratios, kl, positions, result.masks, training, inputs, run
         )

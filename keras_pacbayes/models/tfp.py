@@ -247,7 +247,9 @@ class TfpDistribution(WeightDistribution):
 
     def _standard_posterior(self, dtype: str) -> Any:
         xp = np if dtype == "float64" else ops
-        loc, log_scale = (tf.cast(flat_vector(parts, xp), dtype) for parts in self._parameters(xp))
+        loc, log_scale = (
+            tf.cast(flat_vector(parts, xp), dtype) for parts in self._in_prior_units(xp)
+        )
         scale = tf.exp(log_scale)
         return self._kind.build(loc, self._kind.parameters(scale, self._scaled_correlations(dtype)))
 

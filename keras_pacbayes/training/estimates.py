@@ -14,7 +14,7 @@ from keras_pacbayes._types import Nest, Tensor
 from keras_pacbayes.backend import backend
 from keras_pacbayes.backend.keras_private import tf
 from keras_pacbayes.backend.reference import flattened, run_draws, run_with
-from keras_pacbayes.backend.tensors import to_numpy, to_tensors
+from keras_pacbayes.backend.tensors import as_array, to_numpy, to_tensors
 from keras_pacbayes.bounds import localized
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS, Terms
 from keras_pacbayes.data.rows import Rows
@@ -117,7 +117,7 @@ def estimate(
 
     def traced(inputs: Nest, key: Tensor) -> tuple[Nest, Nest, Tensor]:
         keys = backend.split_key(key, len(model.distributions) + 1)
-        drawn = runner.draw(runner.posteriors(), keys, count)
+        drawn, _ = runner.draw_posteriors(keys, count)
         result = runner.run_batch(drawn, inputs, keys[-1])
         return result.outputs, result.masks, drawn.log_ratios
 
@@ -132,7 +132,7 @@ def estimate(
             terms = Terms(risk, kl, rows.n, delta, model.log_priors())
             value = formula(terms, drawn, lam, xi, grid).value
             means = [value, risk, localized.effective_sample_size(drawn, xi * lam)]
-            totals += batch.size / rows.n * np.array(means)
+            totals += batch.size / rows.n * np.array(to_numpy(means))
     value, risk, effective = totals.tolist()
     value, risk = (each * scoring.unit for each in (value, risk))
     numbers = {"empirical_risk": risk, "kl": kl, "n": rows.n, "lambda": lam, "xi": xi}
@@ -191,7 +191,7 @@ def log_partition_estimate(
     drawn = [exact_draw(model, seed, number) for number in range(draws)]
     flat = np.stack([np.concatenate([value.ravel() for value in each.values]) for each in drawn])
     shards = localized.Shards(
-        np.asarray(risks_of(ops.convert_to_tensor(flat)), np.float64),
+        as_array(risks_of(ops.convert_to_tensor(flat)), np.float64),
         -np.array([each.log_ratio for each in drawn]),
         np.ones(draws, bool),
     )
@@ -356,7 +356,7 @@ def ntk_diagnostics(
         leaves = keras.tree.flatten(run_with(model, unflattened(variables, flat), inputs).outputs)
         return ops.concatenate([ops.reshape(ops.cast(leaf, "float32"), (-1,)) for leaf in leaves])
 
-    before, after = (np.asarray(outputs(ops.array(flat)), np.float64) for flat in (start, end))
+    before, after = (as_array(outputs(ops.array(flat)), np.float64) for flat in (start, end))
     if len(before) * max(len(start), len(before)) > _MOST_NUMBERS:
         raise ValueError(
             f"A Jacobian of {len(before):,} by {len(start):,} is too large. Pass fewer rows."
@@ -366,7 +366,7 @@ def ntk_diagnostics(
         model.variables,
     )
     first, last = (
-        np.array([row(ops.array(flat), ops.array(i)) for i in range(len(before))], np.float64)
+        np.array(to_numpy([row(ops.array(flat), ops.array(i)) for i in range(len(before))]), "f8")
         for flat in (start, end)
     )
     kernel = first @ first.T

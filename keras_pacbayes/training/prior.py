@@ -20,7 +20,7 @@ from keras_pacbayes.backend.feeding import preprocessed, with_text_as_tensors
 from keras_pacbayes.backend.inputs import input_form
 from keras_pacbayes.backend.keras_private import tf
 from keras_pacbayes.backend.reference import masks_of, run_with
-from keras_pacbayes.backend.tensors import to_dense, to_numpy, to_tensors
+from keras_pacbayes.backend.tensors import as_array, to_dense, to_numpy, to_tensors
 from keras_pacbayes.data.arrays import Batch, to_batch
 from keras_pacbayes.data.census import Census
 from keras_pacbayes.data.forms import InputForm
@@ -300,6 +300,6 @@ def noise_share(network: keras.Model, layers: Any, rows: Batch) -> float:
 
 def _on_a_linear_scale(outputs: Tensor) -> np.ndarray:
     """Confident probabilities hide any change in the logits."""
-    values = np.asarray(outputs, np.float64).reshape(outputs.shape[0], -1)
+    values = as_array(outputs, np.float64).reshape(outputs.shape[0], -1)
     is_probability = values.min() >= 0 and values.max() <= 1
     return np.log(np.maximum(values, 1e-30)) if is_probability else values

@@ -10,7 +10,7 @@ from keras_pacbayes._text import some
 from keras_pacbayes._types import Nest
 from keras_pacbayes.backend import graph, keras_private
 from keras_pacbayes.backend.reference import run_with
-from keras_pacbayes.backend.tensors import to_tensors
+from keras_pacbayes.backend.tensors import as_array, to_tensors
 from keras_pacbayes.models.stochastic_model import StochasticModel
 
 # Of the root-mean-square input of a first layer.
@@ -28,7 +28,7 @@ def cause(
 ) -> str:
     """The first that applies, with its remedy. `fit` has Keras's "steps" and "epochs"."""
     has_own_rate = not model.bound_state.rates.numpy().any()
-    if has_own_rate and (rate := float(np.asarray(optimizer.learning_rate))) > _HIGHEST_RATE:
+    if has_own_rate and (rate := float(as_array(optimizer.learning_rate))) > _HIGHEST_RATE:
         return f'A learning rate of {rate:g} is too high for a posterior. Compile with "adam".'
     size = None if inputs is None else _size_of_inputs(model, inputs)
     if size and not _USUAL_INPUTS[0] < size < _USUAL_INPUTS[1]:
@@ -65,7 +65,7 @@ def _size_of_inputs(model: StochasticModel, inputs: Nest) -> float | None:
 
     def note(layer: keras.Layer, x: Nest) -> None:
         if not isinstance(layer, keras.layers.Embedding):
-            values = np.asarray(keras.tree.flatten(x)[0], np.float64)
+            values = as_array(keras.tree.flatten(x)[0], np.float64)
             sizes.append(float(np.sqrt(np.mean(np.square(values)))))
         raise keras_private.Stop
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from support import certify, mlp, monte_carlo, move_posterior, tensorflow_only, untrained
+from support import certify, mlp, monte_carlo, move_posterior, on_torch, tensorflow_only, untrained
 from support_numpy import blobs
 
 import keras_pacbayes as kpb
@@ -111,7 +111,8 @@ def test_a_network_that_cannot_be_replayed_runs_whole(caplog):
     caplog.set_level("INFO", "keras_pacbayes")
     model = untrained(built(Smuggling()), layers="head")
     assert part_of(model, blobs(8)[0])[0] is None
-    assert "runs its frozen layers again for each draw, because a replay fails" in caplog.text
+    cause = "a trace may miss branches" if on_torch else "a replay fails"
+    assert f"runs its frozen layers again for each draw, because {cause}" in caplog.text
     assert certify(model, *blobs(20)).n == 20
 
 

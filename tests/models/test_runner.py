@@ -15,6 +15,7 @@ import keras_pacbayes as kpb
 from keras_pacbayes.backend import backend
 from keras_pacbayes.backend.tensors import to_numpy, to_tensors
 from keras_pacbayes.models import rules
+from keras_pacbayes.models.distribution import sample_together
 from keras_pacbayes.models.rules import LOCAL, SHARDS, GaussianStep
 from keras_pacbayes.models.runner import Runner
 
@@ -37,7 +38,7 @@ def is_one_pass(runner):
 
 def outputs(runner, x, seed, shards=4):
     keys = backend.split_key(seed, len(runner.distributions))
-    drawn = runner.draw(runner.posteriors(), keys, shards)
+    drawn, _ = runner.draw_posteriors(keys, shards)
     return runner.run_batch(drawn, x, seed).outputs, drawn
 
 
@@ -59,7 +60,8 @@ def with_gradient(model, function):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", zoo.NAMES)
-def test_one_pass_gives_the_outputs_of_a_pass_for_each_shard(name):
+def test_one_pass_gives_the_outputs_of_a_pass_for_each_shard(name, monkeypatch):
+    monkeypatch.setattr(rules, "_LARGEST_TOGETHER", 0)  # So that both draw the same noise.
     network, x, _ = zoo.build(name)
     model = move_posterior(untrained(network, prior_scale=0.3))
     runner, x = fastest(model, x, shards=3), to_tensors(x)
@@ -100,9 +102,12 @@ def test_each_layer_gets_its_fastest_rule_and_the_log_says_why_no_faster(caplog)
 
 
 @pytest.mark.backend
-@pytest.mark.parametrize("stage", [1, 2])
-def test_the_handwritten_gradient_is_the_automatic_one(stage):
-    model = as_if_fitted(untrained(mlp(layers.Dense(5)), prior_scale=0.2))
+@pytest.mark.parametrize(
+    ("stage", "options"),
+    [(1, {"prior_scale": 0.2}), (2, {"prior_scale": 0.2}), (1, {}), (1, {"scale_per_unit": True})],
+)
+def test_the_handwritten_gradient_is_the_automatic_one(stage, options):
+    model = as_if_fitted(untrained(mlp(layers.Dense(5)), **options))
     model = move_posterior(kpb.next_stage(model), seed=1) if stage == 2 else model
 
     def results(wrap):
@@ -119,6 +124,34 @@ def test_the_handwritten_gradient_is_the_automatic_one(stage):
 
 
 @pytest.mark.backend
+def test_layers_that_are_drawn_together_have_the_draws_kl_and_gradient_of_each_alone():
+    network = mlp(layers.Dense(5, name="fixed"), layers.LayerNormalization())
+    model = move_posterior(untrained(network, prior_scale={"fixed": 0.2}))
+    group = model.distributions
+    assert [each.learns_scale for each in group] == [False, False, True]
+
+    def together(seed):
+        draws, log_ratios, kl = sample_together(group, seed, 3)
+        flat = ops.hstack([ops.reshape(weight, (3, -1)) for own in draws for weight in own])
+        return ops.sum(ops.sin(flat)) + 0.3 * kl, flat, log_ratios
+
+    def alone(seed):
+        pairs = [each.mean_and_variance(ops) for each in group]
+        mean, variance = (ops.concatenate(list(parts)) for parts in zip(*pairs, strict=True))
+        flat = mean + ops.sqrt(variance) * backend.normal(seed, (3, model.stochastic_size()))
+        return ops.sum(ops.sin(flat)) + 0.3 * sum(each.kl() for each in group), flat
+
+    (value, flat, log_ratios), slope = to_numpy(with_gradient(model, together)(key()))
+    expected = keras.tree.flatten(to_numpy(with_gradient(model, alone)(key())))
+    for found, wanted in zip((value, flat, slope), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-3)
+    parts = np.split(flat.astype("f8"), np.cumsum([each.size for each in group])[:-1], axis=1)
+    pairs = zip(group, parts, strict=True)
+    by_tfp = sum(each.prior.log_prob(w) - each.posterior.log_prob(w) for each, w in pairs)
+    np.testing.assert_allclose(log_ratios, by_tfp, atol=1e-2)
+
+
+@pytest.mark.backend
 def test_flipped_draws_have_the_log_ratio_that_tfp_gives():
     each = move_posterior(untrained(prior_scale=0.2)).distributions[0]
     flipped, log_ratios = GaussianStep(each).sample_flipped(key(), 5)
@@ -132,10 +165,13 @@ def test_flipped_draws_have_the_log_ratio_that_tfp_gives():
 
 @pytest.mark.backend
 @pytest.mark.slow
-@pytest.mark.parametrize("sampling", [SHARDS, LOCAL])
-def test_wide_dense_layers_have_the_outputs_and_gradients_of_whole_draws(sampling, monkeypatch):
+@pytest.mark.parametrize(("sampling", "shared"), [(SHARDS, False), (LOCAL, False), (SHARDS, True)])
+def test_wide_dense_layers_have_the_outputs_and_gradients_of_whole_draws(
+    sampling, shared, monkeypatch
+):
     monkeypatch.setattr(rules, "_SMALLEST_FLIPPED", 1)
-    model = move_posterior(untrained(mlp(layers.Dense(5, "tanh")), prior_scale=0.4))
+    network = mlp(layers.Dense(5, "tanh"))
+    model = move_posterior(untrained(network, prior_scale=0.4, scale_per_unit=shared))
     x = blobs(4)[0] / 2
 
     def sampled(runner, first_seed):

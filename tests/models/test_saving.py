@@ -146,3 +146,26 @@ def test_a_newer_format_is_refused():
     config = {**stored.new_model().get_config(), "format_version": 99}
     with pytest.raises(ValueError, match="Upgrade keras-pacbayes"):
         type(stored.new_model()).from_config(config)
+
+
+_ELSEWHERE = """
+import sys, keras, stored, keras_pacbayes as kpb
+model = keras.saving.load_model(sys.argv[1] + "/model.keras")
+certificate = kpb.Certificate.load(sys.argv[1] + "/certificate.json")
+assert (found := kpb.verify(certificate, model, *stored.ROWS)), found
+print(kpb.export(model, certificate).predict(stored.ROWS[0], verbose=0).ravel().tolist())
+stored.train(model)
+"""
+
+
+@pytest.mark.backend
+@pytest.mark.slow
+def test_a_file_has_the_same_certified_draw_on_another_back_end(tmp_path):
+    stored.train(model := stored.new_model())
+    certificate = certify(model, *stored.ROWS, predictor="draw")
+    certificate.save(tmp_path / "certificate.json")
+    model.save(tmp_path / "model.keras")
+    other = "tensorflow" if keras.backend.backend() == "jax" else "jax"
+    found = json.loads(run_python(_ELSEWHERE, tmp_path, KERAS_BACKEND=other).stdout)
+    expected = kpb.export(model, certificate).predict(stored.ROWS[0], verbose=0)
+    np.testing.assert_allclose(found, expected.ravel(), atol=1e-5)

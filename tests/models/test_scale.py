@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import certify, linear, mlp, move_posterior, untrained
+from support import certify, linear, mlp, move_posterior, on_torch, untrained
 from support_numpy import ROOT, blobs, run_python
 
 import keras_pacbayes as kpb
@@ -35,6 +35,7 @@ def check_same_as_alone(report):
 
 @pytest.mark.backend
 @pytest.mark.slow
+@pytest.mark.skipif(on_torch, reason="PyTorch runs on one device")
 def test_two_devices():
     (report,) = reports(sys.executable, ROOT / "tests/distributed.py", "1", "0")
     check_same_as_alone(report)

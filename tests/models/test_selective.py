@@ -18,6 +18,7 @@ from keras_pacbayes import DriftMonitor, SelectiveClassifier
 from keras_pacbayes.bounds import sampling
 from keras_pacbayes.data.splitting import private_seed
 from keras_pacbayes.models.predictors import exact_draw
+from keras_pacbayes.models.runner import Evaluator
 
 
 @pytest.fixture(autouse=True)
@@ -362,3 +363,17 @@ def test_a_target_error_takes_the_names_of_classes():
         named = np.array(labels)[y.astype(int)]
         found = for_error(network, x, named, error=0.15, class_names=names)
         assert found.guarantee.error == by_number.guarantee.error
+
+
+@pytest.mark.backend
+@pytest.mark.parametrize("score", ["confidence", "vote", "importance"])
+def test_few_rows_get_all_draws_in_one_call_and_the_same_answer(score, monkeypatch):
+    model = move_posterior(untrained(mlp(keras.layers.Dense(5, "tanh"))), size=0.1)
+    classifier, x = kpb.SelectiveClassifier(model, score=score, draws=8), blobs(100)[0]
+    among_many = classifier.predict(x)
+    monkeypatch.setattr(Evaluator, "in_batches", None)  # The loop over draws would fail.
+    for rows in (1, 3):
+        found = classifier.predict(x[:rows])
+        np.testing.assert_array_equal(found.classes, among_many.classes[:rows])
+        np.testing.assert_allclose(found.risk, among_many.risk[:rows], atol=1e-5)
+        np.testing.assert_allclose(found.probabilities, among_many.probabilities[:rows], atol=1e-5)

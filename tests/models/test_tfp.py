@@ -166,7 +166,7 @@ def test_prior_and_posterior_are_live(options):
 
 
 @pytest.mark.backend
-@pytest.mark.skipif(keras.backend.backend() != "jax", reason="specific to the JAX back end")
+@pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="there they work")
 def test_jax_is_refused_with_the_remedy():
     with pytest.raises(ValueError, match="KERAS_BACKEND=tensorflow"):
         untrained(prior=STUDENT)

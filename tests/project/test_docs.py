@@ -59,8 +59,11 @@ def names_for(page):
 def test_code_samples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = names_for(page.stem)
-    other_backend = "# TensorFlow" if keras.backend.backend() == "jax" else "# JAX"
-    runnable = [sample for sample in samples(page) if not sample.startswith(other_backend)]
+    marks = {"tensorflow": "# TensorFlow", "jax": "# JAX", "torch": "# PyTorch"}
+    del marks[keras.backend.backend()]
+    runnable = [sample for sample in samples(page) if not sample.startswith((*marks.values(),))]
+    if not runnable and keras.backend.backend() == "torch":
+        pytest.skip("PyTorch runs on one device")
     assert runnable
     for sample in runnable:
         exec(sample, names)

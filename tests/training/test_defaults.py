@@ -148,6 +148,10 @@ def test_a_custom_loop_has_gradients_for_lambda_and_xi_and_leaks_nothing():
             return loss(Y, model.stateless_call(trainable, others, X, training=True)[0])
 
         slopes = jax.jit(jax.grad(value))([v.value for v in model.trainable_variables])
+    elif keras.backend.backend() == "torch":
+        loss(Y, model(X, training=True)).backward()
+        slopes = [variable.value.grad.numpy() for variable in model.trainable_variables]
+        assert all(weight.value.grad is None for weight in model.network.weights)
     else:
         with tf.GradientTape() as tape:
             value = loss(Y, model(X, training=True))

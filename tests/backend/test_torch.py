@@ -1,0 +1,66 @@
+"""What is particular to the PyTorch back end."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+from support import certify, compiled, mlp, on_torch, untrained
+from support_numpy import blobs
+
+import keras_pacbayes as kpb
+from keras_pacbayes.backend import backend, keras_private
+
+pytestmark = [pytest.mark.backend, pytest.mark.skipif(not on_torch, reason="needs PyTorch")]
+
+X, Y = blobs(64)
+
+
+def test_a_module_is_refused_as_a_stochastic_layer_and_works_as_a_frozen_one():
+    import torch
+
+    def wrapped():
+        return layers.TorchModuleWrapper(torch.nn.Linear(4, 4), output_shape=(None, 4))
+
+    with pytest.raises(ValueError, match="is a PyTorch module"):
+        untrained(mlp(wrapped()))
+    with pytest.raises(ValueError, match="is a PyTorch module"):
+        kpb.layers.Stochastic(wrapped())(X)
+    model = kpb.make_stochastic(mlp(wrapped()), prior_source="pretrained", layers="head")
+    compiled(model, 64).fit(X, Y, verbose=0)
+    assert certify(model, X, Y).kl > 0
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_no_gradient_is_carried_into_the_next_step(by_hand):
+    model = keras.Sequential([keras.Input((4,)), kpb.layers.Dense(3)]) if by_hand else untrained()
+    compiled(model, 64).fit(X, Y, verbose=0)
+    assert all(variable.value.grad is not None for variable in model.trainable_variables)
+    model.zero_grad()
+    assert all(variable.value.grad is None for variable in model.trainable_variables)
+
+
+def test_keras_turns_compiling_off():
+    with pytest.warns(UserWarning, match="doesn't support `jit_compile=True`"):
+        assert not compiled(untrained(), 64, jit_compile=True).jit_compile
+
+
+def test_keys_that_agree_in_one_word_give_other_noise():
+    keys = [ops.array(words, "int32") for words in ([1, 2], [1, 3], [4, 2], [2, 1])]
+    assert len(np.unique([backend.normal(key, (3,)).numpy() for key in keys])) == 12
+
+
+def test_the_device_is_read_from_keras():
+    with keras.device("meta"):
+        assert keras_private.torch_device() == "meta"
+
+
+def test_rows_may_be_tensors_or_a_data_loader():
+    import torch
+
+    x, y = torch.tensor(X, requires_grad=True), torch.tensor(Y)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x.detach(), y), 16)
+    model = compiled(untrained(), 64)
+    model.fit(loader, verbose=0)
+    expected = certify(model, X, Y, predictor="draw", seed=1)
+    for rows in ((x, y), (loader,)):
+        assert certify(model, *rows, predictor="draw", seed=1).bound == expected.bound
