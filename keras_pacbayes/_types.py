@@ -23,6 +23,11 @@ def is_py_dataset(data: Any) -> bool:
     return keras is not None and isinstance(data, keras.utils.PyDataset)
 
 
+def is_data_loader(data: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(data, torch.utils.data.DataLoader)
+
+
 def is_keras_loss(loss: Any) -> bool:
     keras = sys.modules.get("keras")
     return keras is not None and isinstance(loss, keras.losses.Loss)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from support import certify, compiled, mlp, move_posterior, untrained
+from support import certify, compiled, mlp, move_posterior, on_torch, untrained
 
 import keras_pacbayes as kpb
 from keras_pacbayes._files import digest
@@ -108,9 +108,14 @@ def write_metrics(path):
     found.save(path)
 
 
-def train(model, epochs=2, callbacks=None):
+def train(model, epochs=2, callbacks=()):
+    if on_torch:  # Its dropout has a global generator, which no file holds.
+        import torch
+
+        reseed = keras.callbacks.LambdaCallback(on_epoch_begin=lambda i, _: torch.manual_seed(i))
+        callbacks = [*callbacks, reseed]
     return model.fit(
-        *ROWS, batch_size=20, epochs=epochs, shuffle=False, verbose=0, callbacks=callbacks
+        *ROWS, batch_size=20, epochs=epochs, shuffle=False, verbose=0, callbacks=[*callbacks]
     )
 
 

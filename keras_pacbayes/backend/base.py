@@ -116,11 +116,12 @@ class Backend(Protocol):
 
         both = self.compiled(with_slopes, variables)
 
+        def on_arrays(x: np.ndarray) -> Nest:
+            return to_numpy(both(ops.array(x)))
+
         @tf.custom_gradient
         def bridged(x: Tensor) -> tuple[Tensor, Function]:
-            values, slopes = tf.numpy_function(
-                lambda a: to_numpy(both(ops.array(a))), [x], ["float32"] * 2
-            )
+            values, slopes = tf.numpy_function(on_arrays, [x], ["float32"] * 2)
             values, slopes = tf.ensure_shape(values, x.shape[:1]), tf.ensure_shape(slopes, x.shape)
             return values, lambda upstream: upstream[:, None] * slopes
 

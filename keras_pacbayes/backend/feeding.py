@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_pacbayes._types import Nest, is_tf_dataset
+from keras_pacbayes._types import Nest, is_data_loader, is_tf_dataset
 from keras_pacbayes.backend.keras_private import tf
 from keras_pacbayes.backend.tasks import named_tensors
 from keras_pacbayes.backend.tensors import to_tensors
@@ -44,6 +44,8 @@ def peek(dataset: Any, form: InputForm) -> Batch | None:
         from keras_pacbayes.backend import pipelines  # It loads TensorFlow.
 
         element = pipelines.first_element(dataset)
+    elif is_data_loader(dataset):  # One without a length may be spent by reading it.
+        element = next(iter(dataset)) if hasattr(dataset.dataset, "__len__") else None
     else:
         element = dataset[0]
     parts = (*element[:2],) if isinstance(element, tuple | list) else (element,)

@@ -97,6 +97,15 @@ def compile_argument(model: keras.Model, name: str) -> Any:
     return model._compile_config.config.get(name)
 
 
+def with_public_optimizers(config: Any) -> Any:
+    """On PyTorch a config names that back end's own class, which no other back end can train."""
+    if not isinstance(config, dict):
+        return config
+    if str(config.get("module")).startswith("keras.src.backend.torch.optimizers"):
+        return {**config, "module": "keras.optimizers", "registered_name": None}
+    return {name: with_public_optimizers(value) for name, value in config.items()}
+
+
 def is_validating(arguments: dict[str, Any]) -> bool:
     """Whether `fit` made this call of `evaluate`, on data that it has already taken in."""
     return bool(arguments.get("_use_cached_eval_dataset"))

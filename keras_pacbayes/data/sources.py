@@ -1,4 +1,4 @@
-"""One way to stream rows from arrays, `tf.data.Dataset` and `keras.utils.PyDataset`."""
+"""One way to stream rows from arrays, `tf.data`, a `PyDataset` or PyTorch's `DataLoader`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_pacbayes._types import is_py_dataset, is_tf_dataset
+from keras_pacbayes._types import is_data_loader, is_py_dataset, is_tf_dataset
 from keras_pacbayes.data import classes, forms, nests
 from keras_pacbayes.data.arrays import Batch, Doubles, as_arrays, joined, rows_within
 from keras_pacbayes.data.forms import UNKNOWN_FORM, InputForm
@@ -115,7 +115,7 @@ def prepare(rows: Batch, form: InputForm) -> Batch:
 
 
 def is_dataset(data: Any) -> bool:
-    return is_tf_dataset(data) or is_py_dataset(data)
+    return is_tf_dataset(data) or is_py_dataset(data) or is_data_loader(data)
 
 
 class Given(NamedTuple):
@@ -188,6 +188,10 @@ class _Dataset(Source):
                 raise CertificationError(ENDLESS + " Give the PyDataset a `__len__`.")
             self._elements = lambda: self._items(dataset)
             return
+        if is_data_loader(dataset):
+            self.known_to_end = hasattr(dataset.dataset, "__len__")
+            self._elements = lambda: map(self._as_element, dataset)
+            return
         from keras_pacbayes.backend import pipelines
 
         if pipelines.repeats_forever(dataset):
@@ -230,10 +234,12 @@ class _Dataset(Source):
 
     def _items(self, dataset: Any) -> Iterator[Any]:
         dataset.on_epoch_begin()
-        items = (dataset[index] for index in range(dataset.num_batches))
-        # As in Keras, a list stands for the tuple (inputs, labels).
-        yield from (tuple(item) if self._is_a_pair(item) else item for item in items)
+        yield from (self._as_element(dataset[index]) for index in range(dataset.num_batches))
         dataset.on_epoch_end()
+
+    def _as_element(self, item: Any) -> Any:
+        """As in Keras, a list stands for the tuple (inputs, labels)."""
+        return tuple(item) if self._is_a_pair(item) else item
 
     def _is_a_pair(self, item: Any) -> bool:
         if not isinstance(item, list) or len(item) not in (2, 3):

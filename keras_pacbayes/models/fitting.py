@@ -40,6 +40,7 @@ _MOST_KEPT = 2
 _EXTENDED = (
     *("call", "compute_loss", "test_step", "fit", "evaluate"),
     *("train_on_batch", "test_on_batch", "set_weights", "load_weights", "zero_grad"),
+    "get_compile_config",
 )
 
 Method = Callable[..., Any]
@@ -218,6 +219,9 @@ class Trainer:
         if optimizer:
             original(*args, **kwargs)
 
+    def get_compile_config(self, original: Method) -> Any:
+        return keras_private.with_public_optimizers(original())
+
     def zero_grad(self, original: Method, *args: Any, **kwargs: Any) -> None:
         """PyTorch's own misses the variables that came after the model was built."""
         original(*args, **kwargs)
@@ -243,7 +247,9 @@ class Trainer:
         try:
             yield [pace, *listed]
         finally:
-            pace.restore()
+            # On JAX a step that fails leaves variables without values. Its own error must show.
+            with contextlib.suppress(TypeError):
+                pace.restore()
 
     def _footprint_of(self, source: Source) -> Footprint:
         """Arrays are known by their content, since a user may change one in place."""

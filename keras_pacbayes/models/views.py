@@ -8,7 +8,7 @@ import wrapt
 from keras_pacbayes.backend import graph
 from keras_pacbayes.backend.outputs import OutputInfo, describe_outputs, made_up_inputs
 from keras_pacbayes.models.fitting import Method, Trainer
-from keras_pacbayes.models.layers import Stochastic
+from keras_pacbayes.models.layers import DROPS_THE_KL, Stochastic
 from keras_pacbayes.models.objective import Companion, ModelObjective, companion_of
 from keras_pacbayes.models.stochastic_model import Settings, StochasticModel
 
@@ -94,4 +94,15 @@ def _compile(original: Method, model: keras.Model, args: Any, kwargs: Any) -> No
         original(*args, **kwargs)
 
 
+def _fit(original: Method, model: keras.Model, args: Any, kwargs: Any) -> Any:
+    """The layers would refuse too, but within a step, which on JAX costs the model its weights."""
+    loss = getattr(model, "loss", None)
+    if not (loss is None or isinstance(loss, ModelObjective) or graph.has_own_training(model)):
+        layers = graph.layers_in(model, Stochastic)
+        if any(each.trainable and each.training_state.needs_its_kl for each in layers):
+            raise ValueError(DROPS_THE_KL)
+    return original(*args, **kwargs)
+
+
 wrapt.wrap_function_wrapper(keras.Model, "compile", _compile)
+wrapt.wrap_function_wrapper(keras.Model, "fit", _fit)

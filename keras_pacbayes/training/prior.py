@@ -239,7 +239,7 @@ class Training(NamedTuple):
         x, y, size = rows.x, None, None
         if not is_dataset(x):
             (x, y), size = with_text_as_tensors((*to_batch(x, rows.y, self.form),)), self.batch_size
-        elif not isinstance(x, keras.utils.PyDataset):
+        elif is_tf_dataset(x):
             from keras_pacbayes.backend import pipelines  # It loads TensorFlow.
 
             if not pipelines.is_batched(x, self.form):

@@ -42,7 +42,7 @@ def test_the_emulation_rounds():
     network, (x, _) = deep(2), rows(8, 0)
     with ten_bit_products():
         rounded = np.asarray(network(x))
-    assert 1e-5 < np.abs(rounded - network(x)).max() < 1e-2
+    assert 1e-5 < np.abs(rounded - np.asarray(network(x))).max() < 1e-2
 
 
 @pytest.mark.slow

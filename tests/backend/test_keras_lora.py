@@ -69,14 +69,16 @@ def test_a_plain_model_verifies_before_and_after_saving(kind, tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_stochastic_model_saves_whole_and_exports(kind, tmp_path):
     network, x = with_lora(kind)
-    y = np.argmax(network(x), 1)
+    y = np.asarray(network(x)).argmax(1)
     model = kpb.make_stochastic(network, prior_source="pretrained")
     assert np.allclose(reloaded(model, tmp_path / "prior.keras")(x), network(x), atol=1e-5)
     certificate = certify(move_posterior(model), x, y, predictor="draw")
     loaded = reloaded(model, tmp_path / "m.keras")
     assert kpb.verify(certificate, loaded, x, y)
     shipped = reloaded(kpb.export(loaded, certificate), tmp_path / "plain.keras")
-    assert np.mean(np.argmax(shipped(x), 1) != y) == pytest.approx(certificate.empirical_risk)
+    assert np.mean(np.asarray(shipped(x)).argmax(1) != y) == pytest.approx(
+        certificate.empirical_risk
+    )
     assert kpb.verify(certificate, shipped, x, y)
 
 

@@ -64,3 +64,19 @@ def test_rows_may_be_tensors_or_a_data_loader():
     expected = certify(model, X, Y, predictor="draw", seed=1)
     for rows in ((x, y), (loader,)):
         assert certify(model, *rows, predictor="draw", seed=1).bound == expected.bound
+    net = mlp()
+    assert kpb.fit_and_certify(net, loader, None, "untrained", epochs=1, verbose=False)[1].n < 64
+
+
+def test_a_loader_that_resamples_or_augments_is_refused():
+    from torch import randn_like, tensor
+    from torch.utils import data
+
+    def noisy(rows):
+        x, y = data.default_collate(rows)
+        return x + randn_like(x), y
+
+    rows = data.TensorDataset(tensor(X), tensor(Y))
+    for options in ({"sampler": data.RandomSampler(rows, True)}, {"collate_fn": noisy}):
+        with pytest.raises(kpb.CertificationError, match="pass"):
+            certify(untrained(), data.DataLoader(rows, 16, **options))

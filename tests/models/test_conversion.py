@@ -32,7 +32,7 @@ def test_conversion_keeps_accuracy_and_leaves_the_original_alone(trained):
     before = trained.get_weights()
     model = kpb.make_stochastic(trained, prior_data=blobs(400))
     x, y = blobs(500, seed=1)
-    plain_error = np.mean(np.argmax(trained(x), -1) != y)
+    plain_error = np.mean(np.asarray(trained(x)).argmax(-1) != y)
     certificate = certify(model, x, y)
     assert certificate.kl == 0
     assert certificate.empirical_risk < plain_error + 0.01 < 0.1

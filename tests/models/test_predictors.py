@@ -25,7 +25,7 @@ from keras_pacbayes.models.predictors import exact_draw
 
 
 def errors(network, x, y):
-    return np.mean(np.argmax(network(x), -1) != y)
+    return np.mean(np.asarray(network(x)).argmax(-1) != y)
 
 
 @pytest.mark.parametrize(

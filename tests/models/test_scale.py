@@ -44,6 +44,7 @@ def test_two_devices():
 
 @pytest.mark.backend
 @pytest.mark.slow
+@pytest.mark.skipif(on_torch, reason="PyTorch runs on one device")
 def test_two_processes():
     if (
         not shutil.which("unshare")

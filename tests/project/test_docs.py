@@ -57,13 +57,13 @@ def names_for(page):
     ],
 )
 def test_code_samples(page, tmp_path, monkeypatch):
+    if (page.stem, keras.backend.backend()) == ("scale", "torch"):
+        pytest.skip("PyTorch runs on one device")
     monkeypatch.chdir(tmp_path)
     names = names_for(page.stem)
     marks = {"tensorflow": "# TensorFlow", "jax": "# JAX", "torch": "# PyTorch"}
     del marks[keras.backend.backend()]
     runnable = [sample for sample in samples(page) if not sample.startswith((*marks.values(),))]
-    if not runnable and keras.backend.backend() == "torch":
-        pytest.skip("PyTorch runs on one device")
     assert runnable
     for sample in runnable:
         exec(sample, names)
