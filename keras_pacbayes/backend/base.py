@@ -67,8 +67,8 @@ class Backend(Protocol):
     key_dtype: str
     stored_key_dtype: str
     jit_follows_variables: bool  # Or else it bakes in the values that they had.
-    traces_every_branch = True
-    compiles_draws = True  # Whether a stochastic model takes `jit_compile=True`.
+    traces_every_branch: bool = True
+    compiles_draws: bool = True  # Whether a stochastic model takes `jit_compile=True`.
 
     def split_key(self, key: Tensor, count: int, /) -> Tensor:
         """`count` independent keys, shaped (count, 2)."""

@@ -168,7 +168,7 @@ import json, sys
 sys.modules["keras_pacbayes"] = None
 import keras, numpy as np
 models = [keras.saving.load_model(path) for path in sys.argv[1:]]
-print(json.dumps([np.asarray(model(np.ones((1, 4)))).tolist() for model in models]))
+print(json.dumps([model.predict_on_batch(np.ones((1, 4))).tolist() for model in models]))
 """
 
 
