@@ -141,7 +141,7 @@ def recursive(x: np.ndarray, y: np.ndarray, seed: int, effort: float) -> tuple:
     order = np.random.default_rng(seed).permutation(len(y))
     x, y = x[order], y[order]
     starts = [0, *(len(y) >> shift for shift in range(_STAGES - 1, -1, -1))]
-    stages = [kpb.make_stochastic(fcn(), prior_source="untrained", seed=seed)]
+    stages = [kpb.make_stochastic(fcn(), prior_source="untrained", scale_per_unit=False, seed=seed)]
     for start, end in itertools.pairwise(starts):
         if start:
             stages.append(kpb.next_stage(stages[-1], seed=seed + start))

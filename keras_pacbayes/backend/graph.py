@@ -73,15 +73,14 @@ def parameters_among(layer: keras.Layer, weights: list[keras.Variable]) -> list[
     return [w for w in weights if id(w) in parameters and keras.backend.is_float_dtype(w.dtype)]
 
 
-def reject_torch_modules(parts: Sequence[Located]) -> None:
-    """They read their parameters past Keras, and so would never see a draw."""
-    for layer, path, _ in parts:
-        if isinstance(layer, keras.layers.TorchModuleWrapper) and layer.weights:
-            raise ValueError(
-                f"Layer {path!r} is a PyTorch module, whose weights cannot be drawn. Write it with "
-                "Keras layers, or keep it frozen: give the other layers to `make_stochastic` as "
-                "`layers=`."
-            )
+def reject_torch_modules(network: keras.Layer) -> None:
+    """Their weights, statistics and mode lie past Keras, where no draw or digest reaches."""
+    for _, path, _ in layers_of(network, keras.layers.TorchModuleWrapper):
+        raise ValueError(
+            f"Layer {path!r} is a PyTorch module, whose weights and mode cannot be controlled. "
+            "Write it with Keras layers. To bound a finished model as it is, pass a function that "
+            "runs it just as it will be deployed, such as `lambda x: model.predict_on_batch(x)`."
+        )
 
 
 def is_lookup(layer: keras.Layer) -> bool:

@@ -43,6 +43,12 @@ def torch_device() -> str:
     return keras.src.backend.core.get_device()
 
 
+def list_for_torch(model: keras.Model) -> None:
+    """Brings PyTorch's `parameters()` up to date with variables that came after the build."""
+    if keras.backend.backend() == "torch":
+        model._track_variables()
+
+
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     """The layers directly inside `layer`, without input layers, whose sharing a file forgets."""
     if isinstance(layer, keras.Sequential):

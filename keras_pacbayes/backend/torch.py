@@ -51,7 +51,8 @@ class Torch(Backend):
 
     def loop(self, function: Function, stacked: Nest) -> Nest:
         entries = zip(*(leaf.unbind() for leaf in keras.tree.flatten(stacked)), strict=True)
-        results = [function(keras.tree.pack_sequence_as(stacked, entry)) for entry in entries]
+        copies = ([*map(torch.clone, entry)] for entry in entries)  # A layer may change its input.
+        results = [function(keras.tree.pack_sequence_as(stacked, each)) for each in copies]
         return keras.tree.map_structure(lambda *leaves: torch.stack(leaves), *results)
 
     def dot(self, first: Tensor, second: Tensor) -> Tensor:

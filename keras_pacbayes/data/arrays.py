@@ -161,7 +161,7 @@ def to_array(data: Any, name: str, may_mix: bool = False) -> np.ndarray:
     if array.ndim == 0:
         raise ValueError(
             f"`{name}` must be an array, a list, a pandas object, a dict or tuple of those, a "
-            "tf.data.Dataset or a keras.utils.PyDataset. A generator cannot be read twice. "
+            "tf.data.Dataset, a PyDataset or a batched DataLoader. A generator cannot be read twice. "
             f"Received: an object of type {type(data).__name__}"
         )
     # NumPy makes floats of a pandas column of integers with blanks, which rounds large ones.

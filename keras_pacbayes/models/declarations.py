@@ -62,6 +62,7 @@ def check_model(model: Any) -> None:
         raise ValueError(
             "`model` has no weights. Start it with `keras.Input`, or call it once on a batch."
         )
+    graph.reject_torch_modules(model)
     check_preprocessor(model)
     reject_unadapted(model)
     parts = graph.layers_of(model)

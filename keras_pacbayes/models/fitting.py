@@ -209,13 +209,16 @@ class Trainer:
         """The file says which scales there are, and so which slots the optimizer must have."""
         model, before = self.model, [*map(id, self.model.trainable_variables)]
         optimizer = getattr(model, "optimizer", None)
-        with keras_private.shadow([(model, "optimizer", None)] if optimizer else []):
-            original(*args, **kwargs)
-        if [*map(id, model.trainable_variables)] != before:
-            model.train_function = model.test_function = model.predict_function = None
-            if optimizer:
-                model.optimizer = type(optimizer).from_config(optimizer.get_config())
-                model.optimizer.build(model.trainable_variables)
+        try:
+            with keras_private.shadow([(model, "optimizer", None)] if optimizer else []):
+                original(*args, **kwargs)
+        finally:  # A file that fails at a later layer may have changed an earlier one.
+            if [*map(id, model.trainable_variables)] != before:
+                model.train_function = model.test_function = model.predict_function = None
+                keras_private.list_for_torch(model)
+                if optimizer:
+                    model.optimizer = type(optimizer).from_config(optimizer.get_config())
+                    model.optimizer.build(model.trainable_variables)
         if optimizer:
             original(*args, **kwargs)
 
@@ -223,7 +226,7 @@ class Trainer:
         return keras_private.with_public_optimizers(original())
 
     def zero_grad(self, original: Method, *args: Any, **kwargs: Any) -> None:
-        """PyTorch's own misses the variables that came after the model was built."""
+        """Keras lists PyTorch's parameters by their paths, and so misses any that share one."""
         original(*args, **kwargs)
         for variable in self.model.trainable_variables:
             variable.value.grad = None

@@ -122,7 +122,7 @@ class Stochastic(ExposesDistributions, bases.Layer):
     def build(self, inputs_shape: Any, value_shape: Any = None, key_shape: Any = None) -> None:
         if not self.layer.built:
             self.layer.build(*_given(inputs_shape, value_shape, key_shape))
-        graph.reject_torch_modules(graph.layers_of(self.layer))
+        graph.reject_torch_modules(self.layer)
         centres = []
         for located, weights in graph.weights_of(self.layer):
             if isinstance(located.layer, Stochastic):

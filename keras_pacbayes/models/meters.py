@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
 import operator
@@ -270,14 +271,19 @@ class MonteCarlo:
         block, _ = next(self._rows.blocks(size))
         block = block._replace(x=self._frozen(block.x)) if self._frozen else block
         trial = block.take(np.resize(np.arange(block.size), size))
-        guess = min(float(np.mean(self.losses(trial, self._scheduler.noise))), 1.0)
+        losses = np.minimum(self.losses(trial, self._scheduler.noise), 1.0)
+        means = losses.reshape(-1, self.rows_per_draw).mean(axis=1)
 
         def expected(passes: int) -> float:
-            return bound(sampling.chernoff_kl(guess, passes * _rows_per_pass(self._rows), delta))
+            count = passes * _rows_per_pass(self._rows) // self.rows_per_draw
+            if self.per_example:
+                return bound(sampling.chernoff_kl(float(means.mean()), count, delta))
+            return bound(sampling.fixed_bets(np.tile(means, max(count // len(means), 1)), delta))
 
         best = expected(self.passes)
         enough = best + min(_NEGLIGIBLE_GAIN, _NEGLIGIBLE_SHARE * best)
-        self.passes = next(p for p in range(1, self.passes + 1) if expected(p) <= enough)
+        fewer = range(1, self.passes)
+        self.passes = 1 + bisect.bisect_left(fewer, True, key=lambda p: expected(p) <= enough)
 
     def terms(self) -> dict[str, float]:
         return {"rows_per_draw": self.rows_per_draw, "passes": self.passes}

@@ -106,6 +106,7 @@ class KerasPredictor(Predictor):
     variables: Sequence[keras.Variable]
 
     def __init__(self, model: keras.Model, kind: Kind) -> None:
+        graph.reject_torch_modules(model)
         self.model, self.kind = model, kind
         self._usages: dict[str, Usage] = {}
 

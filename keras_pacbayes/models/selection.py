@@ -62,7 +62,6 @@ def choose_weights(network: keras.Model, selector: Any) -> list[ChosenWeights]:
         own = keras_private.own_weights(part.layer)
         positions = [position for position, weight in enumerate(own) if id(weight) in chosen]
         if positions or isinstance(part.layer, Stochastic):
-            graph.reject_torch_modules([part])
             weights = [own[position] for position in positions]
             choices.append(ChosenWeights(index, part.path, positions, part.layer, weights))
     if not choices:

@@ -37,6 +37,7 @@ def trained_as_view(model: keras.Model, companion: Companion) -> StochasticModel
 
 
 def _new_trainer(model: keras.Model, companion: Companion) -> Trainer:
+    keras_private.list_for_torch(model)
     return Trainer(model, _view(model, companion, companion.describe_outputs()))
 
 

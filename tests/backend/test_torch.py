@@ -15,19 +15,41 @@ pytestmark = [pytest.mark.backend, pytest.mark.skipif(not on_torch, reason="need
 X, Y = blobs(64)
 
 
-def test_a_module_is_refused_as_a_stochastic_layer_and_works_as_a_frozen_one():
-    import torch
+def test_a_module_is_refused_and_a_function_shows_that_it_predicts_in_training_mode():
+    from torch import nn
 
-    def wrapped():
-        return layers.TorchModuleWrapper(torch.nn.Linear(4, 4), output_shape=(None, 4))
+    class Net(keras.Model):
+        def __init__(self, rate):
+            super().__init__()
+            self.body, self.head = nn.Sequential(nn.Linear(4, 8), nn.Dropout(rate)), layers.Dense(3)
 
-    with pytest.raises(ValueError, match="is a PyTorch module"):
-        untrained(mlp(wrapped()))
-    with pytest.raises(ValueError, match="is a PyTorch module"):
-        kpb.layers.Stochastic(wrapped())(X)
-    model = kpb.make_stochastic(mlp(wrapped()), prior_source="pretrained", layers="head")
-    compiled(model, 64).fit(X, Y, verbose=0)
-    assert certify(model, X, Y).kl > 0
+        def call(self, x):  # Without `training`, Keras leaves the dropout on.
+            return self.head(self.body(x))
+
+    (noisy := Net(0.7))(X)
+    for door in (
+        lambda: kpb.make_stochastic(noisy, prior_source="pretrained", layers=noisy.head),
+        lambda: kpb.fit_and_certify(noisy, X, Y, "untrained"),
+        lambda: kpb.holdout_bound(noisy, X, Y),
+        lambda: kpb.SelectiveClassifier(noisy),
+        lambda: kpb.layers.Stochastic(noisy.body)(X),
+    ):
+        with pytest.raises(ValueError, match="is a PyTorch module"):
+            door()
+    with pytest.raises(kpb.CertificationError, match="inference mode"):
+        kpb.holdout_bound(lambda x: noisy.predict_on_batch(x), X, Y)
+    steady = Net(0.0)
+    assert kpb.holdout_bound(lambda x: steady.predict_on_batch(x), X, Y).n == 64
+
+
+def test_a_layer_may_change_its_input_in_place():
+    def halved(x):
+        x /= 2
+        return x
+
+    model = compiled(untrained(mlp(layers.Lambda(halved))), 64)
+    model.fit(X.copy(), Y, verbose=0)
+    assert model.kl() > 0
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
@@ -35,6 +57,7 @@ def test_no_gradient_is_carried_into_the_next_step(by_hand):
     model = keras.Sequential([keras.Input((4,)), kpb.layers.Dense(3)]) if by_hand else untrained()
     compiled(model, 64).fit(X, Y, verbose=0)
     assert all(variable.value.grad is not None for variable in model.trainable_variables)
+    assert {id(v.value) for v in model.trainable_variables} <= set(map(id, model.parameters()))
     model.zero_grad()
     assert all(variable.value.grad is None for variable in model.trainable_variables)
 

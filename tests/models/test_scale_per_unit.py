@@ -100,3 +100,12 @@ def test_the_next_stage_starts_from_the_shared_scales():
     model = as_if_fitted(untrained(scale_per_unit=True))
     (earlier,), (later,) = model.distributions, kpb.next_stage(model).distributions
     np.testing.assert_allclose(later.prior.stddev(), earlier.posterior.stddev(), 1e-5)
+
+
+def test_a_model_still_trains_after_a_file_that_does_not_fit(tmp_path):
+    other = untrained(mlp(layers.Dense(5), classes=2), scale_per_unit=True)
+    other.save_weights(tmp_path / "other.weights.h5")
+    model = converted(False)
+    with pytest.raises(ValueError, match="could not be loaded"):
+        model.load_weights(tmp_path / "other.weights.h5")
+    assert np.isfinite(model.fit(X, Y, verbose=0).history["loss"]).all()

@@ -46,3 +46,13 @@ def test_the_risk_bound_keeps_its_coverage(model, monkeypatch):
     misses = sum(each.terms["risk_bound"] < risk for each in found)
     assert misses <= stats.binom.ppf(0.99, 30, found[0].delta_spent["monte_carlo"])
     assert np.mean([each.empirical_risk for each in found]) == pytest.approx(risk, rel=0.05)
+
+
+def test_where_rows_share_draws_it_is_the_draws_that_count(monkeypatch):
+    model = as_if_fitted(linear([3.0, 0.0, 0.0, 0.0], 0.2, distribution="laplace"))
+    monkeypatch.setattr(meters, "_MOST_GROUPS", 1000)
+    whole = certify(model)
+    monkeypatch.setattr(meters, "_FLOPS_WORTH_SAVING", 0)
+    short = certify(model)
+    assert short.terms["draws"] < whole.terms["draws"] < 1100
+    assert short.breakdown()["monte_carlo"] < whole.breakdown()["monte_carlo"] + 0.001
