@@ -161,8 +161,8 @@ def to_array(data: Any, name: str, may_mix: bool = False) -> np.ndarray:
     if array.ndim == 0:
         raise ValueError(
             f"`{name}` must be an array, a list, a pandas object, a dict or tuple of those, a "
-            "tf.data.Dataset, a PyDataset or a batched DataLoader. A generator cannot be read twice. "
-            f"Received: an object of type {type(data).__name__}"
+            "tf.data.Dataset, a PyDataset or a batched DataLoader. A generator cannot be read "
+            f"twice. Received: an object of type {type(data).__name__}"
         )
     # NumPy makes floats of a pandas column of integers with blanks, which rounds large ones.
     is_of_integers = hasattr(data, "iloc") and array.ndim == 1 and data.dtype.kind in ("i", "u")

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import wrapt
 
-from keras_pacbayes.backend import graph
+from keras_pacbayes.backend import graph, keras_private
 from keras_pacbayes.backend.outputs import OutputInfo, describe_outputs, made_up_inputs
 from keras_pacbayes.models.fitting import Method, Trainer
 from keras_pacbayes.models.layers import DROPS_THE_KL, Stochastic

@@ -30,7 +30,8 @@ def test_adapters_and_a_new_head_learn_and_export_as_a_task(name, tmp_path):
     build, make_rows = CLASSIFIERS[name]
     task, (x, y) = lively(build()), make_rows(400)
     before = task.get_weights()
-    model = compiled(kpb.add_lora(task, prior_source="pretrained"), 10**5, kl_weight=1)
+    model = kpb.add_lora(task, prior_source="pretrained")
+    model.compile("adam", kpb.PacBayesLoss(model, 10**5))
     model.fit(x, y, epochs=12, verbose=0)
     certificate = certify(model, x, y, predictor="draw")
     assert certificate.empirical_risk < 0.2
