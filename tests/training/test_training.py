@@ -156,7 +156,7 @@ def test_dropout_has_new_masks_in_training_and_is_off_in_predictions():
 def test_datasets_of_unknown_batch_size():
     x, y = blobs(100)
     dataset = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(100).batch(33)
-    model = compiled(untrained(), 100, rate=0.05)
+    model = compiled(untrained(), 100)
     history = model.fit(dataset, epochs=10, verbose=0).history
     assert history["loss"][-1] < history["loss"][0]
 
