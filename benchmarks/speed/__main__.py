@@ -28,6 +28,7 @@ from scipy.special import rel_entr
 Rounds = list[dict[str, Any]]
 
 _BACKENDS = ("tensorflow", "jax", "torch")
+_FRAMEWORKS = {"tfp.layers": "tensorflow", "bayesian-torch": "torch", "pacbb": "torch"}
 _PEERS = [
     f"{library} {kind}"
     for library in ("tfp.layers", "bayesian-torch")
@@ -36,18 +37,13 @@ _PEERS = [
 
 # Each kind of work has its contenders, the first of which the others are compared with, and rounds.
 WORK = {
-    "training lenet5": (["plain", "K=4", "K=16", "local", *_PEERS], 8),
-    "training cifar": (["plain", "K=4", "K=16", *_PEERS], 5),
-    "training fcn": (["plain", "K=4", "local", *_PEERS], 8),
-    "short lenet5": (["plain", "K=4"], 6),
-    "lora gpt2": (["plain", "K=8"], 4),
+    "training lenet5": (["plain", "default", *_PEERS], 10),
+    "training cifar": (["plain", "default", *_PEERS], 4),
+    "training fcn": (["plain", "default", "per weight", *_PEERS], 10),
+    "lora gpt2": (["plain", "default"], 3),
     "certifying fcn": (["plain", "ours", "pacbb"], 1),
     "certifying lenet5": (["plain", "ours", "pacbb"], 1),
-    "frozen cifar": (["1 pass", "100 passes"], 1),
-    "risk lenet5": (["plain", "ours"], 2),
-    "risk fcn": (["plain", "ours"], 2),
     "row lenet5": (["plain", "predict", "update"], 3),
-    "exported lenet5": (["plain", "predict", "update"], 3),
     "monitor fcn": (["ours"], 2),
 }
 
@@ -83,14 +79,16 @@ def started(contender: str, work: str, backend: str, options: argparse.Namespace
 
 
 def is_peer(contender: str) -> bool:
-    return contender in (*_PEERS, "pacbb")
+    return contender.split()[0] in _FRAMEWORKS
 
 
 def measure(work: str, backend: str, options: argparse.Namespace) -> dict[str, Rounds]:
     """The first round of each includes its tracing."""
     contenders, rounds = WORK[work]
-    with_peers = options.peers and backend == _BACKENDS[0]
-    contenders = [each for each in contenders if with_peers or not is_peer(each)]
+    absent = [each for each in contenders if is_peer(each)]
+    if options.peers:  # Each runs beside Keras on its own framework.
+        absent = [each for each in absent if _FRAMEWORKS[each.split()[0]] != backend]
+    contenders = [each for each in contenders if each not in absent]
     with contextlib.ExitStack() as stack:
         players = {
             each: stack.enter_context(started(each, work, backend, options)) for each in contenders

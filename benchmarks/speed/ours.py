@@ -14,10 +14,9 @@ from protocol import BATCH_SIZE, NETWORKS, Round, keras_network, serve, timed_fi
 import keras_pacbayes as kpb
 
 _ROWS = 30_000
-_SHORT_FIT_STEPS = 40
 _SINGLE_ROWS = 50
 _GPT2_BATCH = (16, 32)
-_PREDICTED_ROWS, _PREDICTED_BATCH, _DRAWS = 4096, 1024, 32
+_DRAWS = 32
 
 _CROSS_ENTROPY = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
@@ -32,32 +31,24 @@ def timed(action: Callable[[], object]) -> Round:
     return one_round
 
 
-def compiled(model: keras.Model, contender: str, batch_size: int) -> keras.Model:
-    options = {"sampling": "local"} if contender == "local" else {"shards": int(contender[2:])}
-    # The prior's risk is measured during the first n rows, or 2,048. Here that is the first step.
-    model.compile("adam", kpb.PacBayesLoss(model, batch_size, **options))
+def compiled(model: keras.Model, shards: int = 4) -> keras.Model:
+    model.compile("adam", kpb.PacBayesLoss(model, _ROWS, shards=shards))
     return model
 
 
 def ready_to_fit(contender: str, name: str) -> keras.Model:
     model = keras_network(keras, NETWORKS[name])
-    if contender != "plain":
-        return compiled(kpb.make_stochastic(model, prior_source="untrained"), contender, BATCH_SIZE)
-    model.compile("adam", _CROSS_ENTROPY)
-    return model
+    if contender == "plain":
+        model.compile("adam", _CROSS_ENTROPY)
+        return model
+    per_unit = False if contender == "per weight" else None
+    return compiled(kpb.make_stochastic(model, prior_source="untrained", scale_per_unit=per_unit))
 
 
 def training(contender: str, name: str) -> Round:
     model = ready_to_fit(contender, name)
     fit = functools.partial(model.fit, *NETWORKS[name].random_rows(), BATCH_SIZE)
     return timed_fit(keras, fit, time.perf_counter)
-
-
-def short(contender: str, name: str) -> Round:
-    """A whole call of `fit`, with all that it does before its first step."""
-    model = ready_to_fit(contender, name)
-    rows = NETWORKS[name].random_rows(_SHORT_FIT_STEPS * BATCH_SIZE)
-    return timed(lambda: model.fit(*rows, BATCH_SIZE, verbose=0))
 
 
 def lora(contender: str, _: str) -> Round:
@@ -71,7 +62,7 @@ def lora(contender: str, _: str) -> Round:
         network.trainable, model = False, model.network
         model.compile("adam", _CROSS_ENTROPY)
     else:
-        compiled(model, contender, _GPT2_BATCH[0])
+        compiled(model, shards=8)
     tokens = np.random.default_rng(0).integers(50257, size=(2 * _GPT2_BATCH[0], _GPT2_BATCH[1]))
     rows = {"token_ids": tokens, "padding_mask": np.ones_like(tokens)}, tokens[:, 0] % 2
     return timed_fit(keras, functools.partial(model.fit, *rows, _GPT2_BATCH[0]), time.perf_counter)
@@ -96,52 +87,23 @@ def certifying(contender: str, name: str) -> Round:
     return timed(action)
 
 
-def frozen(contender: str, name: str) -> Round:
-    network, rows = keras_network(keras, NETWORKS[name]), NETWORKS[name].random_rows(5000)
-    model = kpb.make_stochastic(network, prior_source="untrained", layers=network.layers[-1])
-    passes = int(contender.split()[0])
-    return timed(lambda: kpb.certify(model, *rows, passes=passes, verbose=False))
-
-
-def risk(contender: str, name: str) -> Round:
-    network, (x, _) = (
-        keras_network(keras, NETWORKS[name]),
-        NETWORKS[name].random_rows(_PREDICTED_ROWS),
-    )
-    if contender == "plain":
-        batches = np.split(x, _PREDICTED_ROWS // _PREDICTED_BATCH) * _DRAWS
-        return timed(lambda: [network.predict_on_batch(batch) for batch in batches])
-    model = kpb.make_stochastic(network, prior_source="untrained")
-    classifier = kpb.SelectiveClassifier(model, draws=_DRAWS)
-    return timed(lambda: classifier.predict(x, _PREDICTED_BATCH))
-
-
-def row(contender: str, name: str, draws: int = _DRAWS) -> Round:
-    """One row at a time, against the forward passes of its draws."""
+def row(contender: str, name: str) -> Round:
+    """One row at a time with all of its draws, against one plain call."""
     model, (x, _) = keras_network(keras, NETWORKS[name]), NETWORKS[name].random_rows()
-
-    def forward_passes(one: np.ndarray) -> list[np.ndarray]:
-        return [model.predict_on_batch(one) for _ in range(draws)]
-
-    action: Callable[[np.ndarray], object] = forward_passes
+    action = model.predict_on_batch
     if contender != "plain":
-        watched = kpb.make_stochastic(model, prior_source="untrained") if draws > 1 else model
-        watcher = kpb.DriftMonitor.calibrate(watched, x, draws=draws, held_out=True)
+        watched = kpb.make_stochastic(model, prior_source="untrained")
+        watcher = kpb.DriftMonitor.calibrate(watched, x, draws=_DRAWS, held_out=True)
         action = watcher.update if contender == "update" else watcher.classifier.predict
     rounds = [timed(functools.partial(action, one[None])) for one in x[:_SINGLE_ROWS]]
     return lambda: {"seconds": [each()["seconds"][0] for each in rounds]}
-
-
-def exported(contender: str, name: str) -> Round:
-    return row(contender, name, draws=1)
 
 
 def monitor(_: str, network: str) -> Round:
     """Timed from inside, because its cost is below the noise between two runs."""
     from keras_pacbayes.callbacks import BoundMonitor
 
-    model = kpb.make_stochastic(keras_network(keras, NETWORKS[network]), prior_source="untrained")
-    model, rows = compiled(model, "local", BATCH_SIZE), NETWORKS[network].random_rows(_ROWS // 2)
+    model, rows = ready_to_fit("default", network), NETWORKS[network].random_rows(_ROWS // 2)
 
     def action() -> dict[str, float]:
         spent: list[float] = []
@@ -161,6 +123,6 @@ def monitor(_: str, network: str) -> Round:
 
 if __name__ == "__main__":
     kind, _, name = sys.argv[2].partition(" ")
-    kinds = (training, short, lora, certifying, frozen, risk, row, exported, monitor)
+    kinds = (training, lora, certifying, row, monitor)
     build: dict[str, Callable[..., Round]] = {each.__name__: each for each in kinds}
     serve(functools.partial(build[kind], sys.argv[1]), name, training("plain", "tiny"))
