@@ -147,7 +147,8 @@ def _open_model(path: Path, options: argparse.Namespace) -> Opened:
     tables.check_archive(path, options.max_gb)
     with quietly("A .keras file"):
         from keras_pacbayes.cli.keras_files import open_keras_file
-    return open_keras_file(path, options.imports)
+
+        return open_keras_file(path, options.imports)
 
 
 def _read_data(path: Path, model: Opened, wanted: Wanted, baseline: Opened | None) -> Data:

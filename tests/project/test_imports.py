@@ -56,7 +56,7 @@ def test_a_stored_model_opens_whatever_imports_keras(imports):
 @pytest.mark.slow
 def test_every_registered_class_but_the_losses_has_a_stand_in():
     for module in pkgutil.walk_packages(kpb.__path__, "keras_pacbayes."):
-        if not module.name.endswith("__main__"):
+        if not module.name.endswith(("__main__", ".torch")):  # PyTorch may be missing.
             importlib.import_module(module.name)
     registered = keras.saving.get_custom_objects()
     names = {
