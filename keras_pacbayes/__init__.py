@@ -19,9 +19,14 @@ if TYPE_CHECKING:
     from keras_pacbayes.backend.attack import PGD
     from keras_pacbayes.certificates.certificate import Certificate
     from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
+    from keras_pacbayes.certificates.plans import LabelPlan
     from keras_pacbayes.data.splitting import split
     from keras_pacbayes.errors import CertificationError
+    from keras_pacbayes.guarantees.applying import PredictionSets, ThresholdRule
+    from keras_pacbayes.guarantees.choosing import choose_model
+    from keras_pacbayes.guarantees.decisions import choose_threshold, prediction_sets
     from keras_pacbayes.guarantees.holdout import holdout_bound
+    from keras_pacbayes.guarantees.labelling import plan_labels
     from keras_pacbayes.guarantees.metrics import certify_metrics
     from keras_pacbayes.guarantees.planning import rows_needed
     from keras_pacbayes.guarantees.report import write_report
@@ -47,8 +52,11 @@ __all__ = [
     "CertifiedMetrics",
     "DriftMonitor",
     "Estimate",
+    "LabelPlan",
     "PacBayesLoss",
+    "PredictionSets",
     "SelectiveClassifier",
+    "ThresholdRule",
     "__version__",
     "add_lora",
     "audit",
@@ -56,6 +64,8 @@ __all__ = [
     "certify_metrics",
     "certify_per_class",
     "chernoff",
+    "choose_model",
+    "choose_threshold",
     "diagnostics",
     "estimate",
     "export",
@@ -66,7 +76,9 @@ __all__ = [
     "losses",
     "make_stochastic",
     "next_stage",
+    "plan_labels",
     "predict_distribution",
+    "prediction_sets",
     "rows_needed",
     "sample_predictions",
     "save_adapters",

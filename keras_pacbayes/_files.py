@@ -1,6 +1,7 @@
 """Writing files atomically, and reading versioned JSON that may come from untrusted hands."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import os
@@ -143,13 +144,15 @@ def parse_json(raw: bytes, name: str, kind: str, newest_version: int) -> tuple[d
 
 def checked_record(kind: type[Stored], content: Any, path: FilePath) -> Stored:
     """An instance of a dataclass, if `content` has just its fields, with the annotated types."""
-    content = content if isinstance(content, dict) else {}
+    content = dict(content) if isinstance(content, dict) else {}
     types = typing.get_type_hints(kind, include_extras=True)
     for name in {**types, **content}:
         try:
-            msgspec.convert(content[name], types[name])
+            value = msgspec.convert(content[name], types[name])
         except (KeyError, msgspec.ValidationError, UnicodeError):
             raise invalid_entry(path, name) from None
+        if isinstance(value, list) and any(map(dataclasses.is_dataclass, value)):
+            content[name] = value
     return kind(**content)
 
 
@@ -204,7 +207,7 @@ def _kind_of(path: Path) -> str | None:
     with path.open("rb") as file:
         head = file.read(_HEAD)
     if kind := _tag(head):
-        return RESULT if kind == "set of metrics" else kind
+        return RESULT if kind in ("set of metrics", "verdict") else kind
     if _PAGE.match(head):
         return REPORT
     with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:

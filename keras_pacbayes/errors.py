@@ -22,6 +22,10 @@ class CertificationError(ValueError):
         return "\n".join([f"{len(self.problems)} problems would void the guarantee:", *numbered])
 
 
+class TargetMissedError(CertificationError):
+    """Nothing is wrong with the rows, but no threshold meets the requirement on them."""
+
+
 @contextlib.contextmanager
 def naming(argument: str) -> Iterator[None]:
     """Says which argument a problem is in, where the words for it would suit several."""

@@ -55,6 +55,12 @@ def _tensors_as_on_a_gpu():
 
 
 @pytest.fixture(autouse=True)
+def _own_folder(tmp_path_factory, monkeypatch):
+    """The command keeps its record of tries in the working folder."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
+@pytest.fixture(autouse=True)
 def _seeded(pytestconfig):
     random.seed(0)
     np.random.seed(0)  # noqa: NPY002

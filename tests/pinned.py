@@ -24,7 +24,14 @@ from keras_pacbayes.models.stochastic_model import StochasticModel
 FOLDER = Path(__file__).parent / "fixtures" / "pinned"
 METHODS = ("kl", "mixture", "catoni", "mcallester", "localized", "localized-bernstein", "chernoff")
 # Users read these and never make one, so the manual leaves their arguments out.
-NEVER_MADE = ("CertifiedMetrics", "layers.WeightDistribution")
+RULES = (kpb.ThresholdRule, kpb.PredictionSets, kpb.LabelPlan)
+NEVER_MADE = (
+    "CertifiedMetrics",
+    "ThresholdRule",
+    "PredictionSets",
+    "LabelPlan",
+    "layers.WeightDistribution",
+)
 
 
 def pattern(shape, start=0):
@@ -200,7 +207,7 @@ def result(case):
     if isinstance(found, dict):
         return found
     fields = json.loads(json.dumps({**dataclasses.asdict(found), "text": str(found)}))
-    for name in ("versions", "date"):
+    for name in ("versions", "date", "loss_counts"):
         fields.pop(name, None)
     fields.get("digests", {}).pop("previous", None)  # It covers the versions.
     return fields
@@ -214,12 +221,18 @@ def arguments_of(function):
 
 
 def public_callables():
-    """Those that docs/api.md shows."""
+    """Those that docs/reference.md shows."""
     found = {}
     for namespace in (kpb, callbacks, chernoff, losses, kpb.layers, kpb.diagnostics, kpb.theory):
         prefix = f"{namespace.__name__}.".removeprefix("keras_pacbayes.")
         found |= {prefix + name: getattr(namespace, name) for name in namespace.__all__}
-    for kind in (kpb.Certificate, kpb.CertifiedMetrics, kpb.SelectiveClassifier, kpb.DriftMonitor):
+    for kind in (
+        kpb.Certificate,
+        kpb.CertifiedMetrics,
+        kpb.SelectiveClassifier,
+        kpb.DriftMonitor,
+        *RULES,
+    ):
         for name, member in inspect.getmembers(kind):
             if not (name.startswith("_") or hasattr(Mapping, name) or name == "class_count"):
                 found[f"{kind.__name__}.{name}"] = getattr(member, "fget", member)

@@ -146,7 +146,7 @@ class Formula(NamedTuple):
 
 FORMULAS = {
     "kl": Formula("PAC-Bayes-kl", pac_bayes_kl),
-    "mixture": Formula("Catoni's bound, averaged over lambda", mixture),
+    "mixture": Formula("A mixture of Catoni's bounds", mixture),
     "catoni": Formula("Catoni's bound, on a fixed grid", catoni),
     "mcallester": Formula("McAllester's bound", mcallester),
 }

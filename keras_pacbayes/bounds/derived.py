@@ -67,7 +67,40 @@ def mean_f1(failure_rates: Sequence[float]) -> float:
     return fmean([2 * (1 - rate) / (2 - rate) for rate in failure_rates])
 
 
-def error_increase(rates: Sequence[float]) -> float:
+def mean_rise(paired: Sequence[float]) -> float:
+    """Each is the mean of (1 + a model's failure - its baseline's failure) / 2."""
+    return 2 * fmean(paired) - 1
+
+
+def mean_gain(paired: Sequence[float]) -> float:
+    return -mean_rise(paired)
+
+
+def mean_precision_gain(rates: Sequence[float]) -> float:
+    """Six rates for each class, those of `_precision_gain`."""
+    return fmean(_precision_gain(*rates[first : first + 6]) for first in range(0, len(rates), 6))
+
+
+def _precision_gain(
+    lost: float, added: float, old_wrong: float, old_right: float, called: float, uncalled: float
+) -> float:
+    """A model's precision minus its baseline's, at the worst ends of the rates' ranges.
+
+    Of the rows that either calls positive, `lost` and `added` are the paired rates of right and
+    wrong calls, and the model calls `called`. `old_right` is the baseline's precision.
+    """
+    lost, added = mean_rise([lost]), mean_rise([added])
+    fall = max((1 - old) * lost + old * added for old in (1 - old_wrong, old_right))
+    return max(-max(fall / max(share, 1e-12) for share in (1 - uncalled, called)), -1.0)
+
+
+def rise_where_different(rates: Sequence[float]) -> float:
+    """From the shares of rows where two models differ and agree, and a paired rate on the first."""
+    different, alike, paired = rates
+    return max(share * mean_rise([paired]) for share in (1 - alike, different))
+
+
+def rise_from_both_sides(rates: Sequence[float]) -> float:
     """From the share of rows where only the new model errs, and one minus that for the old one."""
     only_new, not_only_old = rates
     return only_new - (1 - not_only_old)

@@ -1,14 +1,26 @@
 """Theorems for rows that the predictor has never seen."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from keras_pacbayes.bounds import derived, sampling
+from keras_pacbayes.bounds import derived, gaffke, sampling
 from keras_pacbayes.bounds.budget import Shares
-from keras_pacbayes.bounds.theorem import Bound, Measurement, Theorem, Wording, expect
+from keras_pacbayes.bounds.classical import TOLERANCE, round_up
+from keras_pacbayes.bounds.theorem import (
+    Bound,
+    InconsistentError,
+    Measurement,
+    Theorem,
+    Wording,
+    expect,
+)
+
+GAFFKE_CITED = "Gaffke's, as proved by Vlassis and Thomas, arXiv:2607.08415"
 
 _SHARE = {"holdout": "The hold-out bound"}
+_PLAN_TERMS = {"labels": "Rows labelled", "cap": "Largest weighted score"}
 
 
 class HeldOut(Theorem):
@@ -38,11 +50,31 @@ class ClopperPearson(HeldOut):
         expect("empirical_risk", found.risk, round(found.risk * found.n) / found.n)
 
 
-class Bets(HeldOut):
-    """For a rate that is the ratio of two means over groups.
+class Gaffke(HeldOut):
+    """For any other loss, and for a rate that is the ratio of two means over groups.
 
-    Without the groups' own values it gives the lowest bound possible, which equal ones would have.
+    Without the units' own values it gives a bound below any that they could.
     """
+
+    name = "gaffke"
+    wording = Wording(f"Hold-out bound ({GAFFKE_CITED})", shares=_SHARE)
+
+    def bound(self, found: Measurement) -> Bound:
+        delta = found.shares["holdout"]
+        if found.units is not None:
+            return Bound(gaffke.upper_bound(gaffke.Units.of(*found.units), delta))
+        if not found.histogram:
+            return Bound(gaffke.lowest_bound(found.risk, found.n, delta))
+        # Neither lies below Gaffke's bound on the unrounded values, so the lower one is free.
+        rounded = gaffke.upper_bound(gaffke.Units.counted_in(found.histogram), delta)
+        return Bound(min(rounded, super().bound(found).value))
+
+    def check(self, found: Measurement) -> None:
+        _check_histogram(found, found.n, found.risk)
+
+
+class StoredBets(HeldOut):
+    """Metrics of format 1 have it for groups. It gives the bound of groups that are all alike."""
 
     name = "bets"
     wording = Wording("Hold-out bound over groups (fixed bets)", shares=_SHARE)
@@ -51,11 +83,54 @@ class Bets(HeldOut):
         delta = found.shares["holdout"]
         if found.units is None:
             return Bound(sampling.fixed_bets(np.array([found.risk]), delta, copies=found.n))
-        values, exposures = found.units
-        return Bound(sampling.fixed_bets(values, delta, exposures))
+        return Bound(sampling.bets_on(*gaffke.Units.of(*found.units), delta))
 
 
-CHERNOFF, CLOPPER_PEARSON, BETS = HeldOut(), ClopperPearson(), Bets()
+class Planned(HeldOut):
+    """For the scores of the rows that a plan drew. The histogram has them divided by their cap."""
+
+    name = "planned"
+    wording = Wording(
+        f"Bound from chosen labels ({GAFFKE_CITED})",
+        _PLAN_TERMS,
+        _SHARE,
+        measured="Estimated from the labels",
+        unverified="The labels, and that the plan was made before them.",
+    )
+
+    def bound(self, found: Measurement) -> Bound:
+        scores = gaffke.Units.counted_in(found.histogram)
+        scaled = self._of_scores(scores, found.shares["holdout"])
+        return Bound(round_up(found.terms.get("cap", 1.0) * scaled))
+
+    def check(self, found: Measurement) -> None:
+        if found.terms["cap"] < 1:
+            raise InconsistentError("`cap` is below 1")
+        _check_histogram(found, found.terms["labels"], found.risk / found.terms["cap"])
+
+    def _of_scores(self, scores: gaffke.Units, delta: float) -> float:
+        return gaffke.upper_bound(scores, delta)
+
+
+class PlannedInRounds(Planned):
+    """It holds after any number of labels, so the bound itself may decide when to stop."""
+
+    name = "planned-in-rounds"
+    wording = Planned.wording._replace(title="Bound from chosen labels, at any stop (fixed bets)")
+
+    def _of_scores(self, scores: gaffke.Units, delta: float) -> float:
+        return sampling.bets_on(*scores, delta)
+
+
+CHERNOFF, CLOPPER_PEARSON, GAFFKE, BETS = HeldOut(), ClopperPearson(), Gaffke(), StoredBets()
+PLANNED, IN_ROUNDS = Planned(), PlannedInRounds()
+
+
+def _check_histogram(found: Measurement, count: float, mean: float) -> None:
+    if not count or sum(found.histogram.values()) != count:
+        raise InconsistentError("`loss_counts` do not add up to the number of values")
+    if max(gaffke.Units.counted_in(found.histogram).rate, 0) < mean * (1 - TOLERANCE):
+        raise InconsistentError("`loss_counts` contradict the measured loss")
 
 
 class Transfer(Theorem):
@@ -82,20 +157,32 @@ class Transfer(Theorem):
         return {"distance": delta}
 
     def bound(self, found: Measurement) -> Bound:
-        shares = self._distance.shares(found.shares["distance"])
-        distance = Measurement(found.terms["distance"], None, found.n, {}, shares)
-        upper = self._distance.bound(distance).value
+        upper = self._distance.bound(self._of_the_distance(found)).value
         value = derived.transferred(found.terms["previous_bound"], upper, self.power)
         return Bound(value, {"distance_bound": upper})
 
     def check(self, found: Measurement) -> None:
         before, distance = found.terms["previous_risk"], found.terms["distance"]
         expect("empirical_risk", found.risk, derived.transferred(before, distance, self.power))
+        self._distance.check(self._of_the_distance(found))
+
+    def _of_the_distance(self, found: Measurement) -> Measurement:
+        shares = self._distance.shares(found.shares["distance"])
+        return replace(found, risk=found.terms["distance"], shares=shares)
 
 
 EXACT_TRANSFER = Transfer("transfer", "disagreement (Clopper-Pearson)", CLOPPER_PEARSON)
-BOUNDED_TRANSFER = Transfer("transfer-kl", "disagreement (Chernoff's kl form)", CHERNOFF)
+BOUNDED_TRANSFER = Transfer("transfer-gaffke", f"disagreement ({GAFFKE_CITED})", GAFFKE)
 SQUARED_TRANSFER = Transfer(
-    "transfer-squared", "the root mean squared distance (Chernoff's kl form)", CHERNOFF, power=2
+    "transfer-squared-gaffke", f"the root mean squared distance ({GAFFKE_CITED})", GAFFKE, power=2
 )
-TRANSFERS = {each.name: each for each in (EXACT_TRANSFER, BOUNDED_TRANSFER, SQUARED_TRANSFER)}
+_STORED_TRANSFERS = (
+    Transfer("transfer-kl", "disagreement (Chernoff's kl form)", CHERNOFF),
+    Transfer(
+        "transfer-squared", "the root mean squared distance (Chernoff's kl form)", CHERNOFF, 2
+    ),
+)
+TRANSFERS = {
+    each.name: each
+    for each in (EXACT_TRANSFER, BOUNDED_TRANSFER, SQUARED_TRANSFER, *_STORED_TRANSFERS)
+}

@@ -294,7 +294,7 @@ _FOR_GIBBS = [
     ),
 ]
 _DRAW_KL = Formula("PAC-Bayes-kl for a single draw", derived.single_draw)
-_DRAW_MIXTURE = Formula("Catoni's bound averaged over lambda, for a single draw", classical.mixture)
+_DRAW_MIXTURE = Formula("A mixture of Catoni's bounds, for a single draw", classical.mixture)
 
 # By the `predictor=` and the `method=` of `certify`.
 THEOREMS: dict[str, dict[str, Theorem]] = {
@@ -311,7 +311,7 @@ THEOREMS_AFTER_PREVIOUS: dict[str, dict[str, Theorem]] = {
     "gibbs": {
         "kl": RecursiveBound("kl", "Recursive PAC-Bayes, split-kl"),
         "mixture": RecursiveBound(
-            "mixture", "Recursive PAC-Bayes, with Catoni's bound averaged over lambda"
+            "mixture", "Recursive PAC-Bayes, with a mixture of Catoni's bounds"
         ),
     }
 }

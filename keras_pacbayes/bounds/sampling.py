@@ -19,26 +19,25 @@ def chernoff_kl(mean: float, count: int, delta: float) -> float:
     return kl_inverse(mean, -math.log(delta) / count)
 
 
-def fixed_bets(
-    values: np.ndarray, delta: float, exposures: np.ndarray | None = None, copies: int = 1
-) -> float:
+def fixed_bets(values: np.ndarray, delta: float, copies: int = 1) -> float:
     """Like `chernoff_kl`, but tighter when the values vary little, as group means do.
 
-    The bets are fixed: adaptive ones fail when rows arrive in order of difficulty. With
-    `exposures`, each between its value and 1, it bounds E[value] / E[exposure] instead.
-    Each value stands for `copies` equal ones.
+    The bets are fixed: adaptive ones fail when rows arrive in order of difficulty. Each value
+    stands for `copies` equal ones.
     """
-    values = np.asarray(values, np.float64)
-    pairs = values + 1j * (1.0 if exposures is None else np.asarray(exposures, np.float64))
-    distinct, counts = np.unique(pairs, return_counts=True)
-    losses, stakes = distinct.real, distinct.imag
-    if not (distinct.size and np.all((losses >= 0) & (losses <= stakes) & (stakes <= 1))):
+    distinct, counts = np.unique(np.asarray(values, np.float64), return_counts=True)
+    if not (distinct.size and np.all((distinct >= 0) & (distinct <= 1))):
         raise ValueError("`values` must be a non-empty array of numbers in [0, 1].")
+    return bets_on(distinct, np.ones(len(counts)), float(copies) * counts, delta)
+
+
+def bets_on(values: np.ndarray, exposures: np.ndarray, counts: np.ndarray, delta: float) -> float:
+    """The same for `gaffke.Units`. By Ville's inequality, their number may depend on them."""
     threshold = math.log(len(_BETS)) - math.log(delta)
 
     def is_plausible(u: float) -> bool:
-        log_wealth = np.log1p(np.outer(_BETS, (u * stakes - losses) / (1 - u))) @ counts
-        return bool(logsumexp(float(copies) * log_wealth) < threshold)
+        log_wealth = np.log1p(np.outer(_BETS, (u * exposures - values) / (1 - u))) @ counts
+        return bool(logsumexp(log_wealth) < threshold)
 
     return largest_risk(is_plausible)
 

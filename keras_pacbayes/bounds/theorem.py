@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ class Measurement:
 
     Attributes:
         units: each independent unit's value and exposure, where a bound needs more than their mean.
+        histogram: the same for units that all count alike, in a form that can be stored.
     """
 
     risk: float
@@ -34,6 +35,7 @@ class Measurement:
     shares: Shares
     is_bounded: bool = True
     units: tuple[np.ndarray, np.ndarray] | None = None
+    histogram: Mapping[str, float] = field(default_factory=dict)
 
     def pac_bayes_terms(self, prefix: str = "") -> Terms:
         """For the mean whose Monte Carlo step and share of delta have that prefix."""

@@ -2,14 +2,21 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from keras_pacbayes import _files as files
-from keras_pacbayes._files import NotNegative
+from keras_pacbayes._files import Count, NotNegative
 from keras_pacbayes._text import printable, rounded_up, wrapped
 from keras_pacbayes.bounds.classical import inflate, kl_inverse
-from keras_pacbayes.bounds.held_out import CHERNOFF, CLOPPER_PEARSON, TRANSFERS
+from keras_pacbayes.bounds.held_out import (
+    CHERNOFF,
+    CLOPPER_PEARSON,
+    GAFFKE,
+    IN_ROUNDS,
+    PLANNED,
+    TRANSFERS,
+)
 from keras_pacbayes.bounds.pac_bayes import THEOREMS, THEOREMS_AFTER_PREVIOUS
 from keras_pacbayes.bounds.theorem import Theorem, Wording
 from keras_pacbayes.certificates import evidence, migrations
@@ -76,6 +83,8 @@ class Certificate(evidence.Evidence):
         assumptions: what must be true and could not be checked.
         terms: the other numbers that `bound` follows from. Risks among them are divided by
             `terms["loss_scale"]`, where that is given.
+        loss_counts: where the bound needs more than the mean loss, how often each value of it
+            occurs, rounded up and on a scale that ends at 1.
         delta_spent: the parts of `delta`, by what they pay for.
         quantity: the loss in words.
         loss_definition: what the loss counts.
@@ -110,6 +119,7 @@ class Certificate(evidence.Evidence):
     loss: str
     quantity: str
     attack: str
+    loss_counts: dict[str, Count] = field(default_factory=dict)
 
     def __str__(self) -> str:
         if unsoundness(self):
@@ -149,11 +159,11 @@ class Certificate(evidence.Evidence):
             path: the file.
         """
         content, version = files.read_json(path, "certificate", FORMAT_VERSION)
-        certificate = files.checked_record(cls, migrations.certificate(content, version), path)
+        certificate = evidence.loaded(
+            cls, migrations.certificate(content, version), path, version >= 3
+        )
         if certificate.n > certificate.rows:
             raise files.invalid_entry(path, "n")
-        if version >= 3 and not certificate.checksum:
-            raise files.invalid_entry(path, "checksum")
         return certificate
 
 
@@ -173,7 +183,7 @@ def recorded_theorem(c: Certificate) -> Theorem | None:
         *THEOREMS_AFTER_PREVIOUS.get(c.predictor, {}).values(),
     ]
     if c.predictor in evidence.KINDS and c.predictor != evidence.VOTE.name:
-        offered += [CHERNOFF, CLOPPER_PEARSON]
+        offered += [CHERNOFF, CLOPPER_PEARSON, GAFFKE, PLANNED, IN_ROUNDS]
         if c.predictor == evidence.NETWORK.name or c.predictor not in evidence.IN_KERAS:
             offered += TRANSFERS.values()
     return next((each for each in offered if each.name == c.method), None)
@@ -255,11 +265,11 @@ def sections(c: Certificate) -> dict[str, evidence.Table]:
             ("Loss", f"The {c.quantity.rstrip(',')}. {c.loss_definition}"),
             ("Output", evidence.logit_reading(c)),
             ("Attack", c.attack and f"{c.attack}. It sees the weights and the true label."),
-            ("Prior", c.prior),
+            ("Network" if "holdout" in c.delta_spent else "Prior", c.prior),
             ("Method", wording.title),
         ],
         "Terms": terms,
-        "Where the bound comes from": [*shown, ("Most to blame", _blame(c))],
+        "Where the bound comes from": [*shown, ("To tighten it", _blame(c))],
         **evidence.spending(c, {**evidence.SHARE_LABELS, **wording.shares}),
     }
 
@@ -311,6 +321,8 @@ def _advice(c: Certificate, part: str) -> str:
         own = _TRANSFER
     elif ONE_CALL in c.terms or "prior_fraction" in c.terms:
         own = _ONE_CALL
+    elif "labels" in c.terms:
+        own = {**_HOLD_OUT, "rows": "Label more rows, or give a better `guess`."}
     elif "holdout" in c.delta_spent:
         own = _HOLD_OUT
     return own.get(part, _ANY_ROUTE[part])
@@ -339,7 +351,7 @@ def _blame(c: Certificate) -> str:
     if c.bound <= 1.25 * found.pop("measured"):
         return ""
     part = max(found, key=found.__getitem__)
-    return f"{_PARTS[part]}. {_advice(c, part)}"
+    return f"{_PARTS[part]} adds the most. {_advice(c, part)}"
 
 
 def _risk(c: Certificate, value: float, nearest: bool = False) -> str:

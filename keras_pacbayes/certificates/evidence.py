@@ -6,11 +6,13 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from keras_pacbayes import _files as files
 from keras_pacbayes._files import Count, FilePath, Finite, Fraction, NotNegative, digest
 from keras_pacbayes._text import confidence, printable, wrapped
 from keras_pacbayes.bounds.classical import TOLERANCE
@@ -47,6 +49,7 @@ SHARE_LABELS = {
     "other_candidates": "The other networks tried",
     "other_classes": "The other classes",
     "other_attempts": "The other attempts",
+    "earlier_tries": "Earlier tries on these rows",
 }
 
 MISCOUNTED_ERRORS = 999
@@ -136,7 +139,7 @@ DRAW = Kind(
     "One fixed draw of the weights, which `export` gives. `model.predict` is not covered.",
     "the exported model's",
 )
-MEAN = Kind("mean", "The posterior mean, as `model.predict` uses and `export` gives.")
+MEAN = Kind("mean", "The network that `model.predict` runs and `export` gives, with no noise.")
 PRIOR = Kind(
     "prior",
     "The prior network, without noise. The trained posterior is not covered.",
@@ -210,6 +213,15 @@ def loss_scale(claim: Evidence) -> float:
     return claim.terms.get("loss_scale", 1.0)
 
 
+def is_on_unlabelled(result: Evidence) -> bool:
+    """Whether its rows had no labels, as for a transfer or a plan."""
+    return "distance" in result.delta_spent or "labels" in result.terms
+
+
+def today() -> str:
+    return datetime.now(UTC).date().isoformat()
+
+
 def describe_files(paths: Paths) -> dict[str, dict[str, str]]:
     """A folder or a pipe has no bytes to read again, and so only a name."""
     found = {}
@@ -240,6 +252,17 @@ def content_of(result: Evidence, first: str) -> dict[str, Any]:
     """
     content = {**dataclasses.asdict(result), "checksum": result.checksum or checksum_of(result)}
     return {first: content[first], "requirements": content["requirements"], **content}
+
+
+Issued = TypeVar("Issued", bound=Evidence)
+
+
+def loaded(kind: type[Issued], content: Any, path: FilePath, has_checksum: bool = True) -> Issued:
+    """From what `content_of` gave. This checks its form, not its truth."""
+    result = files.checked_record(kind, content, path)
+    if has_checksum and not result.checksum:
+        raise files.invalid_entry(path, "checksum")
+    return result
 
 
 def whole_sentence(

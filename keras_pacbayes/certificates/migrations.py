@@ -17,7 +17,7 @@ def certificate(content: Content, version: int) -> Content:
     if version == 1:
         content = {"input_dtypes": [], **_with_scope(content)}
     content = {"class_names": [], **content}
-    return content if version >= 3 else _with_record(content)
+    return content if version >= 3 else {"loss_counts": {}, **_with_record(content)}
 
 
 def metrics(content: Content, version: int) -> Content:

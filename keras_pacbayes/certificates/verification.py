@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from keras_pacbayes._text import printable, some
 from keras_pacbayes.bounds.budget import adds_up
 from keras_pacbayes.bounds.classical import MINIMUM_ROWS, TOLERANCE
-from keras_pacbayes.bounds.held_out import BETS, CLOPPER_PEARSON, TRANSFERS
+from keras_pacbayes.bounds.held_out import BETS, CLOPPER_PEARSON, GAFFKE, TRANSFERS
 from keras_pacbayes.bounds.theorem import InconsistentError, Measurement, Theorem, expect, proved
 from keras_pacbayes.certificates import certificate as single
-from keras_pacbayes.certificates import evidence
+from keras_pacbayes.certificates import evidence, rules
 from keras_pacbayes.certificates.metrics import result as metrics
 from keras_pacbayes.certificates.metrics import table
 from keras_pacbayes.certificates.metrics.requirements import check_verdicts
+from keras_pacbayes.certificates.results import Result
 from keras_pacbayes.losses.base import BoundedLoss
 from keras_pacbayes.losses.classification import ZeroOne
 from keras_pacbayes.losses.resolving import recorded_loss
@@ -40,7 +41,7 @@ class Verification:
         cautions: what does not, but should be known before relying on it.
     """
 
-    certificate: metrics.Result
+    certificate: Result
     checked: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -71,7 +72,7 @@ class Verification:
         return holds
 
 
-def check_consistency(c: metrics.Result, found: Verification) -> list[str]:
+def check_consistency(c: Result, found: Verification) -> list[str]:
     """Raises `InconsistentError`, or returns what the bounds rest on that cannot be looked at."""
     unverified = []
     if isinstance(c, single.Certificate):
@@ -80,9 +81,16 @@ def check_consistency(c: metrics.Result, found: Verification) -> list[str]:
         if "chernoff_events" in c.terms:
             unverified.append("The variance proxy or psi, which rest on the user's constants.")
         found.checked.append("The bound follows from the recorded terms.")
-    else:
+    elif isinstance(c, metrics.CertifiedMetrics):
         _check_metrics(c)
         found.checked.append("The bounds agree with the recorded counts.")
+    elif isinstance(c, rules.CertifiedRule):
+        _check_cuts(c)
+        found.checked.append("The recorded counts meet the target.")
+    else:
+        unverified.append("The verdict: what was measured is sealed.")
+    if not adds_up(c.delta_spent, c.delta):
+        raise InconsistentError("the parts of delta do not add up to delta")
     _check_counts(c)
     _check_population(c)
     _check_assumptions(c)
@@ -126,7 +134,7 @@ def check_arithmetic(c: single.Certificate) -> Theorem:
 
 def recorded_measurement(c: single.Certificate) -> Measurement:
     risk, is_bounded = c.empirical_risk / evidence.loss_scale(c), "unbounded" not in c.terms
-    return Measurement(risk, c.kl, c.n, c.terms, c.delta_spent, is_bounded)
+    return Measurement(risk, c.kl, c.n, c.terms, c.delta_spent, is_bounded, histogram=c.loss_counts)
 
 
 def _check_ranges(c: single.Certificate) -> None:
@@ -151,8 +159,6 @@ def _check_metrics(c: metrics.CertifiedMetrics) -> None:
     """Every bound must follow from the tallies."""
     if c.method not in table.NOT_COVERED or c.predictor not in evidence.KINDS:
         raise InconsistentError("its method is not one that this version of keras-pacbayes issues")
-    if not adds_up(c.delta_spent, c.delta):
-        raise InconsistentError("the parts of delta do not add up to delta")
     if reason := metrics.unsoundness_of_rates(c.tallies):
         raise InconsistentError(f"it is unsound, since {reason}")
     try:
@@ -184,7 +190,7 @@ def _check_questions(c: metrics.CertifiedMetrics) -> None:
         if not fits or (answer.value and not answer.column):
             raise InconsistentError(f"an answer for {answer.metric} has the wrong classes or slice")
 
-    rates = {rate for answer in c.answers for rate in table.rates_for(answer, count)}
+    rates = {rate for answer in c.answers for rate in table.rates_for(answer, count, c.tally_of)}
     if len(c.tallies) != len(rates) or rates != c.tally_of.keys():
         raise InconsistentError("a tally has no answer, or an answer has no tally")
     given = {(answer.metric, *answer.classes, answer.subset) for answer in c.answers}
@@ -204,15 +210,31 @@ def _check_tallies(c: metrics.CertifiedMetrics) -> None:
     if c.terms.get("log_priors", 0) < 0:
         raise InconsistentError("`log_priors` is negative")
     for tally in c.tallies:
-        expected = table.RateBound.of(c)(tally.event, tally.measured, tally.n, tally.delta)
+        expected = table.RateBound.of(c)(
+            tally.event, tally.measured, tally.n, tally.delta, tally.changed
+        )
         # The groups' values are not recorded, and a bound that SciPy got too high still holds.
         is_exact = c.method == CLOPPER_PEARSON.name
         is_miscounted = is_exact and round(tally.measured * tally.n) == evidence.MISCOUNTED_ERRORS
-        is_higher = (c.method == BETS.name or is_miscounted) and tally.bound > expected
+        is_higher = (
+            c.method in (GAFFKE.name, BETS.name) or is_miscounted
+        ) and tally.bound > expected
         follows = is_higher or math.isclose(tally.bound, expected, rel_tol=TOLERANCE)
         if tally.n > c.rows or tally.event in table.NOT_COVERED[c.method][0] or not follows:
             event = tally.event[:40]
             raise InconsistentError(f"a bound on {event!r} does not follow from its count")
+
+
+def _check_cuts(c: rules.CertifiedRule) -> None:
+    if c.metric not in rules.METRICS or c.method not in (CLOPPER_PEARSON.name, GAFFKE.name):
+        raise InconsistentError("its method is not one that this version of keras-pacbayes issues")
+    spent = math.fsum(cut.delta for cut in c.cuts)
+    if not c.cuts or spent > c.delta_spent.get("rule", 0) * (1 + TOLERANCE):
+        raise InconsistentError("its thresholds spend more of delta than it records")
+    for cut in (cut for cut in c.cuts if cut.threshold is not None):
+        bound = table.RateBound.of(c)(table.ERROR, cut.measured, cut.n, cut.delta)
+        if cut.n > c.rows or evidence.is_below(1 - c.target, bound):
+            raise InconsistentError("a threshold does not follow from its count")
 
 
 def _agree(holds: object, first: str, second: str) -> None:
@@ -220,7 +242,7 @@ def _agree(holds: object, first: str, second: str) -> None:
         raise InconsistentError(f"`{first}` contradicts `{second}`")
 
 
-def _check_counts(c: metrics.Result) -> None:
+def _check_counts(c: Result) -> None:
     _agree(c.duplicates in ("unknown", "copies", "natural"), "duplicates", "n")
     _agree(c.unit in ("example", "distinct input", "group"), "unit", "n")
     # A transfer has the smaller n of two models' readings of its rows.
@@ -228,11 +250,13 @@ def _check_counts(c: metrics.Result) -> None:
     _agree(c.n == c.rows if counts_every_row else c.n <= c.rows, "rows", "n")
     if c.unit == "distinct input":
         _agree(c.duplicates != "natural" and c.n < c.rows, "unit", "n")
-    if c.method in ("clopper-pearson", "bets"):
-        _agree((c.unit == "group") == (c.method == "bets"), "unit", "method")
+    if c.method in (CLOPPER_PEARSON.name, BETS.name) and "labels" not in c.terms:
+        _agree((c.unit == "group") == (c.method == BETS.name), "unit", "method")
+    if c.method == GAFFKE.name and isinstance(c, metrics.CertifiedMetrics):
+        _agree(c.unit == "group", "unit", "method")
 
 
-def _check_population(c: metrics.Result) -> None:
+def _check_population(c: Result) -> None:
     try:
         scope = evidence.Scope(c.leaves_out)
         expected = [scope.population()]
@@ -250,7 +274,7 @@ def _check_population(c: metrics.Result) -> None:
     _agree(is_declared or "chernoff_events" not in c.terms, "provisos", "terms")
 
 
-def _check_assumptions(c: metrics.Result) -> None:
+def _check_assumptions(c: Result) -> None:
     _agree(any("independent" in text for text in c.assumptions), "assumptions", "method")
     _agree(len({*c.class_names}) == len(c.class_names), "class_names", "class_names")
     for text in c.assumptions:
@@ -261,7 +285,7 @@ def _check_assumptions(c: metrics.Result) -> None:
             _agree((drawn[1] == "groups") == (c.unit == "group"), "unit", "assumptions")
 
 
-def _check_loss(c: metrics.Result) -> None:
+def _check_loss(c: Result) -> None:
     try:
         losses = recorded_loss(c.loss_config)[0]
     except ValueError:
@@ -275,7 +299,7 @@ def _check_loss(c: metrics.Result) -> None:
         _agree(worded <= readings, "loss_config", "loss_definition")
     if isinstance(c, single.Certificate):
         _check_quantity(c, losses, thresholds)
-    else:
+    elif isinstance(c, metrics.CertifiedMetrics):
         _agree([type(each) for each in losses.values()] == [ZeroOne], "loss_config", "answers")
 
 

@@ -62,6 +62,11 @@ class Wanted(NamedTuple):
     takes_labels: bool = True
     as_positions: bool = False
 
+    @property
+    def sliced(self) -> Sequence[str]:
+        """The columns to read beside the inputs. The training rows need none."""
+        return self.slices if self.needs_labels or self.is_certified else ()
+
     def handed_over(self, labels: Any) -> Any:
         return class_numbers(labels, self.class_names) if self.as_positions else labels
 
@@ -73,6 +78,7 @@ class Data(NamedTuple):
     """`cautions` and `assumptions` are about how it was read, and go on the certificate.
 
     `spare` are the columns that are no input, label or group.
+    `shown` are a table's inputs and ids, as they were saved.
     `place` says where in a table's file the row of some position is.
     """
 
@@ -85,6 +91,7 @@ class Data(NamedTuple):
     place: Callable[[int], str] | None = None
     cautions: Sequence[str] = ()
     assumptions: Sequence[str] = ()
+    shown: Mapping[str, Any] = {}
 
     def checked(self, sliced: Collection[str], ignored: Sequence[str]) -> "Data":
         """Refuses a spare column that is an id, and records what --ignore declared."""
@@ -128,7 +135,7 @@ class Inputs:
         self.model, self.baseline = model.model, baseline and baseline.model
         self.is_stochastic = model.is_stochastic
         self.data = read("data", wanted)
-        self.unlabelled = read("unlabelled", wanted.without_labels())
+        self.unlabelled = read("unlabelled", wanted.without_labels()._replace(slices=()))
         # Its labels, if there are any, show the class frequencies that the model learnt.
         seen = wanted._replace(needs_labels=False, is_certified=False)
         self.trained_on = read("trained_on", seen)
@@ -192,7 +199,7 @@ def _read_arrays(path: Path, archive: NpzFile, model: Opened, wanted: Wanted) ->
     y = _one_or_all([read(name, "--y") for name in outputs]) if has_labels else None
     group_name = options.groups or ("groups" if "groups" in held else None)
     groups = read(group_name, "--groups") if group_name else None
-    slices = {name: read(name, "--slice") for name in wanted.slices if wanted.needs_labels}
+    slices = {name: read(name, "--slice") for name in wanted.sliced}
     ignored = sorted({*held}.intersection(options.ignore or ()))
     used = {*inputs, *outputs, group_name, *ignored}
     others = [name for name in held if name not in used] if wanted.is_certified else []
@@ -228,12 +235,13 @@ def _read_table(path: Path, model: Opened, wanted: Wanted, baseline: Opened | No
 
 def _read_predictions(path: Path, wanted: Wanted) -> tuple[Any, Any, Data]:
     """The model's predictions, the baseline's, and the rest."""
-    names, baseline = wanted.options.predictions or ["prediction"], wanted.options.baseline
+    names = wanted.options.predictions or ["prediction"]
+    baseline = vars(wanted.options).get("baseline")
     table = _Examples(path, wanted, names)
     new = [table.find(name, "--predictions") for name in names]
     old = [] if baseline is None else [table.find(baseline, "--baseline")]
     data = table.data_beside([*new, *old], "a prediction")
-    classes = {*wanted.class_names, *table.text(table.labels[0])}
+    classes = {*wanted.class_names, *(table.text(table.labels[0]) if table.labels else ())}
 
     def stored(names: list[str]) -> StoredPredictions:
         cells = {name: table.values(name, classes) for name in names}
@@ -277,7 +285,7 @@ class _Examples(tables.Table):
         if leaked := [name for name in self.labels if name in inputs]:
             raise ValueError(f"The column {leaked[0]!r} cannot be both {role} and the label.")
         wanted, y, groups = self.wanted, None, None
-        sliced = {name: self.find(name, "--slice") for name in wanted.slices if wanted.needs_labels}
+        sliced = {name: self.find(name, "--slice") for name in wanted.sliced}
         if self.labels and wanted.takes_labels:
             y = _one_or_all([self._read_labels(name) for name in self.labels])
         if self.groups:
@@ -288,6 +296,16 @@ class _Examples(tables.Table):
         slices = {name: self.text(column) for name, column in sliced.items()}
         place = functools.partial(self.row_name, columns=inputs)
         data = Data(None, y, groups, slices, wanted.class_names, spare, place, self.cautions)
+        shown = [
+            *spare,
+            *self.ignored,
+            *filter(None, [self.groups]),
+            *(inputs if role == "an input" else ()),
+        ]
+        if not wanted.takes_labels:
+            data = data._replace(
+                shown={name: self.text(name) for name in shown if name not in sliced.values()}
+            )
         return data.checked(sliced.values(), self.ignored) if wanted.is_certified else data
 
     def _read_labels(self, name: str) -> np.ndarray:

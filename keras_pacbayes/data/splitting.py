@@ -49,7 +49,7 @@ def split(
     duplicates: str | None = None,
     version: int = VERSION,
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """Splits data at random, without looking at the labels, for a learnt prior.
+    """Splits data at random, without looking at the labels: one part to train, one to certify.
 
     Trying several seeds and keeping the best certificate voids it, unless `certify` is told so
     with `attempts`.
@@ -57,7 +57,7 @@ def split(
     Args:
         x: inputs, or a dataset of (inputs, labels).
         y: labels; None with a dataset, or with the texts of a language model.
-        prior_fraction: the share of independent examples, or of groups, that the prior gets.
+        prior_fraction: the share of independent examples, or of groups, in the first part.
         seed: seeds the split.
         groups: one id per row. A group's rows all land on one side.
         duplicates: by default, identical inputs are split like any other rows. "copies" keeps
@@ -66,7 +66,7 @@ def split(
             not use it for new work: it undoes a shuffle by `np.random.default_rng(seed)`.
 
     Returns:
-        The prior's part and the bound's part: two `(x, y)` pairs, or `(x, y, groups)` triples.
+        The two parts: two `(x, y)` pairs, or `(x, y, groups)` triples.
         Rows keep their order and container. For a dataset, `x` is a `tf.data.Dataset` that
         streams batches of 32 from it, and `y` is None.
 

@@ -25,7 +25,7 @@ from keras_pacbayes.data.footprint import Footprint, footprint_of
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import Given
 from keras_pacbayes.errors import CertificationError, naming
-from keras_pacbayes.guarantees.predictor import Effort, History, Meter, Predictor, Role
+from keras_pacbayes.guarantees.predictor import Effort, History, Meter, Predictor, Role, Route
 from keras_pacbayes.guarantees.reading import Declared, Reading, Sample, read_sample
 from keras_pacbayes.losses.model_loss import ModelLoss
 
@@ -158,6 +158,16 @@ def check(
     )
 
 
+def check_route(
+    predictor: Predictor, sample: Sample, declared: Declared, route: Route, by_class: bool
+) -> Audit:
+    audit = check(predictor, sample, declared, route.role, by_class=by_class)
+    if not (route.is_held_out and route.role is Role.PAC_BAYES) or declared.trained_on is None:
+        return audit
+    # That role allows training on the rows, and this route does not.
+    return audit.joined(check(predictor, sample, declared, Role.HELD_FROM_PRIOR, by_class=by_class))
+
+
 def audit_unlabelled(
     predictor: Predictor,
     given: Given,
@@ -229,10 +239,12 @@ def _seen_rows(
     """All that is known of the rows that may not be among those in this role."""
     known = [*trained_on, *([certified] if certified else [])]
     remedy = _SET_ASIDE if role is Role.HELD_OUT else _SECOND_PART
-    found = [Seen(_with_groups(history.prior_rows, known), "the prior saw", remedy)]
+    by = "the network trained on" if history.is_one_network else "the prior saw"
+    found = [Seen(_with_groups(history.prior_rows, known), by, remedy)]
     if role is Role.HELD_OUT:
         used = _with_groups(history.used_rows, known)
-        found.append(Seen(used, _USED, _SET_ASIDE))
+        by = "the model was certified on" if history.is_one_network else _USED
+        found.append(Seen(used, by, _SET_ASIDE))
     if role is not Role.PAC_BAYES:
         found.append(Seen(footprint_of(trained_on), "are in `trained_on`", _SET_ASIDE))
     if certified:

@@ -106,7 +106,7 @@ def class_count(loss: ModelLoss) -> int | None:
 def single_label_classes(loss: ModelLoss) -> int:
     if (count := class_count(loss)) is None or len(loss.shapes[0]) > 2:
         raise ValueError(
-            "Metrics need a model with one output, which gives each example one class. For one of "
+            "This needs a model with one output, which gives each example one class. For one of "
             "several outputs, pass a function that returns it. For pixels or tokens, use "
             "`holdout_bound` or `certify` with a loss."
         )
@@ -163,6 +163,23 @@ def match_outputs(
     if _are_classes(model.raw_outputs(inputs), names):
         return _match_classes(model, inputs, names, bool(known), scoring)
     return _match_one_score(model, names, bool(known))
+
+
+def names_without_labels(model: Outside, x: Any) -> tuple[str, ...]:
+    """Those that its columns bear. Classes that it merely returns may not be all."""
+    source = open_source(x, None, model.form, needs_labels=False)
+    outputs = model.raw_outputs(without_blanks(source.trial_rows(_MANY_ROWS)).x)
+    if not isinstance(outputs, np.ndarray) or outputs.ndim != 2:
+        return ()
+    if outputs.shape[1] > 1:
+        names = tuple(_class_of(column, ()) for column in model.columns)
+        return names if len({*names}) == len(names) else ()
+    values = outputs if spelling.is_text(outputs) else np.nan_to_num(outputs.astype(float))
+    if spelling.is_text(values) or not ((values % 1).any() or np.isin(values, (0, 1)).all()):
+        raise ValueError(
+            "The model returns classes, and the pool has no labels. List all as `class_names=`."
+        )
+    return ()
 
 
 def _occurring(source: Source) -> tuple[str, ...] | None:

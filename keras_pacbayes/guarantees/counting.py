@@ -5,6 +5,7 @@ An output that is NaN, or no class, counts against the model in each of them.
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from scipy.special import logsumexp
 from scipy.stats import rankdata
 
 from keras_pacbayes._text import some
-from keras_pacbayes.bounds.held_out import BETS
+from keras_pacbayes.bounds.held_out import BETS, GAFFKE
 from keras_pacbayes.certificates.evidence import IN_KERAS, MEAN
 from keras_pacbayes.certificates.metrics import table
 from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
@@ -26,7 +27,14 @@ from keras_pacbayes.errors import CertificationError, naming
 from keras_pacbayes.guarantees import classes
 from keras_pacbayes.guarantees.auditing import Audit, check
 from keras_pacbayes.guarantees.predictor import Meter, Predictor
-from keras_pacbayes.guarantees.reading import Declared, Reading, Sample, read_sample, trial_inputs
+from keras_pacbayes.guarantees.reading import (
+    Declared,
+    Reading,
+    Sample,
+    loss_of,
+    read_sample,
+    trial_inputs,
+)
 from keras_pacbayes.losses.base import highest_decides
 from keras_pacbayes.losses.classification import ZeroOne
 from keras_pacbayes.losses.model_loss import with_class_axis
@@ -47,6 +55,7 @@ class Observations(NamedTuple):
         ranks: the same shape: how many classes score at least as high as the true one.
         scores: shaped (rows, classes). Each column orders the rows as its class's probability does.
         baseline: the classes that another model predicted.
+        confidence: each row's probability of its predicted class.
     """
 
     labels: np.ndarray
@@ -54,6 +63,7 @@ class Observations(NamedTuple):
     ranks: np.ndarray
     scores: np.ndarray
     baseline: np.ndarray | None = None
+    confidence: np.ndarray = np.empty(0)
 
     def claims(self, label: int) -> np.ndarray:
         return np.isin(self.predicted, (label, NO_CLASS))
@@ -63,9 +73,32 @@ class Observations(NamedTuple):
         return self.predicted != self.labels
 
     @property
-    def baseline_is_wrong(self) -> np.ndarray:
+    def old(self) -> np.ndarray:
+        """The baseline's classes. It counts as right where it gave none."""
         assert self.baseline is not None
-        return (self.baseline != self.labels) & (self.baseline != NO_CLASS)
+        return np.where(self.baseline == NO_CLASS, self.labels, self.baseline)
+
+    @property
+    def baseline_is_wrong(self) -> np.ndarray:
+        return self.old != self.labels
+
+    @property
+    def more_wrong(self) -> np.ndarray:
+        return paired(self.is_wrong, self.baseline_is_wrong)
+
+    def either_claims(self, label: int) -> np.ndarray:
+        return self.claims(label) | (self.old == label)
+
+    def lost_calls(self, label: int) -> np.ndarray:
+        return np.where(self.labels == label, self.more_wrong, 0.5)
+
+    def added_wrong_calls(self, label: int) -> np.ndarray:
+        old_calls = self.old == label
+        return paired(self.claims(label) & self.is_wrong, old_calls & self.baseline_is_wrong)
+
+
+def paired(new_fails: np.ndarray, old_fails: np.ndarray) -> np.ndarray:
+    return (1.0 + new_fails - old_fails) / 2
 
 
 class Event(NamedTuple):
@@ -88,22 +121,44 @@ EVENTS = {
     table.NO_OVERLAP: Event(
         lambda seen, _: seen.is_wrong, among=lambda seen, c: (seen.labels == c) | seen.claims(c)
     ),
+    table.MORE_WRONG: Event(lambda seen, _: seen.more_wrong),
+    table.MORE_MISSED: Event(
+        lambda seen, _: seen.more_wrong, among=lambda seen, c: seen.labels == c
+    ),
+    table.MORE_FALSE_ALARMS: Event(
+        lambda seen, c: paired(seen.claims(c), seen.old == c),
+        among=lambda seen, c: seen.labels != c,
+    ),
+    table.LOST_CALLS: Event(Observations.lost_calls, Observations.either_claims),
+    table.ADDED_WRONG_CALLS: Event(Observations.added_wrong_calls, Observations.either_claims),
+    table.OLD_CALL_WRONG: Event(
+        lambda seen, c: seen.labels != c, among=lambda seen, c: seen.old == c
+    ),
+    table.OLD_CALL_RIGHT: Event(
+        lambda seen, c: seen.labels == c, among=lambda seen, c: seen.old == c
+    ),
+    table.CALLED: Event(Observations.claims, Observations.either_claims),
+    table.UNCALLED: Event(lambda seen, c: ~seen.claims(c), Observations.either_claims),
     table.ONLY_NEW_WRONG: Event(lambda seen, _: seen.is_wrong & ~seen.baseline_is_wrong),
     table.NOT_ONLY_OLD_WRONG: Event(lambda seen, _: seen.is_wrong | ~seen.baseline_is_wrong),
 }
 
 
 def observe(meter: Meter, predictor: Predictor, passes: int = 1) -> Observations:
+    """Rows without labels all get class 0."""
     rule = DecisionRule.of(meter.loss, "`certify_metrics`")
-    rows, labels = meter.rows, np.empty(meter.rows.census.rows, np.int64)
-    for chunk, positions in reread(rows.source, rows.census, rows.read_labels):
+    rows, labels = meter.rows, np.zeros(meter.rows.census.rows, np.int64)
+    for chunk, positions in (
+        reread(rows.source, rows.census, rows.read_labels) if rows.is_labelled else ()
+    ):
         labels[positions] = rows.read_labels(chunk.y)[0]
     predicted, ranks = np.empty((2, passes, len(labels)), np.int32)
-    scores = np.empty((len(labels), 0))
+    scores, confidence = np.empty((len(labels), 0)), np.empty(len(labels))
     for number, positions, outputs in meter.outputs_by_row(predictor, passes):
         decisions = rule.read(*outputs)
         is_valid = decisions.unmasked & (decisions.classes != NO_CLASS)
         predicted[number, positions] = np.where(is_valid, decisions.classes, NO_CLASS)
+        confidence[positions] = decisions.probabilities[range(len(positions)), decisions.classes]
 
         values = np.asarray(nests.flatten(outputs.values)[rule.position], np.float64)
         values = np.where(is_valid[:, None], values.reshape(len(positions), -1), np.nan)
@@ -116,7 +171,7 @@ def observe(meter: Meter, predictor: Predictor, passes: int = 1) -> Observations
         if not scores.size:
             scores = np.empty((len(labels), values.shape[1]))
         scores[positions] = values
-    return Observations(labels, predicted, ranks, scores)
+    return Observations(labels, predicted, ranks, scores, confidence=confidence)
 
 
 def _log_odds(logits: np.ndarray) -> np.ndarray:
@@ -139,37 +194,57 @@ def tally(
     in_subset: np.ndarray,
 ) -> table.RateTally:
     """Of the ways to count repeated inputs, the one with the largest bound."""
-    count = _by_group if rate_bound.method == BETS.name else _by_row
-    bound, measured, n = max(
-        (rate_bound(rate.event, measured, n, delta, units), measured if n else 1.0, n)
-        for measured, n, units in count(rate, seen, rows, in_subset)
+    count = _by_group if rate_bound.method in (GAFFKE.name, BETS.name) else _by_row
+    tallies = (
+        bounded(rate_bound, rate, delta, each) for each in count(rate, seen, rows, in_subset)
     )
-    return table.RateTally(**rate._asdict(), delta=delta, bound=bound, measured=measured, n=n)
+    return max(tallies, key=lambda each: (each.bound, each.measured, each.n))
 
 
-_Counted = tuple[float, int, tuple[np.ndarray, np.ndarray] | None]
-"""A measured rate, its number of independent units, and their own values if they are groups."""
+class Counted(NamedTuple):
+    """The fields of `RateTally`, and the units' own values and exposures if they are groups."""
+
+    measured: float
+    n: int
+    changed: float = 0.0
+    units: tuple[np.ndarray, np.ndarray] | None = None
+
+
+def bounded(
+    rate_bound: table.RateBound, rate: table.Rate, delta: float, found: Counted
+) -> table.RateTally:
+    measured, n, changed, units = found
+    return table.RateTally(
+        **rate._asdict(),
+        delta=delta,
+        bound=rate_bound(rate.event, measured, n, delta, changed, units),
+        measured=measured if n else 1.0,
+        n=n,
+        changed=changed,
+    )
 
 
 def _by_row(
     rate: table.Rate, seen: Observations, rows: Rows, in_subset: np.ndarray
-) -> Iterator[_Counted]:
+) -> Iterator[Counted]:
     """Identical inputs as chance repeats, then as copies of which one counts."""
     once = [rows.one_of_each & (rows.readings[0].weights > 0)] if rows.has_repeats else []
     for reading in (True, *once):
-        weights = (in_subset & reading).astype(np.float64)
+        weights, changed = (in_subset & reading).astype(np.float64), 0.0
         if rate.event == table.MISORDERED:
             measured, count = _misordered(seen, rate.number, weights)
         else:
             happens, among = _indicators(rate, seen)
             count = weights @ among
             measured = weights @ happens / max(count, _SLACK)
-        yield min(float(measured), 1.0), int(count + _SLACK), None
+            if rate.event in table.PAIRED:
+                changed = float(weights @ (among * (happens != 0.5)) / max(count, _SLACK))
+        yield Counted(min(float(measured), 1.0), int(count + _SLACK), changed)
 
 
 def _by_group(
     rate: table.Rate, seen: Observations, rows: Rows, in_subset: np.ndarray
-) -> Iterator[_Counted]:
+) -> Iterator[Counted]:
     """A rate is the ratio of two means over groups, each row counting 1 / its group's size."""
     happens, among = _indicators(rate, seen)
     for groups, shares, _ in rows.readings:
@@ -177,7 +252,7 @@ def _by_group(
         exposures = np.minimum(np.bincount(groups, weights * among), 1.0)
         values = np.minimum(np.bincount(groups, weights * happens), exposures)
         measured = min(float(values.sum() / max(exposures.sum(), _SLACK)), 1.0)
-        yield measured, int(np.count_nonzero(exposures)), (values, exposures)
+        yield Counted(measured, int(np.count_nonzero(exposures)), units=(values, exposures))
 
 
 def _indicators(rate: table.Rate, seen: Observations) -> tuple[np.ndarray, np.ndarray]:
@@ -185,7 +260,7 @@ def _indicators(rate: table.Rate, seen: Observations) -> tuple[np.ndarray, np.nd
     event = EVENTS[rate.event]
     every = np.ones(len(seen.labels), bool)
     among = np.atleast_2d(event.among(seen, rate.number) if event.among else every)
-    return (event.happens(seen, rate.number) & among).mean(axis=0), among.mean(axis=0)
+    return (event.happens(seen, rate.number) * among).mean(axis=0), among.mean(axis=0)
 
 
 def _misordered(seen: Observations, label: int, weights: np.ndarray) -> tuple[float, float]:
@@ -225,7 +300,7 @@ class Baseline(NamedTuple):
 
     def terms(self, seen: Observations) -> dict[str, float]:
         """Its measured error, and how `verify` is to read it."""
-        terms = {"baseline_error": self.error(seen)}
+        terms = {"baseline_error": self.error(seen)} if self.audit.rows.is_labelled else {}
         if self.audit.predictor.has_scores:
             terms["baseline_from_logits"] = int(self.rule.from_logits)
         if not highest_decides(_columns(self.audit), self.rule.loss.threshold):
@@ -280,12 +355,41 @@ class Baseline(NamedTuple):
         )
 
 
+def beside_a_baseline(model: Predictor, given: Given, reading: Reading) -> Reading:
+    """The model's own. If it shows that it has no logits, `from_logits` is for the baseline."""
+    if model.returns_logits(trial_inputs(model, given.x)) is False:
+        return reading._replace(from_logits=reading.from_logits and None)
+    return reading
+
+
+def check_without_labels(baseline: Baseline, new: np.ndarray, old: np.ndarray) -> None:
+    """`Baseline.check`, as far as the two models' predictions allow it."""
+    if (share := np.mean(new != old)) > 0.5:
+        raise CertificationError(
+            f"The baseline differs from the model on {share:.0%} of the pool, so it seems to be "
+            "misread. Give its classes in the model's order, and its `baseline_threshold=`."
+        )
+    rare = min((0, 1), key=lambda label: np.mean(new == label))
+    fewer, more = sorted(float(np.mean(each == rare)) for each in (new, old))
+    may_be_cut_wrongly = baseline.audit.predictor.has_scores and not baseline.has_threshold
+    if may_be_cut_wrongly and len(baseline.places) == 2 and 1.5 * fewer < more:
+        raise CertificationError(
+            f"One model predicts class {rare} for {more:.1%} of the pool, and the other for "
+            f"{fewer:.1%}. Pass the threshold that the baseline is used with as "
+            "`baseline_threshold=`, even if that is 0.5."
+        )
+
+
 class Comparison(NamedTuple):
-    """The rows that were `given`, and the `model`'s sample of those that `kept` marks."""
+    """The rows that were `given`, and the `model`'s sample of those that `kept` marks.
+
+    `output_names` are the model's.
+    """
 
     given: Given
     model: Sample
     kept: np.ndarray
+    output_names: tuple[str, ...] = ()
 
     def with_baseline(
         self, baseline: Predictor, reading: Reading, declared: Declared, threshold: float | None
@@ -321,22 +425,36 @@ class Comparison(NamedTuple):
         rows, names = self.model.rows, baseline.form.classes or reading.class_names
         if baseline.kind.name in IN_KERAS and are_counted(names):
             names = ()
-        reading = reading._replace(duplicates=rows.duplicates, class_names=names)
+        needed = classes.single_label_classes(self.model.loss)
+        reading = reading._replace(
+            duplicates=rows.duplicates, class_names=names, class_count=needed
+        )
         declared = declared._replace(subject="the baseline")
         with naming("baseline"):
             rows.census.require_one_order("The two models are compared row by row")
-            own = read_sample(baseline, self.given, reading, declared).part(self.kept)
-            count, needed = map(classes.single_label_classes, (own.loss, self.model.loss))
+            unlabelled = "" if rows.is_labelled else "pool"
+            own = read_sample(baseline, self.given, reading, declared, unlabelled=unlabelled)
+            own = own.part(self.kept)
+            loss = loss_of(baseline, own, reading)
+            count = classes.single_label_classes(loss)
             if count != needed:
                 raise ValueError(f"It has {count} classes, and the model has {needed}.")
             its, ours = own.rows.source.form.classes, rows.source.form.classes
             places = np.arange(count)
             if not (are_counted(its) or are_counted(ours)):
                 places = positions_of(np.array(its, object), ours)
+            elif (named := baseline.output_names) != self.output_names and {*named} == {
+                *self.output_names
+            }:
+                raise ValueError(
+                    f"Its columns are {some(named)}, and the model's are "
+                    f"{some(self.output_names)}. List the classes as `class_names=`, so that "
+                    "both are read by name."
+                )
             if (places < 0).any():
                 raise ValueError(f"Its classes are {some(its)}, and the model's are {some(ours)}.")
-            rule = DecisionRule.of(own.loss, "`baseline`")
-            return Baseline(check(baseline, own, declared), rule, places)
+            rule = DecisionRule.of(loss, "`baseline`")
+            return Baseline(replace(check(baseline, own, declared), scoring=loss), rule, places)
 
 
 def _columns(sample: Sample) -> int:

@@ -1,15 +1,18 @@
 """`holdout_bound`."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from keras_pacbayes import _checks as checks
+from keras_pacbayes.bounds import gaffke
 from keras_pacbayes.bounds.budget import Budget, Shares
-from keras_pacbayes.bounds.held_out import CHERNOFF, CLOPPER_PEARSON
+from keras_pacbayes.bounds.held_out import CLOPPER_PEARSON, GAFFKE
 from keras_pacbayes.bounds.theorem import Measurement, worst
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.evidence import MEAN, PRIOR, Kind
+from keras_pacbayes.data.rows import Counting
 from keras_pacbayes.data.sources import Given
 from keras_pacbayes.data.splitting import SplitRule, divide, split_digest
 from keras_pacbayes.errors import CertificationError
@@ -44,7 +47,7 @@ def holdout_bound(
 ) -> Certificate:
     """Bounds a fixed network's loss from rows that it has never seen.
 
-    The bound is Clopper-Pearson's where each row's loss is 0 or 1, and Chernoff's otherwise.
+    The bound is Clopper-Pearson's where each row's loss is 0 or 1, and Gaffke's otherwise.
 
     Args:
         model: a stochastic or plain Keras model, the path of a `.tflite` file, or a function from
@@ -105,18 +108,28 @@ def held_out_method(kind: Kind, audit: Audit) -> Method:
             "`certify`."
         )
     is_binomial = audit.loss.is_zero_or_one() and audit.rows.are_whole
-    theorem = CLOPPER_PEARSON if is_binomial else CHERNOFF
+    theorem = CLOPPER_PEARSON if is_binomial else GAFFKE
 
     def measure(meter: Meter, shares: Shares) -> Finding:
         covered = meter.covered(kind)
         kl, terms = covered.complexity()
         if audit.candidates > 1:
             terms["candidates"] = audit.candidates
-        pairs = zip(meter.risks(covered), meter.rows.readings, strict=True)
-        readings = (Measurement(risk, kl, each.n, terms, shares) for risk, each in pairs)
+        losses = meter.row_losses(covered)
+        found = Measurement(0, kl, 0, terms, shares)
+        readings = (counted_by(each, losses, found, is_binomial) for each in meter.rows.readings)
         return Finding(covered, worst(theorem, readings))
 
     return Method(theorem, measure)
+
+
+def counted_by(
+    reading: Counting, losses: np.ndarray, found: Measurement, is_binomial: bool
+) -> Measurement:
+    """`found`, with what one reading of the rows makes of their losses."""
+    values = reading.means(losses)
+    histogram = {} if is_binomial else gaffke.histogram_of(values)
+    return replace(found, risk=float(values.mean()), n=reading.n, histogram=histogram)
 
 
 def held_out_part(history: History, sample: Sample) -> tuple[np.ndarray, dict[str, float]]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from keras_pacbayes._version import __version__
 from keras_pacbayes.bounds.budget import Budget, Shares
 from keras_pacbayes.bounds.theorem import Measurement, Theorem, proved
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.evidence import OF_THE_MEAN
+from keras_pacbayes.certificates.evidence import OF_THE_MEAN, today
 from keras_pacbayes.data.classes import PADDING_LABEL, label_in_words
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.guarantees.auditing import Audit
@@ -27,6 +26,10 @@ _NO_SHARED_SOURCE = "No source, such as a patient or a document, is on both side
 _ONE_ATTACK = (
     "The attack was fixed without looking at these rows. The bound covers this attack alone, and "
     "another may cause more errors."
+)
+_FIXED_BEFOREHAND = (
+    "These rows had no part in choosing the architecture, the split, the loss, any scaler or "
+    "vocabulary, or when training stopped."
 )
 _MOST_COLUMNS = 100
 
@@ -75,6 +78,7 @@ def issue(
         loss=loss.name,
         quantity=_quantity(loss, rows, attack),
         attack=str(attack or ""),
+        loss_counts={value: int(count) for value, count in found.numbers.histogram.items()},
         **evidence(audit, meter, found, budget, spent),
     )
 
@@ -96,6 +100,8 @@ def evidence(
     history = predictor.history
     learnt = f"learnt on {history.prior_rows.rows:,} rows" if history.prior_rows.rows else ""
     origin = [history.source, learnt] if history.is_stochastic else []
+    if origin and audit.role is Role.HELD_OUT and not history.is_at_its_prior:
+        origin.append("trained on other rows")
     return {
         "delta": budget.total,
         "delta_spent": spent,
@@ -134,7 +140,7 @@ def evidence(
             "numpy": np.__version__,
             "scipy": scipy.__version__,
         },
-        "date": datetime.now(UTC).date().isoformat(),
+        "date": today(),
     }
 
 
@@ -208,16 +214,21 @@ def _about_model(history: History, role: Role, attempts: int) -> list[str]:
     found = []
     if history.is_stochastic:
         seen, others = history.prior_rows, "further rows" if history.source else "rows"
+        network = "The network" if history.is_one_network else "The prior network"
+        if role is Role.HELD_OUT and not history.is_one_network:
+            network = "The starting network"
         if history.source:
-            found.append(f"The prior network was {_SOURCES[history.source]}, as the user declares.")
+            found.append(f"{network} was {_SOURCES[history.source]}, as the user declares.")
         if seen.rows:
             recorded = f"the {seen.rows:,} recorded for it"
-            found.append(f"The prior network was trained on no {others} but {recorded}.")
+            found.append(f"{network} was trained on no {others} but {recorded}.")
         if len(seen.ungrouped):
             found.append(_NO_SHARED_SOURCE)
     if role is not Role.PAC_BAYES:
         return [*found, *about_candidates(history.candidates)]
     count = history.candidates
+    if history.is_one_network and count == 1:
+        return [*found, _FIXED_BEFOREHAND]
     tried = f"At most {count:,} priors were" if count > 1 else "One prior was"
     each = " for each attempt" if attempts > 1 else ""
     scale = "the prior's scale"

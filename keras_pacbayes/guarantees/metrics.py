@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_pacbayes import _checks as checks
 from keras_pacbayes.bounds.budget import Budget
-from keras_pacbayes.bounds.held_out import BETS, CLOPPER_PEARSON
+from keras_pacbayes.bounds.held_out import CLOPPER_PEARSON, GAFFKE
 from keras_pacbayes.bounds.pac_bayes import DrawWithinSubset, GibbsWithinSubset
 from keras_pacbayes.bounds.theorem import Measurement
 from keras_pacbayes.certificates.evidence import DRAW, GIBBS, MEAN, VOTE, Scope
@@ -21,14 +21,20 @@ from keras_pacbayes.data.columns import Slices, read_slices
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import Given
 from keras_pacbayes.errors import CertificationError
-from keras_pacbayes.guarantees.auditing import Audit, check
+from keras_pacbayes.guarantees.auditing import Audit, check_route
 from keras_pacbayes.guarantees.classes import class_numbers, declared_names, single_label_classes
-from keras_pacbayes.guarantees.counting import Baseline, Comparison, observe, tally
+from keras_pacbayes.guarantees.counting import (
+    Baseline,
+    Comparison,
+    beside_a_baseline,
+    observe,
+    tally,
+)
 from keras_pacbayes.guarantees.holdout import held_out_part
 from keras_pacbayes.guarantees.issuing import Finding, evidence, trivial_risks
 from keras_pacbayes.guarantees.outside import open_predictor
-from keras_pacbayes.guarantees.predictor import Role, Route
-from keras_pacbayes.guarantees.reading import Declared, Reading, read_sample, trial_inputs
+from keras_pacbayes.guarantees.predictor import Route
+from keras_pacbayes.guarantees.reading import Declared, Reading, read_sample
 from keras_pacbayes.losses.classification import ZeroOne
 from keras_pacbayes.losses.model_loss import with_class_axis
 from keras_pacbayes.losses.resolving import NO_CLASS
@@ -79,7 +85,8 @@ def certify_metrics(
             all that `fit_and_certify` had.
         y: class numbers, one-hot rows or the names of classes.
         metrics: any of "error", "accuracy", "sensitivity", "specificity", "precision", "npv",
-            "f1", "auc", "balanced_accuracy", and top-k accuracy as in "top_5".
+            "f1", "auc", "balanced_accuracy", and top-k accuracy as in "top_5". With a baseline,
+            also "sensitivity_change", "specificity_change" and "precision_change".
         require: such as "sensitivity>=0.9" or "error@site<=0.1". Their metrics and classes are
             certified too, and the result stores whether each is met, in `requirements`.
         slices: a table, or a dict from names to one value for each row. Each gets all metrics.
@@ -126,9 +133,8 @@ def certify_metrics(
         route = opened.route(GIBBS)
 
     named = declared_names(opened.form, class_names)
-    reading = own = Reading(ZeroOne(threshold), duplicates, from_logits, named)
-    if baseline is not None and opened.returns_logits(trial_inputs(opened, given.x)) is False:
-        own = reading._replace(from_logits=from_logits and None)  # It is meant for the baseline.
+    reading = Reading(ZeroOne(threshold), duplicates, from_logits, named)
+    own = reading if baseline is None else beside_a_baseline(opened, given, reading)
     whole = read_sample(opened, given, own, declared, route.role)
     kept, split = held_out_part(opened.history, whole)
     sample, columns = whole.part(kept), read_slices(slices, whole.rows)
@@ -141,14 +147,10 @@ def certify_metrics(
     texts, wanted = requirements.planned(required, named or counted(count), listed)
 
     by_class = all(table.metric_named(name).is_within_classes(count) for name in names)
-    audit, other = check(opened, sample, declared, route.role, by_class=by_class), None
-    if route.is_held_out and route.role is Role.PAC_BAYES and trained_on is not None:
-        # That role allows training on the rows, and this bound does not.
-        strict = check(opened, sample, declared, Role.HELD_FROM_PRIOR, by_class=by_class)
-        audit = audit.joined(strict)
+    audit, other = check_route(opened, sample, declared, route, by_class), None
     if baseline is not None:
         old = open_predictor(baseline, given.x, "baseline")
-        comparison = Comparison(given, sample, kept)
+        comparison = Comparison(given, sample, kept, opened.output_names)
         other = comparison.with_baseline(old, reading, declared, baseline_threshold)
         audit = audit.joined(other.audit)
 
@@ -198,8 +200,8 @@ def _metric_names(metrics: Any, required: Sequence[str], has_baseline: bool) -> 
     names = list(map(table.canonical_name, [*(metrics if is_many else [metrics]), *required]))
     if has_baseline:
         names.append(table.ERROR_INCREASE)
-    elif table.ERROR_INCREASE in names:
-        raise ValueError(f"The metric {table.ERROR_INCREASE!r} needs a `baseline`.")
+    elif changes := [name for name in names if table.metric_named(name).is_change]:
+        raise ValueError(f"The metric {changes[0]!r} needs a `baseline`.")
     if not names:
         raise ValueError('`metrics` is empty. Name at least one, such as "error".')
     return list(dict.fromkeys(names))
@@ -222,7 +224,7 @@ def _sets_of_classes(name: str, classes: Sequence[int], class_count: int) -> lis
 def _method_for(route: Route, rows: Rows, metrics: Sequence[str], has_scores: bool) -> str:
     """The one that covers all of `metrics`, or a refusal."""
     if route.is_held_out:
-        method = BETS.name if rows.unit == "group" else CLOPPER_PEARSON.name
+        method = GAFFKE.name if rows.unit == "group" else CLOPPER_PEARSON.name
     elif rows.unit == "group":
         raise CertificationError(
             "With `groups`, metrics have no bound for a posterior that trained on the rows. Pass "

@@ -60,6 +60,10 @@ class Outside(base.Predictor):
     def form(self) -> InputForm:
         return self._form
 
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self._wanted_columns or self.columns
+
     @classmethod
     def open(cls, model: Any, x: Any) -> "Outside | None":
         """None unless a user's `model=` is of its kind. `x` are the rows that it will get."""

@@ -108,6 +108,11 @@ class History:
     split: Mapping[str, Any] = field(default_factory=dict)
     split_rows: str = ""
 
+    @property
+    def is_one_network(self) -> bool:
+        """Whether `fit_and_certify` only trained and tested it, so that its user knows no prior."""
+        return bool(self.split) and (self.is_at_its_prior or not self.is_stochastic)
+
 
 class Review(NamedTuple):
     """What trying a predictor on some rows showed, in sentences.
@@ -167,6 +172,11 @@ class Predictor(abc.ABC):
         """The `known` classes, or those that its outputs name. `ordered` are a Categorical's."""
         return tuple(known)
 
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """Those of its scores' columns as they are read, if it has run and they have any."""
+        return ()
+
     def spare_columns(self, x: Any) -> dict[Any, Any]:
         """Those of a table that it does not use."""
         return self.form.spare_columns(x)
@@ -194,6 +204,14 @@ class Predictor(abc.ABC):
 
     @abc.abstractmethod
     def meter(self, rows: Rows, loss: ModelLoss, effort: Effort) -> Meter: ...
+
+    def runner(self) -> Run:
+        """For a fixed one, on any rows that are prepared for it."""
+        return lambda batch, noise: self.trial(batch.x)
+
+    def forecaster(self) -> Callable[[Batch], np.ndarray] | None:
+        """If it knows how far off it may be: each row's expected target and standard deviation."""
+        return None
 
     def note_use(self, census: Census) -> None:  # noqa: B027
         """A posterior may be chosen by its certificates, so it must remember their rows."""
@@ -274,7 +292,7 @@ class Meter:
         return wanted or guessed_batch_size(self.rows)
 
     def runner(self, fixed: Predictor) -> Run:
-        return lambda batch, noise: fixed.trial(batch.x)
+        return fixed.runner()
 
     def covered(self, kind: Kind, draw_seed: str = "") -> Predictor:
         if kind is not DRAW:
@@ -291,32 +309,30 @@ class Meter:
 
     def risks(self, covered: Predictor) -> list[float]:
         """For each reading of the rows. Every row is evaluated once, so that errors stay whole."""
-        return self.moments(covered)[0].tolist()
+        return self.mean_losses(self.row_losses(covered))
 
-    def moments(self, fixed: Predictor) -> np.ndarray:
-        """The mean loss and the mean of its square, for each reading of the rows."""
-        run = self.runner(fixed)
+    def mean_losses(self, losses: np.ndarray) -> list[float]:
+        means = self.rows.shares @ losses
+        return (np.minimum(means, 1.0) if self.loss.is_bounded else means).tolist()
 
-        def score(batch: Batch, noise: np.random.Generator) -> np.ndarray:
-            losses = self.loss.measure(batch.y, *run(batch, noise))
-            return np.stack([losses, losses * losses])
+    def row_losses(self, covered: Predictor) -> np.ndarray:
+        run = self.runner(covered)
+        return self.row_values(lambda batch, noise: self.loss.measure(batch.y, *run(batch, noise)))
 
-        means = self.row_means("Measuring", score)
-        return np.minimum(means, 1.0) if self.loss.is_bounded else means
-
-    def row_means(self, title: str, score: Score) -> np.ndarray:
-        """For each of a batch's stacked scores and each reading, the mean over all rows."""
-        rows, size = self.rows, self.batch_size(self.effort.batch_size)
+    def row_values(self, score: Score, size: int | None = None) -> np.ndarray:
+        """In the order of the census. `score` is given at most `size` rows at a time."""
+        size = size or self.batch_size(self.effort.batch_size)
 
         def measure(block: Batch, positions: np.ndarray, noise: np.random.Generator) -> np.ndarray:
-            scores = np.concatenate([score(batch, noise) for batch in block.slices(size)], axis=1)
-            return scores @ rows.shares[:, positions].T
+            scores = np.concatenate([score(batch, noise) for batch in block.slices(size)])
+            return np.stack([positions, scores])
 
         parts = (
             PendingPart(block.size, functools.partial(measure, block, positions))
-            for block, positions in rows.blocks(BATCHES_PER_PART * size)
+            for block, positions in self.rows.blocks(BATCHES_PER_PART * size)
         )
-        return np.sum(self.run_parts(title, size, parts), axis=0)
+        positions, values = np.concatenate(self.run_parts("Measuring", size, parts), axis=1)
+        return values[np.argsort(positions)]
 
     def run_parts(self, title: str, size: int, parts: Iterable[PendingPart]) -> list[np.ndarray]:
         return [part.measure(self.noise) for part in parts]

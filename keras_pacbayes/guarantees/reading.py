@@ -172,6 +172,16 @@ def read_unlabelled(
     return Rows.read(given, source, reading.duplicates, check=predictor.check_values)
 
 
+def loss_of(predictor: Predictor, sample: Sample, reading: Reading) -> ModelLoss:
+    """That of the sample, or for an unlabelled one the loss that its labels would get."""
+    if sample.scoring:
+        return sample.scoring
+    inputs = without_blanks(sample.rows.probe).x
+    loss, (outputs, masks) = bound_loss(predictor, reading.loss, reading.from_logits, inputs)
+    loss.check_outputs(nests.flatten(outputs), masks)
+    return loss
+
+
 def trial_inputs(predictor: Predictor, x: Any) -> Nest:
     source = open_source(x, None, predictor.form, needs_labels=False)
     return without_blanks(source.trial_rows(TRIAL_ROWS)).x

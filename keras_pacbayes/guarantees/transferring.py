@@ -17,6 +17,7 @@ from keras_pacbayes.data.sources import Given
 from keras_pacbayes.errors import CertificationError, naming
 from keras_pacbayes.guarantees import classes
 from keras_pacbayes.guarantees.auditing import Audit, audit_unlabelled
+from keras_pacbayes.guarantees.holdout import counted_by
 from keras_pacbayes.guarantees.issuing import Finding, Method, issue
 from keras_pacbayes.guarantees.outside import open_predictor
 from keras_pacbayes.guarantees.predictor import Meter, Outputs, Predictor
@@ -195,11 +196,10 @@ def _by_distance(previous: Certificate, first: Meter, audit: Audit) -> Method:
     def measure(meter: Meter, shares: Shares) -> Finding:
         distances, readings = _distances(meter, _predictions(previous, first)), []
         for each in (*first.rows.readings, *meter.rows.readings):
-            distance = min(float(each.weights @ distances / each.n), 1.0)
-            risk = derived.transferred(terms["previous_risk"], distance, theorem.power)
-            readings.append(
-                Measurement(risk, None, each.n, {**terms, "distance": distance}, shares)
-            )
+            empty = Measurement(0, None, 0, {}, shares)
+            apart = counted_by(each, distances, empty, theorem is EXACT_TRANSFER)
+            risk = derived.transferred(terms["previous_risk"], apart.risk, theorem.power)
+            readings.append(replace(apart, risk=risk, terms={**terms, "distance": apart.risk}))
         earlier = (f"For the first certificate: {text}" for text in previous.assumptions)
         digests = {"previous": evidence.claim_digest(previous)}
         return Finding(meter.predictor, worst(theorem, readings), digests, [_SAME_DATA, *earlier])

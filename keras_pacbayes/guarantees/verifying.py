@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from keras_pacbayes.bounds.held_out import TRANSFERS
-from keras_pacbayes.bounds.theorem import InconsistentError
+from keras_pacbayes.bounds.held_out import GAFFKE
+from keras_pacbayes.bounds.theorem import InconsistentError, Measurement
 from keras_pacbayes.certificates import evidence
 from keras_pacbayes.certificates.certificate import Certificate
-from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, Result, require_result
+from keras_pacbayes.certificates.metrics.result import CertifiedMetrics
 from keras_pacbayes.certificates.metrics.table import NEED_A_BASELINE, RateBound
+from keras_pacbayes.certificates.results import Result, require_result
+from keras_pacbayes.certificates.rules import INTERVALS, CertifiedRule
+from keras_pacbayes.certificates.sealed import SealedVerdict
 from keras_pacbayes.certificates.verification import Verification, check_consistency
 from keras_pacbayes.data.classes import position_of
 from keras_pacbayes.data.columns import Slices, read_slices
@@ -19,8 +22,11 @@ from keras_pacbayes.data.footprint import Footprint
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.data.sources import Given, open_source
 from keras_pacbayes.data.splitting import SplitRule, divide
+from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.guarantees import cutting
 from keras_pacbayes.guarantees.auditing import class_shift
 from keras_pacbayes.guarantees.counting import Baseline, Comparison, observe, tally
+from keras_pacbayes.guarantees.holdout import counted_by
 from keras_pacbayes.guarantees.outside import open_predictor
 from keras_pacbayes.guarantees.predictor import Effort, Meter, Predictor
 from keras_pacbayes.guarantees.reading import Reading, Sample, read_labelled
@@ -29,6 +35,7 @@ from keras_pacbayes.losses.resolving import loss_config, recorded_loss
 # As a share of the loss. A larger difference must be one that rounding can explain.
 _SAME_RISK = 1e-4
 _SAME_BOUND = 1e-4
+_SAME_THRESHOLD = _SAME_COUNTS = 1e-3
 _SAME_BASELINE_ERROR = 1e-3  # It proves nothing, and other hardware may move a few rows.
 
 _UNFAIR_SPLIT = (
@@ -51,10 +58,10 @@ def verify(
     """Recomputes a certificate's bound from its terms, and compares it with a model and rows.
 
     Args:
-        certificate: a `Certificate` or `CertifiedMetrics`.
+        certificate: a `Certificate`, `CertifiedMetrics`, or the `guarantee` of a threshold or sets.
         model: the stochastic model that was certified, the exported network, or a file or function.
         x: the rows that were certified, as for `certify`, or all that `fit_and_certify` had. For
-            `transfer`, the unlabelled ones. They need `model`.
+            `transfer` or a plan, the unlabelled ones. They need `model`.
         y: their labels.
         groups: their group ids.
         loss: the function, or the `Unbounded`, if the certificate is for one of those.
@@ -92,9 +99,11 @@ def verify(
             return found
     if x is None or predictor is None:
         found.not_checked.append("The rows, n and the measured loss: no data were given.")
-    elif certificate.method in TRANSFERS:
+    elif isinstance(certificate, SealedVerdict):
+        found.not_checked.append("The rows: they are sealed. Run the same try again to check it.")
+    elif evidence.is_on_unlabelled(certificate):
         _check_unlabelled(certificate, predictor, given, found)
-    elif certificate.loss_config or loss is not None:
+    elif certificate.loss_config or loss is not None or isinstance(certificate, CertifiedRule):
         whole, kept = _read_again(certificate, predictor, given, loss)
         again, columns = Comparison(given, whole.part(kept), kept), read_slices(slices, whole.rows)
         others = [] if kept.all() else [Footprint.of(whole.rows.census.subset(~kept))]
@@ -107,6 +116,10 @@ def verify(
             columns = _columns(certificate, columns, kept, found)
             other = _baseline(certificate, again, baseline, found)
             _check_tallies(certificate, meter, columns, other, found)
+        elif meter and isinstance(certificate, CertifiedRule):
+            _check_cuts(
+                certificate, predictor, meter, {k: v[kept] for k, v in columns.items()}, found
+            )
     else:
         raise ValueError(
             "The certificate is for a user's own loss or an unbounded one, which the rows need. "
@@ -135,9 +148,14 @@ def check_files(found: Verification, paths: evidence.Paths) -> None:
             found.cautions.append(f"{fact}, which is not that of {then.get('name')!r} at issue.")
 
 
+def slices_of(c: Result) -> list[str]:
+    if isinstance(c, CertifiedMetrics):
+        return [*dict.fromkeys(each.column for each in c.tallies if each.column)]
+    return [c.column] if isinstance(c, CertifiedRule) and c.column else []
+
+
 def _refuse_what_does_not_apply(c: Result, slices: Any, baseline: Any) -> None:
-    has_slices = isinstance(c, CertifiedMetrics) and any(each.column for each in c.tallies)
-    if slices is not None and not has_slices:
+    if slices is not None and not slices_of(c):
         raise ValueError("The certificate has no bounds within slices. Leave `slices` out.")
     if baseline is not None and "baseline" not in c.digests:
         raise ValueError("The certificate compares with no other model. Leave `baseline` out.")
@@ -146,7 +164,7 @@ def _refuse_what_does_not_apply(c: Result, slices: Any, baseline: Any) -> None:
 def _check_unlabelled(c: Result, predictor: Predictor, given: Given, found: Verification) -> None:
     if given.y is not None:
         raise ValueError(
-            "The certificate was transferred on unlabelled rows. Pass those, without labels."
+            "The certificate was issued on unlabelled rows. Pass those, without labels."
         )
     source = open_source(given.x, None, predictor.form, needs_labels=False)
     found.note(
@@ -162,6 +180,8 @@ def _read_again(
     """All rows, and which of them were certified. `fit_and_certify` had more."""
     is_given = loss is not None
     loss, from_logits = (loss, None) if is_given else recorded_loss(c.loss_config)
+    if isinstance(c, CertifiedRule) and c.metric == INTERVALS:
+        loss = cutting.ANY_NUMBER
     reading = Reading(loss, c.duplicates, from_logits)
     forms = [replace(predictor.form, classes=(*c.class_names,))]
     if isinstance(given.x, dict) and "class" not in c.terms:
@@ -188,7 +208,7 @@ def _check_rows(c: Result, predictor: Predictor, read: Sample, found: Verificati
     rows = rows.with_seen_from(c.seen_inputs)
     if not _has_n(rows, c.n):  # Formats 1 and 2 told texts apart that have the same tokens.
         rows = replace(rows, census=replace(rows.census, taken=rows.census.inputs))
-    if not math.isclose(loss.unit, evidence.loss_scale(c)):
+    if isinstance(c, Certificate) and not math.isclose(loss.unit, evidence.loss_scale(c)):
         found.problems.append("The recorded `loss_scale` is not that of the loss.")
     is_same = rows.census.digest == c.digests.get("data")
     if is_same and rows.census.rows != c.rows:
@@ -202,7 +222,7 @@ def _check_rows(c: Result, predictor: Predictor, read: Sample, found: Verificati
     if predictor.history.is_stochastic:
         seen = predictor.history.prior_rows
         overlap = seen.problems(whole.census, c.duplicates, "the prior saw", "Certify again.")
-        found.note(not overlap, "The prior's record shows no leak.", " ".join(overlap))
+        found.note(not overlap, "The model's record shows no leak.", " ".join(overlap))
 
     meter = predictor.meter(rows, loss, Effort())
     covered = predictor.of_kind(evidence.kind_named(c.predictor), c.digests)
@@ -218,7 +238,8 @@ def _has_n(rows: Rows, n: int) -> bool:
 
 
 def _check_risk(c: Certificate, meter: Meter, found: Verification) -> None:
-    risks = [meter.loss.unit * each for each in meter.risks(meter.predictor)]
+    losses = meter.row_losses(meter.predictor)
+    risks = [meter.loss.unit * each for each in meter.mean_losses(losses)]
     # A hold-out bound records the reading with the larger bound, and any other the larger risk.
     own = [r for r, each in zip(risks, meter.rows.readings, strict=True) if each.n == c.n]
     allowed = [max(risks), *own] if "holdout" in c.delta_spent else [max(risks)]
@@ -228,12 +249,43 @@ def _check_risk(c: Certificate, meter: Meter, found: Verification) -> None:
         return
     difference, same = abs(risk - c.empirical_risk), _SAME_RISK * max(risk, c.empirical_risk)
     both = f"The certificate records a loss of {c.empirical_risk:.6g}; the model has {risk:.6g}."
-    if difference <= same:
+    if difference <= same and c.method == GAFFKE.name and not _has_the_spread(c, meter, losses):
+        found.problems.append("Measured again, the losses give a higher bound than `loss_counts`.")
+    elif difference <= same:
         found.checked.append("Measured again, the loss is as recorded.")
     elif difference <= same + meter.loss.unit * meter.rounding_slack(meter.predictor):
         found.cautions.append(f"{both} Rounding on other hardware can explain that.")
     else:
         found.problems.append(both)
+
+
+def _has_the_spread(c: Certificate, meter: Meter, losses: np.ndarray) -> bool:
+    empty = Measurement(0, None, 0, {}, c.delta_spent)
+    again = (counted_by(each, losses, empty, False) for each in meter.rows.readings)
+    highest = meter.loss.unit * max(GAFFKE.bound(each).value for each in again)
+    return highest <= c.bound * (1 + _SAME_COUNTS)
+
+
+def _check_cuts(
+    c: CertifiedRule, predictor: Predictor, meter: Meter, columns: Slices, found: Verification
+) -> None:
+    if c.column and c.column not in columns:
+        found.not_checked.append(f"The thresholds: the slice {c.column!r} was not given.")
+        return
+    values = columns.get(c.column, np.full(c.rows, "", object))
+    aim = cutting.Aim(c.metric, c.target, c.label, c.column, c.is_by_class)
+    try:
+        scoring = cutting.scoring_of(c, predictor, meter.predictor)
+        again = cutting.choose_cuts(meter, scoring, aim, values, c.delta_spent["rule"])
+    except CertificationError as error:
+        found.problems += error.problems
+        return
+    now, then = (np.array([cut.threshold for cut in cuts], float) for cuts in (again, c.cuts))
+    found.note(
+        now.shape == then.shape and np.allclose(now, then, _SAME_THRESHOLD, 0, equal_nan=True),
+        "Chosen again on these rows, the thresholds are as recorded.",
+        "Chosen again on these rows, the thresholds are not those that are recorded.",
+    )
 
 
 def _check_tallies(
@@ -271,7 +323,7 @@ def _check_tallies(
 def _columns(c: CertifiedMetrics, slices: Slices, kept: np.ndarray, found: Verification) -> Slices:
     """Each certified row's value in the slices that were given, and in the whole."""
     columns = {"": np.full(kept.sum(), "", object)}
-    for name in dict.fromkeys(each.column for each in c.tallies if each.column):
+    for name in slices_of(c):
         if name not in slices:
             found.not_checked.append(f"The counts within the slice {name!r}: it was not given.")
             continue

@@ -106,7 +106,7 @@ class ModelLoss:
         self, y: Nest, outputs: Nest, masks: Masks, allow_unscored: bool = False
     ) -> np.ndarray:
         """Each row's loss in float64, checked to lie in its range. A bounded NaN counts as 1."""
-        self._check_outputs(nests.flatten(outputs), masks)
+        self.check_outputs(nests.flatten(outputs), masks)
         with np.errstate(all="ignore"):  # NaN and infinity are dealt with below.
             found = self.rows(y, outputs, masks)
         values, weights = (np.asarray(part, np.float64) for part in found)
@@ -179,7 +179,7 @@ class ModelLoss:
         scored = [part._replace(loss=changed(part.loss)) for part in self._scored]
         return ModelLoss(scored, self._names) if scored else self
 
-    def _check_outputs(self, scores: list[Tensor], masks: Masks) -> None:
+    def check_outputs(self, scores: list[Tensor], masks: Masks) -> None:
         for i, name, from_logits, loss in self._scored:
             values = np.asarray(scores[i], np.float32)
             is_probability = loss.reads_probabilities and not from_logits

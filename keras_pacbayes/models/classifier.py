@@ -13,6 +13,7 @@ from keras_pacbayes.backend.inputs import check_values
 from keras_pacbayes.backend.outputs import signature
 from keras_pacbayes.bounds import derived
 from keras_pacbayes.bounds.budget import Budget
+from keras_pacbayes.bounds.held_out import GAFFKE_CITED
 from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.data.forms import column_problem
 from keras_pacbayes.data.sources import Given, open_source
@@ -105,6 +106,7 @@ class SelectiveClassifier:
         held_out: bool = False,
         prevalence: str | None = None,
         class_names: Any = None,
+        attempts: int = 1,
         **options: Any,
     ) -> Self:
         """Abstains as rarely as it can while certifying `error` among accepted inputs.
@@ -121,6 +123,7 @@ class SelectiveClassifier:
             held_out: as for `certify_metrics`.
             prevalence: as for `certify`.
             class_names: as for `holdout_bound`. Predictions are still numbers.
+            attempts: how many targets or models you may try on these rows.
             **options: those of the constructor, except `threshold`.
 
         Raises:
@@ -128,7 +131,7 @@ class SelectiveClassifier:
         """
         error = checks.fraction("error", error, 0.01)
         budget, new = Budget.of(delta), cls._with_fixed_draws(model, options)
-        scorer, declared = new._scorer, Declared(trained_on, held_out, prevalence)
+        scorer, declared = new._scorer, Declared(trained_on, held_out, prevalence, attempts)
         names = declared_names(scorer.predictor.form, class_names)
         reading = Reading(scorer.loss, duplicates, scorer.from_logits, names)
         sample = read_sample(scorer.predictor, Given.of(x, y, groups), reading, declared)
@@ -268,7 +271,8 @@ class SelectiveClassifier:
     ) -> Self:
         audit = check(self._scorer.predictor, sample, declared)
         rows, each = audit.rows, budget.among(attempts=audit.attempts, candidates=audit.candidates)
-        choice = choose(self._scorer.tally(rows), target, each)
+        counts = self._scorer.tally(rows)
+        choice = choose(counts, target, each)
         self._threshold, self._columns = choice.threshold, rows.census.columns
         self._guarantee = Guarantee(
             rejection_rate=choice.rejection_rate,
@@ -286,6 +290,11 @@ class SelectiveClassifier:
                 *issuing.about_candidates(audit.attempts * audit.candidates),
                 *audit.assumptions,
                 _ONE_RULE,
+                *(
+                    []
+                    if counts.whole_rows and rows.are_whole
+                    else [f"The bound is {GAFFKE_CITED}."]
+                ),
             ],
         )
         return self

@@ -134,7 +134,7 @@ def checked_declaration(
         checks.choice("prior_source", prior_source, ("untrained", "pretrained"))
     elif prior_data is None:
         raise CertificationError(
-            "Say what the network has seen, since the prior must not depend on the rows to be "
+            "Say what the network has seen, since it must not have started from the rows to be "
             "certified: pass `prior_data=` with every row that shaped it, or "
             '`prior_source="untrained"` or `prior_source="pretrained"`.'
         )

@@ -14,7 +14,7 @@ from keras_pacbayes.certificates.evidence import (
     Evidence,
     kind_named,
 )
-from keras_pacbayes.certificates.metrics.result import require_result
+from keras_pacbayes.certificates.results import require_result
 from keras_pacbayes.data.classes import in_order
 from keras_pacbayes.errors import CertificationError
 from keras_pacbayes.models import plain

@@ -1,5 +1,6 @@
 """Choosing a threshold for abstaining, what is then proved, and how the two are stored."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
@@ -15,8 +16,6 @@ from keras_pacbayes._text import printable, rounded_up, wrapped
 from keras_pacbayes.backend.outputs import SAME_LAYERS, has_signature, output_ranks
 from keras_pacbayes.bounds import derived
 from keras_pacbayes.bounds.budget import Budget, divided
-from keras_pacbayes.bounds.held_out import BETS, CLOPPER_PEARSON
-from keras_pacbayes.bounds.theorem import Measurement
 from keras_pacbayes.certificates import evidence, migrations
 from keras_pacbayes.certificates.certificate import Certificate, require_certificate
 from keras_pacbayes.certificates.migrations import ONLY_LABELLED
@@ -24,6 +23,7 @@ from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.classes import label_in_words
 from keras_pacbayes.data.rows import Rows
 from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.guarantees.rates import Rates, Search
 from keras_pacbayes.guarantees.verifying import verify
 from keras_pacbayes.losses import ExpectedError, ZeroOne
 from keras_pacbayes.losses.resolving import DecisionRule, LossConfig, recorded_loss
@@ -95,24 +95,11 @@ class Tally(NamedTuple):
 
     def rejection_bound(self, index: int, delta: float) -> float:
         rejected = self.unmasked.rejected_share(index)
-        return self._bound(rejected, np.ones(len(rejected)), delta)
+        return Rates(self.rows.readings).bound(rejected, np.ones(len(rejected)), delta)
 
-    def error_bound(self, index: int, delta: float) -> float:
-        wrong, accepted = self.wrong.accepted_share(index), self.labelled.accepted_share(index)
-        return self._bound(wrong, accepted, delta)
-
-    def _bound(self, values: np.ndarray, exposures: np.ndarray, delta: float) -> float:
-        bounds = []
-        for reading in self.rows.readings:
-            is_whole = self.rows.census.groups is None and np.isin(reading.weights, (0, 1)).all()
-            theorem = CLOPPER_PEARSON if self.whole_rows and is_whole else BETS
-            units = reading.means(values), reading.means(exposures)
-            n = round(units[1].sum())
-            found = Measurement(
-                units[0].sum() / max(n, 1), None, n, {}, theorem.shares(delta), units=units
-            )
-            bounds.append(theorem.bound(found).value)
-        return max(bounds)
+    def errors(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's share that is accepted and wrong, and that is accepted."""
+        return self.wrong.accepted_share(index), self.labelled.accepted_share(index)
 
 
 class _PositionCounter:
@@ -177,19 +164,20 @@ def tally(
 
 def for_error(counts: Tally, target: float, budget: Budget) -> Choice:
     """The highest threshold, and so the largest coverage, that certifies `target`."""
-    each = budget.among(thresholds=len(counts.thresholds)).left
-    shares, best = divided(each, error=9, rejection=1), 1.0
-    for index in reversed(range(len(counts.thresholds))):
-        error = counts.error_bound(index, shares["error"])
-        if error <= target:
-            rejection_rate = counts.rejection_bound(index, shares["rejection"])
-            return Choice(float(counts.thresholds[index]), rejection_rate, error)
-        best = min(best, error)
-    raise CertificationError(
-        f"No threshold certifies an error of {target:g} among accepted inputs. The lowest that "
-        f"these {counts.rows.n:,} {counts.rows.unit}s certify is {rounded_up(best)}. Raise "
-        "`error`, add held-out rows, or improve the model."
-    )
+    shares, count = divided(budget.left, error=9, rejection=1), len(counts.thresholds)
+    search = Search(*Rates.without_pilot(counts.rows), count, counts.errors)
+    if not (passed := search.passed(target, shares["error"])):
+        best, more = search.lowest_rate(shares["error"]), search.growth(target, shares["error"])
+        rows = f"About {math.ceil(more * counts.rows.n):,} would do. " if more else ""
+        raise CertificationError(
+            f"No threshold certifies an error of {target:g} among accepted inputs. The lowest that "
+            f"these {counts.rows.n:,} {counts.rows.unit}s certify is {rounded_up(best)}. {rows}"
+            "A higher `error` on the same rows is a second try: pass `attempts=2`."
+        )
+    # The rejection rate is bounded for every threshold, since the errors pick one.
+    index = max(passed)
+    rejection_rate = counts.rejection_bound(index, shares["rejection"] / count)
+    return Choice(float(counts.thresholds[index]), rejection_rate, target)
 
 
 def for_rejection_rate(counts: Tally, rate: float, budget: Budget) -> Choice:

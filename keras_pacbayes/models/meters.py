@@ -115,9 +115,9 @@ class KerasMeter(Meter):
 
             def score(batch: Batch, noise: np.random.Generator) -> np.ndarray:
                 up, down = (self.loss.measure(batch.y, *evaluator(batch, noise, e())) for e in ends)
-                return np.abs(up - down)[None]
+                return np.abs(up - down)
 
-            return float(self.row_means("Measuring", score).max())
+            return max(self.mean_losses(self.row_values(score)))
 
         return max(trial() for _ in range(_ROUNDING_TRIALS))
 
@@ -125,10 +125,15 @@ class KerasMeter(Meter):
         """With `needs_inputs`, a score is given real inputs, and not a frozen part's features."""
         return MonteCarlo(self, None if needs_inputs else self._frozen_part, **options)
 
-    def risks(self, covered: Predictor) -> list[float]:
+    def row_losses(self, covered: Predictor) -> np.ndarray:
         if not covered.kind.is_random:
-            return super().risks(covered)
-        return [each.mean for each in self._draw_for_each_row().risks("Measuring", once=True)]
+            return super().row_losses(covered)
+        draws = self._draw_for_each_row()
+
+        def score(rows: Batch, noise: np.random.Generator) -> np.ndarray:
+            return draws.losses(draws.filled(rows), noise)[: rows.size]
+
+        return self.row_values(score, draws.batch_size)
 
     def outputs_by_row(
         self, covered: Predictor, passes: int = 1
@@ -258,6 +263,12 @@ class MonteCarlo:
             fitting = min(batch_size // self._group_size, _WEIGHTS_PER_BATCH // weights)
             self.groups_per_batch = max(1, fitting)
         self.rows_per_draw = 1 if self.per_example else self._group_size
+        self.batch_size = self._group_size * self.groups_per_batch
+
+    def filled(self, rows: Batch) -> Batch:
+        """As `outputs` takes them: repeated to `batch_size`, so that one shape is compiled."""
+        rows = rows._replace(x=self._frozen(rows.x)) if self._frozen else rows
+        return rows.take(np.resize(np.arange(rows.size), self.batch_size))
 
     def shorten(self, bound: Callable[[float], float], delta: float) -> None:
         """Leaves out the passes that would hardly lower `bound`, a function of the risk's bound.
@@ -267,11 +278,8 @@ class MonteCarlo:
         """
         if not self._may_shorten:
             return
-        size = self._group_size * self.groups_per_batch
-        block, _ = next(self._rows.blocks(size))
-        block = block._replace(x=self._frozen(block.x)) if self._frozen else block
-        trial = block.take(np.resize(np.arange(block.size), size))
-        losses = np.minimum(self.losses(trial, self._scheduler.noise), 1.0)
+        block, _ = next(self._rows.blocks(self.batch_size))
+        losses = np.minimum(self.losses(self.filled(block), self._scheduler.noise), 1.0)
         means = losses.reshape(-1, self.rows_per_draw).mean(axis=1)
 
         def expected(passes: int) -> float:
@@ -295,33 +303,26 @@ class MonteCarlo:
     def losses(self, batch: Batch, noise: np.random.Generator) -> np.ndarray:
         return self._loss.measure(batch.y, *self.outputs(batch, noise))
 
-    def risks(self, title: str, once: bool = False) -> list[Sampled]:
+    def risks(self, title: str) -> list[Sampled]:
         """The mean of `losses`, for each reading of the rows."""
-        return self.measure(title, self.losses, once)[0]
+        return self.measure(title, self.losses)[0]
 
     def by_row(self, passes: int) -> Iterator[tuple[int, np.ndarray, Outputs]]:
         """A pass's number, some rows' positions, and their outputs under fresh draws."""
-        size = self._group_size * self.groups_per_batch
-        for block, positions in self._rows.blocks(size):
-            batch = Batch(self._frozen(block.x) if self._frozen else block.x, None)
-            batch = batch.take(np.resize(np.arange(block.size), size))  # One shape to compile.
+        for block, positions in self._rows.blocks(self.batch_size):
+            batch = self.filled(block._replace(y=None))
             real = operator.itemgetter(slice(block.size))
             for number in range(passes):
                 outputs = self.outputs(batch, self._scheduler.noise)
                 yield number, positions, keras.tree.map_structure(real, outputs)
 
-    def measure(self, title: str, score: Score, once: bool = False) -> list[list[Sampled]]:
-        """For each of the stacked scores, one result for each reading of the rows.
-
-        With `once`, no row is evaluated twice. Values may then exceed 1, and give only a mean.
-        """
+    def measure(self, title: str, score: Score) -> list[list[Sampled]]:
+        """For each of the stacked scores, one result for each reading of the rows."""
         total_weight = self.passes * _rows_per_pass(self._rows)
         row_weights = total_weight * self._rows.shares
         repeats = np.ceil(row_weights.max(axis=0) * (1 - 1e-12)).astype(np.int64)
         weights = np.minimum(row_weights / repeats, 1.0)
-        if once:
-            repeats, weights = np.ones_like(repeats), row_weights
-        size, batch_size = self.rows_per_draw, self._group_size * self.groups_per_batch
+        size, batch_size = self.rows_per_draw, self.batch_size
 
         def all_passes(
             block: Batch, positions: np.ndarray, noise: np.random.Generator

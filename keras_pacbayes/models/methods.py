@@ -171,7 +171,8 @@ def with_a_cumulant(
     if theorem.is_gibbs:
         terms = _gibbs_moments(meter, shares, None if loss.is_bounded else declared)
     else:
-        risk, square = meter.moments(covered).max(axis=1).tolist()
+        losses = meter.row_losses(covered)
+        risk, square = (max(meter.mean_losses(each)) for each in (losses, losses * losses))
         terms = {"risk": risk, "square_risk": square}
     if declared and (seen := terms["square_risk"] * loss.unit**2) > _CONTRADICTION * declared:
         raise CertificationError(
@@ -262,10 +263,10 @@ def _gradient_bound(
     def norms(batch: Batch, noise: np.random.Generator) -> np.ndarray:
         x, y = to_tensors((batch.grouped(groups), batch.y))
         found = as_array(compiled(x, y, values(), backend.new_key(noise)), np.float64)
-        return np.where(np.isnan(found), np.inf, found)[None] * loss.unit**2
+        return np.where(np.isnan(found), np.inf, found) * loss.unit**2
 
     if covered.kind is DRAW:
-        return float(meter.row_means("Measuring gradients", norms).max())
+        return float(np.max(meter.rows.shares @ meter.row_values(norms)))
     largest = getattr(cumulant, "largest", math.inf)
 
     def shares_of_largest(batch: Batch, noise: np.random.Generator) -> np.ndarray:

@@ -3,7 +3,7 @@
 import abc
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +24,7 @@ from keras_pacbayes.backend.reference import Assignments, Usage, trace_usage
 from keras_pacbayes.backend.tensors import to_numpy, to_tensors
 from keras_pacbayes.certificates import evidence
 from keras_pacbayes.certificates.evidence import DRAW, GIBBS, MEAN, PRIOR, VOTE, Evidence, Kind
+from keras_pacbayes.certificates.rules import FORECAST_DRAWS
 from keras_pacbayes.certificates.verification import OTHER_KIND, Verification
 from keras_pacbayes.data.arrays import Batch
 from keras_pacbayes.data.census import Census
@@ -40,11 +41,12 @@ from keras_pacbayes.guarantees.predictor import (
     Review,
     Role,
     Route,
+    Run,
     noise_for,
 )
-from keras_pacbayes.losses.model_loss import ModelLoss
+from keras_pacbayes.losses.model_loss import ModelLoss, as_output
 from keras_pacbayes.losses.resolving import loss_config
-from keras_pacbayes.models import plain, prior_checks, running_checks
+from keras_pacbayes.models import likelihoods, plain, prior_checks, running_checks
 from keras_pacbayes.models.declarations import REMEDY, check_preprocessor, reject_unadapted
 from keras_pacbayes.models.digests import certified_digest, saved_digest, weights_digest
 from keras_pacbayes.models.history import (
@@ -271,6 +273,10 @@ class Fixed(KerasPredictor):
     def draw(self, noise: np.random.Generator) -> list[Tensor]:
         return self.values
 
+    def runner(self) -> Run:
+        evaluator, values = self.evaluator(), backend.resident(self.values)
+        return lambda batch, noise: evaluator(batch, noise, values())
+
     def check_on_rows(self, result: Evidence, rows: Rows, found: Verification) -> None:
         if self.wrapper is None:
             return
@@ -343,6 +349,26 @@ class Posterior(KerasPredictor):
     def complexity(self) -> tuple[float | None, dict[str, float]]:
         return self.model.kl(), {"log_priors": self.model.log_priors()}
 
+    def forecaster(self) -> Callable[[Batch], np.ndarray] | None:
+        """From a few fixed draws, which are the same on every back end."""
+        if (name := self.model.record.facts.outputs) not in ("normal", "student_t", "poisson"):
+            return None
+        likelihood, evaluator = likelihoods.resolve(name), self.evaluator()
+        draws = [exact_draw(self.model, 0, number).values for number in range(FORECAST_DRAWS)]
+
+        def forecast(batch: Batch) -> np.ndarray:
+            noise = np.random.default_rng(0)
+            outputs = [keras.tree.flatten(evaluator(batch, noise, each).values) for each in draws]
+            law = likelihood.distribution(as_output(np.concatenate([o[0] for o in outputs]), True))
+            means, variances = (
+                np.asarray(moment, np.float64).reshape(len(draws), batch.size)
+                for moment in (law.mean(), law.variance())
+            )
+            spread = np.sqrt(variances.mean(axis=0) + means.var(axis=0))
+            return np.stack([means.mean(axis=0), spread], axis=1)
+
+        return forecast
+
     def note_use(self, census: Census) -> None:
         record = self.model.record
         record.used_rows = record.used_rows.merged(Footprint.of(census))
@@ -354,7 +380,8 @@ class Posterior(KerasPredictor):
         found = super().review(rows, loss, role, has_trained_on)
         problems += found.problems
         if role is not Role.HELD_OUT:
-            checks.append("The prior and all frozen weights and statistics are as at conversion.")
+            fixed = "The network's" if self.history.is_one_network else "The prior and all frozen"
+            checks.append(f"{fixed} weights and statistics are as at conversion.")
         if rows and loss and self.history.source == "untrained":
             usage = self.usage(rows.probe.x)
             if prior_checks.knows_the_labels(self.model, rows.probes[0], loss, usage):

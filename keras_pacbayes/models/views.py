@@ -70,11 +70,12 @@ def require_stochastic(model: Any, caller: str) -> StochasticModel:
     if isinstance(model, keras.Layer) and graph.layers_in(model, Stochastic):
         state = "has stochastic layers, but has not been given to `PacBayesLoss`"
     else:
-        state = "has no stochastic layer"
+        state = "has no stochastic layer. For a finished model and a test set, call `holdout_bound`"
     raise ValueError(
-        f"`{caller}` needs the model that `make_stochastic` returns, and `model` {state}. Call "
-        '`kpb.make_stochastic(model, prior_source="untrained")`, or with `prior_data=` if it has '
-        f"been trained. Received: an object of type {type(model).__name__}"
+        f"`{caller}` needs the model that `make_stochastic` returns, and `model` {state}. To "
+        'convert it, call `kpb.make_stochastic(model, prior_source="untrained")`. If it has been '
+        "trained, pass `prior_data=` instead. Received: an object of type "
+        f"{type(model).__name__}"
     )
 
 

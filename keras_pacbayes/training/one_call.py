@@ -101,7 +101,7 @@ def fit_and_certify(
         attempts: how many calls, with networks and settings fixed beforehand, you may choose
             among. Each is certified at delta / attempts.
         layers: which layers become stochastic, as for `make_stochastic`.
-        epochs: of the prior's training, or without a split, of the posterior's. The default is 30,
+        epochs: of training. The default is 30,
             and up to 200 for few rows.
         batch_size: for training on arrays.
         groups: one id per row, where rows share a source.

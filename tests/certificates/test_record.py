@@ -13,7 +13,7 @@ from support_numpy import ROOT, noisy_signs
 import keras_pacbayes as kpb
 from keras_pacbayes.certificates.evidence import claim_digest, describe_files
 from keras_pacbayes.certificates.metrics.requirements import judge, max_risk, with_requirements
-from keras_pacbayes.certificates.metrics.result import load_result
+from keras_pacbayes.certificates.results import load_result
 from keras_pacbayes.guarantees.verifying import check_files
 
 X, Y = noisy_signs(600, noise=0.1)

@@ -5,7 +5,7 @@ import stored
 from test_record import STORED
 
 import keras_pacbayes as kpb
-from keras_pacbayes.certificates.metrics.result import load_result
+from keras_pacbayes.certificates.results import load_result
 
 
 @pytest.mark.parametrize("path", [path for path in STORED if path.name == "metrics.json"])

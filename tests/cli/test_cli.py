@@ -210,7 +210,10 @@ def test_a_failed_export_leaves_the_earlier_file(run, monkeypatch):
     status, text = run("certify model.keras data.npz --predictor draw --export plain.keras")
     assert (status, "plain.keras: No space left on device" in text) == (2, True)
     assert Path("plain.keras").read_bytes() == Path("model.keras").read_bytes()
-    assert set(Path().iterdir()) - before == {Path("certificate.json")}
+    assert set(Path().iterdir()) - before == {
+        Path("certificate.json"),
+        Path("keras-pacbayes-tries.json"),
+    }
 
 
 def test_the_bound_is_printed_even_if_it_cannot_be_saved(run, monkeypatch):

@@ -137,7 +137,7 @@ def test_folders_whose_order_is_in_doubt_need_class_names(run):
     for line in ("colours.keras images --held-out", "stochastic.keras images --predictor draw"):
         status, text = run(f"certify {line}")
         assert (status, "--class-names" in text) == (2, True)
-        assert run(f"certify {line} --class-names 1,10,2")[0] == 0
+        assert run(f"certify {line} --class-names 1,10,2 --attempts 2")[0] == 0
         assert issued().empirical_risk == 0
 
 
@@ -170,7 +170,7 @@ def test_requirements_on_a_tflite_file_set_the_status(run):
 def test_predictions_alone(run):
     assert run("certify p.csv --metrics precision --classes yes --baseline old")[0] == 0
     found = issued(kpb.CertifiedMetrics)
-    assert found["precision", "yes"].bound == pytest.approx(stats.beta.ppf(0.05 / 3, 2, 1))
+    assert found["precision", "yes"].bound == pytest.approx(stats.beta.ppf(0.05 / 2, 2, 1))
     assert found["error_increase"].measured == pytest.approx(-0.4)
     assert "Nothing about the model was checked" in " ".join(found.assumptions)
     assert run("verify certificate.json p.csv --baseline old")[0] == 0

@@ -40,6 +40,10 @@ FOR_PLAIN_MODELS = {
     "metrics": kpb.certify_metrics,
     "baseline": with_a_baseline,
     "transfer": transferred,
+    "threshold": lambda *given, **more: kpb.choose_threshold(*given, "recall[0]>=0.5", **more),
+    "sets": kpb.prediction_sets,
+    "choice": lambda network, *rows, **more: kpb.choose_model([network], *rows, **more)[1],
+    "plan": lambda network, x, y, **more: kpb.plan_labels(network, x, 9, **more).certify(y[:9]),
     "for_error": lambda *given, **more: (
         kpb.SelectiveClassifier.for_error(*given, error=0.5, **more).guarantee
     ),
@@ -108,9 +112,12 @@ def test_recorded_attempts_are_paid_everywhere(best_of_twenty, tmp_path):
     assert kpb.next_stage(model).log_priors() == pytest.approx(np.log(20))
     shipped, copy = kpb.export(model, found), mlp()
     copy.set_weights(shipped.get_weights())
-    expected = FOR_PLAIN_MODELS["for_error"](copy, *FRESH, held_out=True, delta=0.05 / 20).error
+    expected = FOR_PLAIN_MODELS["for_error"](copy, *FRESH, held_out=True, delta=0.05 / 20)
     for each in (shipped, reloaded(shipped, tmp_path)):
-        assert FOR_PLAIN_MODELS["for_error"](each, *FRESH, held_out=True).error == expected
+        assert (
+            FOR_PLAIN_MODELS["for_error"](each, *FRESH, held_out=True).rejection_rate
+            == expected.rejection_rate
+        )
         prior = kpb.make_stochastic(each, prior_source="pretrained")
         assert prior.log_priors() == pytest.approx(np.log(20))
 

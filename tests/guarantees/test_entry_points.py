@@ -55,7 +55,14 @@ ENTRY_POINTS = {
     )[0],
     "unlabelled rows of the mean": mean_with,
     "unlabelled rows of a transfer": transferred,
+    "unlabelled rows of a plan": lambda model, x, y, clean=None, **more: kpb.plan_labels(
+        model, unlabelled(x), 20, **more
+    ).certify([0] * 20),
     "metrics": kpb.certify_metrics,
+    "threshold": lambda *given, **more: (
+        kpb.choose_threshold(*given, "precision[0]>=0.5", **more).guarantee
+    ),
+    "sets": lambda *given, **more: kpb.prediction_sets(*given, **more).guarantee,
     "holdout of the prior": kpb.holdout_bound,
     "holdout of the mean": lambda *given, **more: kpb.holdout_bound(
         *given, predictor="mean", **more
@@ -228,7 +235,9 @@ def test_the_honest_twin_passes(entry):
     options = {"clean": table(blobs(300, seed=9))} if entry.startswith("unlabelled") else {}
     found = ENTRY_POINTS[entry](model, *table(FRESH), groups=GROUPS + 100, **options)
     headline = str(found).splitlines()[0]
-    assert "averaged over new groups that count equally" in headline
+    assert (
+        "averaged over new groups that count equally" in headline or "random new group" in headline
+    )
     assert headline.endswith(", and a single group may do worse.")
     assert found.cautions == []
     assert bool(found.provisos) == (entry == "unlabelled rows of a transfer")
@@ -281,7 +290,7 @@ def test_class_frequencies_far_from_trainings_must_be_declared(entry):
 
 
 @pytest.mark.slow
-@every_entry_point
+@without("unlabelled rows of a plan")
 def test_a_common_input_on_both_sides_needs_no_declaration(entry):
     model, clean = converted(seen=with_a_blank_form(SEEN)), with_a_blank_form(blobs(300, seed=9))
     options = {"clean": clean} if entry.startswith("unlabelled") else {}

@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -60,10 +62,14 @@ def test_rows_of_a_training_dataset_must_be_declared():
 def test_groups_get_the_bound_for_losses_between_zero_and_one():
     network, (x, y) = mlp(), FRESH
     certificate = kpb.holdout_bound(network, x, y, groups=np.arange(100) // 4)
-    risk = np.mean(np.argmax(network(x), -1) != y)
-    assert (certificate.n, certificate.method) == (25, "holdout-kl")
-    divergence = stats.entropy([risk, 1 - risk], [certificate.bound, 1 - certificate.bound])
-    assert divergence == pytest.approx(np.log(20) / 25)
+    risks = np.reshape(np.argmax(network(x), -1) != y, (25, 4)).mean(axis=1)
+    assert (certificate.n, certificate.method) == (25, "gaffke")
+    means = np.random.default_rng(0).dirichlet(np.ones(26), 10**5) @ [*risks, 1]
+    assert certificate.bound == pytest.approx(np.quantile(means, 0.95), abs=2e-3)
+    assert "Vlassis and Thomas" in str(certificate)
+    assert kpb.verify(certificate, network, x, y, groups=np.arange(100) // 4)
+    even = {repr(certificate.empirical_risk): 25}
+    assert not kpb.verify(dataclasses.replace(certificate, loss_counts=even))
 
 
 @pytest.mark.backend

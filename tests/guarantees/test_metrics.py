@@ -115,11 +115,28 @@ def test_the_increase_in_error_over_a_baseline():
     worse, better = np.sum(new & ~old), np.sum(old & ~new)
     increase = found["error_increase"]
     assert increase.measured == pytest.approx(new.mean() - old.mean())
-    assert increase.bound == pytest.approx(
-        1 - lower(400 - worse, 400, 0.025) - lower(better, 400, 0.025)
-    )
-    assert increase.bound < 0
+    weights = np.random.default_rng(0).dirichlet([worse + 1, better, 400 - worse - better], 10**5)
+    assert increase.bound == pytest.approx(np.quantile(weights @ [1, -1, 0], 0.95), abs=1e-3)
+    assert increase.bound < 1 - lower(400 - worse, 400, 0.025) - lower(better, 400, 0.025) < 0
     assert "percentage points" in increase.statement
+
+
+@pytest.mark.parametrize("name", ["sensitivity", "specificity", "precision"])
+def test_the_change_in_a_metric_against_a_baseline(name):
+    def baseline(rows):
+        return rows[:, 0] > 0.1
+
+    wanted = f"{name}_change>=-0.2"
+    found = certify_metrics(score, X, Y, [], baseline=baseline, require=wanted)
+    new, old = (certify_metrics(each, X, Y, name)[name] for each in (score, baseline))
+    change = found[f"{name}_change"]
+    assert change.measured == pytest.approx(new.measured - old.measured)
+    assert change.measured - 0.15 < change.bound < change.measured
+    assert f"{name} for class 1 minus the baseline's" in change.statement
+    assert found.requirements == {wanted: True}
+    assert kpb.verify(found, score, X, Y, baseline=baseline).problems == []
+    with pytest.raises(ValueError, match="needs a `baseline`"):
+        certify_metrics(score, X, Y, require=wanted)
 
 
 def test_a_nan_output_counts_against_the_model_and_not_against_the_baseline():

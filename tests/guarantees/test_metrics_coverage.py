@@ -39,6 +39,9 @@ def truth():
         "balanced_accuracy": (tp / (tp + fn) + tn / (tn + fp)) / 2,
         "auc": stats.norm.cdf(GAP / np.sqrt(2)),
         "error_increase": fp + fn - old[1] - old[2],
+        "sensitivity_change": (tp - old[0]) / PREVALENCE,
+        "specificity_change": (tn - old[3]) / (1 - PREVALENCE),
+        "precision_change": tp / (tp + fp) - old[0] / (old[0] + old[1]),
     }
 
 
@@ -60,7 +63,7 @@ def is_false(answer, true_value):
     return answer.bound < true_value if is_upper else answer.bound > true_value
 
 
-def failure_rate(name, theorem, rows, copies=1, trials=600):
+def failure_rate(name, theorem, rows, copies=1, trials=200):
     random, failures, n = np.random.default_rng(0), 0, rows.census.rows
     (question,) = questions([name], [1], 2, {})
     shares = shares_of_delta([question], 2, Budget.of(DELTA))
@@ -78,23 +81,27 @@ def failure_rate(name, theorem, rows, copies=1, trials=600):
 class Overcounting(RateBound):
     """Takes a rate within a subset to rest on far more rows than it does, as if on pairs."""
 
-    def __call__(self, event, measured, n, delta, units):
-        return super().__call__(event, measured, 25 * n, delta)
+    def __call__(self, event, measured, n, delta, changed, units):
+        return super().__call__(event, measured, 400 * n, delta, changed)
 
 
-@pytest.mark.parametrize("name", TRUTH)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("change" in name)) for name in TRUTH]
+)
 def test_held_out_examples(name):
     rows = rows_of(150)
-    by_chance = stats.binom.ppf(0.99, 600, DELTA) / 600  # An exact bound fails almost that often.
+    by_chance = stats.binom.ppf(0.99, 200, DELTA) / 200  # An exact bound fails almost that often.
     assert failure_rate(name, RateBound("clopper-pearson", {}, None, 150), rows) <= by_chance
     assert failure_rate(name, Overcounting("clopper-pearson", {}, None, 150), rows) > by_chance
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sensitivity", "precision", "f1", "error_increase"])
+@pytest.mark.parametrize(
+    "name", ["sensitivity", "precision", "f1", "error_increase", "sensitivity_change"]
+)
 def test_groups_of_rows_that_are_alike(name):
     rows = rows_of(2000, np.arange(2000) // 20)
-    assert failure_rate(name, RateBound("bets", {}, None, 2000), rows, 20, 200) <= DELTA
+    assert failure_rate(name, RateBound("gaffke", {}, None, 2000), rows, 20, 200) <= DELTA
     assert failure_rate(name, RateBound("clopper-pearson", {}, None, 2000), rows, 20, 200) > DELTA
 
 

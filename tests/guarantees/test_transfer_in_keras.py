@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from scipy import stats
 from support import certify, linear, mlp
-from support_numpy import inverse_kl, noisy_signs
+from support_numpy import noisy_signs
 from test_transfer import FRESH, X, Y, above, transfer
 
 import keras_pacbayes as kpb
@@ -56,9 +56,11 @@ def test_regression_by_the_triangle_inequality(kind, power):
     first, other, y = line(1.0), line(3.0), np.clip(X[:, 0] + 0.1, -2, 2)
     certificate = kpb.holdout_bound(first, X, y, loss=kind(-2, 2), delta=0.025)
     found = transfer(certificate, first, other, FRESH)
-    distance = np.mean((np.abs(np.clip(3 * FRESH, -2, 2) - np.clip(FRESH, -2, 2)) / 4) ** power)
-    added = 4 * inverse_kl(distance, np.log(40) / 500) ** (1 / power)
-    assert found.bound == pytest.approx((certificate.bound ** (1 / power) + added) ** power, 1e-5)
+    distances = (np.abs(np.clip(3 * FRESH, -2, 2) - np.clip(FRESH, -2, 2)) / 4) ** power
+    means = np.random.default_rng(0).dirichlet(np.ones(501), 20_000) @ np.append(distances, 1)
+    added = 4 * np.quantile(means, 0.975) ** (1 / power)
+    assert found.bound == pytest.approx((certificate.bound ** (1 / power) + added) ** power, 5e-3)
+    assert kpb.verify(found, other, FRESH)
     assert kpb.export(other, found).predict(FRESH, verbose=0).max() == 2
 
 

@@ -1,7 +1,6 @@
 """Each guarantee for deployment on simulated data of known risk, beside a wrong formula."""
 
 import math
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +10,10 @@ from scipy.special import logsumexp, softmax
 from keras_pacbayes.bounds import classical, derived, sampling
 from keras_pacbayes.bounds.budget import Budget
 from keras_pacbayes.bounds.classical import Terms
-from keras_pacbayes.data.rows import Counting
+from keras_pacbayes.data.rows import Rows
+from keras_pacbayes.data.sources import Given, open_source
 from keras_pacbayes.errors import CertificationError
+from keras_pacbayes.guarantees.rates import Rates
 from keras_pacbayes.models import guarantee
 
 DELTA = 0.1
@@ -101,10 +102,8 @@ GRID = np.linspace(0.02, 1, 50)
 
 def tally(risk, wrong, whole_rows=True):
     """`risk` and `wrong` are shaped (rows, positions)."""
-    count, census = len(risk), SimpleNamespace(groups=None)
-    rows = SimpleNamespace(
-        readings=[Counting.of(np.arange(count))], census=census, n=count, unit=""
-    )
+    given, count = Given(risk[:, :1] + np.arange(len(risk))[:, None]), len(risk)
+    rows = Rows.read(given, open_source(given.x, None, needs_labels=False), None)
     at_level = np.searchsorted(GRID, risk)[..., None] == np.arange(len(GRID) + 1)
     every, errors = (
         guarantee.Positions(sparse.csc_array(chosen.sum(axis=1)), np.full(count, risk.shape[1]))
@@ -113,6 +112,7 @@ def tally(risk, wrong, whole_rows=True):
     return guarantee.Tally(rows, GRID, whole_rows, every, every, errors)
 
 
+@pytest.mark.slow
 def test_threshold_for_a_target_error():
     """The risk is uniform and calibrated, so the accepted inputs err at half the threshold."""
     generator, found = np.random.default_rng(0), []
@@ -135,7 +135,8 @@ def test_threshold_for_pixels_that_err_together():
         wrong = generator.random((300, 1)) < risk
         counts = tally(risk, wrong, whole_rows=False)
         pixels = tally(risk.reshape(-1, 1), wrong.reshape(-1, 1))
-        found.append([each.error_bound(24, DELTA) < GRID[24] / 2 for each in (counts, pixels)])
+        bounds = [Rates(c.rows.readings).bound(*c.errors(24), DELTA) for c in (counts, pixels)]
+        found.append(np.array(bounds) < GRID[24] / 2)
     assert_coverage(*np.array(found).T)
 
 

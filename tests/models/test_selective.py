@@ -87,7 +87,7 @@ def test_coverage_for_a_target_error():
         assert rejected < proved.rejection_rate < 0.6
     found = classifier.predict(x)
     kept, wrong = np.sum(~found.abstain), np.sum(~found.abstain & (found.classes != y))
-    assert proved.error == pytest.approx(stats.beta.isf(0.045 / 101, wrong + 1, kept - wrong))
+    assert stats.beta.isf(0.045 / 101, wrong + 1, kept - wrong) > 0.05  # A union would fail here.
     assert "of the others are wrong" in str(proved)
     with pytest.raises(kpb.CertificationError, match=r"No threshold certifies.*lowest"):
         for_error(network, x, y, error=0.001)

@@ -218,7 +218,7 @@ def test_a_loose_certificate_names_the_term_to_blame(rows, shift, options, blame
     parts = certificate.breakdown()
     assert sum(parts.values()) == pytest.approx(certificate.bound)
     assert parts["measured"] == certificate.empirical_risk
-    assert blamed in str(certificate).partition("Most to blame")[2].splitlines()[0]
+    assert blamed in str(certificate).partition("To tighten it")[2].splitlines()[0]
     if shift:
         sampled = certificate.terms["risk_bound"]
         at_zero = inverse_kl(sampled, np.log(2 * np.sqrt(rows) / 0.04) / rows)
@@ -229,7 +229,7 @@ def test_few_draws_are_blamed_on_the_monte_carlo_step():
     model = linear([5.0], 1.0, distribution="laplace")  # Its draws are shared by groups of rows.
     x = np.linspace(-1, 1, 200_000)[:, None]
     certificate = certify(model, x, x[:, 0] > 0, passes=1)
-    assert "Monte Carlo" in str(certificate).partition("Most to blame")[2].splitlines()[0]
+    assert "Monte Carlo" in str(certificate).partition("To tighten it")[2].splitlines()[0]
 
 
 def test_a_tight_certificate_blames_nothing_and_the_planner_foresees_it():
@@ -238,7 +238,7 @@ def test_a_tight_certificate_blames_nothing_and_the_planner_foresees_it():
     y = (x[:, 0] > 0) != (np.arange(n) % 10 < 3)
     certificate = certify(linear([9.0], 1.0), x, y, method="mixture", passes=100)
     assert 0.32 < certificate.bound < 0.33
-    assert "Most to blame" not in str(certificate)
+    assert "To tighten it" not in str(certificate)
 
 
 def test_the_rows_are_fingerprinted_once(monkeypatch):

@@ -8,14 +8,15 @@ from typing import NamedTuple, TypeVar
 from keras_pacbayes._text import some
 from keras_pacbayes.bounds.theorem import InconsistentError
 from keras_pacbayes.certificates.certificate import Certificate, headline
+from keras_pacbayes.certificates.evidence import Evidence
 from keras_pacbayes.certificates.metrics import table
-from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, Result, sentence
+from keras_pacbayes.certificates.metrics.result import CertifiedMetrics, sentence
 from keras_pacbayes.data import classes as spelling
 
 MEAN = "mean"
 """In place of a class, it asks for the mean over all classes."""
 
-Judged = TypeVar("Judged", bound=Result)
+Judged = TypeVar("Judged", bound=Evidence)
 Texts = str | Sequence[str]
 
 _LIMIT = r"\s*(?P<sign>[<>]=)\s*(?P<limit>-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?)\s*(?P<percent>%?)"
@@ -50,7 +51,7 @@ class Requirement(NamedTuple):
                 f"In {text!r}: {name} has {'an upper' if is_upper else 'a lower'} bound, so use "
                 f"{'<=' if is_upper else '>='}."
             )
-        if not (-1 if name == table.ERROR_INCREASE else 0) < limit < 1:
+        if not (-1 if table.metric_named(name).is_change else 0) < limit < 1:
             raise ValueError(f"In {text!r}: the limit must lie between 0 and 1, or end in %.")
         if parts["label"] and not table.metric_named(name).per_class:
             raise ValueError(f"In {text!r}: {name} has no form for one class.")
@@ -117,20 +118,24 @@ def with_requirements(result: Judged, texts: Texts) -> Judged:
     return dataclasses.replace(result, requirements=verdicts)
 
 
-def judge(result: Result, added: Texts = ()) -> list[Judgement]:
+def judge(result: Evidence, added: Texts = ()) -> list[Judgement]:
     """The stored requirements, judged again, and then those of `added` that are new."""
     found = []
     for text in dict.fromkeys([*result.requirements, *_listed(added)]):
         if isinstance(result, Certificate):
             is_met, reason = _judged_risk(result, text)
-        else:
+        elif isinstance(result, CertifiedMetrics):
             is_met, reason = _judged(result, Requirement.parse(text))
+        elif text in result.requirements:
+            is_met, reason = result.requirements[text], "as stated above."
+        else:
+            raise ValueError("This result answers only the requirement that it was issued for.")
         when = "" if text in result.requirements else " (added after the result was issued)"
         found.append(Judgement(text, is_met, f"{'Met' if is_met else 'Not met'}{when}: {reason}"))
     return found
 
 
-def check_verdicts(result: Result) -> None:
+def check_verdicts(result: Evidence) -> None:
     """Raises `InconsistentError` unless its bounds give the verdicts that it stores."""
     try:
         judgements = judge(result)
@@ -139,6 +144,18 @@ def check_verdicts(result: Result) -> None:
     for text, is_met, _ in judgements:
         if is_met != result.requirements[text]:
             raise InconsistentError(f"its bounds contradict its verdict on {text[:80]!r}")
+
+
+def as_required(result: Certificate | CertifiedMetrics) -> list[str]:
+    """The statements behind requirements that are met, with their limits in place of the bounds."""
+    if isinstance(result, Certificate):
+        limits = (_limit(parts) for parts in map(_RISK.fullmatch, result.requirements) if parts)
+        return [headline(dataclasses.replace(result, bound=limit)) for limit in limits]
+    return [
+        sentence(result, dataclasses.replace(answer, bound=wanted.limit))
+        for wanted in parse_all([*result.requirements])
+        for answer in _of_its_value(_answers_to(result, wanted), wanted)
+    ]
 
 
 def _usual_classes(names: Sequence[str]) -> list[int]:
@@ -168,9 +185,9 @@ def _judged_risk(result: Certificate, text: str) -> tuple[bool, str]:
     return is_met, _certified(is_met, headline(result))
 
 
-def _judged(result: CertifiedMetrics, wanted: Requirement) -> tuple[bool, str]:
-    names = result.class_names or spelling.counted(result.class_count)
-    classes = wanted.classes(names)
+def _answers_to(result: CertifiedMetrics, wanted: Requirement) -> list[table.Answer]:
+    """For every value of its slice."""
+    classes = wanted.classes(result.class_names or spelling.counted(result.class_count))
     sets = [classes] if wanted.label or not classes else [[label] for label in classes]
     columns = list(dict.fromkeys(answer.column for answer in result.answers))
     column = _spelt_as_in(columns, wanted.column)
@@ -186,12 +203,22 @@ def _judged(result: CertifiedMetrics, wanted: Requirement) -> tuple[bool, str]:
             f"No bound answers the requirement {wanted.text!r}. Its metric, class and slice must "
             f"be among those certified: {some([*result], 12)}."
         )
-    if wanted.value is not None:
-        values = list(dict.fromkeys(answer.value for answer in answers))
-        value = _spelt_as_in(values, wanted.value)
-        answers = [answer for answer in answers if answer.value == value]
-        if not answers:
-            return False, f"no row has that {wanted.column}. Its values are {some(values, 12)}."
+    return answers
+
+
+def _of_its_value(answers: list[table.Answer], wanted: Requirement) -> list[table.Answer]:
+    if wanted.value is None:
+        return answers
+    value = _spelt_as_in(list(dict.fromkeys(answer.value for answer in answers)), wanted.value)
+    return [answer for answer in answers if answer.value == value]
+
+
+def _judged(result: CertifiedMetrics, wanted: Requirement) -> tuple[bool, str]:
+    names = result.class_names or spelling.counted(result.class_count)
+    classes, in_slice = wanted.classes(names), _answers_to(result, wanted)
+    if not (answers := _of_its_value(in_slice, wanted)):
+        values = list(dict.fromkeys(answer.value for answer in in_slice))
+        return False, f"no row has that {wanted.column}. Its values are {some(values, 12)}."
     bounded = {label for answer in answers for label in answer.classes}
     if missing := [names[label] for label in classes if label not in bounded]:
         return False, (

@@ -6,13 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import msgspec
-
 from keras_pacbayes import _files as files
 from keras_pacbayes._text import printable, rounded_down, rounded_up, some, wrapped
-from keras_pacbayes.bounds.held_out import BETS, CHERNOFF
+from keras_pacbayes.bounds.held_out import BETS, CHERNOFF, CLOPPER_PEARSON, GAFFKE, GAFFKE_CITED
 from keras_pacbayes.certificates import evidence, migrations
-from keras_pacbayes.certificates.certificate import Certificate
 from keras_pacbayes.certificates.metrics import table
 from keras_pacbayes.data.classes import class_number, position_of
 
@@ -27,6 +24,7 @@ _LABELS = {
     **evidence.TERM_LABELS,
     **evidence.SHARE_LABELS,
     "passes": "Draws for each row",
+    "labels": "Rows labelled",
     "metrics": "These bounds",
 }
 
@@ -119,14 +117,14 @@ class CertifiedMetrics(evidence.Evidence, Mapping[Any, MetricBound]):
             path: the file.
         """
         content, version = files.read_json(path, KIND, FORMAT_VERSION)
-        found = files.checked_record(cls, migrations.metrics(content, version), path)
-        if version >= 2 and not found.checksum:
-            raise files.invalid_entry(path, "checksum")
-        return replace(
-            found,
-            answers=msgspec.convert(found.answers, list[table.Answer]),
-            tallies=msgspec.convert(found.tallies, list[table.RateTally]),
-        )
+        return evidence.loaded(cls, migrations.metrics(content, version), path, version >= 2)
+
+    @property
+    def bound(self) -> float:
+        """That of its only metric."""
+        if len(self.answers) != 1:
+            raise AttributeError(f"There are several bounds. Take one of {some([*self])}.")
+        return self.answers[0].bound
 
     @property
     def class_count(self) -> int:
@@ -171,9 +169,6 @@ class CertifiedMetrics(evidence.Evidence, Mapping[Any, MetricBound]):
         return [short, full] if self._has_one_class else [full]
 
 
-Result = Certificate | CertifiedMetrics
-
-
 class Line(NamedTuple):
     """One row of the table, as text."""
 
@@ -185,21 +180,8 @@ class Line(NamedTuple):
     advice: str
 
 
-def require_result(result: Any) -> Result:
-    if not isinstance(result, Result):
-        raise ValueError(
-            "`certificate` must be a `Certificate` or `CertifiedMetrics`, as `certify` and "
-            f"`Certificate.load` return. Received: an object of type {type(result).__name__}"
-        )
-    return result
-
-
-def load_result(path: files.FilePath) -> Result:
-    return (CertifiedMetrics if files.kind_of(path) == KIND else Certificate).load(path)
-
-
 def tallies_for(c: CertifiedMetrics, answer: table.Answer) -> list[table.RateTally]:
-    return [c.tally_of[rate] for rate in table.rates_for(answer, c.class_count)]
+    return [c.tally_of[rate] for rate in table.rates_for(answer, c.class_count, c.tally_of)]
 
 
 def unsoundness_of_rates(tallies: Iterable[table.RateTally]) -> str | None:
@@ -216,7 +198,7 @@ def headline(c: CertifiedMetrics) -> str:
         return evidence.unsound_notice(reason)
     count = len(c.answers)
     bounds = f"all {count:,} bounds below hold together" if count > 1 else "the bound below holds"
-    predictor = evidence.kind_named(c.predictor)
+    predictor, bounds = evidence.kind_named(c.predictor), bounds.replace("all 2 ", "both ")
     rule = _thresholds(c, with_baseline=True)
     data = _data(c, c.population, c.answers).rstrip(",")
     text = f"{bounds} for {predictor.subject} predictions{rule} on {data}"
@@ -233,7 +215,7 @@ def sentence(c: CertifiedMetrics, answer: table.Answer) -> str:
         by_softmax = answer.classes and c.terms.get("softmax")
         rule = ", ranked by the softmax of its outputs," if by_softmax else ""
     else:
-        rule = _thresholds(c, with_baseline=answer.metric == table.ERROR_INCREASE)
+        rule = _thresholds(c, with_baseline=table.metric_named(answer.metric).is_change)
     text = (
         f"{predictor.subject} {_metric_in_words(c, answer)}{rule} on "
         f"{_data(c, population, [answer])} is {_bound_in_words(answer)}"
@@ -274,7 +256,7 @@ def lines(c: CertifiedMetrics) -> list[Line]:
         name, value = _metric_in_words(c, answer), answer.measured
         needed = _rows_for_a_close_bound(c, answer)
         return Line(
-            metric=name[0].upper() + name[1:],
+            metric=_capital(name),
             data=_subset_in_words(answer),
             n=f"{answer.n:,}",
             measured="none" if value is None else _figure(answer, f"{100 * value:.1f}", value),
@@ -309,32 +291,36 @@ def sections(c: CertifiedMetrics) -> dict[str, evidence.Table]:
             ("Decision", c.loss_definition),
             ("Output", evidence.logit_reading(c)),
             ("Baseline", _baseline(c)),
-            ("Commonest class", constant and f"Always predicting it errs on {constant}."),
-            ("Prior", c.prior),
+            (
+                "Commonest class",
+                constant and f"Always guessing that class would err on {constant}.",
+            ),
+            ("Prior" if c.kl else "Network", c.prior),
             ("Method", _method(c)),
             ("Rows", evidence.n_in_words(c)),
             *kl,
             *terms,
         ],
-        "What the metrics mean": [(m.noun[0].upper() + m.noun[1:], m.meaning) for m in metrics],
+        "What the metrics mean": [(_capital(m.in_words()), m.meaning) for m in metrics],
         **evidence.spending(c, _LABELS),
     }
 
 
 def _rows_for_a_close_bound(c: CertifiedMetrics, answer: table.Answer) -> int | None:
     """An estimate of the `n` that it would take, or None if the bound is close already."""
-    if _is_close(answer):
+    if _is_close(answer) or "labels" in c.terms:
         return None
     tallies, rate_bound = tallies_for(c, answer), table.RateBound.of(c)
-    if c.method == BETS.name:  # New groups' values are not known.
+    if c.method in (GAFFKE.name, BETS.name):  # New groups' values are not known.
         rate_bound = rate_bound._replace(method=CHERNOFF.name)
 
     def grown(tally: table.RateTally, n: int) -> table.RateTally:
         if tally.n >= n:
             return tally
         # The widest case, where next to nothing is known.
-        measured = tally.measured if tally.n >= _FEWEST_TO_JUDGE else 0.5
-        bound = rate_bound(tally.event, measured, n, tally.delta)
+        is_known = tally.n >= _FEWEST_TO_JUDGE
+        measured, changed = (tally.measured, tally.changed) if is_known else (0.5, 1.0)
+        bound = rate_bound(tally.event, measured, n, tally.delta, changed)
         return replace(tally, n=n, measured=measured, bound=bound)
 
     def is_enough(n: int) -> bool:
@@ -357,14 +343,18 @@ def _class_key(c: CertifiedMetrics, label: int) -> int | str:
 def _metric_in_words(c: CertifiedMetrics, answer: table.Answer) -> str:
     metric = table.metric_named(answer.metric)
     if not answer.classes:
-        return metric.noun
+        return metric.in_words()
     # The classes may have been read from the labels, and so are named.
     listed = ", ".join(repr(_class_key(c, label)) for label in answer.classes)
     if len(answer.classes) == 1:
-        return f"{metric.noun} for class {listed}"
+        return metric.in_words(f" for class {listed}")
     are_many = _MOST_CLASSES < len(answer.classes) == c.class_count
     over = f"{c.class_count:,} classes" if are_many else f"the classes {listed}"
-    return f"{'mean ' * metric.per_class}{metric.noun} over {over}"
+    return "mean " * metric.per_class + metric.in_words(f" over {over}")
+
+
+def _capital(text: str) -> str:
+    return text[0].upper() + text[1:]
 
 
 def _subset_in_words(answer: table.Answer) -> str:
@@ -393,8 +383,13 @@ def _method(c: CertifiedMetrics) -> str:
     theorem = table.RATE_THEOREMS.get(c.method)
     title = theorem.wording.title if theorem else c.method
     title = title.replace("Hold-out bound", "Hold-out bounds")
-    has_auc = any(tally.event == table.MISORDERED for tally in c.tallies)
-    return f"{title}, and Hoeffding's for an AUC" if has_auc else title
+    events = {tally.event for tally in c.tallies}
+    if table.MISORDERED in events:
+        title += ", and Hoeffding's for an AUC"
+    if c.method == CLOPPER_PEARSON.name and events & table.PAIRED:
+        paired = "fixed bets, at any stop" if "in_rounds" in c.terms else GAFFKE_CITED
+        title += f", and one for a difference ({paired})"
+    return title
 
 
 def _baseline(c: CertifiedMetrics) -> str:
@@ -410,7 +405,8 @@ def _baseline(c: CertifiedMetrics) -> str:
 def _figure(answer: table.Answer, percentage: str, value: float) -> str:
     if not value:
         percentage = "0"
-    return percentage + (" percentage points" if answer.metric == table.ERROR_INCREASE else "%")
+    is_change = table.metric_named(answer.metric).is_change
+    return percentage + (" percentage points" if is_change else "%")
 
 
 def _thresholds(c: CertifiedMetrics, with_baseline: bool) -> str:

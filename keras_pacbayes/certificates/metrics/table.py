@@ -1,7 +1,7 @@
 """Every metric, the rates that it follows from, and the theorems that bound those."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, fields
 from statistics import fmean
 from typing import Annotated, Any, NamedTuple
@@ -11,7 +11,8 @@ import numpy as np
 
 from keras_pacbayes._files import Finite, Fraction, Probability
 from keras_pacbayes.bounds import derived
-from keras_pacbayes.bounds.held_out import BETS, CHERNOFF, CLOPPER_PEARSON
+from keras_pacbayes.bounds.classical import TOLERANCE
+from keras_pacbayes.bounds.held_out import BETS, CHERNOFF, CLOPPER_PEARSON, GAFFKE, IN_ROUNDS
 from keras_pacbayes.bounds.pac_bayes import DrawWithinSubset, GibbsWithinSubset
 from keras_pacbayes.bounds.theorem import Measurement, Theorem
 from keras_pacbayes.certificates.evidence import Evidence
@@ -21,26 +22,53 @@ Natural = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 # The failures that metrics count.
 ERROR, MISSED, FALSE_ALARM, OUTSIDE_TOP = "error", "missed", "false_alarm", "outside_top"
 WRONG_CALL, WRONG_CLEAR, NO_OVERLAP = "wrong_call", "wrong_clear", "no_overlap"
-ONLY_NEW_WRONG, NOT_ONLY_OLD_WRONG = "only_new_wrong", "not_only_old_wrong"
 MISORDERED = "misordered"
 """One minus the AUC. It is a share of pairs of rows, and so has no `Event`."""
 
+# A paired event is 1 where only the model fails, 0 where only its baseline does, and else a half.
+MORE_WRONG, MORE_MISSED, MORE_FALSE_ALARMS = "more_wrong", "more_missed", "more_false_alarms"
+LOST_CALLS, ADDED_WRONG_CALLS = "lost_calls", "added_wrong_calls"
+OLD_CALL_WRONG, OLD_CALL_RIGHT = "old_call_wrong", "old_call_right"
+CALLED, UNCALLED = "called", "uncalled"
+DIFFERENT, ALIKE, MORE_WRONG_IF_DIFFERENT = "different", "alike", "more_wrong_if_different"
+ONLY_NEW_WRONG, NOT_ONLY_OLD_WRONG = "only_new_wrong", "not_only_old_wrong"
+
+_OF_PRECISIONS = (LOST_CALLS, ADDED_WRONG_CALLS, OLD_CALL_WRONG, OLD_CALL_RIGHT, CALLED, UNCALLED)
+# A plan of labels reaches the increase in error by other events, and so did format 1.
+_OTHER_INCREASES: dict[tuple[str, ...], Callable[[Sequence[float]], float]] = {
+    (DIFFERENT, ALIKE, MORE_WRONG_IF_DIFFERENT): derived.rise_where_different,
+    (ONLY_NEW_WRONG, NOT_ONLY_OLD_WRONG): derived.rise_from_both_sides,
+}
+
+PAIRED = {
+    MORE_WRONG,
+    MORE_MISSED,
+    MORE_FALSE_ALARMS,
+    LOST_CALLS,
+    ADDED_WRONG_CALLS,
+    MORE_WRONG_IF_DIFFERENT,
+}
 NEED_SCORES = {MISORDERED, OUTSIDE_TOP}
-NEED_A_BASELINE = {ONLY_NEW_WRONG, NOT_ONLY_OLD_WRONG}
+NEED_A_BASELINE = PAIRED.union(_OF_PRECISIONS, *_OTHER_INCREASES)
 AMONG_PREDICTIONS = {WRONG_CALL, WRONG_CLEAR, NO_OVERLAP}
-SAME_FOR_THE_OTHER_CLASS = {FALSE_ALARM: MISSED, WRONG_CLEAR: WRONG_CALL}
+SAME_FOR_THE_OTHER_CLASS = {
+    FALSE_ALARM: MISSED,
+    WRONG_CLEAR: WRONG_CALL,
+    MORE_FALSE_ALARMS: MORE_MISSED,
+}
 """With two classes. One bound then serves both."""
 
 # By the method that a result records.
 RATE_THEOREMS: dict[str, Theorem] = {
     each.name: each
-    for each in (CLOPPER_PEARSON, CHERNOFF, BETS, DrawWithinSubset(), GibbsWithinSubset())
+    for each in (CLOPPER_PEARSON, CHERNOFF, GAFFKE, BETS, DrawWithinSubset(), GibbsWithinSubset())
 }
 
 # By method: the events that it has no bound for, and what a user can do about those.
 NOT_COVERED: dict[str, tuple[set[str], str]] = {
     CLOPPER_PEARSON.name: (set(), ""),
-    BETS.name: (
+    BETS.name: ({MISORDERED, *PAIRED}, ""),
+    GAFFKE.name: (
         {MISORDERED},
         "It has no bound for rows in groups. Leave it out, or keep one random row per group.",
     ),
@@ -72,7 +100,10 @@ class Rate(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RateTally:
-    """A rate as it was measured on `n` independent units, and its upper bound."""
+    """A rate as it was measured on `n` independent units, and its upper bound.
+
+    For a paired event, `changed` is the share of them on which only one of the models failed.
+    """
 
     event: str
     number: Natural
@@ -82,6 +113,7 @@ class RateTally:
     measured: Probability
     delta: Fraction
     bound: Probability
+    changed: Probability = 0.0
 
     @property
     def rate(self) -> Rate:
@@ -132,6 +164,14 @@ class Metric(NamedTuple):
     per_class: bool = False
     k: int = 0
 
+    @property
+    def is_change(self) -> bool:
+        """Whether it is the model's value minus the baseline's."""
+        return self.events[0] in NEED_A_BASELINE
+
+    def in_words(self, classes: str = "") -> str:
+        return self.noun + classes + " minus the baseline's" * self.is_change
+
     def is_within_classes(self, class_count: int) -> bool:
         """Whether it stays the same when a class becomes rarer."""
         with_two = {FALSE_ALARM, MISORDERED} if class_count == 2 else set()
@@ -139,6 +179,7 @@ class Metric(NamedTuple):
 
 
 BALANCED_ACCURACY, ERROR_INCREASE = "balanced_accuracy", "error_increase"
+_NO_WORSE = "At or above 0, the model is no worse than the baseline."
 METRICS = {
     "error": Metric(
         "error rate",
@@ -190,14 +231,28 @@ METRICS = {
         "balanced accuracy", "The mean of all classes' sensitivities.", (MISSED,)
     ),
     ERROR_INCREASE: Metric(
-        "error rate minus the baseline's",
+        "error rate",
         "At or below 0, the model is no worse than the baseline.",
-        (ONLY_NEW_WRONG, NOT_ONLY_OLD_WRONG),
-        derived.error_increase,
+        (MORE_WRONG,),
+        derived.mean_rise,
         is_upper=True,
     ),
+    "sensitivity_change": Metric(
+        "sensitivity", _NO_WORSE, (MORE_MISSED,), derived.mean_gain, per_class=True
+    ),
+    "specificity_change": Metric(
+        "specificity", _NO_WORSE, (MORE_FALSE_ALARMS,), derived.mean_gain, per_class=True
+    ),
+    "precision_change": Metric(
+        "precision", _NO_WORSE, _OF_PRECISIONS, derived.mean_precision_gain, per_class=True
+    ),
 }
-_OTHER_NAMES = {"recall": "sensitivity", "ppv": "precision", "negative_predictive_value": "npv"}
+_OTHER_NAMES = {
+    "recall": "sensitivity",
+    "recall_change": "sensitivity_change",
+    "ppv": "precision",
+    "negative_predictive_value": "npv",
+}
 
 
 def canonical_name(name: Any) -> str:
@@ -221,8 +276,12 @@ def metric_named(name: str) -> Metric:
     return Metric(f"top-{k} accuracy", meaning, (OUTSIDE_TOP,), k=k)
 
 
-def rates_for(question: Question, class_count: int) -> list[Rate]:
+def rates_for(question: Question, class_count: int, stored: Container[Rate] = ()) -> list[Rate]:
+    """`stored` are those of a result that has been issued."""
     metric = metric_named(question.metric)
+    for events in _OTHER_INCREASES if question.metric == ERROR_INCREASE else ():
+        if Rate(events[0], 0, *question.subset) in stored:
+            metric = metric._replace(events=events)
 
     def rate(event: str, number: int) -> Rate:
         if class_count == 2 and event in SAME_FOR_THE_OTHER_CLASS:
@@ -234,7 +293,10 @@ def rates_for(question: Question, class_count: int) -> list[Rate]:
 
 def answer(question: Question, tallies: Sequence[RateTally]) -> Answer:
     """`tallies` are those of `rates_for` it."""
-    of_rates, n = metric_named(question.metric).of_rates, min(tally.n for tally in tallies)
+    events = tuple(tally.event for tally in tallies)
+    of_rates = _OTHER_INCREASES.get(events, metric_named(question.metric).of_rates)
+    # Two models that never differ need no labels.
+    n = min(tally.n for tally in tallies if tally.n or tally.event != MORE_WRONG_IF_DIFFERENT)
     asked = {field.name: getattr(question, field.name) for field in fields(Question)}
     measured = of_rates([tally.measured for tally in tallies]) if n else None
     return Answer(**asked, measured=measured, bound=of_rates([t.bound for t in tallies]), n=n)
@@ -258,10 +320,25 @@ class RateBound(NamedTuple):
         measured: float,
         n: int,
         delta: float,
+        changed: float = 0.0,
         units: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> float:
         """Given which rows are in a subset, they are independent draws from it."""
+        if not n:
+            return 1.0
         theorem = CHERNOFF if event == MISORDERED else RATE_THEOREMS[self.method]
+        histogram = {}
+        if event in PAIRED and theorem is CLOPPER_PEARSON:
+            theorem = IN_ROUNDS if "in_rounds" in self.terms else GAFFKE
+            histogram = _paired_histogram(measured, changed, n)
         terms, shares = {**self.terms, "rows": self.rows}, theorem.shares(delta)
-        found = Measurement(measured, self.kl, n, terms, shares, units=units)
-        return theorem.bound(found).value if n else 1.0
+        found = Measurement(measured, self.kl, n, terms, shares, units=units, histogram=histogram)
+        return theorem.bound(found).value
+
+
+def _paired_histogram(measured: float, changed: float, n: int) -> dict[str, float]:
+    worse = measured - (1 - changed) / 2
+    shares = {"0.0": changed - worse, "0.5": 1 - changed, "1.0": worse}
+    if min(shares.values()) < -TOLERANCE:
+        raise ValueError("changed")
+    return {value: n * max(share, 0.0) for value, share in shares.items()}
