@@ -9,27 +9,25 @@ validation:
 exclude_docs: |
   *.py
   __pycache__/
+extra_css: [manual.css]
 markdown_extensions: [tables, fenced_code]
 nav:
   - index.md
-  - tutorial.md
-  - Getting a certificate:
+  - Tutorials: [tutorial-training.md, tutorial-regression.md, tutorial-gate.md]
+  - Concepts: [pac-bayes.md, reading-a-certificate.md]
+  - How to certify:
       - choosing-a-bound.md
+      - other-models.md
       - automatic.md
       - metrics.md
-      - data.md
-      - assumptions.md
-  - Training on the bound:
-      - training.md
-      - dashboard.md
-      - bayesian.md
-      - fine-tuning.md
       - regression.md
-      - scale.md
-  - Shipping: [deployment.md, command-line.md]
-  - Measurements: [results.md, speed.md]
-  - Theory: [papers.md, bounds.md]
-  - Reference: [glossary.md, api.md, formats.md, contributing.md]
+      - data.md
+      - labels.md
+      - test-sets.md
+  - How to train: [training.md, dashboard.md, bayesian.md, fine-tuning.md, scale.md]
+  - How to decide: [thresholds.md, sets.md, deployment.md]
+  - Reference: [refusals.md, command-line.md, api.md, reference.md, formats.md]
+  - Proofs and figures: [papers.md, bounds.md, results.md, speed.md]
 plugins:
   - search
   - mkdocstrings:
