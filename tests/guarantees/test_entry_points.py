@@ -60,7 +60,7 @@ ENTRY_POINTS = {
     ).certify([0] * 20),
     "metrics": kpb.certify_metrics,
     "threshold": lambda *given, **more: (
-        kpb.choose_threshold(*given, "precision[0]>=0.5", **more).guarantee
+        kpb.choose_threshold(*given, "specificity[0]>=0.5", **more).guarantee
     ),
     "sets": lambda *given, **more: kpb.prediction_sets(*given, **more).guarantee,
     "holdout of the prior": kpb.holdout_bound,
