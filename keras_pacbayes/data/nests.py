@@ -61,8 +61,10 @@ NUMPY = _NumpyOps()
 
 
 def from_torch(value: Any) -> Any:
-    """NumPy itself takes no PyTorch tensor that has a gradient, or is on a GPU."""
-    return value.numpy(force=True) if hasattr(type(value), "detach") else value
+    """NumPy itself takes no PyTorch tensor that has a gradient, is on a GPU or is of bfloat16."""
+    if not hasattr(type(value), "detach"):
+        return value
+    return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
 
 
 def namespace_of(tensor: Tensor) -> Namespace:

@@ -305,7 +305,8 @@ def certify_per_class(
         x: as for `certify`, or all that `fit_and_certify` had.
         y: as for `certify`.
         classes: those to certify, chosen without looking at their errors. The default is all.
-        **options: those of `certify`, except `predictor="mean"`, `cumulant` and `previous`.
+        **options: those of `certify`, except `predictor="mean"`, `cumulant`, `previous` and
+            `prevalence`.
 
     Returns:
         A certificate for each class, by its name if the model has names, or else by its number.
@@ -330,6 +331,8 @@ def certify_per_class(
         raise CertificationError(
             "A `cumulant` speaks of all new data, and need not hold within a class. Leave it out."
         )
+    if asked.prevalence is not None:
+        raise ValueError("The error within a class does not depend on `prevalence`. Leave it out.")
     asked = asked.checked()
     theorem, history = asked.theorem(), posterior.history
     given = Given.of(x, y, asked.groups)

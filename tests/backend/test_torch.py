@@ -91,6 +91,15 @@ def test_rows_may_be_tensors_or_a_data_loader():
     assert kpb.fit_and_certify(net, loader, None, "untrained", epochs=1, verbose=False)[1].n < 64
 
 
+def test_rows_of_bfloat16_are_read_exactly():
+    import torch
+
+    x = torch.tensor(X).bfloat16()
+    model = untrained()
+    expected = certify(model, x.float().numpy(), Y, predictor="draw", seed=1)
+    assert certify(model, x, Y, predictor="draw", seed=1).bound == expected.bound
+
+
 def test_a_loader_that_resamples_or_augments_is_refused():
     from torch import randn_like, tensor
     from torch.utils import data

@@ -254,6 +254,11 @@ def test_classes_that_are_held_out_take_no_passes():
         kpb.certify_per_class(model, x, y, passes=3)
 
 
+def test_classes_take_no_prevalence():
+    with pytest.raises(ValueError, match="does not depend on `prevalence`"):
+        kpb.certify_per_class(untrained(), *blobs(200), prevalence="rows")
+
+
 def test_an_audit_without_rows_checks_its_declarations():
     with pytest.raises(ValueError, match="`prevalence`"):
         kpb.audit(untrained(), prevalence="both")
