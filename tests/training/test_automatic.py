@@ -41,7 +41,7 @@ def test_the_default_learns_a_prior_and_comes_near_the_hold_out_bound(tmp_path):
     assert kpb.verify(certificate, model, *rows)
     assert kpb.verify(certificate, model, x, y)
     assert not kpb.verify(certificate, model, x[1:], y[1:])
-    with pytest.raises(kpb.CertificationError, match="the prior saw"):
+    with pytest.raises(kpb.CertificationError, match="the network trained on"):
         certify(model, x, y)
 
 

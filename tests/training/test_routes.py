@@ -66,7 +66,7 @@ def test_class_names_reach_every_statement_and_survive_saving(tmp_path):
     assert "F1 score for class 'cat' on new data where odd is '1'" in str(
         found["f1", "cat", "odd", 1]
     )
-    with pytest.raises(kpb.CertificationError, match="the prior saw"):
+    with pytest.raises(kpb.CertificationError, match="the network trained on"):
         kpb.certify_metrics(model, x[::-1], NAMES[y][::-1])
 
 
@@ -92,7 +92,7 @@ def test_later_metrics_keep_the_draw_and_the_attempts_but_not_a_retrained_export
     assert kpb.verify(kpb.certify_metrics(model, *blobs(seed=1)), exported)
 
     exported.layers[0].bias.assign(np.ones(3))
-    with pytest.raises(kpb.CertificationError, match="the prior saw"):
+    with pytest.raises(kpb.CertificationError, match="the network trained on"):
         kpb.certify_metrics(exported, x, y)
     exported.trainable = False
     with pytest.raises(kpb.CertificationError, match="the prior saw"):
